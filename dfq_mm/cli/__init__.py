@@ -1,0 +1,1 @@
+"""The ``dfq-mm`` command: parses arguments and prints."""

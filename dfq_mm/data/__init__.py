@@ -1,0 +1,1 @@
+"""The case table, layouts, readers, splits, the prepared cache and synthetic sites."""

@@ -1,0 +1,1 @@
+"""ETTA-SE and RDWT trainers for nnU-Net v2."""

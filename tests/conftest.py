@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests run two at a time, and so do their subprocesses.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DFQ_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real images that DFQ_MM_REAL_DATA names."""
+    if not os.environ.get("DFQ_MM_REAL_DATA"):
+        pytest.skip("DFQ_MM_REAL_DATA is not set")
+    return Path(os.environ["DFQ_MM_REAL_DATA"])
