@@ -1,0 +1,240 @@
+"""The files that a scored run leaves, whichever host trained it, and the means in them."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+
+from dfq_mm.data.csv_text import read_own_csv, write_csv
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import write_json
+from dfq_mm.metrics import classification, surface
+
+FORMAT_VERSION = 1
+SUMMARY, CASES, SOURCE_CASES = "summary.json", "cases.csv", "source_cases.csv"
+TASK_SCORES = {"segmentation": surface.SCORES, "classification": classification.SCORES}
+SCORE_TITLES = {
+    "dice": "Dice",
+    "asd": "ASD",
+    "assd": "ASSD",
+    "hd95": "HD95",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+}
+_KEY_COLUMNS = ("site", "case", "structure")
+
+
+@dataclass(frozen=True)
+class CaseScore:
+    """One structure of one case. An empty ``patient`` means that the case is its own patient.
+
+    For classification ``structure`` is the true class, and ``scores`` holds ``correct`` (0 or 1)
+    and a probability ``p_<class>`` for each class.
+    """
+
+    site: str
+    case: str
+    structure: str
+    scores: Mapping[str, float]
+    patient: str = ""
+
+
+@dataclass(frozen=True)
+class RunResults:
+    """A run folder as read back: ``rows`` are the scored site's, ``source_rows`` validation's."""
+
+    folder: Path
+    summary: Mapping[str, Any]
+    rows: tuple[CaseScore, ...]
+    source_rows: tuple[CaseScore, ...]
+
+
+def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:
+    """Average over cases, then structures, then sites, so that a large site does not dominate.
+
+    A mean that has nothing to average is None.
+    """
+    summarize_site = _segmentation_site if task == "segmentation" else _classification_site
+    sites = {site: summarize_site(group) for site, group in _grouped(rows, "site").items()}
+    return {"mean": _means([site["mean"] for site in sites.values()], task), "sites": sites}
+
+
+def write_results(
+    folder: str | Path,
+    rows: Sequence[CaseScore],
+    *,
+    task: str,
+    protocol: str,
+    source_rows: Sequence[CaseScore] = (),
+    run: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write the per-case tables, then ``summary.json``, whose presence marks a finished run."""
+    folder = Path(folder)
+    patients: dict[str, dict[str, str]] = {}
+    for row in (*rows, *source_rows):
+        if row.patient not in ("", row.case):
+            patients.setdefault(row.site, {})[row.case] = row.patient
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "task": task,
+        "protocol": protocol,
+        **(run or {}),
+        **summarize(rows, task),
+        "source": summarize(source_rows, task),
+        "patients": patients,
+    }
+    # An earlier summary must not vouch for tables that it does not describe.
+    (folder / SUMMARY).unlink(missing_ok=True)
+    _write_rows(folder / CASES, rows)
+    if source_rows:
+        _write_rows(folder / SOURCE_CASES, source_rows)
+    else:
+        (folder / SOURCE_CASES).unlink(missing_ok=True)
+    write_json(folder / SUMMARY, summary)
+    return summary
+
+
+def read_results(folder: str | Path) -> RunResults:
+    """Read what ``write_results`` wrote. A missing, damaged or newer file is an InputError."""
+    folder = Path(folder)
+    path = folder / SUMMARY
+    try:
+        summary = json.loads(path.read_text(encoding="utf-8"))
+        if summary["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer dfq-mm. Upgrade to read it.")
+        if summary["task"] not in TASK_SCORES:
+            raise ValueError(f"unknown task {summary['task']!r}")
+        patients, has_source = summary["patients"], bool(summary["source"]["sites"])
+        path = folder / CASES
+        rows = _read_rows(path, patients)
+        path = folder / SOURCE_CASES
+        source_rows = _read_rows(path, patients) if has_source else ()
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({type(error).__name__}: {error}). Score the run again."
+        ) from error
+    return RunResults(folder, summary, rows, source_rows)
+
+
+def results_table(summary: Mapping[str, Any]) -> Table:
+    """The scored sites of a summary, for printing with rich."""
+    task, unit = summary["task"], summary.get("distance_unit")
+    title = f"{summary['protocol']} protocol"
+    if summary.get("selection"):
+        title += f", checkpoint: {summary['selection']}"
+    if summary.get("synthetic"):
+        title += ", synthetic data"
+    table = Table(title=Text(title))
+    table.add_column("Site", overflow="fold")
+    if task == "segmentation":
+        table.add_column("Structure", overflow="fold")
+    table.add_column("Cases", justify="right")
+    for name in TASK_SCORES[task]:
+        suffix = unit if name in surface.DISTANCES else "%"
+        table.add_column(SCORE_TITLES[name] + (f" ({suffix})" if suffix else ""), justify="right")
+
+    def add(labels: Sequence[object], means: Mapping[str, Any], style: str = "") -> None:
+        cells = [format_score(name, means[name]) for name in TASK_SCORES[task]]
+        table.add_row(*(Text(str(label)) for label in labels), *cells, style=style)
+
+    left_out = 0
+    for name, site in summary["sites"].items():
+        if task == "classification":
+            add([name, site["cases"]], site["mean"])
+            continue
+        for structure, means in site["structures"].items():
+            add([name, structure, means["cases"]], means)
+            left_out += means["distances_left_out"]
+    if table.row_count > 1:
+        table.add_section()
+        add(["Mean", "", ""] if task == "segmentation" else ["Mean", ""], summary["mean"], "bold")
+    if left_out:
+        table.caption = f"Left out of the distances, for an empty prediction or truth: {left_out}"
+    return table
+
+
+def display_scale(score: str) -> float:
+    """Distances are shown as they are, and everything else in per cent."""
+    return 1.0 if score in surface.DISTANCES else 100.0
+
+
+def format_score(score: str, value: float | None) -> str:
+    """A stored value as tables print it."""
+    return "n/a" if value is None or math.isnan(value) else f"{value * display_scale(score):.2f}"
+
+
+def _segmentation_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
+    structures = {
+        name: {
+            **_means([row.scores for row in group], "segmentation"),
+            "cases": len(group),
+            "distances_left_out": sum(math.isnan(row.scores.get("asd", 0)) for row in group),
+        }
+        for name, group in _grouped(rows, "structure").items()
+    }
+    return {
+        "cases": len({row.case for row in rows}),
+        "mean": _means(list(structures.values()), "segmentation"),
+        "structures": structures,
+    }
+
+
+def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
+    classes = [key.removeprefix("p_") for key in rows[0].scores if key.startswith("p_")]
+    # A true class that the model does not know is one to which it gives no probability.
+    classes = list(dict.fromkeys([*classes, *(row.structure for row in rows)]))
+    labels = [classes.index(row.structure) for row in rows]
+    probabilities = [[row.scores.get(f"p_{name}", 0.0) for name in classes] for row in rows]
+    structures = {
+        name: {"recall": _mean(row.scores["correct"] for row in group), "cases": len(group)}
+        for name, group in _grouped(rows, "structure").items()
+    }
+    mean = {
+        "accuracy": classification.accuracy(labels, probabilities),
+        "balanced_accuracy": classification.balanced_accuracy(labels, probabilities),
+        "auc": classification.auc(labels, probabilities),
+    }
+    return {"cases": len(rows), "mean": mean, "structures": structures}
+
+
+def _grouped(rows: Iterable[CaseScore], field: str) -> dict[str, list[CaseScore]]:
+    groups: dict[str, list[CaseScore]] = {}
+    for row in rows:
+        groups.setdefault(getattr(row, field), []).append(row)
+    return groups
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None and not math.isnan(value)]
+    return float(np.mean(defined)) if defined else None
+
+
+def _means(entries: Sequence[Mapping[str, Any]], task: str) -> dict[str, float | None]:
+    return {name: _mean(entry.get(name) for entry in entries) for name in TASK_SCORES[task]}
+
+
+def _write_rows(path: Path, rows: Sequence[CaseScore]) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in row.scores))
+    lines = (
+        [row.site, row.case, row.structure, *(float(row.scores.get(n, math.nan)) for n in names)]
+        for row in rows
+    )
+    write_csv(path, [*_KEY_COLUMNS, *names], lines)
+
+
+def _read_rows(path: Path, patients: Mapping[str, Mapping[str, str]]) -> tuple[CaseScore, ...]:
+    rows = []
+    for line in read_own_csv(path):
+        site, case, structure = (line.pop(column) for column in _KEY_COLUMNS)
+        scores = {name: float(text or "nan") for name, text in line.items()}
+        rows.append(CaseScore(site, case, structure, scores, patients.get(site, {}).get(case, "")))
+    return tuple(rows)
