@@ -1,0 +1,171 @@
+"""The case table: the one description of a data set that every command and host reads."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.memo import FileMemo, content_digest
+
+MAX_CASES = 1_000_000
+SPLITS = ("train", "val", "test")
+
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training", "trainsets"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing", "testsets"), "test"),
+}
+# The prostate benchmark's sites, in the order in which the papers number them.
+_PROSTATE_SITES = (
+    ("isbi", "runmc"),
+    ("isbi15", "bmc"),
+    ("i2cvb", "hcrudb"),
+    ("ucl",),
+    ("bidmc",),
+    ("hk",),
+)
+
+
+def fold(text: str) -> str:
+    """``text`` for comparing names: macOS decomposes accents, and Windows ignores case."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def squeeze(text: str) -> str:
+    """The letters and digits of ``text``, so that "Image Path" equals "image_path"."""
+    return re.sub(r"[\W_]+", "", fold(text))
+
+
+def natural_key(text: str) -> tuple[list[str | int], str]:
+    """A sort key that puts Case2 before Case10."""
+    parts = re.split(r"([0-9]{1,18})", fold(text))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], text
+
+
+def split_of_word(word: str) -> str | None:
+    """The split that a folder name or a cell such as "Training" stands for, if any."""
+    return _SPLIT_OF_WORD.get(squeeze(word))
+
+
+def unique_names(candidates: Sequence[Sequence[str]]) -> list[str]:
+    """A name for each path, given as its parts: the last part, and as many more as it needs."""
+    names = [parts[-1] for parts in candidates]
+    for depth in range(2, max(map(len, candidates), default=0) + 1):
+        counts = Counter(map(fold, names))
+        if len(counts) == len(names):
+            break
+        names = [
+            "_".join(parts[-depth:]) if counts[fold(name)] > 1 else name
+            for name, parts in zip(names, candidates, strict=True)
+        ]
+    return names
+
+
+def bullets(lines: Sequence[str], most: int = 20) -> str:
+    """Problems as an indented list, for the end of a message."""
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  - {line}" for line in [*lines[:most], *more])
+
+
+def examples(things: Sequence[object], most: int = 3) -> str:
+    """The first few of ``things``, and how many more there are."""
+    more = f" and {len(things) - most} more" if len(things) > most else ""
+    return ", ".join(map(str, things[:most])) + more
+
+
+def _prostate_number(site: str) -> int | None:
+    name = squeeze(site)
+    return next((i for i, names in enumerate(_PROSTATE_SITES, 1) if name in names), None)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One picture or volume with its mask or class.
+
+    ``image`` is a file or a DICOM folder; ``mask`` is a file or a folder of slices. ``name`` and
+    ``patient`` mean something within their site only.
+    """
+
+    site: str
+    name: str
+    image: Path
+    mask: Path | None = None
+    label: str | None = None
+    patient: str = ""
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.patient:
+            object.__setattr__(self, "patient", self.name)
+
+    def __str__(self) -> str:
+        return f"{self.site}/{self.name}"
+
+
+@dataclass(frozen=True)
+class CaseTable:
+    """A data set. ``notes`` say which files and folders its layout left out, and why."""
+
+    root: Path
+    layout: str
+    cases: tuple[Case, ...]
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def sites(self) -> tuple[str, ...]:
+        """In natural order; the prostate benchmark's in the papers' order."""
+        names = sorted({case.site for case in self.cases}, key=natural_key)
+        if all(_prostate_number(name) for name in names):
+            names.sort(key=lambda name: _prostate_number(name) or 0)
+        return tuple(names)
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        """The labels of a classification set, in natural order."""
+        return tuple(sorted({case.label for case in self.cases if case.label}, key=natural_key))
+
+    @cached_property
+    def task(self) -> str:
+        """``classification`` if cases have labels and none has a mask, else ``segmentation``."""
+        masks = any(case.mask for case in self.cases)
+        return "classification" if self.class_names and not masks else "segmentation"
+
+    def of_site(self, site: str) -> tuple[Case, ...]:
+        """The cases of one site."""
+        site = self.find_site(site)
+        return tuple(case for case in self.cases if case.site == site)
+
+    def find_site(self, name: str) -> str:
+        """The site that ``name`` means: itself, in another case, or a prostate site's alias."""
+        name = str(name)  # --cfg-options turns a site called 3 into a number
+        if name in self.sites:
+            return name
+        matches = [site for site in self.sites if fold(site) == fold(name)]
+        if not matches:
+            numbered = re.fullmatch(r"domain([1-6])", squeeze(name))
+            number = int(numbered[1]) if numbered else _prostate_number(name)
+            matches = [site for site in self.sites if number and _prostate_number(site) == number]
+        if len(matches) != 1:
+            raise InputError(
+                f"{self.root} has no site {name!r}. Choose one of: {', '.join(self.sites)}."
+            )
+        return matches[0]
+
+    def fingerprint(self) -> str:
+        """A digest of the rows and the files' contents, unchanged by moving or touching them."""
+        digest = hashlib.sha256()
+        with FileMemo("digests", self.root) as memo:
+            for case in sorted(self.cases, key=lambda case: (case.site, case.name)):
+                contents = [
+                    memo.get([path], partial(content_digest, path)) if path else None
+                    for path in (case.image, case.mask)
+                ]
+                row = [case.site, case.name, case.label, case.patient, case.split, *contents]
+                digest.update(json.dumps(row).encode())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,174 @@
+"""From a folder or a CSV file to the case table."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from dfq_mm.data.cases import (
+    Case,
+    CaseTable,
+    bullets,
+    examples,
+    fold,
+    natural_key,
+    unique_names,
+)
+from dfq_mm.data.cases_csv import read_case_table
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.formats import VOLUME_SUFFIXES, split_suffix
+from dfq_mm.data.listing import Entry, list_scans
+from dfq_mm.data.pairing import pair_masks, without_image_affix
+
+LAYOUTS = """\
+  a table         cases.csv with the columns site, image, and mask or label
+  folders         SITE/images/NAME.png and SITE/masks/NAME.png (any picture or volume format)
+  side by side    SITE/Case00.nii.gz and SITE/Case00_segmentation.nii.gz (the prostate benchmark)
+  fundus          SITE/{train,test}/ROIs/{image,mask}/NAME.png
+  liver           CHAOS, 3D-IRCADb, BTCV and LiTS, each unzipped into a SITE folder
+  classification  SITE/CLASS/NAME.png"""
+
+_PROSTATE_MASK = re.compile(r"case[0-9]+_segmentation\.nii(\.gz)?", re.IGNORECASE)
+
+
+def _name_by_folder(entry: Entry) -> Entry:
+    """Name a case after its folder if the file's name says nothing, as in ``07/image.nii``."""
+    if without_image_affix(entry.stem) or not (entry.inner or entry.folders):
+        return entry
+    if entry.inner:
+        return replace(entry, stem=entry.inner[-1], inner=entry.inner[:-1])
+    if entry.benchmark == "chaos-mr" and len(entry.folders) > 1:
+        *folders, patient, sequence = entry.folders
+        return replace(entry, stem=f"{patient}_{sequence}", folders=(*folders,), inner=(patient,))
+    return replace(entry, stem=entry.folders[-1], folders=entry.folders[:-1])
+
+
+def _by_site(root: Path, entries: list[Entry]) -> dict[str, list[Entry]]:
+    """Entries by their first folder. Where there are no such folders, the root is the site."""
+    sites = defaultdict(list)
+    for entry in entries:
+        sites[entry.folders[0] if entry.folders else root.name].append(entry)
+    return {site: sites[site] for site in sorted(sites, key=natural_key)}
+
+
+def _cases(site: str, entries: list[Entry], *, labelled: bool) -> list[Case]:
+    names = unique_names(
+        [
+            [part for part in (e.split, *e.folders[1:], *e.inner, e.stem or e.path.name) if part]
+            for e in entries
+        ]
+    )
+    counts = Counter(names)
+    cases = [
+        Case(
+            site,
+            name if counts[name] == 1 else name + split_suffix(entry.path)[1].replace(".", "_"),
+            entry.path,
+            entry.mask,
+            entry.folders[1] if labelled else None,
+            # A folder inside an images or a class folder holds one patient's pictures.
+            next(iter(entry.folders[2:] if labelled else entry.inner), ""),
+            entry.split,
+        )
+        for name, entry in zip(names, entries, strict=True)
+    ]
+    return sorted(cases, key=lambda case: natural_key(case.name))
+
+
+def _left_out(root: Path, entries: list[Entry], why: str) -> str:
+    paths = [entry.path.relative_to(root) for entry in entries]
+    return f"Left out {why}: {examples(paths)}."
+
+
+def _usable(root: Path, entries: list[Entry], notes: list[str]) -> list[Entry]:
+    """A site's images, without the parts that have no masks at all, such as a hidden test set."""
+    annotated = {entry.split for entry in entries if entry.mask}
+    if bare := [entry for entry in entries if entry.split not in annotated]:
+        notes.append(_left_out(root, bare, "a folder of images for which no masks were found"))
+    entries = [entry for entry in entries if entry.split in annotated]
+    mr = [entry for entry in entries if entry.benchmark == "chaos-mr"]
+    if mr and any(entry.benchmark == "chaos" for entry in entries):
+        notes.append(_left_out(root, mr, "CHAOS's MR scans, which need a site folder of their own"))
+        return [entry for entry in entries if entry.benchmark != "chaos-mr"]
+    return entries
+
+
+def _layout_name(entries: list[Entry]) -> str:
+    masked = [(entry, entry.mask.name) for entry in entries if entry.mask]
+    if all(entry.benchmark == "fundus" for entry, _ in masked):
+        return "fundus"
+    if all(not entry.role and _PROSTATE_MASK.fullmatch(name) for entry, name in masked):
+        return "prostate"
+    if any(entry.benchmark in ("chaos", "ircad", "lits") for entry, _ in masked):
+        return "liver"
+    return "folders"
+
+
+def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
+    pairing = pair_masks(entries)
+    if pairing.problems:
+        raise InputError(
+            f"Images and masks in {root} do not pair one to one. Remove the spare files, or list "
+            f"the pairs in a cases.csv:{bullets(pairing.problems)}"
+        )
+    if not any(image.mask for image in pairing.images):
+        return None
+    notes: list[str] = []
+    sites = {
+        site: _usable(root, own, notes)
+        for site, own in _by_site(root, [_name_by_folder(e) for e in pairing.images]).items()
+    }
+    if pairing.spare_masks:
+        notes.append(_left_out(root, pairing.spare_masks, "masks that have no image"))
+    cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=False)]
+    layout = _layout_name([entry for own in sites.values() for entry in own])
+    return CaseTable(root, layout, tuple(cases), tuple(notes))
+
+
+def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
+    inside = [entry for entry in entries if len(entry.folders) >= 2]
+    if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
+        return None
+    outside = [entry for entry in entries if len(entry.folders) < 2]
+    notes = [_left_out(root, outside, "images that are in no class folder")] if outside else []
+    sites = _by_site(root, inside)
+    cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=True)]
+    return CaseTable(root, "classes", tuple(cases), tuple(notes))
+
+
+def _unrecognised(root: Path, entries: list[Entry]) -> InputError:
+    if entries:
+        paths = [entry.path.relative_to(root) for entry in entries]
+        found = f"It holds {examples(paths)}, but no image with a mask or in a class folder."
+    else:
+        found = "It holds no pictures or volumes (archives must be unzipped first)."
+    tables = [p.name for p in root.iterdir() if p.suffix.lower() in (".csv", ".tsv", ".xlsx")]
+    if tables:
+        found += f" If {tables[0]} lists the cases, save it as cases.csv."
+    return InputError(f"{root} is not in a known layout. {found} The layouts are:\n{LAYOUTS}")
+
+
+def load_cases(data: str | Path) -> CaseTable:
+    """The cases of a data set, from its folder or its CSV file. No image is opened.
+
+    Raises:
+        InputError: ``data`` is missing, is in no known layout, or is ambiguous.
+    """
+    path = Path(os.path.abspath(os.path.expanduser(data)))
+    if not path.exists():
+        raise InputError(
+            f"{path} does not exist. Give a folder in one of these layouts:\n{LAYOUTS}"
+        )
+    if not path.is_dir():
+        if split_suffix(path)[1] in VOLUME_SUFFIXES:
+            raise InputError(f"{path} is one scan. Give the data set's folder or its cases.csv.")
+        return read_case_table(path)
+    for child in sorted(path.iterdir(), reverse=True):
+        if fold(child.name) == "cases.csv":
+            return read_case_table(child)
+    entries = list_scans(path)
+    table = _segmentation_table(path, entries) or _classification_table(path, entries)
+    if table is None:
+        raise _unrecognised(path, entries)
+    return table
