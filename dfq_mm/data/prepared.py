@@ -1,0 +1,164 @@
+"""Cases decoded, normalised and resized once, and memory-mapped from then on.
+
+A case is one ``.npy`` file with a record for each slice. Its name is a digest of the settings and
+of the source files' paths, sizes and times, so any run that needs the same thing finds it, and a
+change to either leads to a new file. Files appear by renaming, so builders need no lock.
+"""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.cache_dir import cache_root
+from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import atomic_path
+from dfq_mm.data.formats import source_files
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.scans import read_mask, read_scan
+
+#: Raise this whenever the records, or what a reader or the preprocessing gives, change.
+FORMAT_VERSION = 1
+
+# Each map holds a file descriptor, and macOS allows a process 256.
+_OPEN_MAPS = 32
+_PROBLEMS_SHOWN = 20
+
+
+class PreparedSet:
+    """The pictures or slices of some cases, in case order. Make one with ``prepare_cases``.
+
+    Attributes:
+        case_index: for each item, its place in ``cases``.
+        slice_index: for each item, its slice in the canonical volume; 0 for a picture.
+        foreground: for each item, whether its mask holds a class other than the background.
+    """
+
+    def __init__(
+        self, cases: Sequence[Case], preprocessing: Preprocessing, labels: LabelScheme | None
+    ) -> None:
+        self.cases = tuple(cases)
+        self.preprocessing = preprocessing
+        self.labels = labels
+        self._maps: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._folder = cache_root() / f"prepared-v{FORMAT_VERSION}"
+        settings = {
+            site: [preprocessing.to_dict(), labels and labels.for_site(site).to_dict()]
+            for site in {case.site for case in self.cases}
+        }
+        self._keys = [_digest([settings[case.site], self._stamps(case)]) for case in self.cases]
+
+        flags, problems = [], []
+        for index in range(len(self.cases)):
+            try:
+                flags.append(np.array(self._open(index)["foreground"]))
+            except _CacheError:
+                raise
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            more = len(problems) - _PROBLEMS_SHOWN
+            rest = [f"... and {more} more, which `dfq-mm check` lists."] if more > 0 else []
+            raise InputError("\n".join(problems[:_PROBLEMS_SHOWN] + rest))
+
+        counts = np.array([len(flag) for flag in flags], np.int64)
+        self.foreground = np.concatenate([np.empty(0, bool), *flags])
+        self.case_index = np.repeat(np.arange(len(counts)), counts)
+        self.slice_index = np.arange(counts.sum()) - (counts.cumsum() - counts)[self.case_index]
+
+    def __len__(self) -> int:
+        return len(self.case_index)
+
+    def image(self, item: int) -> np.ndarray:
+        """float32 ``[C, H, W]`` in 0..1, as ``Preprocessing.images`` gives it."""
+        planes = self._records(int(self.case_index[item]))["planes"]
+        return self.preprocessing.item(planes, int(self.slice_index[item]))
+
+    def mask(self, item: int) -> np.ndarray:
+        """uint8 ``[H, W]`` of class indices, as ``Preprocessing.masks`` gives it."""
+        if self.labels is None:
+            raise ValueError("These cases were prepared without masks.")
+        return self._records(int(self.case_index[item]))["mask"][self.slice_index[item]].copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled map would carry its pixels along.
+        return {**self.__dict__, "_maps": OrderedDict()}
+
+    def _stamps(self, case: Case) -> list[object]:
+        stamps: list[object] = []
+        for source in (case.image, case.mask if self.labels is not None else None):
+            try:
+                for file in source_files(source) if source else ():
+                    status = file.stat()
+                    # The change time gives away a replacement that kept its modification time.
+                    times = status.st_mtime_ns, status.st_ctime_ns
+                    stamps.append([str(file.resolve()), status.st_size, *times])
+            except OSError as error:
+                stamps.append(str(error))  # Reading the file will explain this.
+            stamps.append(None)
+        return stamps
+
+    def _records(self, index: int) -> np.ndarray:
+        records = self._maps.pop(index, None)
+        self._maps[index] = records = self._open(index) if records is None else records
+        if len(self._maps) > _OPEN_MAPS:
+            self._maps.popitem(last=False)
+        return records
+
+    def _open(self, index: int) -> np.ndarray:
+        key = self._keys[index]
+        path = self._folder / key[:2] / f"{key}.npy"
+        try:
+            return np.asarray(np.load(path, mmap_mode="r"))
+        except (OSError, ValueError, EOFError):
+            # Not built yet, cut short by a power cut, or cleared away during a run.
+            records = self._build(self.cases[index])
+        try:
+            with atomic_path(path) as temporary:
+                np.save(temporary, records)
+        except OSError as error:
+            raise _CacheError(
+                f"The cache in {cache_root()} cannot be written ({error.strerror or error}). "
+                "Set DFQ_MM_CACHE to a folder with room."
+            ) from error
+        return records
+
+    def _build(self, case: Case) -> np.ndarray:
+        scan = read_scan(case.image)
+        columns = {"planes": self.preprocessing.planes(scan)}
+        columns["foreground"] = np.zeros(len(columns["planes"]), bool)
+        if self.labels is not None:
+            if case.mask is None:
+                raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
+            stored = read_mask(case.mask, scan)
+            classes = self.labels.for_site(case.site).decode(stored, case.mask)
+            masks = columns["mask"] = self.preprocessing.masks(classes, scan)
+            columns["foreground"] = ((masks != 0) & (masks != IGNORE)).any(axis=(1, 2))
+        layout = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
+        records = np.zeros(len(columns["planes"]), np.dtype(layout, align=True))
+        for name, column in columns.items():
+            records[name] = column
+        return records
+
+
+class _CacheError(InputError):
+    """The fault lies with the cache, so there is no point in trying the other cases."""
+
+
+def prepare_cases(
+    cases: Sequence[Case], preprocessing: Preprocessing, labels: LabelScheme | None
+) -> PreparedSet:
+    """Prepare whichever of ``cases`` are not in the cache yet; without masks if ``labels`` is None.
+
+    Only these cases' files are read. One ``InputError`` names all that cannot be used.
+    """
+    return PreparedSet(cases, preprocessing, labels)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]

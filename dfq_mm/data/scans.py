@@ -1,0 +1,257 @@
+"""Reading any image or mask into one form, and writing masks back on the image's own grid."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dfq_mm.data import formats, nifti, pictures
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import atomic_path
+from dfq_mm.data.grids import Grid
+from dfq_mm.data.limits import format_size
+
+if TYPE_CHECKING:
+    import SimpleITK as sitk
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """An image as networks and scores see it.
+
+    A picture is ``[H, W]`` or RGB ``[H, W, 3]``, upright and at its stored depth. A volume is
+    ``[Z, Y, X]``, running towards the head, the back and the patient's left.
+    """
+
+    path: Path
+    array: np.ndarray
+    is_volume: bool
+    #: Millimetres along the array's axes; None when the file does not say.
+    spacing: tuple[float, ...] | None = None
+    #: A volume's own grid.
+    grid: Grid | None = None
+    #: The EXIF orientation that has been applied to a picture.
+    orientation: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The spatial shape, which is that of a mask."""
+        return self.array.shape if self.is_volume else self.array.shape[:2]
+
+
+def read_scan(path: str | Path) -> Scan:
+    """Read a picture, a volume or a DICOM folder.
+
+    Raises ``InputError`` if it is missing, damaged or too large, or holds NaN or infinity.
+    """
+    path = Path(path)
+    with _reading(path):
+        if _is_picture(path):
+            array, orientation = pictures.read_picture(path)
+            return Scan(path, _checked(array, path), False, orientation=orientation)
+        stored, grid = _read_volume(path, mask=False)
+        if stored.ndim == 4:
+            if len(stored) > 1:
+                raise InputError(f"{path} is a colour volume or a film. Save one grey channel.")
+            spacing = tuple(grid.voxel_size[1::-1].tolist()) if grid.measured else None
+            return Scan(path, _checked(stored[0], path), False, spacing)
+        return Scan(path, _checked(grid.to_canonical(stored), path), True, grid.spacing, grid)
+
+
+def read_mask(path: str | Path, like: Scan) -> np.ndarray:
+    """Read a mask's stored values as integers, aligned with ``like.array``.
+
+    Raises ``InputError``, naming both files, if the mask is not on the image's grid.
+    """
+    path = Path(path)
+    with _reading(path):
+        if _is_picture(path) or (path.is_dir() and not formats.is_dicom_folder(path)):
+            values = _read_stack(path, like) if like.is_volume else _read_flat(path, like)
+        else:
+            values = _read_volume_mask(path, like)
+        return _whole_numbers(_checked(values, path), path)
+
+
+def mask_suffix(like: Scan) -> str:
+    """The suffix for an image's mask: its own, but PNG for JPEG and NIfTI for DICOM."""
+    suffix = "" if like.path.is_dir() else formats.split_suffix(like.path)[1]
+    if like.is_volume:
+        return suffix if suffix in formats.VOLUME_SUFFIXES else ".nii.gz"
+    return suffix if suffix in (".bmp", ".tif", ".tiff") else ".png"
+
+
+def write_mask(path: str | Path, stored: np.ndarray, like: Scan) -> None:
+    """Write values of shape ``like.shape`` on the image's own grid, in the suffix's format."""
+    path = Path(path)
+    if stored.shape != like.shape:
+        raise ValueError(f"A mask of shape {stored.shape} does not fit a scan of {like.shape}.")
+    suffix = formats.split_suffix(path)[1]
+    allowed = formats.VOLUME_SUFFIXES if like.is_volume else (".png", ".bmp", ".tif", ".tiff")
+    if suffix not in allowed:
+        raise InputError(f"{path} cannot hold the mask of {like.path}. Use {', '.join(allowed)}.")
+    if like.is_volume:
+        fits_a_byte = stored.min() >= 0 and stored.max() <= 255
+        write_volume(path, stored.astype(np.uint8 if fits_a_byte else np.int32, copy=False), like)
+        return
+    with atomic_path(path) as temporary:
+        pictures.write_picture(temporary, stored)
+
+
+def write_volume(path: Path, array: np.ndarray, like: Scan) -> None:
+    """Write a canonical array of any type on a volume's own grid."""
+    grid = _grid_of(like)
+    if formats.split_suffix(path)[1] in formats.NIFTI_SUFFIXES:
+        with atomic_path(path) as temporary:
+            nifti.write_nifti(temporary, grid.to_stored(array), grid)
+    else:
+        from dfq_mm.data.itk import write_itk
+
+        write_itk(path, grid.to_stored(array), grid)
+
+
+def to_sitk(array: np.ndarray, like: Scan) -> "sitk.Image":
+    """A canonical array as a SimpleITK image on the volume's own grid."""
+    from dfq_mm.data.itk import as_image
+
+    grid = _grid_of(like)
+    return as_image(grid.to_stored(array), grid)
+
+
+def _grid_of(scan: Scan) -> Grid:
+    """The file's grid; for a volume that was made in memory, the plainest that fits."""
+    return scan.grid or Grid(scan.shape[::-1], np.diag([*(scan.spacing or (1, 1, 1))[::-1], 1.0]))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+        yield
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: permission denied. Check its owner.") from error
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory. Crop or resample it.") from error
+    # Decoders answer a damaged file with almost any exception, and share no base class.
+    except Exception as error:
+        if isinstance(error, ImportError):
+            raise
+        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+        raise InputError(
+            f"{path} cannot be read: it is truncated, damaged or not what its name says "
+            f"({cause}). Copy or export it again."
+        ) from error
+
+
+def _is_picture(path: Path) -> bool:
+    return formats.split_suffix(path)[1] in formats.PICTURE_SUFFIXES and not path.is_dir()
+
+
+def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
+    """The stored array, ``[k, j, i]`` or in colour ``[k, j, i, 3]``, and its grid."""
+    suffix = formats.split_suffix(path)[1]
+    if path.is_dir() or formats.is_dicom_file(path):
+        from dfq_mm.data.dicom import read_dicom
+
+        stored, grid = read_dicom(path, mask=mask)
+    elif suffix in formats.NIFTI_SUFFIXES:
+        stored, grid = nifti.read_nifti(path)
+    elif suffix in formats.ITK_SUFFIXES:
+        from dfq_mm.data.itk import read_itk
+
+        stored, grid = read_itk(path)
+    else:
+        known = ", ".join(formats.PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES)
+        raise InputError(f"{path} is not in a known format. Use {known} or DICOM.")
+    if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
+        raise InputError(f"{path} has no usable spacing or direction. Repair its header.")
+    return stored, grid
+
+
+def _checked(array: np.ndarray, path: Path) -> np.ndarray:
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{path} holds {array.dtype} values. Save it with real numbers.")
+    if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+        raise InputError(
+            f"{path} holds {np.count_nonzero(~np.isfinite(array)):,} NaN or infinite values. "
+            "Replace them, for example with the background's value."
+        )
+    return np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
+
+
+def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values
+    rounded = np.rint(values)
+    # Labels that passed through NIfTI's scaling come back as 0.99999.
+    fractional = np.abs(values - rounded) > 0.01
+    if fractional.any():
+        raise InputError(
+            f"{path} holds fractions such as {values[fractional][0]:g}, which are not labels. "
+            "Threshold it, or resample it with nearest-neighbour interpolation."
+        )
+    return rounded.astype(np.uint8 if rounded.min() >= 0 and rounded.max() <= 255 else np.int32)
+
+
+def _different_grids(path: Path, described: object, like: Scan) -> InputError:
+    return InputError(
+        f"The mask {path} ({described}) is not on the grid of its image {like.path} "
+        f"({like.grid or _pixels(like.shape)}). Check that they belong together; if so, resample "
+        "the mask on to the image, or copy the image's geometry if only the header is wrong."
+    )
+
+
+def _pixels(shape: tuple[int, ...]) -> str:
+    return f"{format_size(shape[::-1])} pixels"
+
+
+def _read_flat(path: Path, like: Scan) -> np.ndarray:
+    if path.is_dir():
+        raise _different_grids(path, "a folder of slices", like)
+    values, orientation = pictures.read_picture_mask(path)
+    if values.shape == like.shape:
+        return values
+    # The mask was drawn in a tool that ignores EXIF, so it lies as the image's pixels are stored.
+    turned = pictures.turn_upright(values, like.orientation)
+    if orientation == 1 and turned.shape == like.shape:
+        return turned
+    raise _different_grids(path, _pixels(values.shape), like)
+
+
+def _read_stack(path: Path, like: Scan) -> np.ndarray:
+    """Pictures in name order pair with DICOM files in name order, or with the stored slices."""
+    grid = _grid_of(like)
+    files = formats.source_files(path)
+    if len(files) != grid.size[2]:
+        raise _different_grids(path, f"{len(files)} slices", like)
+    slices = {}
+    for index, file in zip(grid.name_order or range(len(files)), files, strict=True):
+        with _reading(file):
+            slices[index] = pictures.read_picture_mask(file)[0]
+        if slices[index].shape != grid.size[1::-1]:
+            raise _different_grids(file, _pixels(slices[index].shape), like)
+    return grid.to_canonical(np.stack([slices[index] for index in range(len(files))]))
+
+
+def _read_volume_mask(path: Path, like: Scan) -> np.ndarray:
+    stored, grid = _read_volume(path, mask=True)
+    if stored.ndim == 4:
+        raise InputError(f"{path} has several values a voxel. Save it as one label map.")
+    if not like.is_volume:
+        if stored.shape != (1, *like.shape):
+            raise _different_grids(path, grid, like)
+        return stored[0]
+    own = _grid_of(like)
+    if grid.name_order and not grid.measured and grid.size == own.size:
+        # DICOM masks that were stripped of their positions pair by name, as pictures do.
+        by_name = stored[list(grid.name_order)]
+        return own.to_canonical(by_name[np.argsort(own.name_order or range(len(stored)))])
+    adopted = own.adopt(stored, grid)
+    if adopted is None:
+        raise _different_grids(path, grid, like)
+    return own.to_canonical(adopted)
