@@ -63,6 +63,8 @@ class Grid:
     affine: np.ndarray
     #: False when the file gives no voxel size, and ``affine`` only stands in for one.
     measured: bool = True
+    #: Whether the file has two dimensions, and not three with one slice.
+    flat: bool = False
     #: A NIfTI file's header, so that masks repeat its qform and sform to the bit.
     nifti_header: Any = None
     #: For a DICOM series, the stored index of each file when the files are taken in name order.
@@ -71,8 +73,8 @@ class Grid:
     @cached_property
     def _canonical(self) -> _Reordering:
         # A lone slice stays one slice, whichever way it faces.
-        flat = self.size.index(1) if self.size.count(1) == 1 else None
-        return _Reordering.nearest(self.affine[:3, :3], flat)
+        across = self.size.index(1) if self.size.count(1) == 1 else None
+        return _Reordering.nearest(self.affine[:3, :3], across)
 
     @property
     def voxel_size(self) -> np.ndarray:

@@ -28,10 +28,10 @@ def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def read_picture(path: Path) -> tuple[np.ndarray, int]:
-    """Return upright ``[H, W]`` or RGB ``[H, W, 3]`` at its full depth, and the EXIF orientation."""
+    """Return upright ``[H, W]`` or RGB ``[H, W, 3]`` at full depth, and the EXIF orientation."""
+    if deep := _read_deep(path):
+        return deep
     with _open(path) as (image, orientation):
-        if _has_deep_colour(image, path):
-            return _read_deep_colour(path, orientation), orientation
         image = _load(image)
         if image.mode not in _GREY_MODES:
             image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
@@ -40,11 +40,11 @@ def read_picture(path: Path) -> tuple[np.ndarray, int]:
 
 def read_picture_mask(path: Path) -> tuple[np.ndarray, int]:
     """Return a mask's upright values ``[H, W]``, the same however it was saved, and its EXIF."""
+    if deep := _read_deep(path):
+        values = _narrow(deep[0])
+        return (_colour_values(values) if values.ndim == 3 else values), deep[1]
     with _open(path) as (image, orientation):
         lossy = image.format in ("JPEG", "MPO")
-        if _has_deep_colour(image, path):
-            values = _narrow(_read_deep_colour(path, orientation))
-            return (_colour_values(values) if values.ndim == 3 else values), orientation
         image = _load(image)
         if lossy or image.mode == "1":
             return np.asarray(image.convert("L")), orientation
@@ -84,28 +84,14 @@ def _open(path: Path) -> Iterator[tuple[Image.Image, int]]:
         warnings.simplefilter("ignore", UserWarning)
         try:
             image = Image.open(file, formats=_FORMATS)
+        except Image.UnidentifiedImageError:
+            raise OSError("it is no PNG, JPEG, BMP or TIFF") from None
         except Image.DecompressionBombError:
             raise limits.picture_too_large(path) from None
         if image.width * image.height > limits.MAX_PIXELS:
             raise limits.picture_too_large(path)
-        if image.format == "TIFF" and _is_stack(image):
-            raise InputError(
-                f"{path} is a stack of pages, and has no geometry. Save it as NIfTI or NRRD if it "
-                "is a volume, or as one file a picture."
-            )
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         yield image, orientation if orientation in range(1, 9) else 1
-
-
-def _is_stack(image: Image.Image) -> bool:
-    """Further pages of another size are thumbnails or pyramid levels, and can be passed over."""
-    if not getattr(image, "is_animated", False):
-        return False
-    size = image.size
-    image.seek(1)
-    same = image.size == size
-    image.seek(0)
-    return same
 
 
 def _load(image: Image.Image) -> Image.Image:
@@ -115,22 +101,22 @@ def _load(image: Image.Image) -> Image.Image:
     return image
 
 
-def _has_deep_colour(image: Image.Image, path: Path) -> bool:
-    """Whether Pillow would cut the picture down to 8 bits."""
-    if image.mode in _GREY_MODES:
-        return False
-    if image.format == "TIFF":
-        return int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8))) > 8
-    if image.format != "PNG":
-        return False
+def _read_deep(path: Path) -> tuple[np.ndarray, int] | None:
+    """Read a picture that Pillow would cut down to 8 bits; None for any other."""
     with path.open("rb") as file:
-        return file.read(25)[24] == 16  # The bit depth, in the header chunk.
+        start = file.read(26)
+    # A PNG's header ends with its bit depth, and a colour type that is 0 for plain grey.
+    if start.startswith(b"\x89PNG") and start[24:] in (b"\x10\2", b"\x10\4", b"\x10\6"):
+        from dfq_mm.data.deep_pictures import read_deep_png
 
+        with _open(path) as (_, orientation):
+            return turn_upright(read_deep_png(path), orientation), orientation
+    if start.startswith((b"II", b"MM")):
+        from dfq_mm.data.deep_pictures import read_deep_tiff
 
-def _read_deep_colour(path: Path, orientation: int) -> np.ndarray:
-    from dfq_mm.data.deep_pictures import read_deep_picture
-
-    return turn_upright(read_deep_picture(path), orientation)
+        if stored := read_deep_tiff(path):
+            return turn_upright(*stored), stored[1]
+    return None
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:
@@ -145,6 +131,8 @@ def _colour_values(rgb: np.ndarray) -> np.ndarray:
     grey = (red == green) & (green == blue)
     if grey.all():
         return red
+    if rgb.dtype.kind == "f":
+        raise ValueError("a coloured mask must hold integers")
     if rgb.max() > 255:
         red, green, blue = red >> 8, green >> 8, blue >> 8
     packed = COLOUR_BASE + (red.astype(np.int32) << 16) + (green.astype(np.int32) << 8) + blue

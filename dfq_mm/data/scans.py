@@ -1,7 +1,5 @@
 """Reading any image or mask into one form, and writing masks back on the image's own grid."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dfq_mm.data import formats, nifti, pictures
+from dfq_mm.data.damage import reading
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.files import atomic_path
 from dfq_mm.data.grids import Grid
@@ -48,7 +47,7 @@ def read_scan(path: str | Path) -> Scan:
     Raises ``InputError`` if it is missing, damaged or too large, or holds NaN or infinity.
     """
     path = Path(path)
-    with _reading(path):
+    with reading(path):
         if _is_picture(path):
             array, orientation = pictures.read_picture(path)
             return Scan(path, _checked(array, path), False, orientation=orientation)
@@ -67,7 +66,7 @@ def read_mask(path: str | Path, like: Scan) -> np.ndarray:
     Raises ``InputError``, naming both files, if the mask is not on the image's grid.
     """
     path = Path(path)
-    with _reading(path):
+    with reading(path):
         if _is_picture(path) or (path.is_dir() and not formats.is_dicom_folder(path)):
             values = _read_stack(path, like) if like.is_volume else _read_flat(path, like)
         else:
@@ -123,29 +122,6 @@ def to_sitk(array: np.ndarray, like: Scan) -> "sitk.Image":
 def _grid_of(scan: Scan) -> Grid:
     """The file's grid; for a volume that was made in memory, the plainest that fits."""
     return scan.grid or Grid(scan.shape[::-1], np.diag([*(scan.spacing or (1, 1, 1))[::-1], 1.0]))
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-        yield
-    except InputError:
-        raise
-    except PermissionError as error:
-        raise InputError(f"{path} cannot be read: permission denied. Check its owner.") from error
-    except MemoryError as error:
-        raise InputError(f"{path} does not fit in memory. Crop or resample it.") from error
-    # Decoders answer a damaged file with almost any exception, and share no base class.
-    except Exception as error:
-        if isinstance(error, ImportError):
-            raise
-        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
-        raise InputError(
-            f"{path} cannot be read: it is truncated, damaged or not what its name says "
-            f"({cause}). Copy or export it again."
-        ) from error
 
 
 def _is_picture(path: Path) -> bool:
@@ -231,7 +207,7 @@ def _read_stack(path: Path, like: Scan) -> np.ndarray:
         raise _different_grids(path, f"{len(files)} slices", like)
     slices = {}
     for index, file in zip(grid.name_order or range(len(files)), files, strict=True):
-        with _reading(file):
+        with reading(file):
             slices[index] = pictures.read_picture_mask(file)[0]
         if slices[index].shape != grid.size[1::-1]:
             raise _different_grids(file, _pixels(slices[index].shape), like)

@@ -1,0 +1,144 @@
+"""Contours drawn over a scan, to judge masks by eye."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import get_data_path
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from dfq_mm.data.scans import Scan
+
+#: The structures' colours, in order: Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#56b4e9", "#f0e442", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#0072b2")
+
+_DASH = 5
+_TEXT_SIZE = 13
+_LINE_HEIGHT = 18
+
+
+def draw_contours(
+    scan: Scan,
+    structures: Mapping[str, Sequence[int]],
+    prediction: np.ndarray | None = None,
+    truth: np.ndarray | None = None,
+    caption: str = "",
+    *,
+    side: int = 384,
+    slices: int = 1,
+    legend: bool = True,
+) -> Image.Image:
+    """Outline each structure of ``prediction`` and ``truth``, class indices of ``scan.shape``.
+
+    A lone mask is drawn in the structures' colours. Beside a prediction, the truth is dashed white.
+
+    Args:
+        side: the longer side of a panel, in pixels.
+        slices: how many slices of a volume to show side by side. One is the slice with most
+            foreground; more are spread over the slices that have any.
+        legend: whether to name the colours below the picture.
+    """
+    masks = [mask for mask in (prediction, truth) if mask is not None]
+    if any(mask.shape != scan.shape for mask in masks):
+        raise ValueError(f"The masks to draw must have the scan's shape, {scan.shape}.")
+    size = _panel_size(scan, side)
+    chosen = _telling_slices(scan, structures, masks, slices) if scan.is_volume else [...]
+    panels = []
+    for index in chosen:
+        panel = np.array(
+            _displayed(scan.array[index], scan).resize(size, Image.Resampling.BILINEAR)
+        )
+        for mask, dashed in zip(masks, (False, True), strict=False):
+            for number, members in enumerate(structures.values()):
+                line = _outline(np.isin(mask[index], members), size, dashed)
+                panel[line] = 255 if dashed else list(bytes.fromhex(_colour(number)[1:]))
+        panels.append(panel)
+
+    lines = [[(caption, "white")]] if caption else []
+    if legend and masks:
+        key = [(name, _colour(number)) for number, name in enumerate(structures)]
+        lines.append(key + [("- - truth", "white")] * (len(masks) - 1))
+    picture = _with_text(Image.fromarray(np.hstack(panels)), lines)
+    if scan.is_volume:
+        for place, index in enumerate(chosen):
+            text = f"slice {index + 1}/{scan.shape[0]}"  # type: ignore[operator]
+            ImageDraw.Draw(picture).text(
+                (place * size[0] + 4, 2), text, font=_font(), stroke_width=1, stroke_fill="black"
+            )
+    return picture
+
+
+def _colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _font() -> ImageFont.FreeTypeFont:
+    # Pillow's own font has no accents.
+    return ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", _TEXT_SIZE)
+
+
+def _panel_size(scan: Scan, side: int) -> tuple[int, int]:
+    """Width and height in the proportions of the patient, not of the array."""
+    extent = np.multiply(scan.shape[-2:], scan.spacing[-2:] if scan.spacing else 1)
+    height, width = np.maximum(np.rint(extent * side / extent.max()), 1)
+    return int(width), int(height)
+
+
+def _telling_slices(
+    scan: Scan, structures: Mapping[str, Sequence[int]], masks: list[np.ndarray], count: int
+) -> list[int]:
+    members = sorted({member for group in structures.values() for member in group})
+    areas = np.zeros(scan.shape[0], np.int64)
+    for mask in masks:
+        areas += [np.isin(plane, members).sum() for plane in mask]
+    if count == 1 and areas.any():
+        return [int(areas.argmax())]
+    candidates = np.flatnonzero(areas) if areas.any() else np.arange(len(areas))
+    centres = (2 * np.arange(count) + 1) * len(candidates) // (2 * count)
+    return np.unique(candidates[centres]).tolist()
+
+
+def _displayed(plane: np.ndarray, scan: Scan) -> Image.Image:
+    if scan.is_volume or plane.dtype != np.uint8:
+        low, high = np.percentile(plane, (0.5, 99.5))
+        if low == high:
+            low, high = float(plane.min()), float(plane.max())
+        if scan.is_volume and low < -900 and high > 0:
+            # Air is -1000 in CT, where the whole range would leave the organs one grey.
+            low, high = -200, 300
+        scaled = (plane.astype(np.float32) - low) / ((high - low) or 1)
+        plane = np.rint(scaled.clip(0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(plane).convert("RGB")
+
+
+def _outline(region: np.ndarray, size: tuple[int, int], dashed: bool) -> np.ndarray:
+    source = Image.fromarray(region.astype(np.uint8) * 255)
+    if size[0] >= source.width:
+        inside = np.asarray(source.resize(size, Image.Resampling.BILINEAR)) > 127
+    else:
+        # A lesion smaller than a pixel of the panel must still show.
+        inside = np.asarray(source.convert("F").resize(size, Image.Resampling.BOX)) > 0
+    line = inside & ~ndimage.binary_erosion(inside, iterations=2)
+    if dashed:
+        rows, columns = np.indices(line.shape, sparse=True)
+        line &= (rows // _DASH + columns // _DASH) % 2 == 0
+    return line
+
+
+def _with_text(picture: Image.Image, lines: list[list[tuple[str, str]]]) -> Image.Image:
+    """Add lines of coloured phrases below a picture, wrapping between phrases."""
+    font, placed, top = _font(), [], picture.height
+    for line in lines:
+        left = 4.0
+        for phrase, colour in line:
+            text = " ".join(phrase.encode("utf-8", "replace").decode().split())
+            if left > 4 and left + font.getlength(text) > picture.width:
+                left, top = 4.0, top + _LINE_HEIGHT
+            placed.append(((left, top + 1), text, colour))
+            left += font.getlength(text) + _TEXT_SIZE
+        top += _LINE_HEIGHT
+    canvas = Image.new("RGB", (picture.width, top))
+    canvas.paste(picture)
+    for corner, text, colour in placed:
+        ImageDraw.Draw(canvas).text(corner, text, fill=colour, font=font)
+    return canvas
