@@ -1,0 +1,128 @@
+"""Is a difference between two methods more than chance? Intervals over patients and seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+Interval = tuple[float, float]
+_DRAWS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True)
+class PairedSite:
+    """Two methods' scores on the same cases of one site.
+
+    ``method`` and ``baseline`` are [seeds, cases, structures], and may differ in their number of
+    seeds. NaN marks an undefined score. ``patients`` names the patient of each case.
+    """
+
+    method: np.ndarray
+    baseline: np.ndarray
+    patients: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Method minus baseline, averaged over seeds, cases, structures and sites in that order.
+
+    Attributes:
+        over_patients: the interval for these trained models on other patients of these sites.
+            None when a site has a single patient.
+        over_patients_and_seeds: the interval if the models were also trained again. None unless
+            both methods have two or more seeds at every site.
+    """
+
+    estimate: float
+    over_patients: Interval | None
+    over_patients_and_seeds: Interval | None
+
+
+def paired_difference(
+    sites: Sequence[PairedSite], *, confidence: float = 0.95, resamples: int = 2000, seed: int = 0
+) -> Difference | None:
+    """Compare two methods, or return None if at some site no case is scored by both.
+
+    Patients are resampled whole and within their site. The interval is the estimate plus and
+    minus Student's t times the bootstrap's standard error, since percentile intervals are too
+    narrow for the ten or so patients that a site often has.
+    """
+    rng = np.random.default_rng(seed)
+    estimates = []
+    # Each part is a variance and its degrees of freedom.
+    patient_parts: list[tuple[float, int]] = []
+    seed_parts: list[tuple[float, int]] = []
+    for site in sites:
+        differences = _defined_mean(site.method, 0) - _defined_mean(site.baseline, 0)
+        paired = ~np.isnan(differences)
+        if not paired.any():
+            return None
+        estimates.append(float(_site_mean(differences)))
+        patient_parts.append(_patient_variance(differences, site.patients, resamples, rng))
+        for scores in (site.method, site.baseline):
+            seed_parts.append(_seed_variance(np.where(paired, scores, np.nan)))
+    estimate = float(np.mean(estimates))
+    return Difference(
+        estimate,
+        _interval(estimate, patient_parts, len(sites), confidence),
+        _interval(estimate, patient_parts + seed_parts, len(sites), confidence),
+    )
+
+
+def _defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
+    """np.nanmean without its warning where nothing is defined."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis) / (~np.isnan(values)).sum(axis)
+
+
+def _site_mean(scores: np.ndarray) -> np.ndarray:
+    return _defined_mean(_defined_mean(scores, -2), -1)
+
+
+def _patient_variance(
+    differences: np.ndarray, patients: Sequence[str], resamples: int, rng: np.random.Generator
+) -> tuple[float, int]:
+    scored = ~np.isnan(differences).all(axis=1)
+    differences = differences[scored]
+    names, owner = np.unique(np.asarray(patients)[scored], return_inverse=True)
+    count = len(names)
+    if count < 2:
+        return 0.0, 0
+    sums, cases = np.zeros((2, count, differences.shape[1]))
+    np.add.at(sums, owner, np.nan_to_num(differences))
+    np.add.at(cases, owner, ~np.isnan(differences))
+
+    means = []
+    step = max(1, _DRAWS_AT_ONCE // count)
+    for done in range(0, resamples, step):
+        rows = min(step, resamples - done)
+        # Drawing n - 1 of n patients makes the bootstrap's variance of a mean unbiased.
+        drawn = rng.integers(count, size=(rows, count - 1)) + count * np.arange(rows)[:, None]
+        weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
+        with np.errstate(invalid="ignore"):
+            means.append(_defined_mean((weights @ sums) / (weights @ cases), 1))
+    return float(np.var(np.concatenate(means), ddof=1)), count - 1
+
+
+def _seed_variance(scores: np.ndarray) -> tuple[float, int]:
+    means = _site_mean(scores)
+    means = means[~np.isnan(means)]
+    if len(means) < 2:
+        return 0.0, 0
+    return float(means.var(ddof=1) / len(means)), len(means) - 1
+
+
+def _interval(
+    estimate: float, parts: Sequence[tuple[float, int]], sites: int, confidence: float
+) -> Interval | None:
+    variances, degrees = np.array(parts).T
+    if degrees.min() < 1:
+        return None
+    total = variances.sum()
+    if total == 0:
+        return estimate, estimate
+    # Welch and Satterthwaite's degrees of freedom for a sum of variances.
+    pooled_degrees = 1 / np.sum((variances / total) ** 2 / degrees)
+    half = float(special.stdtrit(pooled_degrees, (1 + confidence) / 2) * np.sqrt(total) / sites)
+    return estimate - half, estimate + half
