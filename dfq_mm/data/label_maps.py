@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.pictures import COLOUR_BASE
 
 IGNORE = 255
 LabelMap = str | Mapping[Any, Any] | None
@@ -25,9 +26,27 @@ def distinct_values(stored: np.ndarray) -> list[int]:
     return [int(value) for value in np.unique(starts)]
 
 
+def value_text(value: int) -> str:
+    """A stored value as a config spells it: a number, or a colour such as ``#ff0000``."""
+    is_colour = COLOUR_BASE <= value < 2 * COLOUR_BASE
+    return f"#{value - COLOUR_BASE:06x}" if is_colour else str(value)
+
+
+def _parse_value(key: object, where: str) -> int:
+    if re.fullmatch(r"-?[0-9]+", str(key)):
+        return int(str(key))
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", str(key)):
+        red, green, blue = bytes.fromhex(str(key)[1:])
+        return red if red == green == blue else COLOUR_BASE + int(str(key)[1:], 16)
+    raise InputError(
+        f'labels: {where} has the key {key!r}. Keys are stored values, colours such as "#ff0000", '
+        'or "other".'
+    )
+
+
 def list_values(values: Iterable[int], most: int = 8) -> str:
     """Values for a message, shortened in the middle."""
-    texts = [str(value) for value in values]
+    texts = [value_text(value) for value in values]
     return ", ".join(texts if len(texts) <= most else [*texts[: most - 2], "...", texts[-1]])
 
 
@@ -50,10 +69,6 @@ def parse_label_map(label_map: Any, classes: tuple[str, ...], where: str) -> Lab
         )
     parsed: dict[int | str, int | str] = {}
     for value, target in label_map.items():
-        if value != "other" and not re.fullmatch(r"-?[0-9]+", str(value)):
-            raise InputError(
-                f'labels: {where} has the key {value!r}. Keys are stored values or "other".'
-            )
         if target != "ignore" and target not in classes and target not in range(len(classes)):
             raise InputError(
                 f"labels: {where} sends {value} to {target!r}. Use a class index (0 to "
@@ -61,18 +76,23 @@ def parse_label_map(label_map: Any, classes: tuple[str, ...], where: str) -> Lab
             )
         if target != "ignore":
             target = classes.index(target) if target in classes else int(target)
-        parsed[value if value == "other" else int(value)] = target
+        parsed[value if value == "other" else _parse_value(value, where)] = target
     return parsed
 
 
 def plain_label_map(label_map: LabelMap) -> Any:
     """A parsed label map with text keys, as JSON needs."""
     if isinstance(label_map, Mapping):
-        return {str(value): target for value, target in label_map.items()}
+        return {v if v == "other" else value_text(v): target for v, target in label_map.items()}
     return label_map
 
 
 def _decode_fundus(stored: np.ndarray, source: Path) -> np.ndarray:
+    if stored.min() < 0 or stored.max() > 255:
+        raise InputError(
+            f"{source} holds {list_values(distinct_values(stored))}, and the fundus rule expects "
+            "the greys 255 background, 128 rim and 0 cup. List its values in label_map."
+        )
     classes = (stored <= _FUNDUS_DISC).astype(np.uint8) + (stored <= _FUNDUS_CUP)
     # No cup reaches all four corners: this is a 0/1/2 mask, or one with a black background.
     if (classes[np.ix_(*([0, -1] for _ in classes.shape))] == 2).all():
@@ -85,6 +105,11 @@ def _decode_fundus(stored: np.ndarray, source: Path) -> np.ndarray:
     return classes
 
 
+def is_ink(value: int) -> bool:
+    """Whether a value is white or a colour, as a painted two-class mask's foreground is."""
+    return value in _WHITE or value >= COLOUR_BASE
+
+
 def _class_of_value(values: list[int], label_map: LabelMap, count: int) -> dict[int, int]:
     """The class of each value that the map knows."""
     if isinstance(label_map, Mapping):
@@ -92,7 +117,7 @@ def _class_of_value(values: list[int], label_map: LabelMap, count: int) -> dict[
         return {v: IGNORE if t == "ignore" else t for v, t in targets.items() if t is not None}
     foreground = [value for value in values if value]
     # Beside a 1, a 255 may as well mean "ignore", so it counts as foreground only on its own.
-    if count == 2 and len(foreground) == 1 and foreground[0] in _WHITE:
+    if count == 2 and len(foreground) == 1 and is_ink(foreground[0]):
         return {value: int(value > 0) for value in values}
     return {value: value for value in values if 0 <= value < count}
 
@@ -117,10 +142,11 @@ def decode_values(
     known = _class_of_value(values, label_map, len(classes))
     unknown = [value for value in values if value not in known]
     if unknown:
+        key = value_text(unknown[0]) if unknown[0] < COLOUR_BASE else f'"{value_text(unknown[0])}"'
         raise InputError(
             f"{source} holds the value{'s' * (len(unknown) > 1)} {list_values(unknown)}, which the "
             f"labels ({', '.join(classes)}) do not know. Give each stored value a class or "
-            f'"ignore" in label_map, such as {{{unknown[0]}: 1, "other": 0}}.'
+            f'"ignore" in label_map, such as {{{key}: 1, "other": 0}}.'
         )
     decoded = np.zeros(stored.shape, np.uint8)
     for value, index in known.items():
@@ -129,7 +155,7 @@ def decode_values(
     return decoded
 
 
-def is_jpeg(path: Path) -> bool:
+def is_jpeg(path: Path | None) -> bool:
     """Whether a mask was saved with a compression that changes its values."""
     return str(path).lower().endswith((".jpg", ".jpeg"))
 
