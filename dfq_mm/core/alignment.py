@@ -1,0 +1,93 @@
+"""Embedding alignment of ETTA-SE (Li et al., 2021), Eq. 4 and 5.
+
+Both losses are means where the paper writes sums, so that their weights hold at any batch size.
+Embeddings that take no part are masked rather than removed, which keeps every shape fixed.
+"""
+
+import torch
+from torch import Tensor
+
+from dfq_mm.core.precision import at_least_fp32, without_autocast
+
+
+def _inverse_norm(vectors: Tensor) -> Tensor:
+    # Smooth at zero, where dead ReLUs and absent classes put their vectors.
+    return torch.rsqrt(vectors.square().sum(-1) + 1e-12)
+
+
+def _cosines(prototypes: Tensor, embeddings: Tensor) -> Tensor:
+    """``[..., C, D]`` and ``[N, D]`` to ``[..., C, N]``."""
+    embeddings = at_least_fp32(embeddings)
+    prototypes = prototypes.to(embeddings.dtype)
+    directions = (prototypes * _inverse_norm(prototypes).unsqueeze(-1)).flatten(0, -2)
+    with without_autocast(embeddings):
+        cosines = directions @ embeddings.T * _inverse_norm(embeddings)
+    return cosines.unflatten(0, prototypes.shape[:-1])
+
+
+def _membership(labels: Tensor, classes: int) -> Tensor:
+    """``[..., N]`` to one-hot ``[..., C, N]``; a label outside the classes belongs to none."""
+    return labels.unsqueeze(-2) == torch.arange(classes, device=labels.device).unsqueeze(-1)
+
+
+def _masked_mean(values: Tensor, keep: Tensor) -> Tensor:
+    return (values * keep).sum() / keep.sum().clamp(min=1)
+
+
+def sample_alignment_loss(embeddings: Tensor, labels: Tensor, prototypes: Tensor) -> Tensor:
+    """Eq. 4: 1 − cos to the own class's prototype, plus the sum of cos to the others.
+
+    Args:
+        embeddings: ``[N, D]``.
+        labels: ``[N]``. An embedding whose label is outside ``0..C-1`` takes no part.
+        prototypes: ``[C, D]``, the classifier's weight vectors.
+    """
+    cosines = _cosines(prototypes, embeddings)
+    own = _membership(labels, len(prototypes))
+    return _masked_mean(1 + torch.where(own, -cosines, cosines).sum(0), own.any(0))
+
+
+def prototype_alignment_loss(
+    queries: Tensor,
+    prototype_sets: Tensor,
+    temperature: float = 0.1,
+    *,
+    present: Tensor | None = None,
+    valid: Tensor | None = None,
+) -> Tensor:
+    """Eq. 5: the symmetric KL divergence between the predictions of each pair of prototype sets.
+
+    Args:
+        queries: ``[N, D]``, the meta-test embeddings.
+        prototype_sets: ``[K, C, D]``.
+        temperature: divides the cosines before the softmax.
+        present: ``[K, C]`` booleans. A pair compares the classes that both of its sets have, and
+            a pair with fewer than two such classes is left out of the mean.
+        valid: ``[N]`` booleans, the queries that take part.
+    """
+    sets, classes, _ = prototype_sets.shape
+    logits = _cosines(prototype_sets, queries) / temperature
+    if present is None:
+        present = logits.new_ones((sets, classes), dtype=torch.bool)
+    if valid is None:
+        valid = logits.new_ones(len(queries), dtype=torch.bool)
+    first, second = torch.triu_indices(sets, sets, 1, device=logits.device)
+    shared = present[first] & present[second]
+    log_a, log_b = (
+        logits.index_select(0, side).masked_fill(~shared.unsqueeze(-1), -1e9).log_softmax(1)
+        for side in (first, second)
+    )
+    divergence = 0.5 * ((log_a.exp() - log_b.exp()) * (log_a - log_b)).sum(1)
+    return _masked_mean(divergence, (shared.sum(1, keepdim=True) > 1) & valid)
+
+
+def class_centroids(embeddings: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Each site's class means ``[S, C, D]``, and which of them exist ``[S, C]``.
+
+    ``embeddings`` is ``[S, N, D]`` and ``labels`` is ``[S, N]``.
+    """
+    embeddings = at_least_fp32(embeddings)
+    members = _membership(labels, classes).to(embeddings.dtype)
+    counts = members.sum(-1, keepdim=True)
+    with without_autocast(embeddings):
+        return members @ embeddings / counts.clamp(min=1), counts.squeeze(-1) > 0

@@ -1,0 +1,108 @@
+"""Mixed task sampling of ETTA-SE (Li et al., 2021), Eq. 3."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class EpisodeShape:
+    """The order of an episode's batch: equal blocks of meta-train sites, then the meta-test."""
+
+    train_sites: int
+    samples_per_site: int
+    meta_test_size: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
+
+    @property
+    def meta_train_size(self) -> int:
+        return self.train_sites * self.samples_per_site
+
+    @property
+    def size(self) -> int:
+        return self.meta_train_size + self.meta_test_size
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The held-out site, and the site of each sample in the order of ``EpisodeShape``."""
+
+    held_out: int
+    sites: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MixedTasks:
+    """Composes episodes. Each is a function of a seed and its number.
+
+    Attributes:
+        num_sites: K, the number of source sites; two at least.
+        samples_per_site: meta-train samples from each site that is not held out.
+        meta_test_size: meta-test samples.
+        held_out_share: the held-out site's share of the meta-test: a number, or the bounds of a
+            uniform distribution. 1 is plain task sampling.
+        max_train_sites: for a batch too small for K − 1 sites, the number drawn in each episode.
+    """
+
+    num_sites: int
+    samples_per_site: int
+    meta_test_size: int
+    held_out_share: float | Sequence[float] = (0.0, 1.0)
+    max_train_sites: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_sites < 2:
+            raise ValueError(
+                "episodic training holds out one source site in each step, so it needs two or "
+                f"more, but there is {self.num_sites}. Add a site, or train without episodes."
+            )
+        _ = self.shape, self._share_bounds
+
+    @property
+    def shape(self) -> EpisodeShape:
+        others = self.num_sites - 1
+        train_sites = others if self.max_train_sites is None else min(others, self.max_train_sites)
+        return EpisodeShape(train_sites, self.samples_per_site, self.meta_test_size)
+
+    @property
+    def _share_bounds(self) -> tuple[float, float]:
+        share = self.held_out_share
+        bounds = list(share) if isinstance(share, Sequence) else [share, share]
+        numbers = all(isinstance(bound, int | float) for bound in bounds)
+        if len(bounds) != 2 or not numbers or not 0 <= bounds[0] <= bounds[1] <= 1:
+            raise ValueError(
+                f"held_out_share must be a number from 0 to 1, or a pair (low, high), not {share!r}"
+            )
+        return bounds[0], bounds[1]
+
+    def episode(self, seed: int, number: int) -> Episode:
+        """Eq. 3: which site each sample comes from."""
+        rng = random.Random(f"episode {seed} {number}")
+        held_out = rng.randrange(self.num_sites)
+        others = [site for site in range(self.num_sites) if site != held_out]
+        train_sites = sorted(rng.sample(others, self.shape.train_sites))
+        # Rounding at random keeps the mean share even in a meta-test of one sample.
+        expected = rng.uniform(*self._share_bounds) * self.meta_test_size
+        from_held_out = int(expected + rng.random())
+        proportions = [rng.expovariate(1) for _ in others]
+        rest = rng.choices(others, proportions, k=self.meta_test_size - from_held_out)
+        meta_train = [site for site in train_sites for _ in range(self.samples_per_site)]
+        return Episode(held_out, (*meta_train, *[held_out] * from_held_out, *rest))
+
+    def draw(self, members: Sequence[Sequence[Item]], seed: int, number: int) -> list[Item]:
+        """An episode's samples, from each site's ``members``. One repeats only in a tiny site."""
+        sites = self.episode(seed, number).sites
+        rng = random.Random(f"samples {seed} {number}")
+        drawn: dict[int, list[Item]] = {}
+        for site in sorted(set(sites)):
+            pool, wanted = members[site], sites.count(site)
+            order = rng.sample(range(len(pool)), min(wanted, len(pool)))
+            drawn[site] = [pool[order[i % len(order)]] for i in range(wanted)]
+        return [drawn[site].pop() for site in sites]

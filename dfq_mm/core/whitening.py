@@ -1,0 +1,118 @@
+"""Whitening losses of DFQ (Bi et al., AAAI 2024). Features are ``[B, C, *spatial]``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dfq_mm.core.precision import at_least_fp32, without_autocast
+
+EPSILON = 1e-5
+
+
+def _by_position(features: Tensor) -> Tensor:
+    if features.dim() < 3:
+        raise ValueError(f"features must be [B, C, *spatial], not {list(features.shape)}")
+    return at_least_fp32(features).flatten(2)
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}")
+
+
+def _gram(features: Tensor) -> Tensor:
+    with without_autocast(features):
+        return features @ features.mT / features.shape[-1]
+
+
+def standardize(features: Tensor) -> Tensor:
+    """Eq. 7: zero mean and unit population variance for each channel of each sample, in fp32."""
+    flat = _by_position(features)
+    centred = flat - flat.mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True)
+    return (centred * torch.rsqrt(variance + EPSILON)).view(features.shape)
+
+
+def correlation(features: Tensor) -> Tensor:
+    """Each sample's channel correlation matrix, ``[B, C, C]``."""
+    return _gram(standardize(features).flatten(2))
+
+
+def rdwt_loss(features: Tensor, reduction: str = "sum") -> Tensor:
+    """Eq. 9: the absolute correlations strictly above the diagonal, averaged over the batch.
+
+    ``reduction="mean"`` averages over the channel pairs instead of adding them up, so that the
+    loss does not grow with C². Features with a single position cost nothing.
+    """
+    _check_reduction(reduction)
+    total = correlation(features).triu(1).abs().sum((1, 2)).mean()
+    channels = features.shape[1]
+    return total if reduction == "sum" else total / max(channels * (channels - 1) // 2, 1)
+
+
+def dwt_loss(features: Tensor, reduction: str = "sum") -> Tensor:
+    """Eq. 4: the L1 distance from the covariance to the identity, averaged over the batch.
+
+    ``reduction="mean"`` averages over the C² entries. Features with a single position cost nothing.
+    """
+    _check_reduction(reduction)
+    flat = _by_position(features)
+    _, channels, positions = flat.shape
+    covariance = _gram(flat - flat.mean(-1, keepdim=True))
+    if positions > 1:
+        covariance = covariance - torch.eye(channels, dtype=flat.dtype, device=flat.device)
+    total = covariance.abs().sum((1, 2)).mean()
+    return total if reduction == "sum" else total / channels**2
+
+
+_LOSSES = {"rdwt": rdwt_loss, "dwt": dwt_loss}
+
+
+@dataclass(frozen=True)
+class WhiteningSettings:
+    """The whitening term of Eq. 14.
+
+    Attributes:
+        weight: λ.
+        stages: the stages that it acts on, counted from 0; ``None`` is all of them.
+        kind: ``"rdwt"`` or ``"dwt"``.
+        reduction: ``"sum"`` or ``"mean"`` over channel pairs.
+    """
+
+    weight: float = 1e-4
+    stages: Sequence[int] | None = None
+    kind: str = "rdwt"
+    reduction: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.kind not in _LOSSES:
+            raise ValueError(f"kind must be 'rdwt' or 'dwt', not {self.kind!r}")
+        if not self.weight >= 0:
+            raise ValueError(f"the whitening weight must not be negative, but is {self.weight}")
+        _check_reduction(self.reduction)
+        if isinstance(self.stages, int):
+            object.__setattr__(self, "stages", (self.stages,))
+
+    @property
+    def active(self) -> bool:
+        """Whether the term can be anything but zero."""
+        return self.weight > 0 and (self.stages is None or len(self.stages) > 0)
+
+    def chosen_stages(self, count: int) -> list[int]:
+        """The indices that ``stages`` picks among ``count`` stages."""
+        if self.stages is None:
+            return list(range(count))
+        if any(not -count <= stage < count for stage in self.stages):
+            raise ValueError(
+                f"stages is {list(self.stages)}, but there are {count} stages: 0 to {count - 1}"
+            )
+        return sorted({stage % count for stage in self.stages})
+
+    def loss(self, features: Sequence[Tensor]) -> Tensor:
+        """λ times the sum over the chosen stages of ``features``."""
+        total = features[0].new_zeros((), dtype=torch.float32)
+        for stage in self.chosen_stages(len(features)):
+            total = total + _LOSSES[self.kind](features[stage], self.reduction)
+        return self.weight * total
