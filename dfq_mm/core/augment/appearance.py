@@ -1,0 +1,165 @@
+"""Augmentations that change intensities and leave the masks alone."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dfq_mm.core.augment.base import Augmentation, Augmented, convolve, smooth_field, uniform
+
+
+def _per_sample(images: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, images.dim()))
+
+
+@dataclass(frozen=True)
+class Intensity(Augmentation):
+    """Gamma, colour, contrast and brightness, each with ``prob``.
+
+    Attributes:
+        gamma, contrast: change by a factor between the value's inverse and the value.
+        colour: likewise, for each channel's gain and for saturation. Use 1 when the channels
+            are neighbouring slices.
+        brightness: the largest offset.
+    """
+
+    gamma: float = 2.0
+    contrast: float = 1.6
+    colour: float = 1.4
+    brightness: float = 0.1
+
+    def __call__(
+        self, images: Tensor, masks: Tensor | None = None, sites: Tensor | None = None
+    ) -> Augmented:
+        def factor(limit: float, channels: int = 1) -> Tensor:
+            return self.amount(images, math.log(limit), channels).exp()
+
+        images = images.clamp(0, 1) ** factor(self.gamma)
+        if self.colour != 1 and images.shape[1] > 1:
+            images = images * factor(self.colour, images.shape[1])
+            images = torch.lerp(images.mean(1, keepdim=True), images, factor(self.colour))
+        mean = images.mean(tuple(range(2, images.dim())), keepdim=True)
+        images = torch.lerp(mean, images, factor(self.contrast))
+        return (images + self.amount(images, self.brightness)).clamp(0, 1), masks
+
+
+@dataclass(frozen=True)
+class Sharpness(Augmentation):
+    """Moves towards an in-plane Gaussian blur of ``sigma`` pixels, or as far away from it."""
+
+    sigma: float = 1.5
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        radius = math.ceil(2 * self.sigma)
+        steps = torch.arange(-radius, radius + 1, device=images.device, dtype=images.dtype)
+        planes = images.flatten(1, -3)
+        count = planes.shape[1]
+        kernel = (-0.5 * (steps / self.sigma) ** 2).softmax(0).expand(count, 1, 1, -1)
+        blurred = convolve(convolve(planes, kernel, count), kernel.mT, count).view(images.shape)
+        return torch.lerp(images, blurred, uniform(images, -1, 1)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Noise(Augmentation):
+    """Gaussian noise, with a standard deviation of up to ``sigma``."""
+
+    sigma: float = 0.05
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        noise = torch.randn(images.shape, device=images.device, dtype=images.dtype)
+        return (images + noise * uniform(images, 0, self.sigma)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class BiasField(Augmentation):
+    """An MRI coil's smooth gain, between exp(±``strength``), the same for all channels."""
+
+    strength: float = 0.5
+    knots: int = 4
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        return (images * (self.strength * smooth_field(images, 1, self.knots)).exp()).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class AmplitudeMix(Augmentation):
+    """Mixes in the low-frequency Fourier amplitude of another site's sample (FedDG, RAM-DSIR).
+
+    The phase, which holds the shapes, is kept. A batch from one site mixes within that site.
+
+    Attributes:
+        band: the highest frequency that is mixed, in cycles a pixel.
+        max_share: the other sample's share is uniform up to this.
+    """
+
+    band: float = 0.05
+    max_share: float = 1.0
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        count, device = len(images), images.device
+        preference = torch.rand(count, count, device=device) - torch.eye(count, device=device)
+        if sites is not None:
+            preference = preference + 2 * (sites.unsqueeze(1) != sites)
+        height, width = images.shape[-2:]
+        low = (torch.fft.fftfreq(height, device=device).abs() <= self.band).unsqueeze(1) & (
+            torch.fft.rfftfreq(width, device=device) <= self.band
+        )
+        spectrum = torch.fft.rfft2(images)
+        amplitude = spectrum.abs()
+        share = uniform(images, 0, self.max_share) * low
+        mixed = torch.lerp(amplitude, amplitude[preference.argmax(1)], share)
+        gain = mixed / amplitude.clamp(min=1e-6)
+        return torch.fft.irfft2(spectrum * gain, (height, width)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class GIN(Augmentation):
+    """Maps intensities through a new random shallow network for each sample (Ouyang et al.).
+
+    The result is blended with the input and given its mean and spread, which keeps it in range
+    where the paper matches the Frobenius norm of standardised images.
+
+    Attributes:
+        layers, width: of the network. Each layer's kernel is 1 or 3 wide, at random.
+        mix_channels: off when the channels are neighbouring slices, which then share one mapping.
+    """
+
+    layers: int = 4
+    width: int = 2
+    mix_channels: bool = True
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        count, channels, *spatial = images.shape
+        axes = _per_sample(images)
+        spread, mean = torch.std_mean(images, axes, keepdim=True)
+        standard = (images - mean) / (spread + 1e-5)
+        # Samples lie along the channel axis, so that each has its own group of kernels.
+        if self.mix_channels:
+            mapped = self._network(standard.reshape(1, -1, *spatial), count, channels)
+            mapped = mapped.reshape(images.shape)
+        else:
+            mapped = self._network(standard.transpose(0, 1), count, 1).transpose(0, 1)
+        blend = torch.lerp(standard, self._standardize(mapped), uniform(images, 0, 1))
+        return (self._standardize(blend) * spread + mean).clamp(0, 1)
+
+    @staticmethod
+    def _standardize(images: Tensor) -> Tensor:
+        spread, mean = torch.std_mean(images, _per_sample(images), keepdim=True)
+        return (images - mean) / (spread + 1e-5)
+
+    def _network(self, x: Tensor, count: int, channels: int) -> Tensor:
+        axes = x.dim() - 2
+        centre = F.pad(x.new_ones([1] * axes), [1, 1] * axes)
+        widths = [channels, *[self.width] * (self.layers - 1), channels]
+        for layer in range(self.layers):
+            kernels = x.new_empty(count, widths[layer + 1], widths[layer], *[3] * axes).normal_()
+            kernels = kernels * torch.where(
+                uniform(kernels, 0, 1) < 0.5, centre, 1 / 3 ** (axes / 2)
+            )
+            x = convolve(x, kernels.flatten(0, 1), count)
+            x = x + x.new_empty(x.shape[1], *[1] * axes).normal_()
+            if layer < self.layers - 1:
+                x = F.leaky_relu(x)
+        return x

@@ -1,0 +1,84 @@
+"""Several augmentations in a row, and building them from a config."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from dfq_mm.core.augment.appearance import GIN, AmplitudeMix, BiasField, Intensity, Noise, Sharpness
+from dfq_mm.core.augment.base import Augmentation, Augmented
+from dfq_mm.core.augment.geometric import EnlargeAndCrop, Flip, Warp
+from dfq_mm.core.precision import without_autocast
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Applies its steps in order, outside any autocast."""
+
+    steps: tuple[Augmentation, ...] = ()
+
+    @property
+    def moves_pixels(self) -> bool:
+        return any(step.moves_pixels for step in self.steps)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __call__(
+        self, images: Tensor, masks: Tensor | None = None, sites: Tensor | None = None
+    ) -> Augmented:
+        with without_autocast(images):
+            for step in self.steps:
+                images, masks = step(images, masks, sites)
+        return images, masks
+
+
+@dataclass(frozen=True)
+class BigAug(Augmentation):
+    """Stacked shape, appearance and quality changes, after Zhang et al. 2020.
+
+    It is ``Warp``, ``Intensity``, ``Sharpness`` and ``Noise`` at their defaults. Switch ``colour``
+    off when the channels are neighbouring slices.
+    """
+
+    colour: bool = True
+    moves_pixels: ClassVar[bool] = True
+
+    def __call__(
+        self, images: Tensor, masks: Tensor | None = None, sites: Tensor | None = None
+    ) -> Augmented:
+        intensity = Intensity(self.prob) if self.colour else Intensity(self.prob, colour=1)
+        steps = Warp(self.prob), intensity, Sharpness(self.prob), Noise(self.prob)
+        return Stack(steps)(images, masks, sites)
+
+
+_KINDS = (
+    AmplitudeMix,
+    BiasField,
+    BigAug,
+    EnlargeAndCrop,
+    Flip,
+    GIN,
+    Intensity,
+    Noise,
+    Sharpness,
+    Warp,
+)
+
+
+def build_augmentations(steps: Sequence[Mapping[str, Any]] | None) -> Stack:
+    """Build ``[dict(type="BigAug"), dict(type="Flip", axes=[-1]), ...]``."""
+    known = {kind.__name__: kind for kind in _KINDS}
+    built = []
+    for step in steps or ():
+        if not isinstance(step, Mapping) or step.get("type") not in known:
+            raise ValueError(
+                f"{step!r} is no augmentation. Write dict(type=NAME), with one of: {', '.join(known)}"
+            )
+        options = {key: value for key, value in step.items() if key != "type"}
+        try:
+            built.append(known[step["type"]](**options))
+        except TypeError as error:
+            raise ValueError(f"augmentation {dict(step)}: {error}") from error
+    return Stack(tuple(built))
