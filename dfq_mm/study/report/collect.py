@@ -1,0 +1,141 @@
+"""Finding the runs in a folder, finished or not."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
+from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey, read_record
+
+
+@dataclass(frozen=True)
+class Run:
+    """One method on one site with one seed. Without ``results``, ``problem`` says why."""
+
+    method: str
+    site: str
+    seed: int | None
+    folder: Path
+    results: RunResults | None = None
+    status: str = "finished"
+    problem: str = ""
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        return self.results.summary if self.results else {}
+
+
+@dataclass(frozen=True)
+class Collection:
+    runs: tuple[Run, ...]
+    notes: tuple[str, ...]
+    manifest: Manifest | None = None
+
+
+def collect_runs(folder: Path) -> Collection:
+    """The runs that a study planned, or else every scored run at or below ``folder``."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name a study's or a run's folder.")
+    manifest = Manifest.read(folder)
+    collection = _loose_runs(folder) if manifest is None else _study_runs(folder, manifest)
+    if not collection.runs:
+        raise InputError(
+            "\n".join(
+                [
+                    f"{folder} holds no finished run. Name the --out of `dfq-mm study`, or the "
+                    f"--work-dir of `dfq-mm train`, which ends by writing {SUMMARY}.",
+                    *collection.notes,
+                ]
+            )
+        )
+    return collection
+
+
+def _study_runs(folder: Path, manifest: Manifest) -> Collection:
+    runs = tuple(_planned_run(folder, key, manifest) for key in manifest.runs)
+    others = {path.parent for path in folder.glob(f"runs/*/*/*/{SUMMARY}")}
+    others -= {run.folder for run in runs}
+    note = (
+        f"Finished runs in this folder that the latest command did not ask for: {len(others)}. "
+        "Name their configs, sites and seeds in the command to include them."
+    )
+    return Collection(runs, (note,) if others else (), manifest)
+
+
+def _planned_run(study: Path, key: RunKey, manifest: Manifest) -> Run:
+    run = Run(key.method, key.site, key.seed, study / key.folder)
+    if not (run.folder / SUMMARY).exists():
+        if failure := read_record(run.folder / FAILURE):
+            return replace(run, status="failed", problem=str(failure.get("reason", "")))
+        return replace(run, status="unfinished")
+    try:
+        results = read_results(run.folder)
+    except InputError as error:
+        return replace(run, status="failed", problem=str(error))
+    if problem := mismatch(results, key, manifest.data_fingerprint):
+        return replace(run, status="failed", problem=problem)
+    return replace(run, results=results)
+
+
+def mismatch(results: RunResults, key: RunKey, fingerprint: str) -> str:
+    """Why a finished run cannot stand for ``key``; empty if it can."""
+    if key.site not in results.summary["sites"]:
+        return f"Its results hold no scores for {key.site}."
+    if results.summary.get("data_fingerprint", fingerprint) != fingerprint:
+        return "The data changed between planning this run and training it."
+    return ""
+
+
+def _loose_runs(folder: Path) -> Collection:
+    runs, notes = [], []
+    for found in _run_folders(folder):
+        name = os.path.relpath(found, folder.parent)
+        if not (found / SUMMARY).exists():
+            notes.append(f"{name} has not finished, and is in no table.")
+            continue
+        try:
+            results = read_results(found)
+        except InputError as error:
+            notes.append(f"{name} is in no table: {error}")
+            continue
+        summary = results.summary
+        label = read_record(found / RUN_RECORD).get("method") or summary.get("method")
+        if not summary["sites"]:
+            notes.append(f"{name} had no unseen site, and is in no table.")
+        runs += [
+            Run(str(label or found.name), site, summary.get("seed"), found, results)
+            for site in summary["sites"]
+        ]
+    return Collection(_told_apart(runs, folder), tuple(notes))
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    seen = set()
+    for parent, children, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(parent)
+        is_run = not {SUMMARY, "progress.json", RUN_RECORD}.isdisjoint(files)
+        if is_run and real not in seen:
+            yield Path(parent)
+        wanted = (name for name in children if name != "superseded" and name[0] != ".")
+        children[:] = [] if is_run or real in seen else sorted(wanted)
+        seen.add(real)
+
+
+def _told_apart(runs: list[Run], root: Path) -> tuple[Run, ...]:
+    """Name runs by their folders where method, site and seed agree: their options may not."""
+
+    def identity(run: Run) -> tuple[object, ...]:
+        kind = (run.summary.get(name) for name in ("protocol", "selection", "data_fingerprint"))
+        return run.method, run.site, run.seed, *kind
+
+    counts = Counter(map(identity, runs))
+    return tuple(
+        replace(run, method=f"{run.method} ({run.folder.relative_to(root).as_posix()})")
+        if counts[identity(run)] > 1
+        else run
+        for run in runs
+    )

@@ -1,0 +1,225 @@
+"""Runs that can stand in one table, and the numbers that compare them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import cached_property
+
+import numpy as np
+
+from dfq_mm.data.cases import natural_key
+from dfq_mm.data.errors import InputError
+from dfq_mm.metrics.results import TASK_SCORES, CaseScore
+from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
+from dfq_mm.metrics.surface import DISTANCES
+from dfq_mm.study.report.collect import Collection, Run
+
+_DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?!\w)", re.IGNORECASE)
+_ORACLE, _INTRA_SITE = " (oracle)", " (intra-site)"
+_SELECTION_RULES = {
+    "source validation": "the best on the source sites' validation cases",
+    "last": "the last",
+    "oracle": "the best on the target site (oracle: the site is not unseen)",
+}
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A method against its baseline on one score, by site and over all sites."""
+
+    method: str
+    baseline: str
+    score: str
+    by_site: dict[str, Difference | None]
+    overall: Difference | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Runs of one task, scored by one protocol on one data set."""
+
+    runs: tuple[Run, ...]
+    task: str
+    sites: tuple[str, ...]
+    baseline: str | None = None
+
+    @cached_property
+    def finished(self) -> tuple[Run, ...]:
+        return tuple(run for run in self.runs if run.results)
+
+    @cached_property
+    def methods(self) -> tuple[str, ...]:
+        return _distinct(run.method for run in self.runs)
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The first is the one that figures and rankings use."""
+        return TASK_SCORES[self.task]
+
+    @cached_property
+    def structures(self) -> tuple[str, ...]:
+        sites = (run.summary["sites"][run.site] for run in self.finished)
+        return _distinct(name for site in sites for name in site["structures"])
+
+    @property
+    def synthetic(self) -> bool:
+        return any(run.summary.get("synthetic") for run in self.finished)
+
+    @property
+    def protocol(self) -> str:
+        return ", ".join(self.recorded("protocol")) or "not recorded"
+
+    @cached_property
+    def selection(self) -> str:
+        """How checkpoints were chosen, in words."""
+        methods: dict[str, list[str]] = {}
+        for run in self.finished:
+            rule = run.summary.get("selection") or "not recorded"
+            methods.setdefault(_SELECTION_RULES.get(rule, rule), []).append(run.method)
+        if len(methods) < 2:
+            return next(iter(methods), "not recorded")
+        return "; ".join(f"{rule} for {', '.join(_distinct(who))}" for rule, who in methods.items())
+
+    def recorded(self, key: str) -> tuple[str, ...]:
+        """The different values that the finished runs give for a key of their summaries."""
+        return _distinct(str(run.summary[key]) for run in self.finished if run.summary.get(key))
+
+    def unit(self, score: str) -> str:
+        if score not in DISTANCES:
+            return "%"
+        return " or ".join(self.recorded("distance_unit")) or "unit not recorded"
+
+    def at(self, method: str, site: str) -> list[Run]:
+        """The runs of one cell of a table, finished or not."""
+        return [run for run in self.runs if (run.method, run.site) == (method, site)]
+
+    def values(
+        self, method: str, site: str, score: str, structure: str | None = None
+    ) -> dict[int | None, float]:
+        """The site's mean for each seed that has one."""
+        values = {}
+        for run in self.at(method, site):
+            if run.results:
+                means = run.summary["sites"][site]
+                means = means["mean"] if structure is None else means["structures"].get(structure)
+                if means and means[score] is not None:
+                    values[run.seed] = means[score]
+        return values
+
+    def baseline_of(self, method: str) -> str | None:
+        """The chosen baseline, or else the DeepAll whose name is most like the method's."""
+        if self.baseline is not None:
+            return self.baseline if self.baseline in set(self.methods) - {method} else None
+        candidates = _distinct(run.method for run in self.runs if _is_deepall(run))
+        if not candidates or method in candidates:
+            return None
+        return max(candidates, key=lambda name: SequenceMatcher(None, name, method).ratio())
+
+    @cached_property
+    def contrasts(self) -> tuple[Contrast, ...]:
+        # AUC is no mean over cases, so it has no paired difference.
+        return tuple(
+            self._contrast(method, baseline, score)
+            for score in self.scores
+            for method in self.methods
+            if score != "auc" and (baseline := self.baseline_of(method))
+        )
+
+    def _contrast(self, method: str, baseline: str, score: str) -> Contrast:
+        paired = {site: self._paired(method, baseline, site, score) for site in self.sites}
+        by_site = {site: pair and paired_difference([pair]) for site, pair in paired.items()}
+        pairs = [pair for pair in paired.values() if pair]
+        overall = paired_difference(pairs) if len(pairs) == len(paired) else None
+        return Contrast(method, baseline, score, by_site, overall)
+
+    def _paired(self, method: str, baseline: str, site: str, score: str) -> PairedSite | None:
+        sides = [[run for run in self.at(name, site) if run.results] for name in (method, baseline)]
+        units = {run.summary.get("distance_unit") for side in sides for run in side}
+        if not all(sides) or (score in DISTANCES and len(units) > 1):
+            return None
+        # Each row is indexed by its case, so methods that list cases in another order still pair.
+        patients = {r.case: r.patient or r.case for run in sides[0] for r in site_rows(run)}
+        index = {case: place for place, case in enumerate(sorted(patients))}
+        columns = {name: 0 if score == "accuracy" else k for k, name in enumerate(self.structures)}
+        column = score if self.task == "segmentation" else "correct"
+        arrays = [np.full((len(side), len(index), len(columns)), np.nan) for side in sides]
+        for side, array in zip(sides, arrays, strict=True):
+            for seed, run in enumerate(side):
+                for row in site_rows(run):
+                    if row.case in index:
+                        array[seed, index[row.case], columns[row.structure]] = row.scores[column]
+        return PairedSite(arrays[0], arrays[1], [patients[case] for case in index])
+
+
+def site_rows(run: Run) -> list[CaseScore]:
+    """The run's scores on its own site."""
+    return [row for row in run.results.rows if row.site == run.site] if run.results else []
+
+
+def case_means(run: Run, score: str) -> dict[str, float]:
+    """Each case's score, averaged over its structures."""
+    scores: dict[str, list[float]] = {}
+    for row in site_rows(run):
+        scores.setdefault(row.case, []).append(row.scores[score])
+    return {case: float(np.mean(values)) for case, values in scores.items()}
+
+
+def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
+    """Group the runs so that no mean mixes tasks, protocols or data sets."""
+    manifest = collection.manifest
+    runs = _marked(collection.runs)
+    names = _distinct(run.method for run in runs)
+    baseline = baseline or (manifest.baseline if manifest else None)
+    if baseline is not None and baseline not in names:
+        renamed = {old.method: new.method for old, new in zip(collection.runs, runs, strict=True)}
+        if baseline not in renamed:
+            raise InputError(f"--baseline {baseline!r} is none of: {', '.join(names)}.")
+        baseline = renamed[baseline]
+
+    def kind(run: Run) -> tuple[object, ...]:
+        return tuple(run.summary.get(key) for key in ("task", "protocol", "data_fingerprint"))
+
+    # A run that has not finished goes where the finished runs of its method are.
+    kind_of_method = {run.method: kind(run) for run in runs if run.results}
+    fallback = next(iter(kind_of_method.values()), ())
+    groups: dict[tuple[object, ...], list[Run]] = {}
+    for run in runs:
+        key = kind(run) if run.results else kind_of_method.get(run.method, fallback)
+        groups.setdefault(key, []).append(run)
+
+    found = []
+    for group in groups.values():
+        sites = _distinct(run.site for run in group)
+        task = next((run.summary["task"] for run in group if run.results), None)
+        if manifest is None:
+            sites = tuple(sorted(sites, key=natural_key))
+            group.sort(key=lambda run: not _is_deepall(run))
+        else:
+            task = task or manifest.task
+        found.append(Comparison(tuple(group), str(task), sites, baseline))
+    return found
+
+
+def saw_target(method: str) -> bool:
+    """Whether this name is that of a method for which the scored site was not unseen."""
+    return method.endswith((_ORACLE, _INTRA_SITE))
+
+
+def _marked(runs: Sequence[Run]) -> list[Run]:
+    summaries = {run.method: run.summary for run in runs if run.results}
+    marked = []
+    for run in runs:
+        summary = run.summary or summaries.get(run.method, {})
+        suffix = _ORACLE if summary.get("selection") == "oracle" else ""
+        suffix += _INTRA_SITE if summary.get("intra_site") else ""
+        marked.append(replace(run, method=run.method + suffix))
+    return marked
+
+
+def _is_deepall(run: Run) -> bool:
+    return bool(_DEEPALL.search(run.method)) and not saw_target(run.method)
+
+
+def _distinct(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))

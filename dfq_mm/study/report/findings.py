@@ -1,0 +1,101 @@
+"""What the numbers say, in sentences, and what a reader must know before trusting them."""
+
+from collections import Counter
+
+from dfq_mm.metrics.results import SCORE_TITLES
+from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
+from dfq_mm.study.report.table import Cell, Table
+
+
+def findings(comparison: Comparison, main: Table) -> list[str]:
+    """``main`` is the score table of the comparison's first score."""
+    score = comparison.scores[0]
+    title = SCORE_TITLES[score] if score == "dice" else SCORE_TITLES[score].lower()
+    rows = [row for row in main.rows if not saw_target(row.labels[0])]
+    complete = [row for row in rows if row.cells[-2].value is not None and not row.cells[-2].remark]
+    sentences = []
+    if len(complete) == 1:
+        (method,), (*_, mean, worst) = complete[0].labels, complete[0].cells
+        sentences.append(f"{method} has a mean {title} of {mean.figure} on {_where(comparison)}.")
+    elif complete:
+        among = "" if len(complete) == len(rows) else ", among methods whose runs all finished"
+        top = max(complete, key=lambda row: row.cells[-2].value or 0)
+        sentences.append(
+            f"Highest mean {title} on {_where(comparison)}{among}: "
+            f"{top.labels[0]}, {top.cells[-2].figure}."
+        )
+        if len(comparison.sites) > 1:
+            top = max(complete, key=lambda row: row.cells[-1].value or 0)
+            worst = top.cells[-1]
+            sentences.append(
+                f"Highest {title} on its worst site: {top.labels[0]}, {worst.figure} "
+                f"on {worst.remark}."
+            )
+    contrasts = [c for c in comparison.contrasts if c.score == score]
+    return sentences + [_verdict(contrast, title) for contrast in contrasts]
+
+
+def _where(comparison: Comparison) -> str:
+    sites = comparison.sites
+    return f"{len(sites)} unseen sites" if len(sites) > 1 else f"the unseen site {sites[0]}"
+
+
+def _verdict(contrast: Contrast, title: str) -> str:
+    pair, found = f"{contrast.method} against {contrast.baseline}", contrast.overall
+    if found is None:
+        return f"{pair}: no comparison until both have a result on every site."
+    points = Cell(100 * found.estimate, signed=True).figure
+    interval = found.over_patients_and_seeds or found.over_patients
+    if interval is None:
+        return f"{pair}: {points} points of {title}, with too few patients for an interval."
+    low, high = interval
+    bounds = Cell(interval=(100 * low, 100 * high), signed=True).uncertainty
+    over = "patients and seeds" if found.over_patients_and_seeds else "patients"
+    direction = "better" if low > 0 else "worse"
+    if low <= 0 <= high:
+        verdict = "That could be chance."
+    elif found.over_patients_and_seeds:
+        verdict = f"It is {direction} on these sites by more than chance explains."
+    else:
+        verdict = f"These models are {direction}; only more seeds can show that the method is."
+    return f"{pair}: {points} points of {title}, 95% interval over {over} {bounds}. {verdict}"
+
+
+def cautions(comparison: Comparison) -> list[str]:
+    """Whatever makes the tables less comparable than they look."""
+    notes = []
+    missing = Counter(run.status for run in comparison.runs if not run.results)
+    if missing:
+        counts = " and ".join(f"{count} {status}" for status, count in missing.items())
+        notes.append(
+            f"Of {len(comparison.runs)} runs, {counts}. Every figure that lacks one says so."
+        )
+    if any(run.summary.get("selection") == "oracle" for run in comparison.finished):
+        notes.append(
+            "Oracle runs chose their checkpoint on the site that they are scored on. "
+            "They are an optimistic bound, not an estimate for an unseen site."
+        )
+    if len(comparison.recorded("distance_unit")) > 1:
+        notes.append("Some runs measure distances in millimetres and some in pixels.")
+    for site in comparison.sites:
+        runs = (run for run in comparison.finished if run.site == site)
+        if len({frozenset((r.case, r.structure) for r in site_rows(run)) for run in runs}) > 1:
+            notes.append(
+                f"The runs on {site} were not all scored on the same cases and structures. "
+                "Differences use those in common; the other tables use each run's own."
+            )
+    for package, numbers in versions(comparison).items():
+        if len(numbers) > 1:
+            notes.append(f"The runs used different versions of {package}: {', '.join(numbers)}.")
+    if len(comparison.methods) > 1 and not comparison.contrasts:
+        notes.append("No method has a DeepAll to be compared with. Name one with --baseline.")
+    return notes
+
+
+def versions(comparison: Comparison) -> dict[str, list[str]]:
+    """Each package's versions among the finished runs."""
+    found: dict[str, set[str]] = {}
+    for run in comparison.finished:
+        for package, number in (run.summary.get("versions") or {}).items():
+            found.setdefault(package, set()).add(str(number))
+    return {package: sorted(numbers) for package, numbers in found.items()}

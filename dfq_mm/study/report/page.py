@@ -1,0 +1,178 @@
+"""Writing a report: one self-contained page, with its tables and charts as files beside it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jinja2
+
+from dfq_mm import __version__
+from dfq_mm.data.cases import fold
+from dfq_mm.data.csv_text import write_csv
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import atomic_path, write_text
+from dfq_mm.metrics.results import format_score
+from dfq_mm.study.records import read_record, write_record
+from dfq_mm.study.report import findings, tables
+from dfq_mm.study.report.collect import collect_runs
+from dfq_mm.study.report.comparison import Comparison, comparisons
+from dfq_mm.study.report.exports import write_tables
+from dfq_mm.study.report.galleries import FigureOptions, Gallery, draw_galleries
+from dfq_mm.study.report.table import Table
+
+_WRITTEN = ".report_files.json"
+
+
+@dataclass(frozen=True)
+class Section:
+    """The part of a report about one comparison. ``prefix`` starts its files' names."""
+
+    comparison: Comparison
+    prefix: str
+    findings: Sequence[str]
+    cautions: Sequence[str]
+    tables: Sequence[Table]
+    more_tables: Sequence[Table]
+    galleries: Sequence[Gallery]
+    figure_notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    notes: Sequence[str]
+    sections: Sequence[Section]
+    figures: FigureOptions
+
+
+def write_report(
+    folder: str | Path,
+    *,
+    out: str | Path | None = None,
+    baseline: str | None = None,
+    data_root: str | Path | None = None,
+    figure_sites: Sequence[str] = (),
+    images: bool = True,
+    model_figures: bool = True,
+    log: Callable[[str], None] | None = None,
+) -> Path:
+    """Report on a study, a run, or a folder of runs, and return the path of ``report.html``.
+
+    Args:
+        out: where the page, ``tables/`` and ``figures/`` go; ``folder`` by default.
+        baseline: the method that the others are compared with; each one's DeepAll by default.
+        data_root: where the data are now, if they have moved since training.
+        figure_sites: the unseen sites whose runs are drawn, or ``["all"]``; the hardest by default.
+        images: False leaves patients' images out.
+        model_figures: False skips the figures that load a checkpoint and read the data.
+        log: called with a line for each slow step.
+    """
+    root = None if data_root is None else Path(data_root)
+    options = FigureOptions(figure_sites, root, images, model_figures)
+    report = build_report(Path(folder), baseline, options, log or (lambda line: None))
+    return save_report(report, Path(out or folder))
+
+
+def build_report(
+    folder: Path, baseline: str | None, options: FigureOptions, log: Callable[[str], None]
+) -> Report:
+    collection = collect_runs(folder.absolute())
+    found = comparisons(collection, baseline)
+    if options.data_root is not None and not options.data_root.exists():
+        raise InputError(f"--data-root {options.data_root} does not exist. Check its spelling.")
+    options = replace(options, sites=_find_sites(options.sites, found))
+    sections = [
+        _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log)
+        for number, comparison in enumerate(found, start=1)
+    ]
+    return Report(folder.resolve().name, collection.notes, sections, options)
+
+
+def save_report(report: Report, out: Path) -> Path:
+    every_table = [
+        t for section in report.sections for t in (*section.tables, *section.more_tables)
+    ]
+    written = write_tables(out / "tables", every_table)
+    for section in report.sections:
+        written.append(
+            _write_runs(out / "tables" / f"{section.prefix}runs.csv", section.comparison)
+        )
+        for panel in (panel for gallery in section.galleries for panel in gallery.panels):
+            if panel.pdf is not None:
+                written.append(out / "figures" / f"{section.prefix}{panel.name}.pdf")
+                with atomic_path(written[-1]) as temporary:
+                    temporary.write_bytes(panel.pdf)
+    _forget_earlier_files(out, written)
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.j2").render(
+        report=report, version=__version__, format_score=format_score, versions=findings.versions
+    )
+    write_text(out / "report.html", page)
+    return out / "report.html"
+
+
+def _find_sites(names: Sequence[str], found: Sequence[Comparison]) -> list[str]:
+    known = list(dict.fromkeys(site for comparison in found for site in comparison.sites))
+    if list(names) == ["all"]:
+        return known
+    for name in names:
+        if fold(name) not in map(fold, known):
+            raise InputError(f"--figure-sites {name!r} is none of: all, {', '.join(known)}.")
+    return [site for site in known if fold(site) in map(fold, names)]
+
+
+def _section(
+    comparison: Comparison, prefix: str, options: FigureOptions, log: Callable[[str], None]
+) -> Section:
+    def tables_of(score: str) -> list[Table | None]:
+        several = comparison.task == "segmentation" and len(comparison.structures) > 1
+        return [
+            tables.score_table(comparison, score),
+            tables.difference_table(comparison, score),
+            tables.score_table(comparison, score, by_structure=True) if several else None,
+        ]
+
+    def named(some: Sequence[Table | None]) -> list[Table]:
+        return [replace(table, name=prefix + table.name) for table in some if table]
+
+    first, *others = comparison.scores
+    main = named([*tables_of(first), tables.source_table(comparison)])
+    return Section(
+        comparison,
+        prefix,
+        findings.findings(comparison, main[0]),
+        findings.cautions(comparison),
+        main,
+        named([table for score in others for table in tables_of(score)]),
+        *draw_galleries(comparison, options, log),
+    )
+
+
+def _write_runs(path: Path, comparison: Comparison) -> Path:
+    """A row a run with unrounded scores, for the reader's own analysis."""
+    facts = ("protocol", "selection", "iteration", "distance_unit", "synthetic", "data_fingerprint")
+    rows = []
+    for run in comparison.runs:
+        means = run.summary["sites"][run.site]["mean"] if run.results else {}
+        scores = [means.get(score) for score in comparison.scores]
+        recorded = [run.summary.get(fact) for fact in facts]
+        rows.append([run.method, run.site, run.seed, run.status, *scores, *recorded])
+    write_csv(path, ["method", "site", "seed", "status", *comparison.scores, *facts], rows)
+    return path
+
+
+def _forget_earlier_files(out: Path, written: Sequence[Path]) -> None:
+    """Remove what an earlier report wrote and this one did not, lest it end up in a paper."""
+    names = [path.relative_to(out).as_posix() for path in written]
+    stale = set(read_record(out / _WRITTEN).get("files", ())) - set(names)
+    for path in (*out.glob("tables/*"), *out.glob("figures/*")):
+        if path.relative_to(out).as_posix() in stale:
+            path.unlink()
+    write_record(out / _WRITTEN, {"files": names})

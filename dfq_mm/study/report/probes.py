@@ -1,0 +1,80 @@
+"""One view of a trained run's predictions and features, whichever host trained it."""
+
+from typing import Protocol
+
+import numpy as np
+
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.preprocessing import restore
+from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.metrics.protocols import classes_from_logits, clean_classes
+from dfq_mm.study.report.collect import Run
+
+# The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
+# picture; and the true class of each of its positions.
+Features = tuple[list[np.ndarray], np.ndarray, np.ndarray]
+
+
+class Probe(Protocol):
+    @property
+    def labels(self) -> LabelScheme: ...
+
+    def predict(self, case: Case, scan: Scan) -> np.ndarray:
+        """Class indices on the scan's own grid."""
+
+    def features(self, case: Case) -> Features:
+        """Of a picture, or of one telling slice or patch of a volume."""
+
+
+def open_probe(run: Run, table: CaseTable) -> Probe:
+    if run.summary.get("host") == "nnunet":
+        from nnunet_plugin.inspection import load_run
+
+        return load_run(run.folder, table)
+    return _CheckpointProbe(run)
+
+
+def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
+    if case.mask is None:
+        return np.full(scan.shape, IGNORE, dtype=np.uint8)
+    return labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+
+
+class _CheckpointProbe:
+    def __init__(self, run: Run) -> None:
+        if not run.summary.get("checkpoint"):
+            raise InputError("its summary names no checkpoint.")
+        path = run.folder / run.summary["checkpoint"]
+        if not path.is_file():
+            raise InputError(f"its checkpoint {path.name} is gone.")
+        from dfq_mm.engine.trained import load_trained
+
+        self._model = load_trained(path)
+        self.labels: LabelScheme = self._model.labels
+
+    def predict(self, case: Case, scan: Scan) -> np.ndarray:
+        model = self._model
+        logits = restore(model.logits(model.preprocessing.images(scan)), scan)
+        classes = classes_from_logits(logits, model.protocol, regions=model.regions)
+        return clean_classes(classes, self.labels.structures, model.protocol)
+
+    def features(self, case: Case) -> Features:
+        scan = read_scan(case.image)
+        preprocessing = self._model.preprocessing
+        images = preprocessing.images(scan)
+        if self._model.task == "classification":
+            index = len(images) // 2
+            known = case.label in self.labels.classes
+            truth = np.array(self.labels.classes.index(str(case.label)) if known else IGNORE)
+        else:
+            masks = preprocessing.masks(true_classes(case, scan, self.labels), scan)
+            index = int(((masks > 0) & (masks != IGNORE)).sum(axis=(1, 2)).argmax())
+            truth = masks[index]
+        stages, embedding = self._model.features(images[index : index + 1])
+        centres = (
+            (2 * np.arange(new) + 1) * old // (2 * new)
+            for new, old in zip(embedding.shape[2:], truth.shape, strict=True)
+        )
+        return [stage[0] for stage in stages], embedding[0], truth[np.ix_(*centres)]

@@ -1,0 +1,65 @@
+"""A table as data, so that the page, CSV, Markdown and LaTeX all show the same numbers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A number in display units, with its spread or interval, or only a ``remark``."""
+
+    value: float | None = None
+    spread: float | None = None
+    interval: tuple[float, float] | None = None
+    remark: str = ""
+    signed: bool = False
+    bold: bool = False
+    incomplete: bool = False
+
+    def _number(self, value: float) -> str:
+        # Adding zero turns a rounded -0.0 into 0.0.
+        text = f"{round(value, 2) + 0.0:{'+' if self.signed else ''}.2f}"
+        return text.replace("-", "−")
+
+    @property
+    def figure(self) -> str:
+        return "" if self.value is None else self._number(self.value)
+
+    @property
+    def uncertainty(self) -> str:
+        if self.interval is not None:
+            return f"[{self._number(self.interval[0])}, {self._number(self.interval[1])}]"
+        return "" if self.spread is None else f"± {self.spread:.2f}"
+
+    @property
+    def aside(self) -> str:
+        return f"({self.remark})" if self.remark and self.value is not None else self.remark
+
+
+@dataclass(frozen=True)
+class Row:
+    labels: tuple[str, ...]
+    cells: tuple[Cell, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """``name`` is the stem of its files. The last ``summary_columns`` follow the sites."""
+
+    name: str
+    title: str
+    explanation: str
+    label_columns: tuple[str, ...]
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+    protocol: str
+    selection: str
+    synthetic: bool
+    summary_columns: int = 0
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}{', synthetic data' if self.synthetic else ''}"
+
+    @property
+    def caption(self) -> str:
+        return f"{self.explanation} Protocol: {self.protocol}. Checkpoint: {self.selection}."
