@@ -4,6 +4,7 @@ Order and slice distance come from the slices' positions. File names and instanc
 run the other way, and ``SliceThickness`` is not the distance when slices overlap or leave gaps.
 """
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,23 @@ def find_frames(path: Path) -> list[Frame]:
             "Give each series a folder of its own."
         )
     return frames
+
+
+def are_separate_images(files: list[Path]) -> bool:
+    """Whether the files are images in their own right, such as radiographs, and not slices.
+
+    Only the first two are looked at. Reading reports whatever is wrong with them.
+    """
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            first, second = (_read_frames(file) for file in files[:2])
+    except Exception:
+        return False
+    if not (first and second) or first[0].localizer or second[0].localizer:
+        return False
+    no_slice = len(first) > 1 or first[0].position is None
+    return no_slice and first[0].series != second[0].series
 
 
 def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:

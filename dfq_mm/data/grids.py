@@ -37,14 +37,15 @@ class _Reordering:
 
     @property
     def _reversed(self) -> list[int]:
-        return [2 - new for new, flip in enumerate(self.flips) if flip]
+        return [-1 - new for new, flip in enumerate(self.flips) if flip]
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return np.flip(array.transpose([2 - old for old in self.axes[::-1]]), self._reversed)
 
     def undo(self, array: np.ndarray) -> np.ndarray:
-        order = np.argsort([2 - old for old in self.axes[::-1]])
-        return np.flip(array, self._reversed).transpose(order)
+        """The inverse of ``apply``, on the last three axes."""
+        places = [-1 - old for old in self.axes[::-1]]
+        return np.moveaxis(np.flip(array, self._reversed), (-3, -2, -1), places)
 
     def old_index(self, size: tuple[int, ...]) -> np.ndarray:
         """The matrix that takes a new index to the old one, for an old size in i, j, k."""

@@ -112,7 +112,7 @@ class Preprocessing:
         # A plane at a time, so that no floating-point copy of a whole volume is made.
         for index in np.ndindex(source.shape[:2]):
             scaled = (source[index].astype(np.float64) - low) / ((high - low) or 1.0)
-            planes[index] = np.rint(_resize(scaled.clip(0, 1), self.size) * 65535)
+            planes[index] = np.rint(resize_plane(scaled.clip(0, 1), self.size) * 65535)
         return planes
 
     def item(self, planes: np.ndarray, index: int) -> np.ndarray:
@@ -145,11 +145,11 @@ def restore(scores: np.ndarray, scan: Scan) -> np.ndarray:
         raise ValueError(f"Scores of shape {scores.shape} do not fit a scan of {scan.shape}.")
     restored = np.empty((scores.shape[1], items, *scan.shape[-2:]), np.float32)
     for item, output in np.ndindex(scores.shape[:2]):
-        restored[output, item] = _resize(scores[item, output], scan.shape[-2:])
+        restored[output, item] = resize_plane(scores[item, output], scan.shape[-2:])
     return restored if scan.is_volume else restored[:, 0]
 
 
-def _resize(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Bilinear, with pixel centres aligned, and smoothed against aliasing when it shrinks."""
     image = Image.fromarray(np.ascontiguousarray(plane, dtype=np.float32))
     return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))

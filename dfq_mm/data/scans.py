@@ -100,7 +100,7 @@ def write_mask(path: str | Path, stored: np.ndarray, like: Scan) -> None:
 
 
 def write_volume(path: Path, array: np.ndarray, like: Scan) -> None:
-    """Write a canonical array of any type on a volume's own grid."""
+    """Write a canonical array on a volume's own grid. NIfTI also takes ``[K, Z, Y, X]``."""
     grid = _grid_of(like)
     if formats.split_suffix(path)[1] in formats.NIFTI_SUFFIXES:
         with atomic_path(path) as temporary:

@@ -1,0 +1,67 @@
+"""``dfq-mm predict``: masks or classes for new scans."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a .pth file that training wrote")
+    add(
+        "inputs",
+        type=Path,
+        nargs="+",
+        metavar="INPUT",
+        help="pictures, volumes, DICOM folders, or folders to search for them",
+    )
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    add("--probabilities", action="store_true", help="also write probability maps")
+    add("--overlays", action="store_true", help="also draw the contours on each scan")
+    add("--flips", action="store_true", help="average over each input's mirror images")
+    add(
+        "--largest-component",
+        action=argparse.BooleanOptionalAction,
+        help="keep only each structure's largest part (default: as the model was scored)",
+    )
+    add(
+        "--fill-holes",
+        action=argparse.BooleanOptionalAction,
+        help="fill each structure's holes (default: as the model was scored)",
+    )
+    add("--batch-size", type=int, default=16, metavar="N", help="pictures or slices a pass (16)")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from dfq_mm.engine.outputs import printable
+    from dfq_mm.engine.predict import predict
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("Predicting", total=None)
+        result = predict(
+            args.checkpoint,
+            args.inputs,
+            args.out,
+            probabilities=args.probabilities,
+            overlays=args.overlays,
+            flips=args.flips,
+            largest_component=args.largest_component,
+            fill_holes=args.fill_holes,
+            batch_size=args.batch_size,
+            device=args.device,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+
+    for message in result.failed.values():
+        console.out(f"error: {printable(message)}", highlight=False)
+    if result.skipped:
+        first, more = printable(result.skipped[0]), len(result.skipped) - 1
+        print(f"Passed over as masks: {first}" + (f" and {more} more." if more else "."))
+    done, total = len(result.done), len(result.done) + len(result.failed)
+    print(f"Predicted {done} of {total} inputs: {printable(result.table or args.out)}")
+    return 2 if result.failed else 0

@@ -1,0 +1,121 @@
+"""The folder that predictions go to. Nothing in it replaces an input or another output."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import atomic_path
+from dfq_mm.data.formats import source_files, split_suffix
+from dfq_mm.data.inputs import BESIDE_INPUT, FoundScans, Names
+from dfq_mm.data.scans import Scan, mask_suffix, write_mask, write_volume
+
+_PROBABILITIES, _OVERLAYS = "probabilities", "overlays"
+_OVERLAY_SLICES = 3
+
+
+def own_folders(out: Path) -> list[Path]:
+    """The folders that a search for inputs must not enter, or it would find earlier outputs."""
+    return [out, out / _PROBABILITIES, out / _OVERLAYS]
+
+
+def printable(text: object) -> str:
+    """Text that can be encoded, which a file name from an old Latin-1 archive cannot."""
+    return str(text).encode("utf-8", "backslashreplace").decode()
+
+
+class OutputFolder:
+    """Writes each input's results under ``root``, by the stem that the search gave it."""
+
+    def __init__(self, root: Path, found: FoundScans) -> None:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the folder {root}: {error.strerror}. Choose another --out."
+            ) from error
+        self.root = root
+        self._stems = dict(found.scans)
+        files = {name for path in self._stems for name in _real_names(path)}
+        self._input_folders = set(map(os.path.dirname, files))
+        # A mask that was passed over is safe too, unless it is a prediction from an earlier run.
+        masks = [mask for mask in found.masks if f"{BESIDE_INPUT}." not in mask.name]
+        self._names = Names(files.union(*map(_real_names, masks)))
+        self.record = self.claim("predictions", ".json")
+        if not self.record.exists():
+            self._refuse_to_replace_others_files()
+
+    def _refuse_to_replace_others_files(self) -> None:
+        """A folder that no prediction has gone to may be where the true masks are kept."""
+        for path in self._stems:
+            for suffix in {split_suffix(path)[1], ".png", ".nii.gz"}:
+                existing = self.root / (self._mask_stem(path) + suffix)
+                if os.path.isfile(existing):
+                    raise InputError(
+                        f"{existing} could be replaced, and is no earlier prediction: there is "
+                        f"no {self.record.name} in {self.root}. Choose another --out."
+                    )
+
+    def _mask_stem(self, path: Path) -> str:
+        stem = self._stems[path]
+        beside = os.path.realpath((self.root / f"{stem}_").parent) in self._input_folders
+        return stem + BESIDE_INPUT if beside else stem
+
+    def claim(self, stem: str, suffix: str) -> Path:
+        """A path for a new output."""
+        wanted = self.root / (stem + suffix)
+        folder = os.path.realpath(wanted.parent)
+        name = wanted.name.removesuffix(suffix)
+        claimed = self._names.claim(os.path.join(folder, name), suffix)
+        return wanted.with_name(os.path.basename(claimed))
+
+    def relative(self, path: Path | None) -> str | None:
+        return None if path is None else printable(path.relative_to(self.root).as_posix())
+
+    def write_mask(self, scan: Scan, stored: np.ndarray) -> Path:
+        path = self.claim(self._mask_stem(scan.path), mask_suffix(scan))
+        write_mask(path, stored, scan)
+        return path
+
+    def write_probabilities(self, scan: Scan, maps: np.ndarray) -> Path:
+        """Write ``[K, *scan.shape]``: a picture's as ``.npy``, a volume's as 4D NIfTI."""
+        suffix = ".nii.gz" if scan.is_volume else ".npy"
+        path = self.claim(f"{_PROBABILITIES}/{self._stems[scan.path]}", suffix)
+        if scan.is_volume:
+            write_volume(path, maps, scan)
+        else:
+            with atomic_path(path) as temporary:
+                np.save(temporary, maps)
+        return path
+
+    def write_overlay(
+        self, scan: Scan, classes: np.ndarray, structures: Mapping[str, Sequence[int]]
+    ) -> Path:
+        from dfq_mm.data.overlays import draw_contours
+
+        stem = self._stems[scan.path]
+        side = int(np.clip(max(scan.shape[-2:]), 384, 1024))
+        picture = draw_contours(
+            scan, structures, classes, caption=stem, side=side, slices=_OVERLAY_SLICES
+        )
+        path = self.claim(f"{_OVERLAYS}/{stem}", ".png")
+        with atomic_path(path) as temporary:
+            picture.save(temporary)
+        return path
+
+
+def _real_names(path: Path) -> set[str]:
+    """Every name under which an input's files could be replaced: a link's, and its target's."""
+    try:
+        files = source_files(path)
+    except OSError:
+        files = [path]
+    return {
+        name
+        for file in files
+        for name in (os.path.realpath(file), os.path.join(os.path.realpath(file.parent), file.name))
+    }
