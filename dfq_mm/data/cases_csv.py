@@ -42,11 +42,13 @@ _COLUMNS = {
 }
 _ENDINGS = ("", "s", "path", "file", "filename", "filepath", "name", "id")
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
+_AUTOCORRECTED = str.maketrans("‘’“”–—", "''\"\"--")
 
 Row = dict[str, str]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The text of a table that a user saved, within the limits on its size."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(
             f"{path} is over {MAX_TABLE_BYTES >> 20} MiB, the limit for a case table. "
@@ -66,7 +68,7 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it starts."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -91,11 +93,11 @@ def _find_header(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, 
     """The header's cells and the rows below it. The separator is the one that reveals a header."""
     nearest: list[str] = []
     for delimiter in ",;\t|":
-        records = _records(text, delimiter)
-        for _, cells in itertools.islice(records, _HEADER_WITHIN):
+        rows = records(text, delimiter)
+        for _, cells in itertools.islice(rows, _HEADER_WITHIN):
             columns = _find_columns(cells)
             if "site" in columns and "image" in columns:
-                return cells, records
+                return cells, rows
             if len(columns) > len(_find_columns(nearest)):
                 nearest = cells
     found = f" Its header is: {', '.join(nearest)[:200]}." if nearest else ""
@@ -108,7 +110,7 @@ def _find_header(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, 
 
 def _read_rows(path: Path, problems: list[str]) -> tuple[dict[int, Row], list[str]]:
     """The rows by line, and the headings of the columns that are not used."""
-    header, records = _find_header(path, _read_text(path))
+    header, lines = _find_header(path, read_text(path))
     columns = _find_columns(header)
     if "mask" not in columns and "label" not in columns:
         raise InputError(
@@ -120,7 +122,7 @@ def _read_rows(path: Path, problems: list[str]) -> tuple[dict[int, Row], list[st
         if names.count(names[index]) > 1:
             problems.append(f"two columns are called {header[index]!r}: rename or remove one")
     rows = {}
-    for line, cells in records:
+    for line, cells in lines:
         if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
         row = {name: cells[i] if i < len(cells) else "" for name, i in columns.items()}
@@ -182,9 +184,8 @@ def _spelling_problems(rows: dict[int, Row]) -> Iterator[str]:
     for column in ("site", "label"):
         spellings: dict[str, dict[str, int]] = defaultdict(dict)
         for line, row in rows.items():
-            spellings[" ".join(fold(row.get(column, "")).split())].setdefault(
-                row.get(column, ""), line
-            )
+            text = row.get(column, "")
+            spellings[" ".join(fold(text).translate(_AUTOCORRECTED).split())].setdefault(text, line)
         for lines in spellings.values():
             if len(lines) > 1:
                 listed = " and ".join(f"{text!r} (line {line})" for text, line in lines.items())
@@ -250,3 +251,6 @@ def read_case_table(path: Path) -> CaseTable:
         raise InputError(f"{path} has a header and no cases. Add a row for each image.")
     notes = [f"Columns of {path.name} that are not used: {examples(unused, 8)}."] if unused else []
     return CaseTable(path.parent, "csv", tuple(cases), tuple(notes))
+
+
+_read_text, _records = read_text, records

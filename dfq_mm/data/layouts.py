@@ -17,7 +17,8 @@ from dfq_mm.data.cases import (
 )
 from dfq_mm.data.cases_csv import read_case_table
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.formats import VOLUME_SUFFIXES, split_suffix
+from dfq_mm.data.formats import VOLUME_SUFFIXES, is_clutter, split_suffix
+from dfq_mm.data.inputs import BESIDE_INPUT
 from dfq_mm.data.listing import Entry, list_scans
 from dfq_mm.data.pairing import pair_masks, without_image_affix
 
@@ -81,9 +82,10 @@ def _left_out(root: Path, entries: list[Entry], why: str) -> str:
     return f"Left out {why}: {examples(paths)}."
 
 
-def _usable(root: Path, entries: list[Entry], notes: list[str]) -> list[Entry]:
+def _usable(root: Path, entries: list[Entry], spare: list[Entry], notes: list[str]) -> list[Entry]:
     """A site's images, without the parts that have no masks at all, such as a hidden test set."""
-    annotated = {entry.split for entry in entries if entry.mask}
+    # Masks that pair with nothing are misnamed, not absent: their images stay, to be reported.
+    annotated = {entry.split for entry in entries if entry.mask} | {mask.split for mask in spare}
     if bare := [entry for entry in entries if entry.split not in annotated]:
         notes.append(_left_out(root, bare, "a folder of images for which no masks were found"))
     entries = [entry for entry in entries if entry.split in annotated]
@@ -92,6 +94,28 @@ def _usable(root: Path, entries: list[Entry], notes: list[str]) -> list[Entry]:
         notes.append(_left_out(root, mr, "CHAOS's MR scans, which need a site folder of their own"))
         return [entry for entry in entries if entry.benchmark != "chaos-mr"]
     return entries
+
+
+def _ungrouped(sites: dict[str, list[Entry]]) -> list[str]:
+    """Such folders may be patients, but as well batches or diagnoses, so the user has to say."""
+    shared = []
+    for own in sites.values():
+        sizes = Counter(entry.folders for entry in own if entry.folders[1:] and not entry.inner)
+        if len(sizes) > 1:
+            shared += ["/".join(folders) for folders, size in sizes.items() if size > 1]
+    note = (
+        f"The cases in {examples(shared)} count as separate patients. If each of these folders "
+        "is one patient, say so in a cases.csv, or the validation scores will be too good."
+    )
+    return [note] if shared else []
+
+
+def _empty_folders(root: Path, entries: list[Entry]) -> list[str]:
+    used = {entry.path.parts[len(root.parts)] for entry in entries}
+    folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_clutter(path))
+    empty = [folder.name for folder in folders if folder.name not in used]
+    note = f"Left out folders with no scans (archives must be unzipped first): {examples(empty)}."
+    return [note] if empty else []
 
 
 def _layout_name(entries: list[Entry]) -> str:
@@ -115,12 +139,14 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     if not any(image.mask for image in pairing.images):
         return None
     notes: list[str] = []
+    spare = _by_site(root, pairing.spare_masks)
     sites = {
-        site: _usable(root, own, notes)
+        site: _usable(root, own, spare.get(site, []), notes)
         for site, own in _by_site(root, [_name_by_folder(e) for e in pairing.images]).items()
     }
     if pairing.spare_masks:
         notes.append(_left_out(root, pairing.spare_masks, "masks that have no image"))
+    notes += _ungrouped(sites)
     cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=False)]
     layout = _layout_name([entry for own in sites.values() for entry in own])
     return CaseTable(root, layout, tuple(cases), tuple(notes))
@@ -167,8 +193,9 @@ def load_cases(data: str | Path) -> CaseTable:
     for child in sorted(path.iterdir(), reverse=True):
         if fold(child.name) == "cases.csv":
             return read_case_table(child)
-    entries = list_scans(path)
+    # `dfq-mm predict` ends a mask's name so when it writes among the images.
+    entries = [entry for entry in list_scans(path) if not entry.stem.endswith(BESIDE_INPUT)]
     table = _segmentation_table(path, entries) or _classification_table(path, entries)
     if table is None:
         raise _unrecognised(path, entries)
-    return table
+    return replace(table, notes=(*table.notes, *_empty_folders(path, entries)))

@@ -87,8 +87,8 @@ def _image_leaks(
             alike.append(group)
     if alike:
         warnings.append(
-            "Possible leak: images at different sites or in different splits look like copies of "
-            f"each other: {_summary(alike, parts)}. Compare them, and remove any copy."
+            "Possible leak: images at different sites or in different splits look like copies, "
+            f"or like one patient: {_summary(alike, parts)}. Compare them."
         )
 
 

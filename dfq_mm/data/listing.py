@@ -9,14 +9,16 @@ from pathlib import Path
 from dfq_mm.data.cases import MAX_CASES, split_of_word, squeeze
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.formats import (
+    DICOM_SUFFIXES,
     PICTURE_SUFFIXES,
     VOLUME_SUFFIXES,
     is_clutter,
     is_dicom_folder,
+    slice_files,
     split_suffix,
 )
 
-_SUFFIXES = frozenset((*PICTURE_SUFFIXES, *VOLUME_SUFFIXES, ".dcm"))
+_SUFFIXES = frozenset((*PICTURE_SUFFIXES, *VOLUME_SUFFIXES, *DICOM_SUFFIXES))
 _IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
 _MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
 
@@ -111,7 +113,11 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
 
 def _is_series(folder: Path) -> bool:
     # A DICOMDIR or a stray slice does not make a series of a folder that holds other folders.
-    return is_dicom_folder(folder) and not _children(folder)[0]
+    if not is_dicom_folder(folder) or _children(folder)[0]:
+        return False
+    from dfq_mm.data.dicom_series import are_separate_images
+
+    return not are_separate_images(slice_files(folder))
 
 
 def list_scans(root: Path) -> list[Entry]:
@@ -125,3 +131,13 @@ def list_scans(root: Path) -> list[Entry]:
                 "folder, or list the cases to use in a cases.csv."
             )
     return entries
+
+
+def list_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Every scan file under ``folder``, whatever the folders are called."""
+    real = os.path.realpath(folder)
+    if real not in above:
+        folders, files = _children(folder)
+        yield from (file for file in files if split_suffix(file)[1] in _SUFFIXES)
+        for child in folders:
+            yield from list_files(child, (*above, real))

@@ -1,4 +1,4 @@
-"""Finding copies of an image that were resized, recompressed or changed in brightness."""
+"""Finding copies of an image that were resized, recompressed or taken twice."""
 
 import base64
 from collections.abc import Sequence
@@ -13,8 +13,9 @@ _THUMBNAIL = 32
 # The coarsest frequencies are shared by all images of one organ, so they are left out.
 _FREQUENCY = np.hypot(*np.mgrid[:_THUMBNAIL, :_THUMBNAIL])
 _BAND = (_FREQUENCY >= 5) & (_FREQUENCY < 13)
-_LEAST_CORRELATION = 0.98
-_SORTS, _NEIGHBOURS = 16, 3
+# Copies score about 0.99, two photographs of one eye up to 0.97, and different patients less.
+_LEAST_CORRELATION = 0.9
+_SORTS, _NEIGHBOURS = 32, 3
 _BLOCK = 1 << 14
 
 

@@ -1,0 +1,152 @@
+"""``dfq-mm check``: describe a data set by site, and list its problems."""
+
+import argparse
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
+from dfq_mm.data.errors import InputError
+
+if TYPE_CHECKING:
+    from dfq_mm.data.cases import CaseTable
+    from dfq_mm.data.checks import CheckReport
+
+_MOST_SHOWN = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--all", action="store_true", help=f"print every error, not just the first {_MOST_SHOWN}"
+    )
+    sheet = parser.add_mutually_exclusive_group()
+    sheet.add_argument(
+        "--sheet",
+        type=Path,
+        metavar="FILE",
+        help="where to save the contact sheet, as .png or .pdf (default: in the cache folder; "
+        "with --json, nowhere)",
+    )
+    sheet.add_argument("--no-sheet", action="store_true", help="draw no contact sheet")
+
+
+def _range(low: float, high: float, joint: str = "–") -> str:
+    texts = (str(end) if isinstance(end, int) else f"{end:.4g}" for end in (low, high))
+    return joint.join(dict.fromkeys(texts))
+
+
+def _extent(span: Mapping[str, Sequence[float]] | None) -> str:
+    if span is None:
+        return "unknown"
+    axes = zip(span["min"][::-1], span["max"][::-1], strict=True)
+    return " × ".join(_range(round(low, 2), round(high, 2)) for low, high in axes)
+
+
+def _counts(counts: Mapping[str, int]) -> list[str]:
+    return [f"{count} {name}" for name, count in counts.items()]
+
+
+def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
+    from dfq_mm.data.label_maps import list_values
+
+    spaced, masked = any(site["spacing"] for site in sites.values()), task == "segmentation"
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    titles = ["Site", "Cases", "Size", *["Spacing (mm)"] * spaced, "Intensity"]
+    for title in (*titles, "Mask values" if masked else "Classes"):
+        table.add_column(title, overflow="fold")
+    for name, site in sites.items():
+        patients = {"patients": site["patients"]} if site["patients"] < site["cases"] else {}
+        intensity = _range(*site["intensity"], " to ") if site["intensity"] else "unknown"
+        cells = [
+            [name],
+            [str(site["cases"]), *_counts(patients | site["splits"])],
+            [_extent(site["shape"])],
+            *[[_extent(site["spacing"])]] * spaced,
+            [intensity, *site["pixel_types"]],
+            [list_values(site["label_values"])] if masked else _counts(site["classes"]),
+        ]
+        table.add_row(*(Text("\n".join(lines)) for lines in cells))
+    return table
+
+
+def _print_report(table: "CaseTable", report: "CheckReport", sheet: Path | None, most: int) -> None:
+    console = Console(highlight=False)
+
+    def say(text: str, heading: str = "", style: str = "") -> None:
+        console.print(Text.assemble((heading, style), text), soft_wrap=True)
+
+    say(f"{table.root} (layout: {table.layout}; cases: {len(table.cases):,})")
+    if report.sites:
+        console.print(_sites_table(report.sites, table.task))
+    if report.labels and table.task == "segmentation":
+        say(json.dumps(report.labels.to_dict(), ensure_ascii=False), "Labels: ")
+    if sheet:
+        say(str(sheet), "Contact sheet: ")
+    for warning in report.warnings:
+        say(warning, "warning: ", "yellow")
+    for error in report.errors[:most]:
+        say(error, "error: ", "bold red")
+    rest = f" The first {most} are shown; --all shows all." if len(report.errors) > most else ""
+    say(f"Errors: {len(report.errors)}. Warnings: {len(report.warnings)}.{rest}")
+
+
+def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
+    from dfq_mm.data.cache_dir import cache_root
+
+    if args.sheet is None:
+        key = hashlib.sha256(os.fsencode(args.data.absolute())).hexdigest()[:8]
+        wanted = not (args.json or args.no_sheet)
+        return cache_root() / "sheets" / f"{table.root.name}-{key}.png" if wanted else None
+    if args.sheet.suffix.lower() not in (".png", ".pdf"):
+        raise InputError(f"--sheet {args.sheet} needs a file name that ends in .png or .pdf.")
+    files = (path for case in table.cases for path in (case.image, case.mask) if path)
+    if args.sheet.exists() and any(path.exists() and args.sheet.samefile(path) for path in files):
+        raise InputError(f"--sheet {args.sheet} is part of the data set. Choose another name.")
+    return args.sheet
+
+
+def _check(args: argparse.Namespace) -> tuple["CaseTable", "CheckReport", Path | None]:
+    from dataclasses import replace
+
+    from dfq_mm.data.checks import check_cases
+    from dfq_mm.data.layouts import load_cases
+
+    table = load_cases(args.data)
+    sheet = _sheet_path(args, table)
+    report = check_cases(table, read_labels(args), progress=with_progress)
+    if sheet:
+        from dfq_mm.data.contact_sheet import write_contact_sheet
+
+        try:
+            write_contact_sheet(sheet, table, report.labels)
+        except OSError as error:
+            note = f"The contact sheet was not saved ({error}). Choose a place with --sheet."
+            return table, replace(report, warnings=(*report.warnings, note)), None
+    return table, report, sheet
+
+
+def run(args: argparse.Namespace) -> int:
+    from dfq_mm.data.checks import CheckReport
+
+    try:
+        table, report, sheet = _check(args)
+    except (InputError, PermissionError) as error:
+        if args.json:
+            print(json.dumps(CheckReport({}, (str(error),)).to_dict(), indent=2))
+        raise
+    if args.json:
+        about = {"layout": table.layout, "task": table.task}
+        print(json.dumps(report.to_dict() | about, indent=2))
+    else:
+        _print_report(table, report, sheet, len(report.errors) if args.all else _MOST_SHOWN)
+    return 2 if report.errors else 0

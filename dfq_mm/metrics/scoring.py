@@ -1,0 +1,234 @@
+"""Scoring a folder of masks, from any tool, against a data set."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dfq_mm.data.cases import SPLITS, Case, CaseTable, bullets, examples
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.label_maps import distinct_values, is_jpeg, list_values
+from dfq_mm.data.labels import IGNORE, LabelScheme, default_labels
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.matching import Matches, match_predictions
+from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.splits import scored_cases
+from dfq_mm.data.survey import Progress
+from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
+from dfq_mm.metrics.results import CaseScore
+
+VALUES = ("auto", "indices", "stored")
+MISSING = ("error", "empty", "skip")
+_MOST_BINARY_VALUES = 16
+
+Scores = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class FolderScores:
+    """A row for each case and structure. ``missing`` are the cases that had no prediction."""
+
+    rows: tuple[CaseScore, ...]
+    protocol: Protocol
+    distance_unit: str
+    warnings: tuple[str, ...] = ()
+    missing: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One case's scores if its prediction's values are taken in one way."""
+
+    scores: Scores
+    empty: bool
+
+
+def _decodings(
+    stored: np.ndarray, path: Path, labels: LabelScheme, site: str, values: str
+) -> dict[str, np.ndarray]:
+    """The class indices under each convention that the file fits."""
+    found, own = distinct_values(stored), labels.for_site(site)
+    schemes = {"indices": LabelScheme(labels.classes)} if values != "stored" else {}
+    if values != "indices":
+        # "Not zero" would also swallow a probability map.
+        if own.label_map != "binary" or len(found) <= _MOST_BINARY_VALUES or is_jpeg(path):
+            schemes["stored"] = own
+        # `dfq-mm predict` knows no site, and so writes by the general label map.
+        general = LabelScheme(labels.classes, labels.label_map)
+        written = general.encode(np.arange(len(labels.classes)), picture=stored.ndim == 2)
+        if values == "auto" and general.label_map != own.label_map and {*found} <= {*written}:
+            schemes["general"] = general
+    decodings = {}
+    for name, scheme in schemes.items():
+        with suppress(InputError):
+            classes = scheme.decode(stored, path)
+            decodings[name] = np.where(classes == IGNORE, np.uint8(0), classes)
+    if not decodings:
+        expected = {
+            "indices": f"class indices (0 to {len(labels.classes) - 1})",
+            "stored": "the values of the data set's own masks",
+        }
+        raise InputError(
+            f"{path} holds {list_values(found)}. A prediction must hold "
+            f"{expected.get(values) or ', or '.join(expected.values())}."
+        )
+    return decodings
+
+
+def _score(
+    case: Case, path: Path | None, labels: LabelScheme, protocol: Protocol, values: str
+) -> tuple[dict[str, _Reading], str]:
+    """A case's readings, and the unit of their distances."""
+    if case.mask is None:
+        raise InputError(f"{case.image} has no mask to score against.")
+    if path and path.exists() and case.mask.exists() and path.samefile(case.mask):
+        raise InputError(f"{path} is the data set's own mask. Give the predictions' folder first.")
+    scan = read_scan(case.image)
+    truth = labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+    if path is None:
+        decodings = dict.fromkeys(("indices", "stored", "general"), np.zeros_like(truth))
+    else:
+        decodings = _decodings(read_mask(path, scan), path, labels, case.site, values)
+    readings: dict[str, _Reading] = {}
+    for name, classes in decodings.items():
+        same = (r for other, r in readings.items() if np.array_equal(classes, decodings[other]))
+        readings[name] = next(same, None) or _Reading(
+            score_structures(classes, truth, labels.structures, protocol, scan.spacing),
+            not classes.any(),
+        )
+    return readings, protocol.distance_unit(scan.spacing)
+
+
+def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]]) -> str:
+    """The one way of taking the values that fits all of a site's predictions."""
+    own = [options for case, options in readings.items() if case.site == site]
+    fitting = [name for name in own[0] if all(name in options for options in own)]
+    # Under {6: 1, "other": 0}, masks of 0 and 1 fit the data set's values, but would all be blank.
+    fitting = [name for name in fitting if not all(o[name].empty for o in own)] or fitting
+    if not fitting:
+        raise InputError(
+            f"Some predictions for {site} hold class indices, and others the values of the data "
+            "set's masks. Save them all in one way; --values indices names those that differ."
+        )
+    if any(options[name] is not options[fitting[0]] for options in own for name in fitting):
+        raise InputError(
+            f"The predictions for {site} can be read as class indices or as the values of the data "
+            "set's masks, with different results. Give --values indices or --values stored."
+        )
+    return fitting[0]
+
+
+def _expected_cases(
+    table: CaseTable, sites: Sequence[str], split: str | None, matches: Matches, warnings: list[str]
+) -> list[Case]:
+    if not sites:
+        predicted = {case.site for case in matches.files}
+        sites = [site for site in table.sites if site in predicted]
+        if others := [site for site in table.sites if site not in predicted]:
+            warnings.append(f"Sites with no predictions are not scored: {examples(others, 8)}.")
+    if split is None:
+        cases = [case for site in sites for case in scored_cases(table, site)]
+    else:
+        cases = [c for site in sites for c in table.of_site(site) if split in ("all", c.split)]
+    chosen = set(cases)
+    if extra := [case for case in matches.files if case.site in sites and case not in chosen]:
+        warnings.append(
+            f"Predictions for cases not marked {split or 'test'} are not scored: "
+            f"{examples(extra)}. --split all includes them."
+        )
+    return cases
+
+
+def _choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise InputError(f"{name} is {value!r}. Choose one of: {', '.join(map(str, allowed))}.")
+
+
+def score_folder(
+    predictions: str | Path,
+    data: CaseTable | str | Path,
+    *,
+    labels: LabelScheme | None = None,
+    protocol: Protocol | str = "strict",
+    sites: Sequence[str] = (),
+    split: str | None = None,
+    cases: Sequence[Case] | None = None,
+    files: Mapping[Case, Path] | None = None,
+    values: str = "auto",
+    missing: str = "error",
+    progress: Progress = iter,
+) -> FolderScores:
+    """Score the masks under ``predictions`` on each image's own grid. Nothing is written.
+
+    Args:
+        labels: By default, what the data set's layout or masks suggest.
+        sites: By default, those that have any prediction.
+        split: "train", "val", "test" or "all". By default a site's test cases, or all if it has
+            none, as at the end of a training run.
+        cases: The cases to score, in place of ``sites`` and ``split``.
+        files: Each case's prediction, in place of pairing by name.
+        values: Whether predictions hold class "indices" or the data set's "stored" values.
+            "auto" takes the one that fits, and refuses if both do and the results differ.
+        missing: A case with no prediction is an "error", is scored as "empty", or is left out
+            with a warning ("skip").
+
+    Raises:
+        InputError: With every file that is ambiguous, missing or unreadable.
+    """
+    _choice("values", values, VALUES)
+    _choice("missing", missing, MISSING)
+    _choice("split", split, (*SPLITS, "all", None))
+    table = data if isinstance(data, CaseTable) else load_cases(data)
+    if table.task != "segmentation":
+        raise InputError(f"{table.root} has no masks. Score a classifier with `dfq-mm test`.")
+    protocol = get_protocol(protocol) if isinstance(protocol, str) else protocol
+    named = [sites] if isinstance(sites, str) else sites
+    sites = list(dict.fromkeys([c.site for c in cases] if cases else map(table.find_site, named)))
+    if files is None:
+        matches = match_predictions(Path(predictions), table, sites)
+    else:
+        matches = Matches({case: Path(path) for case, path in files.items()})
+    if values == "auto" and matches.indices:
+        values = "indices"
+
+    warnings = [f"Files that match no case: {examples(matches.strays)}."] if matches.strays else []
+    if cases is None:
+        cases = _expected_cases(table, sites, split, matches, warnings)
+    absent = [case for case in cases if case not in matches.files]
+    if len(absent) == len(cases):
+        example = next(iter(cases or table.cases))
+        raise InputError(
+            f"{predictions} holds no prediction for the cases to score. Name each after its case "
+            f"or its image, such as {example} with a mask's suffix.{bullets(warnings)}"
+        )
+    if absent:
+        count = f"{len(absent)} of {len(cases)} cases have no prediction"
+        if missing == "error":
+            raise InputError(
+                f"{count}: {examples(absent, 10)}. Add them, or give --missing empty to score "
+                f"them as empty masks or --missing skip to leave them out.{bullets(warnings)}"
+            )
+        fate = "are scored as empty" if missing == "empty" else "are left out of the scores"
+        warnings.append(f"{count} and {fate}: {examples(absent)}.")
+
+    labels = labels or default_labels(table)
+    readings, units, problems = {}, set(), []
+    for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
+        try:
+            readings[case], unit = _score(case, matches.files.get(case), labels, protocol, values)
+            units.add(unit)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError(f"Some cases cannot be scored:{bullets(problems, 50)}")
+    if len(units) > 1:
+        warnings.append("Only some cases have a spacing, so the distances mix mm and pixels.")
+    conventions = {site: _convention(site, readings) for site in {c.site for c in readings}}
+    rows = tuple(
+        CaseScore(case.site, case.name, structure, scores, case.patient)
+        for case, options in readings.items()
+        for structure, scores in options[conventions[case.site]].scores.items()
+    )
+    return FolderScores(rows, protocol, " or ".join(sorted(units)), tuple(warnings), tuple(absent))

@@ -1,0 +1,144 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme, default_labels
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.pictures import COLOUR_BASE
+from tests.data.site_files import noise, picture_sites, save, square
+
+TWO, THREE = ("background", "organ"), ("background", "organ", "tumour")
+RED = COLOUR_BASE + 0xFF0000
+
+
+def decode(scheme, values, name="mask.png"):
+    return scheme.decode(np.array(values), Path(name)).tolist()
+
+
+@pytest.mark.parametrize("foreground", [1, 255, 65535, RED])
+def test_two_classes_need_no_map(foreground):
+    assert decode(LabelScheme(TWO), [0, foreground]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "values", "named"),
+    [
+        (LabelScheme(TWO), [0, 1, 255], "255"),
+        (LabelScheme(TWO), [0, 2], "2"),
+        (LabelScheme(THREE), [0, 255], "255"),
+        (LabelScheme(THREE), [-1, 0], "-1"),
+        (LabelScheme(THREE), [0, RED], "#ff0000"),
+        (LabelScheme(TWO, {6: 1}), [0, 6, 7], "7"),
+    ],
+)
+def test_an_unknown_value_is_named_with_its_file(scheme, values, named):
+    with pytest.raises(InputError, match=rf"mask\.png holds the value {named},"):
+        decode(scheme, values)
+
+
+def test_labels_are_kept_merged_or_ignored_as_asked():
+    assert decode(LabelScheme(TWO, "binary"), [0, 1, 2, 255]) == [0, 1, 1, 1]
+    assert decode(LabelScheme(TWO, {6: "organ", "other": 0}), [0, 1, 6, 13]) == [0, 0, 1, 0]
+    assert decode(LabelScheme(TWO, {"#FF0000": 1, 255: "ignore"}), [0, RED, 255]) == [0, 1, IGNORE]
+
+
+def test_jpeg_ringing_is_not_foreground():
+    for label_map in (None, "binary"):
+        assert decode(LabelScheme(TWO, label_map), [0, 9, 240, 255], "m.JPG") == [0, 0, 1, 1]
+
+
+def test_the_fundus_thresholds():
+    assert decode(FUNDUS, [255, 201, 200, 128, 51, 50, 0]) == [0, 0, 1, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("mask", [square(1, 2), square(128, 255), square(0)])
+def test_the_fundus_rule_refuses_a_black_background(mask):
+    with pytest.raises(InputError, match="would read as cup"):
+        decode(FUNDUS, mask)
+
+
+targets = st.sampled_from([0, 1, 2, "ignore"])
+
+
+@given(st.dictionaries(st.integers(-2, 300) | st.just("other"), targets, min_size=1), st.booleans())
+def test_any_map_survives_json_and_inverts(label_map, picture):
+    scheme = LabelScheme(THREE, label_map, site_label_maps={"B": label_map})
+    assert LabelScheme.from_dict(json.loads(json.dumps(scheme.to_dict()))) == scheme
+    reachable = {*label_map.values(), label_map.get(0, 0)} - {"ignore"}
+    classes = sorted(reachable)
+    assert (
+        decode(scheme.for_site("A"), scheme.encode(np.array(classes), picture=picture)) == classes
+    )
+
+
+def test_predictions_are_stored_in_the_data_sets_convention():
+    assert FUNDUS.encode(np.arange(3), picture=True).tolist() == [255, 128, 0]
+    assert LabelScheme(TWO).encode(np.arange(2), picture=True).tolist() == [0, 255]
+    assert LabelScheme(TWO).encode(np.arange(2), picture=False).tolist() == [0, 1]
+    assert LabelScheme(TWO, {6: 1, "other": 0}).encode(np.arange(2), picture=False)[1] == 6
+
+
+def test_a_site_can_have_its_own_map_and_cannot_be_forgotten():
+    scheme = LabelScheme(TWO, "binary", site_label_maps={"BTCV": {6: 1, "other": 0}})
+    assert decode(scheme.for_site("btcv"), [1, 6]) == [0, 1]
+    assert decode(scheme.for_site("LiTS"), [1, 2]) == [1, 1]
+    with pytest.raises(TypeError, match="for_site"):
+        decode(scheme, [0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (dict(classes="organ"), "at least two"),
+        (dict(classes=["a", "a"]), "different names"),
+        (dict(classes=TWO, labelmap=None), "no setting 'labelmap'"),
+        (dict(classes=TWO, label_map="fundus"), "gives 3 classes"),
+        (dict(classes=TWO, label_map=[0, 1]), "a dict"),
+        (dict(classes=TWO, label_map={6: 2}), "sends 6 to 2"),
+        (dict(classes=TWO, label_map={"organ": 6}), "sends organ to 6"),
+        (dict(classes=TWO, label_map={"organ": 1}), "the key 'organ'"),
+        (dict(classes=TWO, structures=dict(whole=[1, 2])), "structure 'whole'"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        LabelScheme.from_dict(settings)
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (square(255), square(1)),
+        (square(1, 2), square(1, 2)),
+        (square(2, 4), square(1, 2)),
+        (square(1, 255), square(1, 2)),
+        (square(128, 0, 255), square(1, 2)),
+    ],
+)
+def test_default_labels_follow_the_masks(tmp_path, mask, expected):
+    labels = default_labels(load_cases(picture_sites(tmp_path, mask)))
+    assert decode(labels, mask) == expected.tolist()
+    assert len(labels.classes) == expected.max() + 1
+
+
+def test_greys_are_not_taken_for_classes(tmp_path):
+    with pytest.raises(InputError, match="too many to take for classes"):
+        default_labels(load_cases(picture_sites(tmp_path, noise(0))))
+
+
+def test_default_labels_find_the_liver_at_each_benchmark(tmp_path):
+    masks = {"BTCV": square(1, 6)[None], "LiTS": square(1, 2)[None]}
+    save(tmp_path / "BTCV/img/img0001.nii.gz", noise(1)[None])
+    save(tmp_path / "BTCV/label/label0001.nii.gz", masks["BTCV"])
+    save(tmp_path / "LiTS/volume-0.nii", noise(2)[None])
+    save(tmp_path / "LiTS/segmentation-0.nii", masks["LiTS"])
+    labels = default_labels(load_cases(tmp_path))
+    assert {s: np.sum(decode(labels.for_site(s), m)) for s, m in masks.items()} == {
+        "BTCV": 16,
+        "LiTS": 64,
+    }

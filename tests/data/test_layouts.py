@@ -1,0 +1,185 @@
+import os
+import shutil
+
+import pytest
+
+from dfq_mm.data import listing
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
+from tests.data.site_files import picture_sites, save, square, table_of, touch
+
+
+def pairs(root):
+    return {
+        str(case): (
+            str(case.image.relative_to(root)),
+            case.mask and str(case.mask.relative_to(root)),
+        )
+        for case in load_cases(root).cases
+    }
+
+
+@pytest.mark.parametrize(
+    ("case", "image", "mask"),
+    [
+        ("A/x", "A/images/x.jpg", "A/masks/x.png"),
+        ("A/x", "A/Images/x.JPG", "A/Labels/X.PNG"),
+        ("A/x", "A/images/x.png", "A/masks/x_mask.png"),
+        ("A/x.1", "A/images/x.1.nii.gz", "A/masks/x.1.nrrd"),
+        ("Hôpital Est/œil 1", "Hôpital Est/images/œil 1.png", "Hôpital Est/masks/œil 1.png"),
+        ("A/é", "A/images/é.png", "A/masks/e\u0301.png"),
+        ("HK/Case00", "HK/Case00.nii.gz", "HK/Case00_segmentation.nii.gz"),
+        ("BMC/Case00", "BMC/Case00.nii.gz", "BMC/Case00_Segmentation.nii.gz"),
+        ("A/07", "A/07/imaging.nii.gz", "A/07/segmentation.nii.gz"),
+        ("A/c_3_0000", "A/imagesTr/c_3_0000.nii.gz", "A/labelsTr/c_3.nii.gz"),
+        ("A/x", "train/A/images/x.png", "train/A/masks/x.png"),
+        ("A/x", "A/images/val/x.png", "A/masks/val/x.png"),
+        ("GT/x", "GT/images/x.png", "GT/masks/x.png"),
+    ],
+)
+def test_an_image_is_paired_with_its_mask(tmp_path, case, image, mask):
+    assert pairs(touch(tmp_path, image, mask)) == {case: (image, mask)}
+
+
+def test_clutter_is_skipped_in_silence(tmp_path):
+    touch(tmp_path, "A/images/x.png", "A/masks/x.png", ".DS_Store", "A/images/._x.png")
+    touch(tmp_path, "A/masks/Thumbs.db", "__MACOSX/A/images/y.png", "A/images/notes.txt")
+    touch(tmp_path, "A/images/.ipynb_checkpoints/x-checkpoint.png", "A/images/x_pred.png")
+    assert list(pairs(tmp_path)) == ["A/x"]
+    assert load_cases(tmp_path).notes == ()
+
+
+def test_fundus_uses_the_crops_and_keeps_same_named_cases_apart(tmp_path):
+    for folder in ("train/ROIs", "test/ROIs", "train"):
+        touch(tmp_path / "Domain1" / folder, "image/1.png", "mask/1.png")
+    table = load_cases(tmp_path)
+    assert table.layout == "fundus"
+    assert [(case.name, case.split) for case in table.cases] == [
+        ("test_1", "test"),
+        ("train_1", "train"),
+    ]
+    assert all(case.mask.parts[-4:-2] == (case.split, "ROIs") for case in table.cases)
+
+
+def test_the_liver_benchmarks_as_they_unzip(tmp_path):
+    chaos, ircad, btcv = "CHAOS/Train_Sets", "IRCAD/3Dircadb1/3Dircadb1.2", "BTCV/RawData"
+    touch(tmp_path / chaos, "CT/1/DICOM_anon/i0.dcm", "CT/1/Ground/liver_GT_000.png")
+    touch(tmp_path / chaos, "MR/1/T2SPIR/DICOM_anon/i0.dcm", "MR/1/T2SPIR/Ground/i0.png")
+    touch(tmp_path, "CHAOS/Test_Sets/CT/3/DICOM_anon/i0.dcm")
+    touch(tmp_path / ircad, "PATIENT_DICOM/image_0", "MASKS_DICOM/liver/image_0", "liver_02.jpg")
+    touch(tmp_path / ircad, "MASKS_DICOM/livertumor/image_0", "LABELLED_DICOM/image_0")
+    touch(tmp_path / btcv, "Training/img/img0001.nii.gz", "Training/label/label0001.nii.gz")
+    touch(tmp_path / btcv, "Testing/img/img0061.nii.gz")
+    touch(tmp_path / "LiTS", "volume_pt1/volume-10.nii", "segmentations/segmentation-10.nii")
+    touch(tmp_path / "LiTS", "Batch 2/volume-1.nii", "Batch 2/segmentation-1.nii")
+    touch(tmp_path / "LiTS", "test-volume-1.nii")
+
+    assert pairs(tmp_path) == {
+        "BTCV/img0001": (
+            f"{btcv}/Training/img/img0001.nii.gz",
+            f"{btcv}/Training/label/label0001.nii.gz",
+        ),
+        "CHAOS/1": (f"{chaos}/CT/1/DICOM_anon", f"{chaos}/CT/1/Ground"),
+        "IRCAD/3Dircadb1.2": (f"{ircad}/PATIENT_DICOM", f"{ircad}/MASKS_DICOM/liver"),
+        "LiTS/volume-1": ("LiTS/Batch 2/volume-1.nii", "LiTS/Batch 2/segmentation-1.nii"),
+        "LiTS/volume-10": (
+            "LiTS/volume_pt1/volume-10.nii",
+            "LiTS/segmentations/segmentation-10.nii",
+        ),
+    }
+    table = load_cases(tmp_path)
+    assert table.layout == "liver"
+    for left_out in ("img0061", "Test_Sets", "T2SPIR", "test-volume-1"):
+        assert left_out in " ".join(table.notes)
+
+
+def test_a_dicom_folder_pairs_with_a_folder_of_slices(tmp_path):
+    touch(tmp_path / "A", "images/p.1/1.dcm", "images/p.1/2.dcm", "masks/p.1/1.png")
+    assert pairs(tmp_path) == {"A/p.1": ("A/images/p.1", "A/masks/p.1")}
+    assert load_cases(tmp_path).notes == ()
+
+
+def test_a_folder_inside_images_is_a_patient(tmp_path):
+    names = ("p1/a.png", "p1/b.png", "p2/a.png")
+    touch(tmp_path, *(f"A/{role}/{name}" for role in ("images", "masks") for name in names))
+    cases = load_cases(tmp_path).cases
+    assert {case.name: case.patient for case in cases} == {"p1_a": "p1", "b": "p1", "p2_a": "p2"}
+    assert all(case.image.parts[-2:] == case.mask.parts[-2:] for case in cases)
+
+
+def test_other_folders_that_might_be_patients_are_pointed_out(tmp_path):
+    for folder in ("p1", "p2"):
+        touch(tmp_path / "A" / folder, "a.png", "a_mask.png", "b.png", "b_mask.png")
+    assert "A/p1, A/p2 count as separate patients" in load_cases(tmp_path).notes[0]
+
+
+def test_class_folders(tmp_path):
+    touch(tmp_path, "A/tumour/1.png", "A/stroma/1.png", "B/test/stroma/slide7/x_seg.png", "B/a.png")
+    table = load_cases(tmp_path)
+    assert (table.task, table.class_names) == ("classification", ("stroma", "tumour"))
+    assert [(str(c), c.label, c.patient, c.split) for c in table.cases] == [
+        ("A/stroma_1", "stroma", "stroma_1", None),
+        ("A/tumour_1", "tumour", "tumour_1", None),
+        ("B/x_seg", "stroma", "slide7", "test"),
+    ]
+    assert "B/a.png" in table.notes[0]
+
+
+def test_nothing_is_dropped_without_a_word(tmp_path):
+    touch(tmp_path / "A", "images/1.png", "masks/1.png", "images/2.png", "masks/3.png")
+    touch(tmp_path, "Misnamed/images/1.png", "Misnamed/masks/one.png")
+    touch(tmp_path, "New/images/1.png", "Zipped/scans.zip")
+    table = load_cases(tmp_path)
+    assert [str(case) for case in table.cases if not case.mask] == ["A/2", "Misnamed/1"]
+    for left_out in ("A/masks/3.png", "New/images/1.png", "Zipped"):
+        assert left_out in " ".join(table.notes)
+
+
+def test_two_masks_for_one_image_are_refused(tmp_path):
+    touch(tmp_path, "A/images/1.png", "A/masks/1.png", "A/masks/1.bmp")
+    with pytest.raises(InputError, match=r"1\.bmp, .*1\.png"):
+        load_cases(tmp_path)
+
+
+@pytest.mark.parametrize("files", [(), ("a.png",), ("A/images/1.png", "A/drawn/1.png")])
+def test_an_unknown_folder_is_shown_the_layouts(tmp_path, files):
+    for path in (touch(tmp_path, *files), tmp_path / "absent"):
+        with pytest.raises(InputError, match=r"(?s)cases\.csv.*SITE/images.*SITE/CLASS"):
+            load_cases(path)
+
+
+def test_linked_sites_are_followed_and_loops_end(tmp_path):
+    touch(tmp_path / "store", "images/1.png", "masks/1.png")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/A").symlink_to(tmp_path / "store")
+    (tmp_path / "store/again").symlink_to(tmp_path / "data")
+    assert list(pairs(tmp_path / "data")) == ["A/1"]
+
+
+def test_too_many_files_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "MAX_CASES", 1)
+    with pytest.raises(InputError, match="the limit"):
+        load_cases(touch(tmp_path, "A/a/1.png", "A/a/2.png", "A/b/1.png"))
+
+
+@pytest.mark.parametrize("first", [("ISBI", "ISBI_1.5"), ("RUNMC", "BMC")])
+def test_prostate_sites_are_in_the_papers_order_under_any_of_their_names(first):
+    order = (*first, "I2CVB", "UCL", "BIDMC", "HK")
+    table = table_of(*((site, "1") for site in sorted(order)))
+    assert table.sites == order
+    assert tuple(table.find_site(f"Domain{number}") for number in range(1, 7)) == order
+    assert [table.find_site(name) for name in ("runmc", "ISBI_1.5", "hk")] == [*first, "HK"]
+
+
+def test_an_unknown_site_lists_the_sites():
+    with pytest.raises(InputError, match="Site2, Site10"):
+        table_of(("Site10", "1"), ("Site2", "1")).find_site("Domain1")
+
+
+def test_the_fingerprint_follows_the_contents_alone(tmp_path):
+    before = load_cases(picture_sites(tmp_path / "here")).fingerprint()
+    moved = shutil.move(tmp_path / "here", tmp_path / "there")
+    os.utime(moved / "A/masks/1.png", (0, 0))
+    assert load_cases(moved).fingerprint() == before
+    save(moved / "A/masks/1.png", square(shift=1))
+    assert load_cases(moved).fingerprint() != before
