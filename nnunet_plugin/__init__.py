@@ -1,1 +1,9 @@
-"""ETTA-SE and RDWT trainers for nnU-Net v2."""
+"""ETTA-SE and RDWT trainers for nnU-Net v2. Importing this package imports no torch."""
+
+TRAINERS = (
+    "nnUNetTrainerDeepAll",
+    "nnUNetTrainerETTA",
+    "nnUNetTrainerRDWT",
+    "nnUNetTrainerETTA_RDWT",
+)
+STOCK_TRAINER = "nnUNetTrainer"

@@ -1,0 +1,218 @@
+"""``dfq-mm nnunet``: install the trainers, prepare data for them, run them, export a model."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dfq_mm.cli.data_options import read_labels
+from nnunet_plugin import STOCK_TRAINER, TRAINERS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    for name, summary, declare, action in (
+        ("install", "make the trainers visible to nnU-Net", _install_arguments, _install),
+        ("uninstall", "undo install", None, _uninstall),
+        ("prepare", "write a raw data set, or add sites to one", _prepare_arguments, _prepare),
+        ("run", "prepare, plan, train, predict and score in one folder", _run_arguments, _run),
+        ("export", "copy a model for stock nnU-Net to predict with", _export_arguments, _export),
+        ("benchmark", "compare step time and memory with stock", _benchmark_arguments, _benchmark),
+    ):
+        command = actions.add_parser(name, help=summary, description=summary)
+        command.set_defaults(action=action)
+        if declare:
+            declare(command)
+
+
+def run(args: argparse.Namespace) -> int:
+    args.action(args)
+    return 0
+
+
+def _install_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--print-path",
+        action="store_true",
+        help="change nothing, and print the folder to set nnUNet_extTrainer to",
+    )
+
+
+def _install(args: argparse.Namespace) -> None:
+    from nnunet_plugin.install import DISCOVERY_FOLDER, install
+
+    if args.print_path:
+        print(DISCOVERY_FOLDER)
+    else:
+        print(f"nnU-Net finds {', '.join(TRAINERS)} through {install()}")
+
+
+def _uninstall(_args: argparse.Namespace) -> None:
+    from nnunet_plugin.install import uninstall
+
+    path = uninstall()
+    print(f"Removed {path}" if path else "The trainers were not installed.")
+
+
+def _set_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        dest="settings",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a key of the dfq_mm block, such as num_epochs=100 or whitening.weight=1e-5",
+    )
+
+
+def _label_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--labels",
+        metavar="JSON",
+        help="what the masks' values mean, as for `dfq-mm check` (default: from the data)",
+    )
+    parser.add_argument(
+        "--regions", action="store_true", help="train on nested structures as sigmoid regions"
+    )
+    parser.add_argument(
+        "--modality",
+        help="the channel name, by which nnU-Net normalises (default: CT for Hounsfield units)",
+    )
+    parser.set_defaults(config=None)
+
+
+def _device_argument(parser: argparse.ArgumentParser, *devices: str) -> None:
+    parser.add_argument("--device", choices=devices, help="default: cuda if there is one, else cpu")
+
+
+def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        type=Path,
+        nargs="?",
+        help="a data set's folder or cases.csv, or a raw nnU-Net data set to copy; "
+        "leave it out to change the one that has this --dataset-id",
+    )
+    parser.add_argument("--dataset-id", type=int, required=True, metavar="N")
+    parser.add_argument("--target-site", help="the unseen site; it goes to imagesTs and labelsTs")
+    _set_argument(parser)
+    parser.add_argument("--name", help="the name after DatasetN_ (default: that of DATA)")
+    parser.add_argument("--folds", type=int, help="default: 5, or 1 if rows are marked val")
+    parser.add_argument("--split-seed", type=int, default=0, help="of the division into folds")
+    _label_arguments(parser)
+    existing = parser.add_argument_group("for a data set that is already in nnU-Net's format")
+    existing.add_argument(
+        "--sites", type=Path, metavar="CSV", help="a table with the columns case, site[, patient]"
+    )
+    existing.add_argument(
+        "--site-pattern", metavar="REGEX", help="finds the site in a case's name, as ^([^_]+)_ does"
+    )
+    existing.add_argument("--add", action="store_true", help="add DATA's cases as source sites")
+    existing.add_argument(
+        "--overwrite-splits", action="store_true", help="replace splits_final.json; keeps a copy"
+    )
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    from nnunet_plugin.folders import Folders
+
+    folders = Folders.from_environment()
+
+    from nnunet_plugin.prepare import PrepareOptions, prepare
+
+    names = [name for name in PrepareOptions.__dataclass_fields__ if name != "labels"]
+    options = PrepareOptions(**{n: getattr(args, n) for n in names}, labels=read_labels(args))
+    prepared = prepare(args.data, options, folders)
+    print(prepared.folder)
+    table = Table("Site", "Training cases", "Unseen cases")
+    counts = {part: Counter(sites) for part, sites in prepared.sites().items()}
+    for site in sorted({*counts["Tr"], *counts["Ts"]}):
+        table.add_row(Text(site), *(str(counts[part][site] or "") for part in ("Tr", "Ts")))
+    if table.row_count:
+        Console().print(table)
+    print(f"Channels: {', '.join(prepared.description['channel_names'].values())}")
+    print(f"Labels: {prepared.description['labels']}")
+    for note in prepared.notes:
+        print(f"note: {note}")
+    if len(folders.copies(prepared.folder, "dataset.json")) == 1:
+        print(f"Next: nnUNetv2_plan_and_preprocess -d {args.dataset_id}")
+
+
+def _run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, help="the data set's folder, or its cases.csv")
+    parser.add_argument("--trainer", required=True, choices=(*TRAINERS, STOCK_TRAINER))
+    parser.add_argument("--configuration", required=True, help="2d, 3d_fullres or 3d_lowres")
+    parser.add_argument("--target-site", required=True, help="the unseen site")
+    parser.add_argument("--work-dir", type=Path, required=True, help="a stopped run continues")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-iters", type=int, help="steps in all (default: nnU-Net's 250,000)")
+    _set_argument(parser)
+    parser.add_argument(
+        "--planner", default="ExperimentPlanner", help="such as nnUNetPlannerResEncM"
+    )
+    _label_arguments(parser)
+    parser.add_argument("--protocol", choices=("strict", "paper"), default="strict")
+    parser.add_argument("--method", help="a name for this run's method in reports")
+    _device_argument(parser, "cuda", "cpu", "mps")
+
+
+def _run(args: argparse.Namespace) -> None:
+    from dfq_mm.metrics.results import CASES, results_table
+    from nnunet_plugin.run import RunOptions, run
+
+    names = [name for name in RunOptions.__dataclass_fields__ if name != "labels"]
+    options = RunOptions(**{n: getattr(args, n) for n in names}, labels=read_labels(args))
+    summary = run(args.data, options, lambda line: print(line, flush=True))
+    Console().print(results_table(summary))
+    print(f"Scores by case: {args.work_dir / CASES}")
+
+
+def _export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL_DIR", help="the folder above fold_N")
+    parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from nnunet_plugin.export import export_model
+
+    for path in export_model(args.model, args.out):
+        print(path)
+    print("Predict with nnUNetv2_predict_from_modelfolder, giving that folder as -m.")
+
+
+def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset-id", type=int, required=True, metavar="N", help="once planned")
+    parser.add_argument("--configuration", required=True, help="2d, 3d_fullres or 3d_lowres")
+    parser.add_argument("--plans", default="nnUNetPlans")
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one to warm up")
+    _set_argument(parser)
+    _device_argument(parser, "cuda", "cpu")
+
+
+def _benchmark(args: argparse.Namespace) -> None:
+    from nnunet_plugin.benchmark import step_costs
+
+    costs = list(
+        step_costs(
+            args.dataset_id,
+            args.configuration,
+            plans_name=args.plans,
+            settings=args.settings,
+            steps=args.steps,
+            device=args.device,
+        )
+    )
+    table = Table("Trainer", "Step (s)", "× stock", "Peak (MiB)", "× stock")
+    for cost in costs:
+        table.add_row(
+            cost.trainer,
+            f"{cost.seconds:.3f}",
+            f"{cost.seconds / costs[0].seconds:.2f}",
+            f"{cost.peak_bytes / 2**20:,.0f}",
+            f"{cost.peak_bytes / costs[0].peak_bytes:.2f}",
+        )
+    Console().print(table)

@@ -1,0 +1,205 @@
+"""What the trainers share: the ``dfq_mm`` block, its guards and the log. The step is nnU-Net's."""
+
+import json
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import distributed
+
+from dfq_mm.data.cases import examples
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import atomic_path, write_json, write_text
+from nnunet_plugin.augmentation import PatchAugmentation
+from nnunet_plugin.block import KEY, Block
+from nnunet_plugin.folders import read_json
+
+CUDA = torch.device("cuda")
+_STOCK_FOLDS = 5
+
+
+class BlockTrainer(nnUNetTrainer):
+    """nnU-Net's training, for as long as the ``dfq_mm`` block says and never on the target site."""
+
+    #: The loss terms, beside nnU-Net's own, that ``train_step`` may return.
+    added_terms: tuple[str, ...] = ()
+    needs_sites = False
+
+    # nnU-Net looks these arguments up by name, so the signature has to be exactly its own.
+    def __init__(
+        self,
+        plans: dict,
+        configuration: str,
+        fold: int,
+        dataset_json: dict,
+        device: torch.device = CUDA,
+    ) -> None:
+        folder = Path(os.environ.get("nnUNet_preprocessed", ""), plans["dataset_name"])  # noqa: SIM112
+        self.block_source = f"the {KEY} block of {folder / 'dataset.json'}"
+        self.block = Block.parse(dataset_json.get(KEY, {}), self.block_source)
+        super().__init__(plans, configuration, fold, dataset_json, device)
+        self.schedule = self.block.schedule(
+            self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch
+        )
+        self.num_epochs: int = self.schedule.epochs
+        self.num_iterations_per_epoch: int = self.schedule.iterations_per_epoch
+        self.num_val_iterations_per_epoch: int = self.schedule.validation_iterations
+        self.save_every: int = self.block.save_every or self.save_every
+        if self.block.batch_size:
+            self.configuration_manager.configuration["batch_size"] = self.block.batch_size
+        self.augment = PatchAugmentation(self.block.augmentations)
+        self.sites: dict[str, str] = {}
+        for name in self.added_terms:
+            self.logger.get_checkpoint()[f"loss_{name}"] = []
+        # `nnUNetv2_train -device cpu` takes every core of the machine, even inside a smaller job.
+        if self.device.type == "cpu" and os.environ.get("OMP_NUM_THREADS", "").isdigit():
+            torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
+
+    def initialize(self) -> None:
+        self._check_data()
+        self._seed(0)
+        super().initialize()
+
+    def _seed(self, stage: int) -> None:
+        if self.block.seed is not None:
+            sequence = np.random.SeedSequence([self.block.seed, self.local_rank, stage])
+            seed = int(sequence.generate_state(1)[0])
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.manual_seed(seed)
+
+    def _check_data(self) -> None:
+        folder = self.preprocessed_dataset_folder
+        if not Path(folder).is_dir():
+            raise InputError(
+                f"{folder} is missing. Run nnUNetv2_plan_and_preprocess with "
+                f"-c {self.configuration_name} first."
+            )
+        cases = sorted(infer_dataset_class(folder).get_identifiers(folder))
+        if self.needs_sites or self.block.names_sites:
+            self.sites = self.block.sites_of(cases, self.block_source)
+        target = self.block.target_site
+        if seen := [case for case, site in self.sites.items() if site == str(target)]:
+            raise InputError(
+                f"{folder} holds {examples(seen)} of the target site {target}, so the plans have "
+                "seen it. Write a data set without it: `dfq-mm nnunet prepare RAW_DATASET_FOLDER "
+                f"--dataset-id NEW_NUMBER --target-site {target}`."
+            )
+        if self.fold != "all":
+            self._check_fold(set(cases))
+        raw = Path(os.environ.get("nnUNet_raw", ""), self.plans_manager.dataset_name)  # noqa: SIM112
+        if (raw / "dataset.json").is_file() and (
+            read_json(raw / "dataset.json").get(KEY) != self.dataset_json.get(KEY)
+        ):
+            self.print_to_log_file(
+                f"WARNING: {raw / 'dataset.json'} differs from {self.block_source}, which is the "
+                "one in use. `dfq-mm nnunet prepare --dataset-id N` copies it over."
+            )
+
+    def _check_fold(self, cases: set[str]) -> None:
+        path = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
+        splits = read_json(path) if path.is_file() else None
+        count = _STOCK_FOLDS if splits is None else len(splits)
+        remedy = "`dfq-mm nnunet prepare --dataset-id N --overwrite-splits --folds F` writes folds"
+        if not 0 <= self.fold < count:
+            raise InputError(
+                f"fold {self.fold} is not in {path}, and nnU-Net would answer with a random split. "
+                f"Choose 0 to {count - 1}, or all; {remedy}."
+            )
+        listed = [*splits[self.fold]["train"], *splits[self.fold]["val"]] if splits else []
+        if absent := [case for case in listed if case not in cases]:
+            raise InputError(
+                f"fold {self.fold} of {path} lists {examples(absent)}, which "
+                f"{self.preprocessed_dataset_folder} lacks. Preprocess again; or {remedy}."
+            )
+
+    def on_train_start(self) -> None:
+        if not self.was_initialized:
+            self.initialize()
+        super().on_train_start()
+        self._write_progress()
+
+    def on_train_epoch_start(self) -> None:
+        # Seeding by the epoch makes a continued run draw what an unbroken one would.
+        self._seed(self.current_epoch + 1)
+        done_after = self.schedule.done_after
+        self.num_iterations_per_epoch = done_after(self.current_epoch + 1) - done_after(
+            self.current_epoch
+        )
+        super().on_train_epoch_start()
+
+    def train_step(self, batch: dict) -> dict:
+        data = batch["data"].to(self.device, non_blocking=True)
+        # A cascade's further channels hold the previous stage's mask.
+        channels = len(self.configuration_manager.normalization_schemes)
+        sites = [self.sites.get(case) for case in batch["keys"]]
+        return self.optimize({**batch, "data": self.augment(data, channels, sites)})
+
+    def optimize(self, batch: dict) -> dict:
+        """Update the weights, and return nnU-Net's ``loss`` and the added terms."""
+        return super().train_step(batch)
+
+    def on_train_epoch_end(self, train_outputs: list[dict]) -> None:
+        super().on_train_epoch_end(train_outputs)
+        if self.is_ddp and self.added_terms:
+            by_rank: list[Any] = [None] * distributed.get_world_size()
+            distributed.all_gather_object(by_rank, train_outputs)
+            train_outputs = [output for outputs in by_rank for output in outputs]
+        for name in self.added_terms:
+            values = np.array([output.get(name, 0.0) for output in train_outputs])
+            # A step that overflowed fp16 was skipped by the scaler, and says nothing of the loss.
+            finite = values[np.isfinite(values)]
+            mean = float(finite.mean()) if len(finite) else float("nan")
+            self.logger.log(f"loss_{name}", mean, self.current_epoch)
+            if name in train_outputs[0]:
+                self.print_to_log_file(f"loss_{name}", round(mean, 4))
+
+    def on_epoch_end(self) -> None:
+        super().on_epoch_end()
+        self._write_progress()
+
+    def _write_progress(self) -> None:
+        """Both files come from the log that checkpoints carry, so ``--c`` repeats no line."""
+        if self.local_rank != 0:
+            return
+        log = self.logger.get_checkpoint()
+        lines = []
+        for epoch, segmentation in enumerate(log["train_losses"]):
+            terms = {"loss_segmentation": float(segmentation)}
+            for name in (f"loss_{name}" for name in self.added_terms):
+                if any(log[name]):
+                    terms[name] = log[name][epoch]
+            losses = {"loss": sum(terms.values()), **terms}
+            line = {
+                "format_version": 1,
+                "iteration": self.schedule.done_after(epoch + 1),
+                **{name: value if np.isfinite(value) else None for name, value in losses.items()},
+            }
+            lines.append(json.dumps(line) + "\n")
+        write_text(Path(self.output_folder, "losses.jsonl"), "".join(lines))
+
+        seconds = float(
+            sum(np.subtract(log["epoch_end_timestamps"], log["epoch_start_timestamps"]))
+        )
+        done, total = self.schedule.done_after(self.current_epoch), self.schedule.iterations
+        progress = {
+            "format_version": 1,
+            "iteration": done,
+            "max_iters": total,
+            "eta_seconds": seconds / done * (total - done) if done else None,
+            "train_seconds": seconds,
+        }
+        write_json(Path(self.output_folder, "progress.json"), progress)
+
+    def save_checkpoint(self, filename: str) -> None:
+        if self.local_rank != 0 or self.disable_checkpointing:
+            super().save_checkpoint(filename)
+            return
+        # Killed while it writes in place, nnU-Net leaves a checkpoint that `--c` cannot read.
+        with atomic_path(filename) as temporary:
+            super().save_checkpoint(str(temporary))

@@ -1,0 +1,88 @@
+"""Reading a raw data set that the user already has, and the table that names its sites."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.cases import examples, squeeze
+from dfq_mm.data.cases_csv import read_records, read_text
+from dfq_mm.data.errors import InputError
+from nnunet_plugin.folders import read_json
+
+_REQUIRED = ("channel_names", "labels", "file_ending")
+
+
+@dataclass(frozen=True)
+class RawCase:
+    images: tuple[Path, ...]
+    label: Path
+
+
+def is_raw_dataset(folder: Path) -> bool:
+    path = folder / "dataset.json"
+    content = read_json(path) if path.is_file() else None
+    return isinstance(content, dict) and all(key in content for key in _REQUIRED)
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    if not is_raw_dataset(folder):
+        raise InputError(
+            f"{folder} has no dataset.json with {', '.join(_REQUIRED)}. Add one, or choose another "
+            "--dataset-id."
+        )
+    return read_json(folder / "dataset.json")
+
+
+def raw_cases(folder: Path, description: dict[str, Any], part: str = "Tr") -> dict[str, RawCase]:
+    """The cases of imagesTr or imagesTs, or those that dataset.json lists instead."""
+    if part == "Tr" and "dataset" in description:
+        return {
+            name: RawCase(
+                tuple(folder / os.path.expandvars(image) for image in files["images"]),
+                folder / os.path.expandvars(files["label"]),
+            )
+            for name, files in description["dataset"].items()
+        }
+    ending = description["file_ending"]
+    images = defaultdict(list)
+    for path in sorted(folder.glob(f"images{part}/*")):
+        if match := re.fullmatch(rf"([^.].*)_\d{{4}}{re.escape(ending)}", path.name):
+            images[match[1]].append(path)
+    return {
+        name: RawCase(tuple(paths), folder / f"labels{part}" / f"{name}{ending}")
+        for name, paths in images.items()
+    }
+
+
+def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The sites and the patients, by case, from a CSV with the columns case, site[, patient]."""
+    if not path.is_file():
+        raise InputError(f"--sites: {path} is not a file. Check the path.")
+    text = read_text(path)
+    for delimiter in ",;\t|":
+        rows = read_records(text, delimiter)
+        headers = ([squeeze(cell) for cell in cells] for _, cells in rows)
+        if header := next((cells for cells in headers if {"case", "site"} <= set(cells)), None):
+            break
+    else:
+        raise InputError(f"{path} needs a header row with the columns case and site. Add one.")
+    sites: dict[str, str] = {}
+    patients = {}
+    for line, cells in rows:
+        row = dict(zip(header, cells, strict=False))
+        case, site = row.get("case"), row.get("site")
+        if not case or not site:
+            raise InputError(f"{path}, line {line}, lacks a case or a site. Fill it in.")
+        if sites.setdefault(case, site) != site:
+            raise InputError(f"{path} puts {case} at both {sites[case]} and {site}. Keep one row.")
+        if row.get("patient"):
+            patients[case] = row["patient"]
+    if not known & set(sites):
+        raise InputError(
+            f"{path} names none of the data set's cases. Write them as nnU-Net does, without "
+            f"channel or ending: {examples(sorted(known))}."
+        )
+    return sites, patients

@@ -1,0 +1,83 @@
+"""splits_final.json: folds by patient, with every source site in each training part."""
+
+import itertools
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from dfq_mm.data.cases import Case, CaseTable, examples
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import write_json
+from dfq_mm.data.splits import patient_folds, split_cases
+from nnunet_plugin.folders import read_json
+
+SPLITS = "splits_final.json"
+Folds = list[dict[str, list[str]]]
+_USUAL_FOLDS = 5
+
+
+def make_folds(names: dict[Case, str], count: int | None, seed: int) -> Folds:
+    """``count`` folds of the cases, under their ``names``.
+
+    One fold is the split that every other dfq-mm command makes. It is the default where the case
+    table marks validation rows; otherwise that is five, or as many as the patients allow.
+    """
+    cases = tuple(names)
+    if count is None:
+        patients = defaultdict(set)
+        for case in cases:
+            patients[case.site].add(case.patient)
+        spare = sum(len(own) for own in patients.values() if len(own) > 1)
+        marked = any(case.split == "val" for case in cases)
+        count = 1 if marked else max(min(_USUAL_FOLDS, spare), 1)
+    if count == 1:
+        split = split_cases(CaseTable(Path(), "nnunet", cases), None, seed=seed)
+        if not split.val:
+            raise InputError("every source site has one patient, so none can be validated on.")
+        parts = [(split.train, split.val)]
+    else:
+        parts = patient_folds(cases, count, seed)
+    return [
+        {"train": sorted(names[case] for case in train), "val": sorted(names[case] for case in val)}
+        for train, val in parts
+    ]
+
+
+def replace_folds(paths: Sequence[Path], folds: Folds) -> list[str]:
+    """Write ``folds`` to each path, keeping a copy of what was there. Returns notes."""
+    notes = []
+    for path in paths:
+        if path.is_file() and read_json(path) != folds:
+            names = (path.with_suffix(f".{number}.bak") for number in itertools.count(1))
+            copy = next(name for name in names if not name.exists())
+            shutil.copyfile(path, copy)
+            notes.append(f"The earlier splits are in {copy}. Models trained on them stay theirs.")
+        write_json(path, folds)
+    return notes
+
+
+def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
+    """Notes on the user's own folds. Each case is named by its nnU-Net identifier."""
+    notes = [f"Kept {path}; --overwrite-splits replaces it."]
+    by_name = {case.name: case for case in cases}
+    try:
+        folds = [
+            [[by_name[name] for name in fold[part] if name in by_name] for part in ("train", "val")]
+            for fold in read_json(path)
+        ]
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a list of folds with train and val. Correct it, or pass "
+            "--overwrite-splits."
+        ) from error
+    for number, (train, val) in enumerate(folds):
+        if lacking := sorted({case.site for case in cases} - {case.site for case in train}):
+            notes.append(f"Its fold {number} trains on no case of {examples(lacking)}.")
+        patients = {(case.site, case.patient) for case in train}
+        if leaked := [case.name for case in val if (case.site, case.patient) in patients]:
+            notes.append(f"Its fold {number} trains on the patient of {examples(leaked)} in val.")
+    listed = {case for fold in folds for part in fold for case in part}
+    if unused := [case.name for case in cases if case not in listed]:
+        notes.append(f"No fold of it has {examples(unused)}, so only fold 'all' trains on them.")
+    return notes

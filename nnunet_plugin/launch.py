@@ -1,0 +1,66 @@
+"""Running one of nnU-Net's commands in a process that ends when its caller does."""
+
+import _thread
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import distribution
+from pathlib import Path
+
+from dfq_mm.data.errors import InputError
+
+_POLL_SECONDS = 2.0
+
+
+def run_command(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    log: Path,
+    on_poll: Callable[[], None] = lambda: None,
+) -> None:
+    """Run ``command`` from this Python's nnU-Net, whatever PATH says. ``log`` gets its output."""
+    with (
+        log.open("ab") as output,
+        subprocess.Popen(
+            [sys.executable, "-u", "-m", "nnunet_plugin.launch", *command],
+            env={**os.environ, **environment},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        ) as process,
+    ):
+        while process.returncode is None:
+            try:
+                process.wait(_POLL_SECONDS)
+            except subprocess.TimeoutExpired:
+                on_poll()
+    on_poll()
+    if process.returncode != 0:
+        ending = log.read_text(errors="replace").strip().splitlines()[-3:]
+        raise InputError(
+            f"{command[0]} ended with status {process.returncode}:\n  "
+            + "\n  ".join(ending)
+            + f"\nIts output is in {log}. The same call continues from here."
+        )
+
+
+def _interrupt_when_caller_ends() -> None:
+    # The pipe closes however the caller ends, SIGKILL included. Left running, this process would
+    # write over the checkpoints of the call that continues it.
+    os.read(0, 1)
+    _thread.interrupt_main()
+
+
+def _main() -> None:
+    # Background jobs start with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=_interrupt_when_caller_ends, daemon=True).start()
+    sys.argv = sys.argv[1:]
+    distribution("nnunetv2").entry_points[sys.argv[0]].load()()
+
+
+if __name__ == "__main__":
+    _main()

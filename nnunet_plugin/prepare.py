@@ -1,0 +1,313 @@
+"""``dfq-mm nnunet prepare``: a raw data set whose plans never see the target site."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dfq_mm.data.cases import Case, CaseTable, examples
+from dfq_mm.data.checks import check_cases
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import write_json
+from dfq_mm.data.labels import LabelScheme, default_labels
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import Split, split_cases
+from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
+from nnunet_plugin.existing import is_raw_dataset, raw_cases, read_description, read_sites
+from nnunet_plugin.folders import Folders, new_folder, read_json
+from nnunet_plugin.folds import SPLITS, make_folds, replace_folds, review_folds
+from nnunet_plugin.raw_cases import CaseWriter, describe, identifiers
+
+Description = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PrepareOptions:
+    """The options of ``dfq-mm nnunet prepare``; ``settings`` holds each ``--set``."""
+
+    dataset_id: int
+    target_site: str | None = None
+    settings: Sequence[str] = ()
+    name: str | None = None
+    folds: int | None = None
+    split_seed: int = 0
+    labels: LabelScheme | None = None
+    regions: bool = False
+    modality: str | None = None
+    sites: Path | None = None
+    site_pattern: str | None = None
+    add: bool = False
+    overwrite_splits: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Path
+    description: Description
+    notes: list[str] = field(default_factory=list)
+
+    def sites(self) -> dict[str, list[str]]:
+        """The site of each case that has one, for imagesTr (``Tr``) and imagesTs (``Ts``)."""
+        site_of = _parsed(self.description, self.folder).site_of
+        return {
+            part: list(filter(None, map(site_of, raw_cases(self.folder, self.description, part))))
+            for part in ("Tr", "Ts")
+        }
+
+
+def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Prepared:
+    """Write a new raw data set from ``data``, or bring sites and settings to an existing one.
+
+    ``data`` is a case table, another raw data set, or None for the existing one alone.
+    """
+    existing = folders.raw_dataset(options.dataset_id)
+    if data is None or (existing and data.resolve() == existing.resolve()):
+        if existing is None:
+            raise InputError(
+                f"{folders.raw} has no data set {options.dataset_id}. Give DATA to write one."
+            )
+        return _update(existing, options, folders)
+    if existing and options.add:
+        return _add(load_cases(data), existing, options, folders)
+    if is_raw_dataset(data):
+        return _derive(data, _new_path(data, options, folders), options)
+
+    table = load_cases(data)
+    split = split_cases(table, options.target_site, seed=options.split_seed)
+    labels = options.labels or default_labels(table)
+    origin = {
+        "data_fingerprint": table.fingerprint(),
+        "labels": labels.to_dict(),
+        "regions": options.regions,
+        "modality": options.modality,
+    }
+    if existing:
+        block = _parsed(read_description(existing), existing)
+        if block.origin == origin and block.target_site == split.target_site:
+            return _update(existing, options, folders)
+    return _create(table, split, labels, origin, _new_path(table.root, options, folders), options)
+
+
+def _new_path(data: Path, options: PrepareOptions, folders: Folders) -> Path:
+    if taken := folders.holding(options.dataset_id):
+        raise InputError(
+            f"{taken[0]} already has the number {options.dataset_id}, with other data, labels or "
+            "target site. Choose another --dataset-id, or put new source sites in with --add."
+        )
+    name = options.name or re.sub(r"^Dataset\d+_", "", data.resolve().name)
+    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_") or "Sites"
+    return folders.raw / f"Dataset{options.dataset_id:03d}_{name}"
+
+
+def _parsed(description: Description, folder: Path) -> Block:
+    return Block.parse(description.get(KEY, {}), f"the {KEY} block of {folder / 'dataset.json'}")
+
+
+def _naming(block: Description, names: dict[Case, str]) -> Description:
+    """``block`` with the site, name and patient of further cases."""
+    added = {
+        "sites": {name: case.site for case, name in names.items()},
+        "case_names": {name: case.name for case, name in names.items()},
+        "patients": {name: case.patient for case, name in names.items()},
+    }
+    return {**block, **{key: {**block.get(key, {}), **new} for key, new in added.items()}}
+
+
+def _checked(table: CaseTable, labels: LabelScheme, split: Split) -> list[str]:
+    report = check_cases(table, labels, split, task="segmentation")
+    report.raise_errors()
+    return list(report.warnings)
+
+
+def _create(
+    table: CaseTable,
+    split: Split,
+    labels: LabelScheme,
+    origin: Description,
+    path: Path,
+    options: PrepareOptions,
+) -> Prepared:
+    if options.sites or options.site_pattern:
+        raise InputError(f"{table.root} names its sites. Leave out --sites and --site-pattern.")
+    sources = split.train + split.val
+    names = identifiers(sources + split.test)
+    start = {"format_version": FORMAT_VERSION, "target_site": split.target_site, "origin": origin}
+    block = _naming(with_settings(start, options.settings), names)
+    notes = _checked(table, labels, split)
+    folds = make_folds({case: names[case] for case in sources}, options.folds, options.split_seed)
+    description = {
+        **describe(sources, split.test, labels, regions=options.regions, modality=options.modality),
+        "numTraining": len(sources),
+        KEY: block,
+    }
+    with new_folder(path) as folder:
+        writer = CaseWriter(folder, description, labels)
+        for part, cases in (("Tr", sources), ("Ts", split.test)):
+            for case in cases:
+                writer.write(case, names[case], part)
+        write_json(folder / SPLITS, folds)
+        write_json(folder / "dataset.json", description)
+    if split.target_site is None:
+        notes.append("There is no --target-site, so every site is trained on.")
+    return Prepared(path, description, notes)
+
+
+def _with_options(folder: Path, options: PrepareOptions) -> tuple[Description, list[Case]]:
+    """An existing data set's dataset.json after the options, and its training cases by site."""
+    description = read_description(folder)
+    training = sorted(raw_cases(folder, description))
+    if not training:
+        raise InputError(f"{folder} has no {description['file_ending']} images in imagesTr.")
+    block = description.get(KEY, {})
+    if not isinstance(block, dict):
+        _parsed(description, folder)
+    block = {"format_version": FORMAT_VERSION, **block}
+    if options.site_pattern:
+        block["site_pattern"] = options.site_pattern
+    if options.sites:
+        sites, patients = read_sites(options.sites, set(training))
+        block["sites"] = {**block.get("sites", {}), **sites}
+        block["patients"] = {**block.get("patients", {}), **patients}
+    description[KEY] = with_settings(block, options.settings)
+    parsed = _parsed(description, folder)
+    if not (parsed.names_sites or options.target_site or options.add or options.overwrite_splits):
+        return description, []
+    cases = [
+        Case(site, name, folder, patient=str(parsed.patients.get(name, name)))
+        for name, site in parsed.sites_of(training, str(folder / "dataset.json")).items()
+    ]
+    if options.target_site:
+        unseen = map(parsed.site_of, raw_cases(folder, description, "Ts"))
+        everywhere = (*cases, *(Case(site, "", folder) for site in unseen if site))
+        table = CaseTable(folder, "nnunet", everywhere)
+        description[KEY]["target_site"] = table.find_site(options.target_site)
+    return description, cases
+
+
+def _refuse_target(folder: Path, description: Description, cases: Sequence[Case]) -> None:
+    target = description[KEY].get("target_site")
+    if seen := [case.name for case in cases if case.site == str(target)]:
+        raise InputError(
+            f"{folder} trains on {examples(seen)} of the target site {target}, and planning would "
+            "see them. Give that folder as DATA, with a new --dataset-id, to copy it without them."
+        )
+
+
+def _update(folder: Path, options: PrepareOptions, folders: Folders) -> Prepared:
+    description, cases = _with_options(folder, options)
+    _refuse_target(folder, description, cases)
+    return _save(folder, description, cases, options, folders)
+
+
+def _save(
+    folder: Path,
+    description: Description,
+    cases: Sequence[Case],
+    options: PrepareOptions,
+    folders: Folders,
+) -> Prepared:
+    notes = []
+    present = folders.copies(folder, SPLITS)
+    if cases and present and not options.overwrite_splits:
+        notes = review_folds(present[-1], cases)
+    elif cases:
+        folds = make_folds({case: case.name for case in cases}, options.folds, options.split_seed)
+        notes = replace_folds(sorted({folder / SPLITS, *present}), folds)
+        # nnU-Net copies the splits only when it plans, and makes its own if they are not there.
+        for planned in folders.copies(folder, "dataset.json")[1:]:
+            write_json(planned.with_name(SPLITS), folds)
+    write_json(folder / "dataset.json", description)
+    # Trainers read the copy that planning made.
+    for planned in folders.copies(folder, "dataset.json")[1:]:
+        write_json(planned, {**read_json(planned), KEY: description[KEY]})
+    return Prepared(folder, description, notes)
+
+
+def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folders) -> Prepared:
+    description, cases = _with_options(folder, options)
+    _refuse_target(folder, description, cases)
+    block = _parsed(description, folder)
+    if "dataset" in description:
+        raise InputError(
+            f"{folder / 'dataset.json'} lists its files itself. Add the cases to that list, or "
+            "give that folder as DATA with a new --dataset-id first."
+        )
+    labels = options.labels or default_labels(table)
+    known = {
+        int(value)
+        for name, values in description["labels"].items()
+        for value in (values if isinstance(values, list) else [values])
+        if name != "ignore"
+    }
+    if len(known) != len(labels.classes):
+        raise InputError(
+            f"{table.root} has {len(labels.classes)} classes and {folder} has {len(known)}. Say "
+            "how the new masks map to the data set's labels with --labels."
+        )
+    held = {(case.site, block.case_names.get(case.name, case.name)) for case in cases}
+    split = split_cases(table, None)
+    new = tuple(
+        case
+        for case in split.train + split.val
+        if (case.site, case.name) not in held and case.site != block.target_site
+    )
+    notes = _checked(table, labels, Split(new, (), (), split.source_sites, None)) if new else []
+    taken = [*raw_cases(folder, description), *raw_cases(folder, description, "Ts")]
+    names = identifiers(new, taken)
+    description[KEY] = {**_naming(description[KEY], names), "origin": {}}
+    description["numTraining"] = len(cases) + len(new)
+    cases += [Case(case.site, names[case], folder, patient=case.patient) for case in new]
+
+    # Nothing enters the data set until every case has been read and written.
+    with TemporaryDirectory(dir=folder, prefix=".") as staging:
+        writer = CaseWriter(Path(staging), description, labels)
+        for case in new:
+            writer.write(case, names[case], "Tr")
+        notes += _save(folder, description, cases, options, folders).notes
+        for path in Path(staging).glob("*/*"):
+            path.replace(folder / path.relative_to(staging))
+    notes.append(f"Added {len(new)} cases. Run nnUNetv2_plan_and_preprocess with --clean.")
+    return Prepared(folder, description, notes)
+
+
+def _derive(source: Path, path: Path, options: PrepareOptions) -> Prepared:
+    """Copy a raw data set, with the target site's cases moved to imagesTs and labelsTs."""
+    description, cases = _with_options(source, options)
+    block = _parsed(description, source)
+    if not cases:
+        block.sites_of(raw_cases(source, description), str(source / "dataset.json"))
+    sources = [case for case in cases if case.site != block.target_site]
+    if not sources:
+        raise InputError(f"{source} has only the target site, so nothing is left to train on.")
+    files = {**raw_cases(source, description, "Ts"), **raw_cases(source, description)}
+    parts = {case.name: "Tr" for case in sources} | {
+        name: "Ts"
+        for name in files
+        if block.target_site and block.site_of(name) == block.target_site
+    }
+    folds = make_folds({case: case.name for case in sources}, options.folds, options.split_seed)
+    description.pop("dataset", None)
+    description["numTraining"] = len(sources)
+    ending = description["file_ending"]
+    with new_folder(path) as folder:
+        for name, part in parts.items():
+            copies = {
+                f"images{part}/{name}_{channel:04d}{ending}": image
+                for channel, image in enumerate(files[name].images)
+            }
+            if part == "Tr" or files[name].label.is_file():
+                copies[f"labels{part}/{name}{ending}"] = files[name].label
+            for copy, original in copies.items():
+                if not original.is_file():
+                    raise InputError(f"{original} is missing. Restore it, or remove the case.")
+                (folder / copy).parent.mkdir(exist_ok=True)
+                shutil.copyfile(original, folder / copy)
+                # Tiff3DIO keeps the spacing in a file beside the image.
+                if (spacing := original.with_name(f"{name}.json")).is_file():
+                    shutil.copyfile(spacing, (folder / copy).with_name(spacing.name))
+        write_json(folder / SPLITS, folds)
+        write_json(folder / "dataset.json", description)
+    return Prepared(path, description)

@@ -1,0 +1,185 @@
+"""Writing the cases of a case table as the files of an nnU-Net raw data set."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from PIL import Image
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.scans import Scan, read_mask, read_scan, to_sitk
+
+_VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
+_PICTURE_ENDINGS = (".png", ".tif")
+_LUMA = (0.299, 0.587, 0.114)
+# Hounsfield units put air at -1000. MR magnitudes are never negative.
+_AIR = -800
+
+
+def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, str]:
+    """SITE_case in characters that every file system and shell takes, unique in any letter case."""
+    used = {name.casefold() for name in taken}
+    names = {}
+    for case in sorted(cases, key=lambda case: (case.site, case.name)):
+        letters = unicodedata.normalize("NFKD", f"{case.site}_{case.name}")
+        letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
+        name = stem = re.sub(r"[^A-Za-z0-9_]+", "-", letters).lstrip("-")[:150]
+        number = 1
+        while name.casefold() in used:
+            number += 1
+            name = f"{stem}-{number}"
+        used.add(name.casefold())
+        names[case] = name
+    return names
+
+
+def _read(case: Case, labels: LabelScheme) -> tuple[Scan, np.ndarray | None]:
+    scan = read_scan(case.image)
+    if case.mask is None:
+        return scan, None
+    return scan, labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+
+
+def _fits_png(scan: Scan) -> bool:
+    return scan.array.dtype == np.uint8 or (scan.array.dtype == np.uint16 and scan.array.ndim == 2)
+
+
+def describe(
+    sources: Sequence[Case],
+    unseen: Sequence[Case],
+    labels: LabelScheme,
+    *,
+    regions: bool,
+    modality: str | None,
+) -> dict[str, Any]:
+    """nnU-Net's keys of dataset.json. The unseen cases decide only the lossless file format."""
+    colour, ignores, png, with_air = False, False, True, 0
+    for case in sources:
+        scan, classes = _read(case, labels)
+        colour |= scan.array.ndim > len(scan.shape)
+        ignores |= classes is not None and bool((classes == IGNORE).any())
+        png &= _fits_png(scan)
+        with_air += scan.is_volume and bool(scan.array.min() < _AIR)
+    volumes = scan.is_volume
+    png = png and not volumes and all(_fits_png(read_scan(case.image)) for case in unseen)
+    channels = (
+        [modality or channel for channel in "RGB"]
+        if colour
+        else [modality or ("CT" if 2 * with_air > len(sources) else "intensity")]
+    )
+    description = {
+        "channel_names": {str(index): name for index, name in enumerate(channels)},
+        **(_regions(labels) if regions else _classes(labels)),
+        "file_ending": ".nii.gz" if volumes else ".png" if png else ".tif",
+        # Sites store volumes in different orientations. This reader turns them all one way, and
+        # writes each prediction back on its input's grid.
+        "overwrite_image_reader_writer": (
+            "SimpleITKIOWithReorient" if volumes else "NaturalImage2DIO"
+        ),
+    }
+    if ignores:
+        description["labels"]["ignore"] = len(labels.classes)
+    return description
+
+
+def _named(values: Mapping[str, Any]) -> dict[str, Any]:
+    """nnU-Net gives two label names a meaning of their own."""
+    reserved = ("background", "ignore")
+    renamed = {f"{name}_" if name in reserved else name: value for name, value in values.items()}
+    return {"background": 0, **renamed}
+
+
+def _classes(labels: LabelScheme) -> dict[str, Any]:
+    return {"labels": _named({name: i for i, name in enumerate(labels.classes) if i})}
+
+
+def _regions(labels: LabelScheme) -> dict[str, Any]:
+    """The structures, largest first; each paints the one class that no later one paints."""
+    ordered = sorted(labels.structures.items(), key=lambda entry: -len(entry[1]))
+    own = [
+        set(members).difference(*(later for _, later in ordered[index + 1 :]))
+        for index, (_, members) in enumerate(ordered)
+    ]
+    painted = [min(classes) for classes in own if len(classes) == 1]
+    if len(ordered[0][1]) < 2 or not len(ordered) == len(painted) == len(labels.classes) - 1:
+        raise InputError(
+            "--regions needs nested structures, one for each class, such as disc = [1, 2] and "
+            f"cup = [2]; these are {dict(labels.structures)}. Leave it out, or give --labels."
+        )
+    return {
+        "labels": _named({name: list(members) for name, members in ordered}),
+        "regions_class_order": painted,
+    }
+
+
+@dataclass(frozen=True)
+class CaseWriter:
+    """Writes cases in the form that a dataset.json describes."""
+
+    folder: Path
+    description: Mapping[str, Any]
+    labels: LabelScheme
+
+    def write(self, case: Case, identifier: str, part: str) -> None:
+        """``part`` is ``Tr`` or ``Ts``."""
+        scan, classes = _read(case, self.labels)
+        ending = self.description["file_ending"]
+        self._check(scan, ending)
+        self._save(self._channels(scan), scan, f"images{part}/{identifier}_0000{ending}")
+        if classes is None:
+            return
+        ignored = classes == IGNORE
+        if part == "Tr" and ignored.any() and "ignore" not in self.description["labels"]:
+            raise InputError(
+                f"{case.mask} has ignored pixels, but the data set has no ignore label. Add one to "
+                "its dataset.json, or write a new data set."
+            )
+        stored = np.where(ignored, len(self.labels.classes), classes).astype(np.uint8)
+        self._save(stored, scan, f"labels{part}/{identifier}{ending}")
+
+    def _check(self, scan: Scan, ending: str) -> None:
+        channels = len(self.description["channel_names"])
+        if scan.is_volume:
+            fits = ending in _VOLUME_ENDINGS and channels == 1
+        else:
+            fits = ending in _PICTURE_ENDINGS and channels in (1, 3)
+            fits = fits and (ending != ".png" or _fits_png(scan))
+        if not fits:
+            kind = "volume" if scan.is_volume else f"{scan.array.dtype} picture"
+            raise InputError(
+                f"{scan.path} is a {kind}, which does not go into a data set of {ending} files "
+                f"with {channels} channel(s). Give such cases a data set of their own."
+            )
+
+    def _channels(self, scan: Scan) -> np.ndarray:
+        array, colour = scan.array, scan.array.ndim > len(scan.shape)
+        if colour == (len(self.description["channel_names"]) == 3):
+            return array
+        if colour:
+            grey = array @ _LUMA
+            return (grey if array.dtype.kind == "f" else np.rint(grey)).astype(array.dtype)
+        return np.repeat(array[..., None], 3, -1)
+
+    def _save(self, array: np.ndarray, like: Scan, name: str) -> None:
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        if like.is_volume:
+            import SimpleITK as sitk
+
+            sitk.WriteImage(to_sitk(array, like), str(path), useCompression=True)
+        elif path.suffix == ".tif":
+            tifffile.imwrite(path, array, photometric="rgb" if array.ndim == 3 else "minisblack")
+        elif array.ndim == 3 and array.dtype != np.uint8:
+            raise InputError(
+                f"{like.path} is 16-bit grey among colour pictures, and PNG readers would cut it "
+                "to 8 bits. Save the pictures alike."
+            )
+        else:
+            Image.fromarray(array).save(path)

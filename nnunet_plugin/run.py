@@ -1,0 +1,279 @@
+"""``dfq-mm nnunet run``: one leave-one-site-out run, from a case table to its scores."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from dfq_mm import __version__
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.files import write_json, write_text
+from dfq_mm.data.labels import LabelScheme, default_labels
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import Split, split_cases
+from dfq_mm.data.synthetic import is_synthetic
+from dfq_mm.metrics.results import CASES, SUMMARY, read_results, write_results
+from dfq_mm.metrics.scoring import FolderScores, score_folder
+from nnunet_plugin import STOCK_TRAINER, TRAINERS
+from nnunet_plugin.block import with_settings
+from nnunet_plugin.folders import Folders, read_json
+from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
+from nnunet_plugin.launch import run_command
+from nnunet_plugin.prepare import PrepareOptions, prepare
+from nnunet_plugin.raw_cases import identifiers
+
+STATE = "nnunet_run.json"
+PREDICTIONS = "predictions"
+_DATASET = "Dataset001_Run"
+_PLANS = "nnUNetPlans"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of ``dfq-mm nnunet run``; ``settings`` holds each ``--set``."""
+
+    trainer: str
+    configuration: str
+    target_site: str
+    work_dir: Path
+    seed: int = 0
+    max_iters: int | None = None
+    settings: Sequence[str] = ()
+    planner: str = "ExperimentPlanner"
+    labels: LabelScheme | None = None
+    regions: bool = False
+    modality: str | None = None
+    protocol: str = "strict"
+    method: str | None = None
+    device: str | None = None
+
+
+def run(data: Path, options: RunOptions, say: Callable[[str], None] = print) -> dict[str, Any]:
+    """Do what is still to be done in the work directory, and return the run's summary."""
+    nnunet_folder()
+    job = _Job(data, options, say)
+    job.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(job.folder / ".nnunet.lock", timeout=0):
+            return job.finish()
+    except Timeout as error:
+        raise InputError(
+            f"another run is using {job.folder}. Wait for it, or choose another --work-dir."
+        ) from error
+
+
+def _trainer(name: str) -> str:
+    if name not in (*TRAINERS, STOCK_TRAINER):
+        raise InputError(f"--trainer is {name}. Choose one of: {', '.join(TRAINERS)}.")
+    # The stock trainer would not read the block, and so would train for 1,000 epochs.
+    return "nnUNetTrainerDeepAll" if name == STOCK_TRAINER else name
+
+
+def _workers() -> int:
+    """nnU-Net's pools ignore the share of the machine that a job was given."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(os.environ.get("nnUNet_def_n_proc") or min(max((cores or 1) // 2, 1), 8))  # noqa: SIM112
+
+
+class _Job:
+    def __init__(self, data: Path, options: RunOptions, say: Callable[[str], None]) -> None:
+        self.data, self.options, self.say = data, options, say
+        self.trainer = _trainer(options.trainer)
+        if "cascade" in options.configuration:
+            raise InputError(
+                "a cascade trains on the first stage's predictions from every fold, and this "
+                "command trains one. Use `dfq-mm nnunet prepare` and nnU-Net's own commands."
+            )
+        length = [] if options.max_iters is None else [f"max_iters={options.max_iters}"]
+        self.settings = ["save_every=1", *options.settings, *length, f"seed={options.seed}"]
+        block = with_settings({}, self.settings)
+        self.table: CaseTable = load_cases(data)
+        self.split: Split = split_cases(self.table, options.target_site)
+        if "ETTA" in self.trainer and len(self.split.source_sites) < 2:
+            raise InputError(
+                f"episodic training needs two source sites, and {data} leaves only "
+                f"{self.split.source_sites[0]}. Add a site, or use nnUNetTrainerRDWT."
+            )
+        self.labels = options.labels or default_labels(self.table)
+        self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.folder = options.work_dir.resolve()
+        self.folders = Folders.under(self.folder)
+        model = f"{self.trainer}__{_PLANS}__{options.configuration}"
+        self.fold = self.folder / "nnUNet_results" / _DATASET / model / "fold_0"
+        self.request = {
+            "data_fingerprint": self.table.fingerprint(),
+            "target_site": self.split.target_site,
+            "trainer": self.trainer,
+            "configuration": options.configuration,
+            "planner": options.planner,
+            "settings": block,
+            "labels": self.labels.to_dict(),
+            "regions": options.regions,
+            "modality": options.modality,
+        }
+
+    def finish(self) -> dict[str, Any]:
+        done = self._steps_done()
+        steps = {
+            "prepare": self._prepare,
+            "plan": self._plan,
+            "train": self._train,
+            "predict": self._predict,
+        }
+        for name, step in steps.items():
+            if name not in done:
+                self._record(done)
+                self.say(f"{name}...")
+                step()
+                done.append(name)
+                self._record(done)
+        if (self.folder / SUMMARY).is_file():
+            summary = dict(read_results(self.folder).summary)
+            if (summary["protocol"], summary["method"]) == (self.options.protocol, self._method()):
+                return summary
+        self.say("score...")
+        return self._score()
+
+    def _record(self, done: list[str]) -> None:
+        write_json(self.folder / STATE, {"format_version": 1, **self.request, "done": done})
+
+    def _steps_done(self) -> list[str]:
+        own = [Path(path) for path in self.folders.environment().values()]
+        if not (self.folder / STATE).is_file():
+            written = [*own, *(self.folder / name for name in (SUMMARY, CASES, PREDICTIONS))]
+            if found := [path for path in written if path.exists()]:
+                raise InputError(f"{found[0]} is not from this run. Choose another --work-dir.")
+            return []
+        state = read_json(self.folder / STATE)
+        changed = [key for key, value in self.request.items() if state.get(key) != value]
+        if not changed:
+            return list(state["done"])
+        if any(self.folder.glob("nnUNet_results/*/*/*/checkpoint_*.pth")):
+            key = changed[0]
+            raise InputError(
+                f"{self.folder} holds a run whose {key} is {state.get(key)}, not "
+                f"{self.request[key]}. Repeat its options, or choose another --work-dir."
+            )
+        # Nothing was trained, so nothing is lost.
+        for path in own:
+            shutil.rmtree(path, ignore_errors=True)
+        return []
+
+    def _nnunet(self, *command: object, **variables: str) -> None:
+        environment = {
+            **self.folders.environment(),
+            "nnUNet_extTrainer": str(DISCOVERY_FOLDER),
+            "nnUNet_def_n_proc": str(_workers()),
+            **variables,
+        }
+        log = self.folder / "nnunet.log"
+        run_command([str(word) for word in command], environment, log, self._relay_progress)
+
+    def _relay_progress(self) -> None:
+        for name in ("losses.jsonl", "progress.json"):
+            source, copy = self.fold / name, self.folder / name
+            if source.is_file() and not (copy.is_file() and copy.read_text() == source.read_text()):
+                write_text(copy, source.read_text())
+                if name == "progress.json":
+                    self.say("  step {iteration} of {max_iters}".format(**read_json(copy)))
+
+    def _prepare(self) -> None:
+        options = PrepareOptions(
+            1,
+            self.split.target_site,
+            self.settings,
+            name="Run",
+            folds=1,
+            labels=self.labels,
+            regions=self.options.regions,
+            modality=self.options.modality,
+        )
+        for note in prepare(self.data, options, self.folders).notes:
+            self.say(f"  {note}")
+
+    def _plan(self) -> None:
+        configuration = self.options.configuration
+        self._nnunet(
+            *("nnUNetv2_plan_and_preprocess", "-d", 1, "-c", configuration, "--no_pbar", "--clean"),
+            *("-pl", self.options.planner, "-overwrite_plans_name", _PLANS),
+            *("-npfp", _workers(), "-np", _workers()),
+            # nnunetv2 2.8.1 plans with this many threads, and fails on the 0 that training takes.
+            nnUNet_n_proc_DA=str(_workers()),
+        )
+        plans = read_json(self.folder / "nnUNet_preprocessed" / _DATASET / f"{_PLANS}.json")
+        if configuration not in plans["configurations"]:
+            raise InputError(
+                f"nnU-Net planned no {configuration} for this data. Choose --configuration from: "
+                f"{', '.join(name for name in plans['configurations'] if 'cascade' not in name)}."
+            )
+
+    def _train(self) -> None:
+        self._nnunet(
+            *("nnUNetv2_train", 1, self.options.configuration, 0, "--c"),
+            *("-tr", self.trainer, "-device", self.device),
+        )
+
+    def _predict(self) -> None:
+        # With none, nnU-Net predicts in its own process, which on a CPU is the quickest.
+        workers = 0 if self.device == "cpu" else min(_workers(), 3)
+        self._nnunet(
+            *("nnUNetv2_predict", "-d", 1, "-c", self.options.configuration, "-f", 0),
+            *("-i", self.folders.raw / _DATASET / "imagesTs", "-o", self.folder / PREDICTIONS),
+            *("-tr", self.trainer, "-device", self.device, "--disable_progress_bar"),
+            *("-npp", workers, "-nps", workers),
+        )
+
+    def _method(self) -> str:
+        return self.options.method or f"{self.trainer}:{self.options.configuration}"
+
+    def _score(self) -> dict[str, Any]:
+        split = self.split
+        names = identifiers(split.train + split.val + split.test)
+        ending = read_json(self.fold.parent / "dataset.json")["file_ending"]
+
+        def scores(folder: Path, cases: Sequence[Any]) -> FolderScores:
+            return score_folder(
+                folder,
+                self.table,
+                labels=self.labels,
+                protocol=self.options.protocol,
+                cases=cases,
+                files={case: folder / f"{names[case]}{ending}" for case in cases},
+                values="indices",
+            )
+
+        target = scores(self.folder / PREDICTIONS, split.test)
+        progress = read_json(self.fold / "progress.json")
+        about = {
+            "host": "nnunet",
+            "method": self._method(),
+            "trainer": self.trainer,
+            "configuration": self.options.configuration,
+            "target_site": split.target_site,
+            "source_sites": list(split.source_sites),
+            "seed": self.options.seed,
+            "selection": "last",
+            "checkpoint": (self.fold / "checkpoint_final.pth").relative_to(self.folder).as_posix(),
+            "iteration": progress["iteration"],
+            "data_root": str(self.data.resolve()),
+            "data_fingerprint": self.request["data_fingerprint"],
+            "versions": {"dfq-mm": __version__, **{n: version(n) for n in ("torch", "nnunetv2")}},
+            "synthetic": is_synthetic(self.table.root),
+            "distance_unit": target.distance_unit,
+            "train_seconds": progress["train_seconds"],
+        }
+        return write_results(
+            self.folder,
+            target.rows,
+            task="segmentation",
+            protocol=target.protocol.name,
+            source_rows=scores(self.fold / "validation", split.val).rows,
+            run=about,
+        )
