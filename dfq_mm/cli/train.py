@@ -1,0 +1,37 @@
+"""``dfq-mm train`` and ``tools/train.py``."""
+
+import argparse
+from dataclasses import fields
+
+from dfq_mm.cli.run_options import add_shared_arguments, print_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a path, or a shipped name such as dfq_mit-b3_fundus")
+    add_shared_arguments(parser)
+    parser.add_argument(
+        "--pretrained", metavar="PATH|none", help="the backbone's weights; none trains from scratch"
+    )
+    parser.add_argument(
+        "--max-iters", type=int, metavar="N", help="the run's length; the schedule scales with it"
+    )
+    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue from the latest checkpoint, if there is one"
+    )
+    parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
+    parser.add_argument(
+        "--selection",
+        choices=["source", "last", "oracle"],
+        help="how the checkpoint is picked: on source validation (default), the last, or on the "
+        "target site, which is labelled oracle and is no unseen score",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from dfq_mm.engine.configs import RunOptions, load_config
+    from dfq_mm.engine.training import train
+
+    options = RunOptions(**{field.name: getattr(args, field.name) for field in fields(RunOptions)})
+    print_run(train(load_config(args.config, options)))
+    return 0

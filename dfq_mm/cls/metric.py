@@ -1,0 +1,40 @@
+"""Accuracy, balanced accuracy and AUC by site."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mmpretrain.registry import METRICS
+
+from dfq_mm.engine.metric import BaseCaseMetric
+from dfq_mm.metrics.results import CaseScore
+
+
+@METRICS.register_module()
+class CaseMetric(BaseCaseMetric):
+    """Accuracy, balanced accuracy and AUC (0..1) for each site, and their means over the sites."""
+
+    task = "classification"
+
+    def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
+        for sample in data_samples:
+            name = sample.get("case") or sample.get("img_path") or sample["sample_idx"]
+            case = sample.get("site", "all"), str(name), sample.get("patient", "")
+            probabilities = sample["pred_score"].double().cpu().numpy()
+            self.results.append(
+                (case, int(sample["gt_label"]), sample.get("slice_index", 0), probabilities)
+            )
+
+    def finish(self, results: Sequence[Any]) -> list[CaseScore]:
+        slices: dict[Any, dict[int, np.ndarray]] = defaultdict(dict)
+        for case, label, place, probabilities in results:
+            slices[case, label][place] = probabilities
+        rows = []
+        for ((site, name, patient), label), found in slices.items():
+            mean = np.mean(list(found.values()), axis=0)
+            classes = (self.dataset_meta or {}).get("classes") or range(len(mean))
+            scores = {f"p_{kind}": float(p) for kind, p in zip(classes, mean, strict=False)}
+            correct = {"correct": float(mean.argmax() == label)}
+            rows.append(CaseScore(site, name, str(classes[label]), correct | scores, patient))
+        return rows

@@ -1,0 +1,64 @@
+"""How the engine handles mmpretrain's models."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from mmpretrain.models import ImageClassifier
+from mmpretrain.structures import DataSample
+from torch import Tensor, nn
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.tasks import Task, mean_over_flips, overriding
+
+
+class ClassificationTask(Task):
+    """For ``ImageClassifier`` and its subclasses, with one class for each image."""
+
+    name = "classification"
+    model_type = ImageClassifier
+
+    @property
+    def swaps_channels(self) -> bool:
+        return bool(getattr(self.model.data_preprocessor, "to_rgb", False))
+
+    def classifier(self) -> nn.Module:
+        head = getattr(self.model, "head", None)
+        if isinstance(getattr(head, "fc", None), nn.Linear):
+            return self.model.head.fc
+        # A bare ClsHead has no weights: the backbone then ends in the classifier.
+        for part in (head, getattr(self.model, "neck", None), self.model.backbone):
+            linear = [m for m in (part.modules() if part else ()) if isinstance(m, nn.Linear)]
+            if linear:
+                return linear[-1]
+        raise InputError("the model has no Linear layer. Name its classifier in train_cfg.")
+
+    def labels(self, samples: Sequence[Any]) -> Tensor:
+        labels = torch.cat([sample.gt_label for sample in samples])
+        if len(labels) != len(samples):
+            raise InputError("these loops take one class for each image, not several.")
+        return labels
+
+    def labels_say_all(self, samples: Sequence[Any]) -> bool:
+        return not getattr(self.model.data_preprocessor, "batch_augments", None)
+
+    def samples(self, labels: Tensor) -> list[Any]:
+        return [DataSample(gt_label=label) for label in labels.split(1)]
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs, mode="tensor")
+
+    @contextmanager
+    def averaging_flips(self, axes: Sequence[int]) -> Iterator[None]:
+        extract, head = self.model.extract_feat, self.model.head.forward
+
+        def averaged(inputs: Tensor) -> Tensor:
+            return mean_over_flips(lambda x: head(extract(x)), inputs, axes, spatial=False)
+
+        # The head's forward gets the images, so that its own predict packs the averaged logits.
+        with (
+            overriding(self.model, "extract_feat", lambda inputs: inputs),
+            overriding(self.model.head, "forward", averaged),
+        ):
+            yield

@@ -1,0 +1,205 @@
+"""What the multi-site datasets of both tasks share."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar
+
+import numpy as np
+from mmengine.dataset import BaseDataset
+
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.prepared import prepare_cases
+from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.splits import Split, scored_cases, split_cases
+
+FORMAT_VERSION = 1
+_FILE_LOADERS = ("LoadImageFromFile", "LoadAnnotations")
+
+
+def plain(value: Any) -> Any:
+    """A config value as built-in dicts and lists, which a safely loaded checkpoint can hold."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def own_steps(pipeline: Sequence[Any]) -> list[Any]:
+    """A pipeline without the steps that load files, which the prepared cache has replaced."""
+    return [s for s in pipeline if not (isinstance(s, Mapping) and s.get("type") in _FILE_LOADERS)]
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    """Which cases train, validate and test; see ``dfq_mm.data.splits.split_cases``.
+
+    ``test_only`` takes the target's test cases and nothing else, so the table needs no other site.
+    """
+
+    data_root: str
+    target_site: str | None = None
+    source_sites: Sequence[str] | None = None
+    val_fraction: float = 0.1
+    test_fraction: float = 0.0
+    intra_site: bool = False
+    split_seed: int = 0
+    test_only: bool = False
+
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> "SplitSettings":
+        """Pick these settings out of a dataset's config."""
+        if settings.get("data_root") is None:
+            raise InputError("no data set is named. Pass --data-root DIR, or set data.data_root.")
+        known = {field.name for field in fields(cls)}
+        chosen = {key: plain(value) for key, value in settings.items() if key in known}
+        return cls(**{**chosen, "data_root": str(chosen["data_root"])})
+
+    def apply(self, table: CaseTable) -> Split:
+        if self.test_only and self.target_site is not None and not self.intra_site:
+            site = table.find_site(str(self.target_site))
+            cases = scored_cases(
+                table, site, test_fraction=self.test_fraction, seed=self.split_seed
+            )
+            return Split((), (), tuple(cases), (), site)
+        # A config parser reads a site called 3 as a number, and a list of one as its item.
+        sources = self.source_sites
+        if isinstance(sources, str | int):
+            sources = [sources]
+        return split_cases(
+            table,
+            None if self.target_site is None else str(self.target_site),
+            source_sites=None if sources is None else [str(site) for site in sources],
+            val_fraction=self.val_fraction,
+            test_fraction=self.test_fraction,
+            intra_site=self.intra_site,
+            seed=self.split_seed,
+        )
+
+
+class MultiSiteDataset(BaseDataset):
+    """One part of a case table, read from the prepared cache. An item is a picture or a slice.
+
+    Images enter the pipeline as the hosts' loaders give them: BGR, from 0 to 255.
+
+    Args:
+        part: ``"train"`` or ``"val"`` of the source sites, or ``"test"`` of the target site.
+        preprocessing: the fields of ``dfq_mm.data.preprocessing.Preprocessing``.
+        labels: the fields of ``dfq_mm.data.labels.LabelScheme``.
+        pipeline: host transforms. The files are already loaded, so steps that load are skipped.
+        empty_slices: off trains only on items whose mask has some foreground.
+        test_mode, lazy_init: as in ``BaseDataset``.
+        **split: the fields of ``SplitSettings``, the same for all three parts.
+    """
+
+    task: ClassVar[str]
+    packer: ClassVar[Mapping[str, Any]]
+
+    def __init__(
+        self,
+        part: str,
+        preprocessing: Mapping[str, Any],
+        labels: Mapping[str, Any],
+        pipeline: Sequence[Any] | None = None,
+        empty_slices: bool = True,
+        test_mode: bool = False,
+        lazy_init: bool = False,
+        **split: Any,
+    ) -> None:
+        if part not in ("train", "val", "test"):
+            raise InputError(f"part must be 'train', 'val' or 'test', not {part!r}.")
+        unknown = split.keys() - {field.name for field in fields(SplitSettings)}
+        if unknown:
+            raise InputError(
+                f"{type(self).__name__} has no setting {', '.join(sorted(unknown))}. Check the "
+                "spelling; to replace a stock dataset, add _delete_=True."
+            )
+        self.part, self.empty_slices = part, empty_slices
+        self.settings = SplitSettings.among(split)
+        self.preprocessing = Preprocessing.from_dict(plain(preprocessing))
+        self.labels = LabelScheme.from_dict(plain(labels))
+        self.split = self.settings.apply(load_cases(self.settings.data_root))
+        steps = own_steps(pipeline or [dict(self.packer)])
+        self.only_packs = len(steps) == 1
+        super().__init__(
+            metainfo=self._describe(),
+            pipeline=steps,
+            test_mode=test_mode,
+            lazy_init=lazy_init,
+            serialize_data=False,
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        """mmengine saves this in every checkpoint, which is how ``predict`` needs no config."""
+        block = {
+            "format_version": FORMAT_VERSION,
+            "task": self.task,
+            "preprocessing": plain(self.preprocessing.to_dict()),
+            "labels": plain(self.labels.to_dict()),
+            "data": {**asdict(self.settings), "target_site": self.split.target_site},
+            "source_sites": list(self.split.source_sites),
+        }
+        return {"classes": list(self.labels.classes), "dfq_mm": block}
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return getattr(self.split, self.part)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        masks = self.labels if self.task == "segmentation" else None
+        self.prepared = prepare_cases(self.cases, self.preprocessing, masks)
+        self.items = np.arange(len(self.prepared))
+        if not self.empty_slices and self.part == "train" and masks is not None:
+            self.items = self.items[self.prepared.foreground]
+        counts = np.bincount(self.prepared.case_index)
+        cases = self.cases
+        return [
+            {
+                "site": cases[number].site,
+                "case": cases[number].name,
+                "patient": cases[number].patient,
+                "img_path": str(cases[number].image),
+                "mask_path": str(cases[number].mask),
+                "slice_index": int(place),
+                "num_slices": int(counts[number]),
+            }
+            for number, place in zip(
+                self.prepared.case_index[self.items],
+                self.prepared.slice_index[self.items],
+                strict=True,
+            )
+        ]
+
+    @property
+    def item_sites(self) -> list[str]:
+        """The site of each item."""
+        self.full_init()
+        return [item["site"] for item in self.data_list]
+
+    def image(self, index: int) -> np.ndarray:
+        """An item as float32 ``[C, H, W]``, RGB in 0..1."""
+        return self.prepared.image(int(self.items[index]))
+
+    def label(self, index: int) -> np.ndarray:
+        """An item's class index, or its mask of them."""
+        raise NotImplementedError
+
+    def annotations(self, index: int) -> dict[str, Any]:
+        """The label, under the keys that the host's transforms expect."""
+        raise NotImplementedError
+
+    def prepare_data(self, idx: int) -> Any:
+        origin = self.data_list[idx]
+        image = np.ascontiguousarray(self.image(idx)[::-1].transpose(1, 2, 0)) * 255
+        shape = image.shape[:2]
+        results = {"img": image, "img_shape": shape, "ori_shape": shape, "sample_idx": idx}
+        packed = self.pipeline({**origin, **results, **self.annotations(idx)})
+        if packed is not None and "data_samples" in packed:
+            samples = packed["data_samples"]
+            for sample in samples if isinstance(samples, list) else [samples]:
+                sample.set_metainfo(copy.copy(origin))
+        return packed

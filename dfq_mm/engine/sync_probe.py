@@ -1,0 +1,59 @@
+"""Finding out, on any device, whether some code could be recorded once and replayed."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_aten = torch.ops.aten
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default}
+
+
+def _host_generators() -> tuple[Any, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+class SyncProbe(TorchDispatchMode):
+    """Runs code as usual, and notes in ``obstacle`` the first thing that a replay would get wrong.
+
+    That is an operation whose result the host reads or whose shape depends on values, a copy from
+    or to the host, or a random number drawn outside the device.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.obstacle: str | None = None
+
+    def __enter__(self) -> Any:
+        self._generators = _host_generators()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self.obstacle is None and _host_generators() != self._generators:
+            self.obstacle = "it draws random numbers from Python or numpy"
+
+    def _fault(self, func: Any, args: Any, result: Any) -> str | None:
+        if func in _INDEXING:
+            masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+            return "it indexes with a mask" if masks else None
+        if _READS_VALUES & set(func.tags):
+            return f"it waits for a tensor's values in {func}"
+        if func in (_aten._to_copy.default, _aten.copy_.default):
+            source = args[0] if func is _aten._to_copy.default else args[1]
+            if torch.is_tensor(source) and source.device != result.device:
+                return "it copies between the host and the device"
+        drawn = torch.Tag.nondeterministic_seeded in func.tags and torch.is_tensor(result)
+        if drawn and result.device.type != self.device.type:
+            return f"it draws random numbers on the host in {func}"
+        return None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.obstacle = self.obstacle or self._fault(func, args, result)
+        return result

@@ -1,0 +1,156 @@
+"""What the engine needs to know about a host's models."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from mmengine.model import is_model_wrapper
+from torch import Tensor, nn
+
+from dfq_mm.data.errors import InputError
+
+PACKAGES = {"segmentation": "dfq_mm.seg", "classification": "dfq_mm.cls"}
+SCOPES = {"segmentation": "mmseg", "classification": "mmpretrain"}
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside a distributed wrapper, or the model itself."""
+    return model.module if is_model_wrapper(model) else model
+
+
+def named_module(model: nn.Module, name: str) -> nn.Module:
+    """A submodule by its dotted name; a wrong name is answered with the nearby ones."""
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        names = [found for found, _ in model.named_modules() if found]
+        parent = name
+        while parent and parent not in names:
+            parent = parent.rpartition(".")[0]
+        nearby = [found for found in names if found.rpartition(".")[0] == parent]
+        raise InputError(
+            f"the model has no module {name!r}. It has: {', '.join(nearby or [parent])}"
+        ) from None
+
+
+@contextmanager
+def overriding(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow a method of one object for a while."""
+    attributes = vars(owner)
+    previous = attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if previous is not None:
+            attributes[name] = previous
+
+
+class Task(ABC):
+    """Adapts one host's models. ``dfq_mm.seg`` and ``dfq_mm.cls`` each define a subclass."""
+
+    name: ClassVar[str]
+    model_type: ClassVar[type]
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @staticmethod
+    def of(model: Any) -> "Task":
+        """The adapter for ``model``."""
+        model = unwrapped(model)
+        for kind in Task.__subclasses__():
+            if isinstance(model, kind.model_type):
+                return kind(model)  # type: ignore[abstract]
+        raise InputError(
+            f"{type(model).__name__} is neither an mmsegmentation EncoderDecoder nor an mmpretrain "
+            "ImageClassifier, or custom_imports lacks 'dfq_mm.seg' or 'dfq_mm.cls'."
+        )
+
+    @staticmethod
+    def load_host(name: str) -> None:
+        """Import the package that serves a task."""
+        importlib.import_module(PACKAGES[name])
+
+    @property
+    @abstractmethod
+    def swaps_channels(self) -> bool:
+        """Whether the data preprocessor turns the loaders' BGR into RGB."""
+
+    @property
+    def sigmoid(self) -> bool:
+        """Whether each output of the classifier is a sigmoid of its own."""
+        return False
+
+    @abstractmethod
+    def classifier(self) -> nn.Module:
+        """The last layer, whose input is the embedding."""
+
+    @abstractmethod
+    def labels(self, samples: Sequence[Any]) -> Tensor:
+        """The class indices of preprocessed data samples, stacked."""
+
+    @abstractmethod
+    def samples(self, labels: Tensor) -> list[Any]:
+        """Data samples that hold ``labels``."""
+
+    @abstractmethod
+    def logits(self, inputs: Tensor) -> Tensor:
+        """The model's outputs for normalised inputs: ``[B, K]``, or ``[B, K, H, W]``."""
+
+    @abstractmethod
+    def averaging_flips(self, axes: Sequence[int]) -> Any:
+        """A context in which predictions are averaged over the input's mirror images."""
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """``labels`` as ``dfq_mm.core.episodic_losses`` takes them."""
+        return labels
+
+    def labels_say_all(self, samples: Sequence[Any]) -> bool:
+        """Whether ``samples`` could be rebuilt from their labels without a loss."""
+        return True
+
+    @contextmanager
+    def fast_modules(self, *, fused_attention: bool) -> Iterator[None]:
+        """A context in which the host's modules give the same results with less waiting."""
+        yield
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated blocks that are worth compiling."""
+        suffixes = ("EncoderLayer", "Block", "Bottleneck")
+        found: dict[str, nn.Module] = {}
+        for name, module in self.model.named_modules():
+            inside = any(name.startswith(f"{outer}.") for outer in found)
+            if type(module).__name__.endswith(suffixes) and not inside:
+                found[name] = module
+        return list(found.values())
+
+    def _statistics(self) -> tuple[Tensor | float, Tensor | float]:
+        preprocessor = self.model.data_preprocessor
+        if getattr(preprocessor, "_enable_normalize", False):
+            return preprocessor.mean, preprocessor.std
+        return 0.0, 1.0
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """RGB images in 0..1, as the data preprocessor would have passed them to the network."""
+        mean, std = self._statistics()
+        return ((images if self.swaps_channels else images.flip(1)) * 255 - mean) / std
+
+    def denormalize(self, inputs: Tensor) -> Tensor:
+        """The inverse of ``normalize``."""
+        mean, std = self._statistics()
+        images = (inputs * std + mean) / 255
+        return images if self.swaps_channels else images.flip(1)
+
+
+def mean_over_flips(function: Any, inputs: Tensor, axes: Sequence[int], spatial: bool) -> Tensor:
+    """The mean of ``function`` over every combination of flips; ``spatial`` results flip back."""
+    combinations: list[list[int]] = [[]]
+    for axis in axes:
+        combinations += [[*others, axis] for others in combinations]
+    results = [function(inputs.flip(flip)).flip(flip if spatial else []) for flip in combinations]
+    return torch.stack(results).mean(0)

@@ -1,0 +1,106 @@
+"""A whole run: check, train, select, and score the unseen site once."""
+
+import copy
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.registry import RUNNERS
+
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.splits import Split
+from dfq_mm.engine import preflight
+from dfq_mm.engine.data_block import data_settings, site_datasets
+from dfq_mm.engine.evaluation import load_weights, score_part, write_run
+from dfq_mm.engine.runner import latest_checkpoint
+from dfq_mm.engine.selection import BEST, SELECTIONS
+from dfq_mm.engine.tasks import Task
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """``summary`` is ``summary.json``; it is ``None`` without a multi-site dataset, or off rank 0."""
+
+    work_dir: Path
+    checkpoint: Path | None
+    summary: dict[str, Any] | None
+
+
+def folder_name(site: str | None) -> str:
+    """A site's name as one safe path component."""
+    return re.sub(r"[^\w-]+", "-", site or "all-sites").strip("-") or "site"
+
+
+def build_runner(cfg: Any) -> Any:
+    """The config's ``runner_type``, by default ``SiteRunner``."""
+    Task.load_host(preflight.task_of(cfg))
+    cfg.setdefault("runner_type", "SiteRunner")
+    return RUNNERS.build(cfg)
+
+
+def _plan_selection(cfg: Any, split: Split) -> None:
+    """Add the hooks and the validation that the selection rule needs."""
+    if cfg.selection == "source" and not (split.val and cfg.get("val_dataloader")):
+        cfg.selection = "last"
+    if not split.val and cfg.selection != "oracle":
+        cfg.val_dataloader = cfg.val_evaluator = cfg.val_cfg = None
+    hooks = list(cfg.get("custom_hooks") or [])
+    wanted = {
+        "RunRecordHook": True,
+        "SelectionHook": cfg.selection != "last",
+        "UnseenGapHook": cfg.get("unseen_gap", False),
+    }
+    present = {hook["type"] for hook in hooks}
+    cfg.custom_hooks = hooks + [{"type": n} for n, on in wanted.items() if on and n not in present]
+    for part, dataset in site_datasets(cfg):
+        if part == "val":
+            dataset["part"] = "test" if cfg.selection == "oracle" else "val"
+
+
+def train(cfg: Any) -> FinishedRun:
+    """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
+    cfg = copy.deepcopy(cfg)
+    if data_settings(cfg) is None:
+        cfg.setdefault("work_dir", str(Path("work_dirs", cfg.method)))
+        build_runner(cfg).train()
+        return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
+
+    table, split = preflight.read_table(cfg)
+    name = Path(cfg.filename).stem if cfg.filename else cfg.method
+    cfg.setdefault("work_dir", str(Path("work_dirs", name, folder_name(split.target_site))))
+    work_dir = Path(cfg.work_dir)
+    preflight.check_work_dir(work_dir, table)
+    preflight.check_data(cfg, table, split)
+    _plan_selection(cfg, split)
+    first_rank = os.environ.get("RANK" if cfg.launcher == "pytorch" else "SLURM_PROCID", "0") == "0"
+    if not cfg.resume and not cfg.get("load_from") and (cfg.launcher == "none" or first_rank):
+        preflight.set_earlier_run_aside(work_dir)
+    runner = build_runner(cfg)
+    started = time.monotonic()
+    runner.train()
+    return _score(runner, cfg, table, split, {"train_seconds": time.monotonic() - started})
+
+
+def _score(
+    runner: Any, cfg: Any, table: CaseTable, split: Split, run: dict[str, Any]
+) -> FinishedRun:
+    work_dir = Path(cfg.work_dir)
+    if cfg.selection == "last":
+        meta = {"epoch": runner.epoch, "iter": runner.iter}
+        runner.save_checkpoint(runner.work_dir, "last.pth", None, False, False, meta)
+    checkpoint = work_dir / ("last.pth" if cfg.selection == "last" else BEST)
+    meta = load_weights(runner, checkpoint)
+    run |= {
+        "selection": SELECTIONS[cfg.selection],
+        "checkpoint": checkpoint.name,
+        "iteration": meta["iter"],
+        "max_iters": runner.max_iters,
+        "seed": runner.seed,
+        "source_sites": list(split.source_sites),
+    }
+    source = score_part(runner, "val") if split.val else None
+    target = score_part(runner, "test") if split.test else None
+    return FinishedRun(work_dir, checkpoint, write_run(runner, table, split, target, source, run))

@@ -1,0 +1,96 @@
+"""The linear decoder that DFQ builds on, and that is its baseline."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmcv.cnn import ConvModule
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dfq_mm.seg.losses import head_losses
+from dfq_mm.seg.regions import class_scores
+
+
+@MODELS.register_module()
+class FusionHead(BaseDecodeHead):
+    """Resizes all stages to the first, concatenates them, and fuses them by a 1×1 convolution.
+
+    That is Eq. 13 of DFQ, and the first row of its Table 4.
+
+    Args:
+        in_channels: of each stage, finest first.
+        channels: of the fused features.
+        num_classes: with the background.
+        regions: for overlapping sigmoid outputs, the classes in each region, outermost first.
+            Region k is painted as class k + 1. Disc and cup are ``[[1, 2], [2]]``.
+        **options: ``BaseDecodeHead``'s. The loss defaults to ``CrossEntropyDiceLoss``.
+    """
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        channels: int = 768,
+        *,
+        num_classes: int,
+        regions: Sequence[Sequence[int]] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(in_channels, Sequence):
+            raise ValueError(
+                f"{type(self).__name__} needs in_channels as a list, one for each stage"
+            )
+        options.setdefault("in_index", list(range(len(in_channels))))
+        options.setdefault("norm_cfg", {"type": "BN"})
+        options.setdefault("loss_decode", {"type": "CrossEntropyDiceLoss"})
+        options["input_transform"] = "multiple_select"
+        super().__init__(in_channels, channels, num_classes=num_classes, **options)
+        self.regions = [list(region) for region in regions] if regions else None
+        if self.regions:
+            self._check_regions(self.regions, options["loss_decode"])
+            self.conv_seg = nn.Conv2d(channels, len(self.regions), 1)
+        self.fusion = ConvModule(
+            sum(in_channels), channels, 1, norm_cfg=self.norm_cfg, act_cfg=self.act_cfg
+        )
+
+    def _check_regions(self, regions: list[list[int]], losses: Any) -> None:
+        paints_own_class = all(k in region for k, region in enumerate(regions, start=1))
+        if self.out_channels != len(regions) + 1 or not paints_own_class:
+            raise ValueError(
+                f"regions {regions} need num_classes={len(regions) + 1}, and region k must hold "
+                "class k + 1, as in [[1, 2], [2]]. For exclusive classes set regions=None"
+            )
+        for loss in [losses] if isinstance(losses, Mapping) else losses:
+            if loss["type"] == "CrossEntropyLoss" and not loss.get("use_sigmoid"):
+                raise ValueError(
+                    "regions overlap, so a softmax loss is wrong for them. Set "
+                    "loss_decode=dict(_delete_=True, type='CrossEntropyDiceLoss')"
+                )
+
+    def fuse(self, stages: Sequence[Tensor]) -> Tensor:
+        """A 1×1 convolution commutes with bilinear resizing, so each stage is projected small."""
+        convolution = self.fusion.conv
+        weights = convolution.weight.flatten(1).split(list(self.in_channels), dim=1)
+        fused = None
+        for stage, weight in zip(stages, weights, strict=True):
+            bias = convolution.bias if fused is None else None
+            part = F.linear(stage.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+            if fused is not None and part.shape != fused.shape:
+                part = F.interpolate(
+                    part, fused.shape[2:], mode="bilinear", align_corners=self.align_corners
+                )
+            fused = part if fused is None else part.add_(fused)
+        if self.fusion.with_norm:
+            fused = self.fusion.norm(fused)
+        return self.fusion.activate(fused) if self.fusion.with_activation else fused
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.cls_seg(self.fuse(self._transform_inputs(inputs)))
+
+    def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: list[Any]) -> dict[str, Tensor]:
+        return head_losses(self, seg_logits, batch_data_samples)
+
+    def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
+        logits = super().predict_by_feat(seg_logits, batch_img_metas)
+        return class_scores(logits) if self.regions else logits
