@@ -1,6 +1,7 @@
 """``dfq-mm predict``: masks or classes for new scans."""
 
 import argparse
+from contextlib import ExitStack
 from pathlib import Path
 
 
@@ -41,8 +42,16 @@ def run(args: argparse.Namespace) -> int:
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("Predicting", total=None)
+    bar = Progress(*columns, console=console)
+    task = bar.add_task("Predicting", total=None)
+    with ExitStack() as stack:
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            # Started late, so that a refused checkpoint leaves no empty bar behind.
+            if not bar.live.is_started:
+                stack.enter_context(bar)
+
         result = predict(
             args.checkpoint,
             args.inputs,
@@ -54,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             fill_holes=args.fill_holes,
             batch_size=args.batch_size,
             device=args.device,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            progress=show,
         )
 
     for message in result.failed.values():

@@ -20,6 +20,11 @@ _ORIGIN_TOLERANCE = 0.25
 _EDGE_TOLERANCE = 0.5
 
 
+def is_usable(affine: np.ndarray) -> bool:
+    """Whether an affine gives every voxel a place of its own."""
+    return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
+
+
 @dataclass(frozen=True)
 class _Reordering:
     """New axis ``n`` (counted i, j, k) is old axis ``axes[n]``, reversed where ``flips[n]``."""
@@ -36,8 +41,8 @@ class _Reordering:
         return cls(axes, tuple(bool(cosines[new, old] < -1e-4) for new, old in enumerate(axes)))
 
     @property
-    def _reversed(self) -> list[int]:
-        return [-1 - new for new, flip in enumerate(self.flips) if flip]
+    def _reversed(self) -> tuple[int, ...]:
+        return tuple(-1 - new for new, flip in enumerate(self.flips) if flip)
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return np.flip(array.transpose([2 - old for old in self.axes[::-1]]), self._reversed)
@@ -68,6 +73,8 @@ class Grid:
     flat: bool = False
     #: A NIfTI file's header, so that masks repeat its qform and sform to the bit.
     nifti_header: Any = None
+    #: A NIfTI file's qform, where ``affine`` is its sform.
+    second_affine: np.ndarray | None = None
     #: For a DICOM series, the stored index of each file when the files are taken in name order.
     name_order: tuple[int, ...] | None = None
 
@@ -97,15 +104,28 @@ class Grid:
 
     def adopt(self, stored: np.ndarray, other: "Grid") -> np.ndarray | None:
         """An array of ``other`` as stored on this grid; None unless their voxels coincide."""
-        to_own = np.linalg.solve(self.affine, other.affine)
+        # Where a NIfTI file's two transforms differ, ITK-SNAP and 3D Slicer may have taken the
+        # second, and saved the mask with that one alone.
+        for own, its in (
+            (self.affine, other.affine),
+            (self.second_affine, other.affine),
+            (self.affine, other.second_affine),
+        ):
+            if own is not None and its is not None:
+                reordering = self._matching(np.linalg.solve(own, its), other.size)
+                if reordering is not None:
+                    return reordering.apply(stored)
+        return None
+
+    def _matching(self, to_own: np.ndarray, size: tuple[int, ...]) -> _Reordering | None:
         reordering = _Reordering.nearest(to_own[:3, :3])
-        if tuple(other.size[old] for old in reordering.axes) != self.size:
+        if tuple(size[old] for old in reordering.axes) != self.size:
             return None
-        error = np.abs(to_own @ reordering.old_index(other.size) - np.eye(4))[:3]
+        error = np.abs(to_own @ reordering.old_index(size) - np.eye(4))[:3]
         edges = error[:, :3] * (np.array(self.size) - 1)
         if error[:, 3].max() > _ORIGIN_TOLERANCE or edges.max() > _EDGE_TOLERANCE:
             return None
-        return reordering.apply(stored)
+        return reordering
 
     def __str__(self) -> str:
         def numbers(values: np.ndarray) -> str:

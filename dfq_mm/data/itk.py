@@ -108,7 +108,7 @@ def _plain_name(path: Path) -> Iterator[str]:
 
 
 def _check_packed_voxels(path: Path) -> None:
-    """MetaIO (ITK 5) returns whatever is in memory when compressed voxels fail to unpack."""
+    """MetaIO (ITK 5.4) returns whatever is in memory when compressed voxels fail to unpack."""
     packed = False
     with path.open("rb") as file:
         for line in file:

@@ -1,16 +1,18 @@
 """NIfTI, through nibabel.
 
-ITK 5 is not used here: it reads a truncated file without complaint, turns NaN into zero, and
+ITK 5.4 is not used here: it reads a truncated file without complaint, turns NaN into zero, and
 refuses the slightly sheared affines that converters write for a tilted gantry.
 """
 
 import gzip
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.grids import Grid
+from dfq_mm.data.grids import Grid, is_usable
 from dfq_mm.data.limits import check_volume_size, format_size
 
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -44,14 +46,22 @@ def read_nifti(path: Path) -> tuple[np.ndarray, Grid]:
         # gzip compares its checksum only on reaching the end.
         stream.read(1 << 16)
 
-    header = image.header
-    if header["sform_code"] or header["qform_code"]:
-        affine = _RAS_TO_LPS @ header.get_best_affine()
-    else:
-        # The file has no orientation. Take ITK's, so that nnU-Net and 3D Slicer agree with us.
-        affine = np.diag([*(*header.get_zooms(), 1.0, 1.0)[:3], 1.0])
-    affine[:3] *= _MILLIMETRES_OF_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
-    return array, Grid(size, affine, nifti_header=header)
+    affine, *others = _affines(image.header)
+    second = others[0] if others else None
+    return array, Grid(size, affine, nifti_header=image.header, second_affine=second)
+
+
+def _affines(header: Any) -> list[np.ndarray]:
+    """The header's usable transforms to LPS millimetres, the sform first."""
+    stated = [header.get_sform()] if header["sform_code"] else []
+    # nibabel raises for a quaternion that is no rotation, which matters little beside an sform.
+    with suppress(ValueError):
+        stated += [header.get_qform()] if header["qform_code"] else []
+    affines = [_RAS_TO_LPS @ affine for affine in stated if is_usable(affine)]
+    # For a file with no orientation we take ITK's, so that nnU-Net and 3D Slicer agree with us.
+    affines = affines or [np.diag([*(*header.get_zooms(), 1.0, 1.0)[:3], 1.0])]
+    unit = _MILLIMETRES_OF_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
+    return [np.diag([unit, unit, unit, 1.0]) @ affine for affine in affines]
 
 
 def write_nifti(path: Path, stored: np.ndarray, grid: Grid) -> None:

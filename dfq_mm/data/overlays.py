@@ -1,6 +1,7 @@
 """Contours drawn over a scan, to judge masks by eye."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import get_data_path
@@ -42,7 +43,9 @@ def draw_contours(
     if any(mask.shape != scan.shape for mask in masks):
         raise ValueError(f"The masks to draw must have the scan's shape, {scan.shape}.")
     size = _panel_size(scan, side)
-    chosen = _telling_slices(scan, structures, masks, slices) if scan.is_volume else [...]
+    chosen: list[Any] = (
+        _telling_slices(scan, structures, masks, slices) if scan.is_volume else [...]
+    )
     panels = []
     for index in chosen:
         panel = np.array(
@@ -61,7 +64,7 @@ def draw_contours(
     picture = _with_text(Image.fromarray(np.hstack(panels)), lines)
     if scan.is_volume:
         for place, index in enumerate(chosen):
-            text = f"slice {index + 1}/{scan.shape[0]}"  # type: ignore[operator]
+            text = f"slice {index + 1}/{scan.shape[0]}"
             ImageDraw.Draw(picture).text(
                 (place * size[0] + 4, 2), text, font=_font(), stroke_width=1, stroke_fill="black"
             )

@@ -130,6 +130,8 @@ class Preprocessing:
             return self.window
         if self.normalization == "auto" and _is_8_bit_picture(scan):
             return 0.0, 255.0
+        if self.normalization == "auto" and _is_widened_picture(scan):
+            return 0.0, 65535.0
         if self.normalization == "percentile":
             low, high = np.percentile(scan.array, self.percentiles)
             # In a scan that is nearly all padding the two coincide, and would blank it.
@@ -157,6 +159,11 @@ def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 def _is_8_bit_picture(scan: Scan) -> bool:
     return not scan.is_volume and scan.array.dtype == np.uint8
+
+
+def _is_widened_picture(scan: Scan) -> bool:
+    """Whether an editor saved an 8-bit picture at 16 bits, which multiplies it by 257."""
+    return not scan.is_volume and scan.array.dtype == np.uint16 and not (scan.array % 257).any()
 
 
 def _is_pair(value: Any, kind: type) -> bool:

@@ -10,7 +10,7 @@ from dfq_mm.data import formats, nifti, pictures
 from dfq_mm.data.damage import reading
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.files import atomic_path
-from dfq_mm.data.grids import Grid
+from dfq_mm.data.grids import Grid, is_usable
 from dfq_mm.data.limits import format_size
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
     else:
         known = ", ".join(formats.PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES)
         raise InputError(f"{path} is not in a known format. Use {known} or DICOM.")
-    if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
+    if not is_usable(grid.affine):
         raise InputError(f"{path} has no usable spacing or direction. Repair its header.")
     return stored, grid
 

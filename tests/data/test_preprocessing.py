@@ -34,6 +34,12 @@ def test_8_bit_pictures_are_divided_by_255_and_stay_rgb():
     np.testing.assert_allclose(grey[0, 0], rgb @ [0.299, 0.587, 0.114] / 255, atol=0.6 / 255)
 
 
+def test_a_picture_saved_again_at_16_bits_is_the_same_input():
+    rgb = noise((4, 6, 3), np.uint8, 100)
+    images = [Preprocessing((4, 6)).images(picture(a)) for a in (rgb, rgb.astype(np.uint16) * 257)]
+    np.testing.assert_allclose(*images, atol=STEP)
+
+
 def test_a_16_bit_picture_keeps_every_level():
     ramp = np.arange(30000, 34096, dtype=np.uint16).reshape(64, 64)
     images = Preprocessing(64).images(picture(ramp))

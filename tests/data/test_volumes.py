@@ -179,6 +179,18 @@ def test_a_sheared_nifti_keeps_its_shape_and_both_its_transforms(tmp_path, kind,
         np.testing.assert_equal(*(getattr(x, transform)(coded=True) for x in (written, original)))
 
 
+@pytest.mark.parametrize("sform", [np.diag([2, 3, 4, 1]) + np.eye(4, k=3) * 50, np.zeros((4, 4))])
+def test_a_mask_fits_whichever_of_a_niftis_transforms_its_tool_took(tmp_path, sform):
+    qform = np.diag([2, 3, 4, 1])
+    image = nibabel.Nifti1Image(ARRAY.T, None)
+    image.header.set_qform(qform, code=1)
+    image.header.set_sform(sform, code=2)
+    image.to_filename(tmp_path / "a.nii")
+    nibabel.Nifti1Image(MASK.T, qform).to_filename(tmp_path / "b.nii")
+    scan = read_scan(tmp_path / "a.nii")
+    np.testing.assert_array_equal(read_mask(tmp_path / "b.nii", scan), scan.array % 3)
+
+
 @pytest.mark.parametrize("variant", ["no orientation", "microns", "unpacked", "big-endian"])
 def test_odd_niftis_read_as_itk_reads_them(tmp_path, variant):
     header = nibabel.Nifti1Header(endianness=">" if variant == "big-endian" else "<")
