@@ -51,6 +51,9 @@ def score_part(runner: Any, part: str) -> BaseCaseMetric:
         # Hooks look the loader up through the runner's own loop.
         loop = runner._test_loop = TestLoop(runner, loaders["test_dataloader"], metrics)
     runner.logger.info("Scoring " + ("source validation." if part == "val" else "the target site."))
+    # The logger would repeat the previous part's sites beside this part's.
+    for key in [key for key in runner.message_hub.log_scalars if key.startswith("test/")]:
+        del runner.message_hub.log_scalars[key]
     loop.run()
     return next(m for m in loop.evaluator.metrics if isinstance(m, BaseCaseMetric))
 

@@ -143,9 +143,9 @@ class SiteTrainLoop(BaseLoop):
             self.fast = replace(self.fast, bf16=False)
         self._log = LossLog(runner.message_hub, hasattr(runner.optim_wrapper, "loss_scaler"))
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
+        runner.call_hook("before_train")
         with sped_up(self.task, runner.optim_wrapper, self.fast, runner.distributed):
             self.feed, self.step = self._build_feed(), self._build_step()
-            runner.call_hook("before_train")
             if self._iter > 0:
                 # A checkpoint is written before its iteration's end of epoch and validation.
                 self._close_iteration()
@@ -158,7 +158,7 @@ class SiteTrainLoop(BaseLoop):
                     runner.model.train()
                 self.run_iter(next(self.feed))
                 self._close_iteration()
-            runner.call_hook("after_train")
+        runner.call_hook("after_train")
         return runner.model
 
     def run_iter(self, data_batch: Any) -> None:

@@ -8,35 +8,14 @@ from typing import Any
 import torch
 from mmengine.structures import PixelData
 from mmseg.models import EncoderDecoder
-from mmseg.models.backbones.mit import EfficientMultiheadAttention
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from dfq_mm.engine.tasks import Task, mean_over_flips, overriding
-from dfq_mm.seg.feature_queries import attend
+from dfq_mm.seg.fast_mit import fast_forward
 from dfq_mm.seg.losses import head_losses
 from dfq_mm.seg.regions import region_logits, region_targets
-
-
-def _fused_attention(
-    module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = None
-) -> Tensor:
-    """MiT's attention on its own weights. The stock one asks for the attention map, and drops it."""
-    source, attention, width = x, module.attn, x.shape[-1]
-    if module.sr_ratio > 1:
-        reduced = module.sr(x.unflatten(1, tuple(hw_shape)).permute(0, 3, 1, 2))
-        source = module.norm(reduced.flatten(2).transpose(1, 2))
-    weights, bias = attention.in_proj_weight.split([width, 2 * width]), attention.in_proj_bias
-    biases = (None, None) if bias is None else bias.split([width, 2 * width])
-    keys, values = F.linear(source, weights[1], biases[1]).chunk(2, dim=-1)
-    dropout = attention.dropout if module.training else 0.0
-    attended = attend(
-        F.linear(x, weights[0], biases[0]), keys, values, attention.num_heads, dropout
-    )
-    change = module.dropout_layer(module.proj_drop(attention.out_proj(attended)))
-    return (x if identity is None else identity) + change
 
 
 class SegmentationTask(Task):
@@ -99,13 +78,10 @@ class SegmentationTask(Task):
     def fast_modules(self, *, fused_attention: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for module in self.model.modules():
-                kind: Any = type(module)
-                if fused_attention and kind is EfficientMultiheadAttention and module.batch_first:
-                    stack.enter_context(
-                        overriding(module, "forward", partial(_fused_attention, module))
-                    )
-                elif getattr(kind, "loss_by_feat", None) is BaseDecodeHead.loss_by_feat:
-                    stack.enter_context(
-                        overriding(module, "loss_by_feat", partial(head_losses, module))
-                    )
+                forward = fast_forward(module) if fused_attention else None
+                if forward is not None:
+                    stack.enter_context(overriding(module, "forward", partial(forward, module)))
+                elif getattr(type(module), "loss_by_feat", None) is BaseDecodeHead.loss_by_feat:
+                    losses = partial(head_losses, module)
+                    stack.enter_context(overriding(module, "loss_by_feat", losses))
             yield

@@ -1,0 +1,5 @@
+# DeepAll with stacked augmentation (Zhang et al. 2020).
+_base_ = ["../dfq/dfq_mit-b0_fundus-128.py"]
+
+model = dict(decode_head=dict(type="FusionHead"))
+train_cfg = dict(augmentations=[dict(type="BigAug")])

@@ -1,0 +1,5 @@
+# All source sites pooled, with as many images a step as ETTA-SE's episode has.
+_base_ = ["../etta/etta_alexnet_histology.py"]
+
+train_dataloader = dict(sampler=dict(type="SiteBalancedSampler"))
+train_cfg = dict(type="SiteTrainLoop")

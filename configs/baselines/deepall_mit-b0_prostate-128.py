@@ -1,0 +1,4 @@
+# All source sites pooled, with linear fusion in place of feature queries and no whitening.
+_base_ = ["../dfq/dfq_mit-b0_prostate-128.py"]
+
+model = dict(decode_head=dict(type="FusionHead"))

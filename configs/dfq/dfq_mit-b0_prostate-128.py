@@ -1,0 +1,11 @@
+# DFQ on volumes, at a size that trains on a CPU.
+_base_ = [
+    "../_base_/models/mit-b0.py",
+    "../_base_/datasets/prostate.py",
+    "../_base_/schedules/short.py",
+    "../_base_/runtime.py",
+]
+
+data = dict(preprocessing=dict(size=128))
+model = dict(decode_head=dict(num_classes=2))
+train_dataloader = dict(batch_size=12)

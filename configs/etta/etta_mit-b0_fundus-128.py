@@ -1,0 +1,6 @@
+# ETTA-SE on the network, and with the images a step, of deepall_mit-b0_fundus-128.
+_base_ = ["../dfq/dfq_mit-b0_fundus-128.py"]
+
+model = dict(decode_head=dict(type="FusionHead"))
+train_dataloader = dict(sampler=dict(type="MixedTaskSampler"))
+train_cfg = dict(type="EpisodicTrainLoop")
