@@ -92,6 +92,11 @@ def _patient_variance(
     sums, cases = np.zeros((2, count, differences.shape[1]))
     np.add.at(sums, owner, np.nan_to_num(differences))
     np.add.at(cases, owner, ~np.isnan(differences))
+    # A patient with many cases pulls the mean towards their own, and so seems to deviate less than
+    # they do. This is Bell and McCaffrey's correction; it changes nothing if all have equally many.
+    expected = cases * np.nan_to_num(_defined_mean(differences, 0))
+    others_share = 1 - cases / cases.sum(axis=0).clip(1)
+    sums = expected + (sums - expected) * np.sqrt((1 - 1 / count) / others_share.clip(1e-9))
 
     means = []
     step = max(1, _DRAWS_AT_ONCE // count)

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dfq_mm.data.cases import fold
 from dfq_mm.data.errors import InputError
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey, read_record
@@ -55,6 +56,17 @@ def collect_runs(folder: Path) -> Collection:
     return collection
 
 
+def find_sites(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The sites that ``--figure-sites`` means."""
+    known = list(dict.fromkeys(known))
+    if list(names) == ["all"]:
+        return known
+    for name in names:
+        if fold(name) not in map(fold, known):
+            raise InputError(f"--figure-sites {name!r} is none of: all, {', '.join(known)}.")
+    return [site for site in known if fold(site) in map(fold, names)]
+
+
 def _study_runs(folder: Path, manifest: Manifest) -> Collection:
     runs = tuple(_planned_run(folder, key, manifest) for key in manifest.runs)
     others = {path.parent for path in folder.glob(f"runs/*/*/*/{SUMMARY}")}
@@ -76,12 +88,12 @@ def _planned_run(study: Path, key: RunKey, manifest: Manifest) -> Run:
         results = read_results(run.folder)
     except InputError as error:
         return replace(run, status="failed", problem=str(error))
-    if problem := mismatch(results, key, manifest.data_fingerprint):
+    if problem := _mismatch(results, key, manifest.data_fingerprint):
         return replace(run, status="failed", problem=problem)
     return replace(run, results=results)
 
 
-def mismatch(results: RunResults, key: RunKey, fingerprint: str) -> str:
+def _mismatch(results: RunResults, key: RunKey, fingerprint: str) -> str:
     """Why a finished run cannot stand for ``key``; empty if it can."""
     if key.site not in results.summary["sites"]:
         return f"Its results hold no scores for {key.site}."

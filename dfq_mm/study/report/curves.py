@@ -60,7 +60,8 @@ def loss_chart(run: Run) -> list[Panel]:
     values = np.concatenate([values for _, values in curves.values()])
     if values.min() > 0 and values.max() > 20 * values.min():
         axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(numticks=7))
+        few_decades = values.max() < 1000 * values.min()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if few_decades else (1,), numticks=9))
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -99,12 +99,12 @@ def latex(table: Table) -> str:
 
     def show(cell: Cell) -> str:
         figure = _latex_text(cell.figure)
-        rest = _latex_text(f"{cell.uncertainty} {cell.aside}".strip())
-        parts = [
-            rf"\textbf{{{figure}}}" if cell.bold else figure,
-            rf"{{\footnotesize {rest}}}" if rest else "",
-        ]
-        return " ".join(filter(None, parts))
+        figure = rf"\textbf{{{figure}}}" if cell.bold else figure
+        small = [_latex_text(text) for text in (cell.uncertainty, cell.aside) if text]
+        lines = [*filter(None, [figure]), *(rf"{{\scriptsize {text}}}" for text in small)]
+        # Stacked, since six sites with their intervals side by side would shrink past reading.
+        stack = r"\\[-2pt]".join(lines)
+        return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{stack}\end{{tabular}}" if lines[1:] else stack
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
@@ -112,7 +112,7 @@ def latex(table: Table) -> str:
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs,graphicx}.",
-            r"\begin{table}[htbp]",
+            r"\begin{table}[!htbp]",
             r"\centering",
             rf"\caption{{{_latex_text(f'{table.heading}. {table.caption}')}}}",
             rf"\label{{tab:{table.name}}}",

@@ -68,7 +68,7 @@ def cautions(comparison: Comparison) -> list[str]:
     if missing:
         counts = " and ".join(f"{count} {status}" for status, count in missing.items())
         notes.append(
-            f"Of {len(comparison.runs)} runs, {counts}. Every figure that lacks one says so."
+            f"Of {len(comparison.runs)} runs, {counts}. Every mean that lacks one is marked."
         )
     if any(run.summary.get("selection") == "oracle" for run in comparison.finished):
         notes.append(

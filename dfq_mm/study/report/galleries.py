@@ -34,7 +34,7 @@ _TEXTS = {
         "The classifier's input, for a sample of each site. Where features do not depend on the "
         "site, colours mix and shapes part. Distances between clusters mean nothing.",
     ),
-    "losses": ("Loss terms", "Each term as it enters the total."),
+    "losses": ("Loss terms", "The terms of the training loss, as logged."),
     "gap": (
         "Meta-test against unseen loss",
         "The shaded gap shows overfitting to the source sites. These runs were asked to read the "
@@ -93,7 +93,7 @@ def draw_galleries(
     galleries = []
     for kind, (title, explanation) in _TEXTS.items():
         if kind == "sites" and comparison.task == "segmentation":
-            explanation += " The band holds the middle half of the cases, and the line all."
+            explanation += " The band holds the middle half of the cases, and the line 90%."
         if panels[kind]:
             galleries.append(Gallery(kind, title, explanation, tuple(panels[kind])))
     return galleries, notes

@@ -7,14 +7,13 @@ from pathlib import Path
 import jinja2
 
 from dfq_mm import __version__
-from dfq_mm.data.cases import fold
 from dfq_mm.data.csv_text import write_csv
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.files import atomic_path, write_text
 from dfq_mm.metrics.results import format_score
 from dfq_mm.study.records import read_record, write_record
 from dfq_mm.study.report import findings, tables
-from dfq_mm.study.report.collect import collect_runs
+from dfq_mm.study.report.collect import collect_runs, find_sites
 from dfq_mm.study.report.comparison import Comparison, comparisons
 from dfq_mm.study.report.exports import write_tables
 from dfq_mm.study.report.galleries import FigureOptions, Gallery, draw_galleries
@@ -80,7 +79,9 @@ def build_report(
     found = comparisons(collection, baseline)
     if options.data_root is not None and not options.data_root.exists():
         raise InputError(f"--data-root {options.data_root} does not exist. Check its spelling.")
-    options = replace(options, sites=_find_sites(options.sites, found))
+    options = replace(
+        options, sites=find_sites(options.sites, [run.site for run in collection.runs])
+    )
     sections = [
         _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log)
         for number, comparison in enumerate(found, start=1)
@@ -116,16 +117,6 @@ def save_report(report: Report, out: Path) -> Path:
     )
     write_text(out / "report.html", page)
     return out / "report.html"
-
-
-def _find_sites(names: Sequence[str], found: Sequence[Comparison]) -> list[str]:
-    known = list(dict.fromkeys(site for comparison in found for site in comparison.sites))
-    if list(names) == ["all"]:
-        return known
-    for name in names:
-        if fold(name) not in map(fold, known):
-            raise InputError(f"--figure-sites {name!r} is none of: all, {', '.join(known)}.")
-    return [site for site in known if fold(site) in map(fold, names)]
 
 
 def _section(

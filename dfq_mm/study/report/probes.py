@@ -7,9 +7,8 @@ import numpy as np
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.preprocessing import restore
 from dfq_mm.data.scans import Scan, read_mask, read_scan
-from dfq_mm.metrics.protocols import classes_from_logits, clean_classes
+from dfq_mm.metrics.protocols import clean_classes
 from dfq_mm.study.report.collect import Run
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
@@ -55,9 +54,11 @@ class _CheckpointProbe:
         self.labels: LabelScheme = self._model.labels
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
+        from dfq_mm.engine.segment import segment
+
         model = self._model
-        logits = restore(model.logits(model.preprocessing.images(scan)), scan)
-        classes = classes_from_logits(logits, model.protocol, regions=model.regions)
+        logits = model.logits(model.preprocessing.images(scan))
+        classes, _ = segment(logits, scan, model.protocol, regions=model.regions)
         return clean_classes(classes, self.labels.structures, model.protocol)
 
     def features(self, case: Case) -> Features:

@@ -23,7 +23,7 @@ def site_charts(comparison: Comparison) -> list[Panel]:
             if comparison.task == "segmentation":
                 runs = comparison.at(method, site)
                 cases = [100 * value for run in runs for value in case_means(run, score).values()]
-                low, first, third, high = np.percentile(cases, [0, 25, 75, 100])
+                low, first, third, high = np.percentile(cases, [5, 25, 75, 95])
                 axes.hlines(place, low, high, color=colour(place), linewidth=1, alpha=0.6)
                 axes.hlines(place, first, third, color=colour(place), linewidth=11, alpha=0.3)
             axes.plot(means, [place] * len(means), "o", color=colour(place), mec="white", mew=0.5)

@@ -78,6 +78,8 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
     if not contrasts:
         return None
     with_seeds = any(c.overall and c.overall.over_patients_and_seeds for c in contrasts)
+    baselines = {contrast.baseline for contrast in contrasts}
+    labels, against = (1, min(baselines)) if len(baselines) == 1 else (2, "the baseline")
     rows = []
     for contrast in contrasts:
         runs = [
@@ -92,7 +94,7 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
         cells.append(_difference_cell(contrast.overall, every_run, score))
         if with_seeds:
             cells.append(_difference_cell(contrast.overall, every_run, score, seeds=True))
-        rows.append(Row((contrast.method, contrast.baseline), tuple(cells)))
+        rows.append(Row((contrast.method, contrast.baseline)[:labels], tuple(cells)))
     explanation = (
         "Method minus baseline on the same cases, with a 95% bootstrap interval that resamples "
         "patients within each site. Bold intervals exclude zero. "
@@ -104,9 +106,9 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
     return _table(
         comparison,
         name=f"{score}_difference",
-        title=f"Difference in {_title(comparison, score)} from the baseline",
+        title=f"Difference in {_title(comparison, score)} from {against}",
         explanation=explanation,
-        label_columns=("Method", "Baseline"),
+        label_columns=("Method", "Baseline")[:labels],
         summaries=("Mean", "Mean, with seeds") if with_seeds else ("Mean",),
         rows=rows,
     )

@@ -1,0 +1,212 @@
+"""The rows of a study's tables, and the command and settings that each stands for."""
+
+import importlib.util
+import math
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.memo import content_digest
+from dfq_mm.study.records import digest, folder_name
+
+PROGRAM = (sys.executable, "-m", "dfq_mm")
+_NNUNET = "nnunet:"
+_WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A config's path or shipped name, or ``nnunet:TRAINER:CONFIGURATION``.
+
+    ``label`` names it in the report. ``options`` are KEY=VALUE overrides for this method alone.
+    """
+
+    config: str | Path
+    label: str | None = None
+    options: Sequence[str] = ()
+
+    @property
+    def is_nnunet(self) -> bool:
+        return str(self.config).startswith(_NNUNET)
+
+    @property
+    def name(self) -> str:
+        if self.label is not None:
+            return self.label
+        if self.is_nnunet:
+            return str(self.config).removeprefix(_NNUNET).replace(":", "_")
+        return Path(self.config).name.removesuffix(".py")
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """What a study passes on to every run that it applies to."""
+
+    max_iters: int | None = None
+    pretrained: str | Path | None = None
+    cfg_options: Sequence[str] = ()
+    nnunet_options: Sequence[str] = ()
+    selection: str | None = None
+    amp: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A resolved method. ``command`` lacks the site, seed and folder, and needs ``files``."""
+
+    label: str
+    command: tuple[str, ...]
+    settings: Mapping[str, Any]
+    files: Mapping[Path, str] = field(default_factory=dict)
+
+
+def resolve_methods(
+    given: Sequence[str | Path | Method],
+    options: TrainingOptions,
+    table: CaseTable,
+    sites: Sequence[str],
+    data_root: Path,
+    study: Path,
+) -> list[Recipe]:
+    methods = [item if isinstance(item, Method) else Method(item) for item in given]
+    _check(methods, options)
+    return [
+        _nnunet_recipe(method, options, table, data_root)
+        if method.is_nnunet
+        else _config_recipe(method, options, sites, data_root, study)
+        for method in methods
+    ]
+
+
+def _check(methods: Sequence[Method], options: TrainingOptions) -> None:
+    if not methods:
+        raise InputError("A study needs a method. Name a CONFIG, or give --variant LABEL CONFIG.")
+    for name, count in Counter(method.name for method in methods).items():
+        if count > 1 or not name.strip():
+            raise InputError(
+                f"Each method needs a name of its own, and {name!r} is not one. "
+                "Name methods with --variant LABEL CONFIG."
+            )
+    if options.max_iters is not None and options.max_iters < 1:
+        raise InputError(f"--max-iters is {options.max_iters}. Give 1 or more.")
+    own = (option for method in methods for option in method.options)
+    for option in (*options.cfg_options, *options.nnunet_options, *own):
+        if not re.match(r"[^=\s-][^=]*=", option):
+            raise InputError(
+                f"The option {option!r} is not KEY=VALUE. If it is a CONFIG, put it before the "
+                "first --option."
+            )
+    kinds = {method.is_nnunet for method in methods}
+    if options.nnunet_options and True not in kinds:
+        raise InputError("--nnunet-options apply to no method here. Use --cfg-options.")
+    if options.cfg_options and False not in kinds:
+        raise InputError("--cfg-options apply to no method here. Use --nnunet-options.")
+    if False not in kinds and (options.pretrained not in (None, "none") or options.selection):
+        raise InputError("nnU-Net takes neither --pretrained nor --selection. Leave them out.")
+
+
+def _nnunet_recipe(
+    method: Method, options: TrainingOptions, table: CaseTable, data_root: Path
+) -> Recipe:
+    from nnunet_plugin import STOCK_TRAINER, TRAINERS
+
+    trainer, _, configuration = str(method.config).removeprefix(_NNUNET).partition(":")
+    if trainer not in (*TRAINERS, STOCK_TRAINER) or not configuration:
+        raise InputError(
+            f"{method.config} is not nnunet:TRAINER:CONFIGURATION, as in nnunet:{TRAINERS[1]}:2d. "
+            f"The trainers are {', '.join(TRAINERS)}."
+        )
+    if table.task != "segmentation":
+        raise InputError(f"nnU-Net segments, and {data_root} has no masks. Drop {method.config}.")
+    if importlib.util.find_spec("nnunetv2") is None:
+        raise ModuleNotFoundError("No module named 'nnunetv2'", name="nnunetv2")
+    overrides = dict(option.split("=", 1) for option in (*options.nnunet_options, *method.options))
+    command = [*PROGRAM, "nnunet", "run", str(data_root), f"--method={method.name}"]
+    command += [f"--trainer={trainer}", f"--configuration={configuration}"]
+    if options.max_iters is not None:
+        command.append(f"--max-iters={options.max_iters}")
+    if overrides:
+        command += ["--set", *map("=".join, overrides.items())]
+    settings = dict(
+        trainer=trainer, configuration=configuration, max_iters=options.max_iters, set=overrides
+    )
+    return Recipe(method.name, tuple(command), settings)
+
+
+def _config_recipe(
+    method: Method,
+    options: TrainingOptions,
+    sites: Sequence[str],
+    data_root: Path,
+    study: Path,
+) -> Recipe:
+    from dfq_mm.engine.configs import RunOptions, load_config
+
+    # Each job sets the data, site and seed, so what the config says of them must not count.
+    cfg = load_config(
+        method.config,
+        RunOptions(
+            data_root="set by each run",
+            target_site="set by each run",
+            seed=0,
+            pretrained=_weights(options.pretrained),
+            max_iters=options.max_iters,
+            cfg_options=(*options.cfg_options, *method.options),
+            selection=options.selection,
+        ),
+    )
+    cfg.method = method.name
+    cfg.pop("work_dir", None)
+    _check_data_fit(method, cfg, sites, data_root)
+    # Jobs read a copy, so that editing a config does not reach runs that are still queued.
+    text = cfg.pretty_text
+    copy = study / "configs" / digest(text) / f"{folder_name(method.name)}.py"
+    command = (*PROGRAM, "train", str(copy), f"--data-root={data_root}", "--resume")
+    # Only the job knows whether it has a GPU for --amp: a login node has none.
+    command += ("--amp",) if options.amp else ()
+    settings = {"config": _portable(cfg.to_dict()), "amp": options.amp}
+    return Recipe(method.name, command, settings, {copy: text})
+
+
+def _weights(pretrained: str | Path | None) -> str | Path | None:
+    if pretrained is None or str(pretrained).lower() == "none" or "://" in str(pretrained):
+        return pretrained
+    if not Path(pretrained).is_file():
+        raise InputError(f"--pretrained {pretrained} is not a file. Give a file, a URL or none.")
+    return Path(pretrained).absolute()
+
+
+def _check_data_fit(method: Method, cfg: Any, sites: Sequence[str], data_root: Path) -> None:
+    """Refuse a method that could train for no site. A fault of only some runs stops just those."""
+    from dfq_mm.engine import preflight
+    from dfq_mm.engine.data_block import set_data
+
+    trial, errors = deepcopy(cfg), []
+    for site in sites:
+        set_data(trial, {"data_root": str(data_root), "target_site": site})
+        try:
+            return preflight.check_data(trial, *preflight.read_table(trial))
+        except InputError as error:
+            errors.append(error)
+    raise InputError(f"{method.name} cannot train on {data_root}: {errors[0]}")
+
+
+def _portable(value: Any, key: str = "") -> Any:
+    """A config as JSON data, in which a weights file stands for its content, not its path."""
+    if isinstance(value, Mapping):
+        return {str(name): _portable(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item, key) for item in value]
+    if isinstance(value, str) and key in _WEIGHTS_KEYS and os.path.isfile(value):
+        return f"file with digest {content_digest(Path(value))}"
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return repr(value)

@@ -1,0 +1,114 @@
+"""The Slurm path. Set DFQ_MM_TEST_SLURM=1 on a test cluster to submit real jobs."""
+
+import os
+import subprocess
+
+import pytest
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.csv_text import read_own_csv
+from dfq_mm.study import Method, Slurm, run_study
+from dfq_mm.study.records import JOB_RECORD, read_record
+
+pytest.importorskip("nnunetv2")
+
+real_slurm = pytest.mark.skipif(
+    not os.environ.get("DFQ_MM_TEST_SLURM"), reason="DFQ_MM_TEST_SLURM is not set"
+)
+ON_CPU = ("--executor", "slurm", "--gpus", "0", "--cpus", "1")
+
+
+@pytest.fixture
+def scripted_slurm(tmp_path, monkeypatch):
+    """An sbatch that keeps its script and runs nothing, and an squeue that prints a file."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    scripts = {
+        "sbatch": f'cat "$1" >> {folder}/submitted; echo Submitted batch job 7',
+        "squeue": f"cat {folder}/queue",
+        "srun": "exit 1",
+    }
+    for name, body in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    return folder
+
+
+def test_one_array_and_no_second_job_for_a_queued_run(bench, scripted_slurm, capsys):
+    arguments = bench.arguments("--executor", "slurm", "--no-wait", "--seeds", "0", "1", "2")
+    assert main([*arguments, "--jobs", "2", "--partition", "p", "--sbatch", "mem=3G"]) == 0
+    script = (scripted_slurm / "submitted").read_text()
+    for flag in ("array=0-2%2", "partition=p", "mem=3G", "gpus-per-node=1", "time=720"):
+        assert f"#SBATCH --{flag}\n" in script
+
+    assert main(arguments) == 2
+    assert "squeue cannot say" in capsys.readouterr().err
+    (scripted_slurm / "queue").write_text("7_0 RUNNING\n7_1 PENDING\n7_2 PENDING\n")
+    assert main(arguments) == 0
+    assert (scripted_slurm / "submitted").read_text() == script
+
+
+def test_a_job_that_vanishes_has_failed(bench, scripted_slurm):
+    (scripted_slurm / "queue").touch()
+    (run,) = run_study(
+        [Method("nnunet:nnUNetTrainer:2d")],
+        data_root=bench.data,
+        out=bench.out,
+        target_sites=["Domain1"],
+        executor=Slurm(),
+    )
+    assert run.state == "failed"
+    assert "cancelled" in run.detail
+
+
+def test_a_refusal_is_passed_on(bench, scripted_slurm, capsys):
+    (scripted_slurm / "sbatch").write_text("#!/bin/sh\necho invalid partition >&2; exit 1\n")
+    assert main(bench.arguments("--executor", "slurm")) == 2
+    assert "invalid partition" in capsys.readouterr().err
+
+
+def test_without_slurm(bench, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    assert main(bench.arguments("--executor", "slurm")) == 2
+    assert "--executor local" in capsys.readouterr().err
+
+
+@real_slurm
+def test_array_with_a_failure_and_a_second_command(bench):
+    (bench.orders / "fail-a-Domain2-0").touch()
+    sites = ("Domain1", "Domain2", "Domain3")
+    assert main(bench.arguments(*ON_CPU, sites=sites)) == 1
+    assert read_own_csv(bench.out / "tables/dice.csv")[0]["Domain2 remark"] == "failed"
+    (bench.orders / "fail-a-Domain2-0").unlink()
+    assert main(bench.arguments(*ON_CPU, "--no-wait", sites=sites)) == 0
+    assert main(bench.arguments(*ON_CPU, sites=sites)) == 0
+    assert len(bench.started()) == 4
+
+
+@real_slurm
+def test_a_job_warned_of_its_time_limit_is_requeued_and_resumes(bench):
+    pause = bench.orders / "pause-a-Domain1-0"
+    pause.touch()
+    signalled = []
+
+    def watch(statuses):
+        (run,) = statuses
+        if not signalled and run.detail.startswith("2/4"):
+            signalled.append(read_record(run.folder / JOB_RECORD)["id"])
+            subprocess.run(["scancel", "--signal=USR2", *signalled], check=True)
+        elif signalled and run.state == "queued" and pause.exists():
+            pause.unlink()
+            # Slurm holds a requeued job for two minutes.
+            subprocess.run(["scontrol", "update", f"job={signalled[0]}", "start=now"], check=True)
+
+    (run,) = run_study(
+        [Method("nnunet:nnUNetTrainer:2d", "a")],
+        data_root=bench.data,
+        out=bench.out,
+        target_sites=["Domain1"],
+        executor=Slurm(gpus=0, cpus=1),
+        watch=watch,
+    )
+    assert run.state == "finished"
+    assert [job["start"] for job in bench.started()] == [0, 2]
