@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
+from dfq_mm.data.cases import printable
 from dfq_mm.data.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sheet.add_argument("--no-sheet", action="store_true", help="draw no contact sheet")
 
 
-def _range(low: float, high: float, joint: str = "–") -> str:
+def _range(low: float, high: float, *, joint: str = "–") -> str:
     texts = (str(end) if isinstance(end, int) else f"{end:.4g}" for end in (low, high))
     return joint.join(dict.fromkeys(texts))
 
@@ -66,7 +67,7 @@ def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
         table.add_column(title, overflow="fold")
     for name, site in sites.items():
         patients = {"patients": site["patients"]} if site["patients"] < site["cases"] else {}
-        intensity = _range(*site["intensity"], " to ") if site["intensity"] else "unknown"
+        intensity = _range(*site["intensity"], joint=" to ") if site["intensity"] else "unknown"
         cells = [
             [name],
             [str(site["cases"]), *_counts(patients | site["splits"])],
@@ -83,7 +84,7 @@ def _print_report(table: "CaseTable", report: "CheckReport", sheet: Path | None,
     console = Console(highlight=False)
 
     def say(text: str, heading: str = "", style: str = "") -> None:
-        console.print(Text.assemble((heading, style), text), soft_wrap=True)
+        console.print(Text.assemble((heading, style), printable(text)), soft_wrap=True)
 
     say(f"{table.root} (layout: {table.layout}; cases: {len(table.cases):,})")
     if report.sites:
@@ -106,7 +107,7 @@ def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
     if args.sheet is None:
         key = hashlib.sha256(os.fsencode(args.data.absolute())).hexdigest()[:8]
         wanted = not (args.json or args.no_sheet)
-        return cache_root() / "sheets" / f"{table.root.name}-{key}.png" if wanted else None
+        return cache_root() / "sheets" / f"{key}.png" if wanted else None
     if args.sheet.suffix.lower() not in (".png", ".pdf"):
         raise InputError(f"--sheet {args.sheet} needs a file name that ends in .png or .pdf.")
     files = (path for case in table.cases for path in (case.image, case.mask) if path)

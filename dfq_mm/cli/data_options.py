@@ -34,9 +34,13 @@ def read_labels(args: argparse.Namespace) -> "LabelScheme | None":
     from dfq_mm.data.labels import LabelScheme
 
     if args.config:
-        from dfq_mm.engine.configs import config_labels
+        from dfq_mm.engine.configs import load_config
+        from dfq_mm.engine.data_block import data_settings
 
-        return config_labels(args.config)
+        data = data_settings(load_config(args.config)) or {}
+        if "labels" not in data:
+            raise InputError(f"--config {args.config} sets no data.labels. Use --labels instead.")
+        return LabelScheme.from_dict(data["labels"])
     if args.labels is None:
         return None
     try:

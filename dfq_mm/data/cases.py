@@ -37,6 +37,11 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
+def printable(text: str) -> str:
+    """``text`` with escapes for the bytes that are not UTF-8, as in names from an old archive."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
 def squeeze(text: str) -> str:
     """The letters and digits of ``text``, so that "Image Path" equals "image_path"."""
     return re.sub(r"[\W_]+", "", fold(text))

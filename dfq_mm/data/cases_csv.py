@@ -30,6 +30,8 @@ from dfq_mm.data.formats import PICTURE_SUFFIXES, VOLUME_SUFFIXES, split_suffix
 
 MAX_TABLE_BYTES = 256 * 2**20
 _HEADER_WITHIN = 50
+_LEGACY = "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", _LEGACY]
 # Each column's own name, then what else people call it, in order of preference.
 _COLUMNS = {
     "site": ("site", "domain", "centre", "center", "hospital", "institution"),
@@ -47,7 +49,7 @@ _AUTOCORRECTED = str.maketrans("‘’“”–—", "''\"\"--")
 Row = dict[str, str]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notes: list[str] | None = None) -> str:
     """The text of a table that a user saved, within the limits on its size."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(
@@ -59,16 +61,22 @@ def read_text(path: Path) -> str:
         raise InputError(f'{path} is a workbook or an archive. Save the table as "CSV UTF-8".')
     # A few accented letters are too little to tell one code page from another, so only the
     # encodings that spreadsheets write by default are on offer.
-    match = from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
+    # Almost any bytes are valid Windows-1252, and valid Unicode is no accident.
+    match = min(matches, key=lambda match: _LEGACY in match.could_be_from_charset, default=None)
     if match is None:
         raise InputError(f'{path} is not text in a known encoding. Save it as "CSV UTF-8".')
     text = str(match)
+    if notes is not None and match.encoding == _LEGACY and not text.isascii():
+        notes.append(
+            f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
+        )
     if max(text.count("\n"), text.count("\r")) > MAX_CASES + _HEADER_WITHIN:
         raise InputError(f"{path} has over {MAX_CASES:,} rows, the limit. List fewer cases.")
     return text
 
 
-def records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def read_records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it starts."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -93,7 +101,7 @@ def _find_header(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, 
     """The header's cells and the rows below it. The separator is the one that reveals a header."""
     nearest: list[str] = []
     for delimiter in ",;\t|":
-        rows = records(text, delimiter)
+        rows = read_records(text, delimiter)
         for _, cells in itertools.islice(rows, _HEADER_WITHIN):
             columns = _find_columns(cells)
             if "site" in columns and "image" in columns:
@@ -108,9 +116,9 @@ def _find_header(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, 
     )
 
 
-def _read_rows(path: Path, problems: list[str]) -> tuple[dict[int, Row], list[str]]:
-    """The rows by line, and the headings of the columns that are not used."""
-    header, lines = _find_header(path, read_text(path))
+def _read_rows(path: Path, problems: list[str], notes: list[str]) -> dict[int, Row]:
+    """The rows, by the line on which each starts."""
+    header, lines = _find_header(path, read_text(path, notes))
     columns = _find_columns(header)
     if "mask" not in columns and "label" not in columns:
         raise InputError(
@@ -137,10 +145,11 @@ def _read_rows(path: Path, problems: list[str]) -> tuple[dict[int, Row], list[st
             problems.append(f'line {line} is not text: save the table as "CSV UTF-8"')
         else:
             rows[line] = row
-        if sum(cell.count("\n") for cell in cells) and _swallows_rows(cells, len(header)):
+        if _swallows_rows(cells, len(header)):
             problems.append(f'line {line} runs on into the next rows: look for an unclosed "')
-    unused = [cell for i, cell in enumerate(header) if cell and i not in columns.values()]
-    return rows, unused
+    if unused := [cell for i, cell in enumerate(header) if cell and i not in columns.values()]:
+        notes.append(f"Columns of {path.name} that are not used: {examples(unused, 8)}.")
+    return rows
 
 
 def _swallows_rows(cells: list[str], width: int) -> bool:
@@ -154,10 +163,10 @@ def _is_scan(cell: str) -> bool:
 
 
 def _locate(cell: str, root: Path) -> Path:
-    path = os.path.join(root, os.path.expanduser(cell.replace("\\", "/")))
+    relative = os.path.expanduser(cell.replace("\\", "/"))
+    path = os.path.join(root, relative)
     # A table typed on one system may spell accents otherwise than the file system does.
     if not path.isascii() and not os.path.exists(path):
-        relative = cell.replace("\\", "/")
         forms = (os.path.join(root, unicodedata.normalize(f, relative)) for f in ("NFC", "NFD"))
         path = next(filter(os.path.exists, forms), path)
     return Path(path)
@@ -224,8 +233,9 @@ def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]
 def read_case_table(path: Path) -> CaseTable:
     """The table in the file ``path``, whose own folder is the start of relative paths."""
     problems: list[str] = []
+    notes: list[str] = []
     try:
-        rows, unused = _read_rows(path, problems)
+        rows = _read_rows(path, problems, notes)
     except csv.Error as error:
         raise InputError(f'{path} is not a CSV table ({error}). Look for an unclosed ".') from error
     # MONAI and the Medical Segmentation Decathlon call a mask file the label.
@@ -249,8 +259,4 @@ def read_case_table(path: Path) -> CaseTable:
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
     if not cases:
         raise InputError(f"{path} has a header and no cases. Add a row for each image.")
-    notes = [f"Columns of {path.name} that are not used: {examples(unused, 8)}."] if unused else []
     return CaseTable(path.parent, "csv", tuple(cases), tuple(notes))
-
-
-_read_text, _records = read_text, records

@@ -13,6 +13,7 @@ from dfq_mm.data.cases import (
     examples,
     fold,
     natural_key,
+    printable,
     unique_names,
 )
 from dfq_mm.data.cases_csv import read_case_table
@@ -49,7 +50,7 @@ def _by_site(root: Path, entries: list[Entry]) -> dict[str, list[Entry]]:
     """Entries by their first folder. Where there are no such folders, the root is the site."""
     sites = defaultdict(list)
     for entry in entries:
-        sites[entry.folders[0] if entry.folders else root.name].append(entry)
+        sites[entry.folders[0] if entry.folders else printable(root.name)].append(entry)
     return {site: sites[site] for site in sorted(sites, key=natural_key)}
 
 

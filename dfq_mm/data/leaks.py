@@ -56,7 +56,8 @@ def _image_leaks(
         if own.digest:
             copies[own.digest].append(case)
     groups = list(copies.values())
-    crossing, repeated = [], []
+    crossing: list[list[Case]] = []
+    repeated: list[list[Case]] = []
     for group in (group for group in groups if len(group) > 1):
         crossed = _parts_of(group, parts)
         several_sites = len({case.site for case in group}) > 1
@@ -81,7 +82,8 @@ def _image_leaks(
         )
 
     alike = []
-    for i, j in similar_pairs([facts[group[0]].signature for group in groups]):
+    images = [facts[group[0]] for group in groups]
+    for i, j in similar_pairs([f.signature for f in images], [len(f.shape) for f in images]):
         group = groups[i] + groups[j]
         if len({case.site for case in group}) > 1 or len(_parts_of(group, parts)) > 1:
             alike.append(group)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dfq_mm.data.cases import MAX_CASES, split_of_word, squeeze
+from dfq_mm.data.cases import MAX_CASES, printable, split_of_word, squeeze
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.formats import (
     DICOM_SUFFIXES,
@@ -79,8 +79,8 @@ def _enter(here: Entry, folder: Path, *, roles: bool, splits: bool) -> Entry:
     if splits and split_of_word(name):
         return replace(here, split=split_of_word(name))
     if here.role:
-        return replace(here, inner=(*here.inner, folder.name))
-    return replace(here, folders=(*here.folders, folder.name))
+        return replace(here, inner=(*here.inner, printable(folder.name)))
+    return replace(here, folders=(*here.folders, printable(folder.name)))
 
 
 def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
@@ -99,14 +99,14 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
     for file in files:
         stem, suffix = split_suffix(file)
         if suffix in _SUFFIXES:
-            yield replace(here, path=file, stem=stem)
+            yield replace(here, path=file, stem=printable(stem))
     # At the top, a folder is a site, even one called GT or Test, unless its neighbours disagree.
     roles = bool(above) or all(any(map(p.fullmatch, named)) for p in (_IMAGE_FOLDER, _MASK_FOLDER))
     splits = bool(above) or all(map(split_of_word, named))
     for folder in folders:
         inside = _enter(here, folder, roles=roles, splits=splits)
         if (inside.folders, inside.inner) != (here.folders, here.inner) and _is_series(folder):
-            yield replace(here, path=folder, stem=folder.name)
+            yield replace(here, path=folder, stem=printable(folder.name))
         else:
             yield from _walk(inside, (*above, real))
 

@@ -1,6 +1,7 @@
 """Finding copies of an image that were resized, recompressed or taken twice."""
 
 import base64
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,8 +14,10 @@ _THUMBNAIL = 32
 # The coarsest frequencies are shared by all images of one organ, so they are left out.
 _FREQUENCY = np.hypot(*np.mgrid[:_THUMBNAIL, :_THUMBNAIL])
 _BAND = (_FREQUENCY >= 5) & (_FREQUENCY < 13)
-# Copies score about 0.99, two photographs of one eye up to 0.97, and different patients less.
-_LEAST_CORRELATION = 0.9
+# By the number of axes. Two photographs of one eye still agree well, and different eyes do not;
+# but in volumes the body's outline makes different patients alike, so only copies can be told.
+_LEAST_CORRELATION = {2: 0.9, 3: 0.995}
+_MOST_PARTNERS = 3
 _SORTS, _NEIGHBOURS = 32, 3
 _BLOCK = 1 << 14
 
@@ -34,13 +37,13 @@ def signature(scan: Scan) -> str:
     # Amplitudes fall with frequency; weighting them evens out each one's say.
     detail = (fft.dctn(np.asarray(thumbnail, float), norm="ortho") * _FREQUENCY)[_BAND]
     largest = np.abs(detail).max()
-    if not 1e-6 * np.abs(thumbnail).max() < largest < np.inf:
+    if not 1e-6 * np.abs(np.asarray(thumbnail)).max() < largest < np.inf:
         return ""
     return base64.b64encode(np.rint(detail / largest * 127).astype(np.int8).tobytes()).decode()
 
 
-def similar_pairs(signatures: Sequence[str]) -> list[tuple[int, int]]:
-    """Pairs of indices whose signatures nearly agree.
+def similar_pairs(signatures: Sequence[str], axes: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs of indices whose signatures nearly agree. ``axes`` is 2 for a picture, 3 for a volume.
 
     Comparing all pairs would take quadratic time. Instead the signatures are sorted several times
     by the signs of a random choice of their entries, and only neighbours are compared.
@@ -51,6 +54,7 @@ def similar_pairs(signatures: Sequence[str]) -> list[tuple[int, int]]:
     packed = b"".join(base64.b64decode(signatures[index]) for index in usable)
     vectors = np.frombuffer(packed, np.int8).reshape(len(usable), -1)
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float32))
+    least = np.array([_LEAST_CORRELATION[axes[index]] for index in usable])
     generator = np.random.default_rng(0)
     pairs = set()
     for _ in range(_SORTS):
@@ -61,7 +65,9 @@ def similar_pairs(signatures: Sequence[str]) -> list[tuple[int, int]]:
                 b = order[start + gap : start + gap + _BLOCK]
                 a = order[start : start + len(b)]
                 products = np.einsum("ij,ij->i", vectors[a], vectors[b], dtype=np.float32)
-                close = products > _LEAST_CORRELATION * lengths[a] * lengths[b]
+                close = products > np.maximum(least[a], least[b]) * lengths[a] * lengths[b]
                 for i, j in zip(a[close], b[close], strict=True):
                     pairs.add((usable[min(i, j)], usable[max(i, j)]))
-    return sorted(pairs)
+    # What resembles many images is a common layout, such as a frame or an atlas.
+    partners = Counter(index for pair in pairs for index in pair)
+    return sorted(pair for pair in pairs if max(partners[i] for i in pair) <= _MOST_PARTNERS)

@@ -1,6 +1,5 @@
 """Finding which case each predicted mask belongs to, without ever guessing between two."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from dfq_mm.data.cases import Case, CaseTable, bullets, examples, fold, split_of
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.formats import DICOM_SUFFIXES, PICTURE_SUFFIXES, split_suffix
 from dfq_mm.data.listing import list_files
+from dfq_mm.data.manifests import Manifest, read_manifest
 from dfq_mm.data.pairing import without_image_affix, without_mask_affix
 
 _PREDICTION_AFFIX = re.compile(
@@ -27,8 +27,7 @@ class Matches:
 
     files: dict[Case, Path] = field(default_factory=dict)
     strays: list[Path] = field(default_factory=list)
-    #: Whether the tool that wrote them is known to store class indices.
-    indices: bool = False
+    manifest: Manifest = field(default_factory=Manifest)
 
 
 def _stem(path: Path) -> str:
@@ -107,38 +106,27 @@ def _shared_folders(folders: Sequence[str], case: Case) -> int:
     return len({*map(fold, folders)} & {*map(fold, case.image.parent.parts)})
 
 
-def _listed_by_nnunet(folder: Path, table: CaseTable) -> dict[str, Case | None] | None:
-    """The pairing in the dataset.json that nnU-Net copies beside its predictions."""
-    try:
-        listed = json.loads((folder / "dataset.json").read_bytes())["dfq_mm"]
-        keys = {stem: (site, listed["case_names"][stem]) for stem, site in listed["sites"].items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-    cases = {(case.site, case.name): case for case in table.cases}
-    return {stem: cases.get(key) for stem, key in keys.items()}
-
-
 def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ()) -> Matches:
     """Pair the masks under ``folder`` with cases, by their names and the folders that they are in.
 
-    A name that several sites use is taken to mean the one among ``sites``.
+    A list that the predicting tool left comes before names. A name that several sites use is
+    taken to mean the one among ``sites``.
 
     Raises:
         InputError: A file fits several cases, or a case several files.
     """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the folder that holds the predictions.")
-    listed = _listed_by_nnunet(folder, table)
+    files = list(list_files(folder))
+    manifest = read_manifest(folder, files, table)
     index, top = _Index(table, sites), folder.resolve().name
     claims: dict[Case, list[Path]] = defaultdict(list)
     problems = []
 
     def claim(path: Path, *, volumes_only: bool = False) -> bool:
-        stem = _stem(path)
-        if listed and stem in listed:
-            cases = [case for case in [listed[stem]] if case]
-        else:
-            cases = index.candidates(top, path.relative_to(folder).parent.parts, stem)
+        cases = manifest.cases.get(path)
+        if cases is None:
+            cases = index.candidates(top, path.relative_to(folder).parent.parts, _stem(path))
         if volumes_only:
             cases = [c for c in cases if split_suffix(c.image)[1] not in PICTURE_SUFFIXES]
         if len(cases) > 1:
@@ -148,8 +136,11 @@ def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ())
         return bool(cases)
 
     unclaimed: dict[Path, list[Path]] = defaultdict(list)
-    for path in list_files(folder):
-        if not claim(path):
+    for path in files:
+        is_extra = (
+            path not in manifest.cases and path.relative_to(folder).parts[0] in manifest.extras
+        )
+        if not is_extra and not claim(path):
             unclaimed[path.parent].append(path)
     strays = []
     for parent, paths in unclaimed.items():
@@ -162,4 +153,5 @@ def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ())
             "Predictions do not pair one to one with cases. Keep one file a case, named "
             f"SITE/CASE or SITE_CASE, or name their site with --site:{bullets(problems)}"
         )
-    return Matches({case: paths[0] for case, paths in claims.items()}, strays, bool(listed))
+    fresh = {case: paths[0] for case, paths in claims.items() if case not in manifest.failed}
+    return Matches(fresh, strays, manifest)

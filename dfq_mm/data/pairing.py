@@ -89,7 +89,8 @@ def _match(
 
 def pair_masks(entries: list[Entry]) -> Pairing:
     """Pair by the same name first, then by the name without words such as ``_mask``."""
-    images, masks = [], []
+    images: list[Entry] = []
+    masks: list[Entry] = []
     for entry in map(_mark_lits, entries):
         is_mask = entry.role == "mask" or (not entry.role and _MASK_AFFIX.search(entry.stem))
         (masks if is_mask else images).append(entry)

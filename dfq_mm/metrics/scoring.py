@@ -101,7 +101,7 @@ def _score(
     return readings, protocol.distance_unit(scan.spacing)
 
 
-def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]]) -> str:
+def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]], ours: bool) -> str:
     """The one way of taking the values that fits all of a site's predictions."""
     own = [options for case, options in readings.items() if case.site == site]
     fitting = [name for name in own[0] if all(name in options for options in own)]
@@ -112,6 +112,8 @@ def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]]) -> s
             f"Some predictions for {site} hold class indices, and others the values of the data "
             "set's masks. Save them all in one way; --values indices names those that differ."
         )
+    if ours:
+        return fitting[-1]  # By the general label map if that fits, as `dfq-mm predict` writes.
     if any(options[name] is not options[fitting[0]] for options in own for name in fitting):
         raise InputError(
             f"The predictions for {site} can be read as class indices or as the values of the data "
@@ -163,7 +165,7 @@ def score_folder(
     """Score the masks under ``predictions`` on each image's own grid. Nothing is written.
 
     Args:
-        labels: By default, what the data set's layout or masks suggest.
+        labels: By default those that nnU-Net was given, or what the layout and masks suggest.
         sites: By default, those that have any prediction.
         split: "train", "val", "test" or "all". By default a site's test cases, or all if it has
             none, as at the end of a training run.
@@ -190,7 +192,7 @@ def score_folder(
         matches = match_predictions(Path(predictions), table, sites)
     else:
         matches = Matches({case: Path(path) for case, path in files.items()})
-    if values == "auto" and matches.indices:
+    if values == "auto" and matches.manifest.values == "indices":
         values = "indices"
 
     warnings = [f"Files that match no case: {examples(matches.strays)}."] if matches.strays else []
@@ -213,7 +215,7 @@ def score_folder(
         fate = "are scored as empty" if missing == "empty" else "are left out of the scores"
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
-    labels = labels or default_labels(table)
+    labels = labels or matches.manifest.labels or default_labels(table)
     readings, units, problems = {}, set(), []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:
@@ -225,7 +227,8 @@ def score_folder(
         raise InputError(f"Some cases cannot be scored:{bullets(problems, 50)}")
     if len(units) > 1:
         warnings.append("Only some cases have a spacing, so the distances mix mm and pixels.")
-    conventions = {site: _convention(site, readings) for site in {c.site for c in readings}}
+    ours = matches.manifest.values == "stored"
+    conventions = {site: _convention(site, readings, ours) for site in {c.site for c in readings}}
     rows = tuple(
         CaseScore(case.site, case.name, structure, scores, case.patient)
         for case, options in readings.items()

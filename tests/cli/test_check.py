@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +55,19 @@ def test_a_wrong_option_is_named(tmp_path, monkeypatch, capsys, option):
     monkeypatch.chdir(picture_sites(tmp_path))
     assert main(["check", ".", *option]) == 2
     assert option[0] in capsys.readouterr().err
+
+
+def test_labels_can_come_from_a_config(tmp_path, capsys):
+    pytest.importorskip("mmengine")
+    picture_sites(tmp_path, square(1, 2))
+    assert main(["check", str(tmp_path), "--json", "--config", "dfq_mit-b3_fundus"]) == 2
+    assert "would read as cup" in json.loads(capsys.readouterr().out)["errors"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf8(tmp_path, capsys):
+    picture_sites(
+        tmp_path, square(0), sites=[os.fsdecode(b"K\xf6ln")], names=[os.fsdecode(b"\xe9")]
+    )
+    assert main(["check", str(tmp_path)]) == 0
+    assert r"no foreground: K\xf6ln/\xe9" in capsys.readouterr().out

@@ -73,6 +73,17 @@ def test_any_names_survive(tmp_path_factory, cases, delimiter, encoding, quoting
     assert sorted(case.name for case in table.cases) == sorted(cases)
 
 
+@pytest.mark.parametrize("site", ["№ 5", "Œ½", "北京协和", "Łódź"])
+def test_unicode_is_never_taken_for_a_code_page(tmp_path, site):
+    table = read(tmp_path, f"site,image,label\n{site},1.png,a\n")
+    assert (table.sites, table.notes) == ((site,), ())
+
+
+def test_a_code_page_is_not_assumed_in_silence(tmp_path):
+    table = read(tmp_path, "site,image,label\nМосква,1.png,a\n".encode("cp1251"))
+    assert "CSV UTF-8" in table.notes[0]
+
+
 @given(st.binary(max_size=60) | st.text(',;"\n\\/.a~\0', max_size=30).map(str.encode))
 def test_damage_is_an_input_error_or_a_table(tmp_path_factory, tail):
     try:
@@ -128,7 +139,7 @@ def test_accents_find_a_file_copied_from_macos(tmp_path):
 
 
 def test_the_limits_refuse_before_parsing(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases_csv, "records", None)
+    monkeypatch.setattr(cases_csv, "read_records", None)
     with pytest.raises(InputError, match="1,000,000 rows"):
         read(tmp_path, "site,image,mask\n" + "a,b,c\n" * 1_000_100)
     with (tmp_path / "cases.csv").open("wb") as file:

@@ -12,6 +12,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import split_cases
+from dfq_mm.data.synthetic import make_sites
 from tests.data.site_files import noise, picture_sites, save, square
 
 TWO = LabelScheme(("background", "organ"))
@@ -123,6 +124,11 @@ def test_a_resized_recompressed_copy_is_found_among_many(tmp_path):
     save(tmp_path / "B/x/copy.jpg", copy, quality=60)
     (warning,) = check(tmp_path, None).warnings
     assert "A/10, B/copy." in warning
+
+
+def test_shared_anatomy_is_no_leak(tmp_path):
+    report = check(make_sites("ct", tmp_path / "ct", cases_per_site=3), None)
+    assert report.errors == report.warnings == ()
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,21 @@ def test_nnunets_own_list_settles_the_pairing(data, out):
     assert dice(score_folder(out, data, missing="skip")) == {("B", "2", "foreground"): 0.75}
 
 
+def test_predicts_own_list_settles_the_pairing(data, out):
+    for name in ("1.png", "overlays/1.png", "B/2.png"):
+        save(out / name, square(shift=2))
+    record = {
+        "format_version": 1,
+        "dfq_mm": "0",
+        "outputs": [{"input": str(data / "B/images/1.png"), "mask": "1.png"}],
+        "failed": [{"input": str(data / "B/images/2.png")}],
+    }
+    (out / "predictions.json").write_text(json.dumps(record))
+    scored = score_folder(out, data, missing="skip")
+    assert dice(scored) == {("B", "1", "foreground"): 0.75}
+    assert [str(case) for case in scored.missing] == ["B/2"]
+
+
 def test_a_missing_prediction_is_never_a_silent_gap(data, out):
     save(out / "A/1.png", square())
     with pytest.raises(InputError, match="1 of 2 cases have no prediction: A/2"):
@@ -140,6 +155,9 @@ def test_values_that_can_be_read_two_ways_are_not_guessed(tmp_path, out):
         score_folder(out, data, labels=labels)
     for values, expected in (("stored", {1}), ("indices", {0})):
         assert {*dice(score_folder(out, data, labels=labels, values=values)).values()} == expected
+    record = {"format_version": 1, "dfq_mm": "0", "outputs": [], "failed": []}
+    (out / "predictions.json").write_text(json.dumps(record))
+    assert {*dice(score_folder(out, data, labels=labels)).values()} == {1}
 
 
 def test_all_bad_predictions_are_named(data, out):
