@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.cases import examples, squeeze
-from dfq_mm.data.cases_csv import read_text, records
+from dfq_mm.data.cases_csv import read_records, read_text
 from dfq_mm.data.errors import InputError
 from nnunet_plugin.folders import read_json
 
@@ -63,7 +63,7 @@ def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, s
         raise InputError(f"--sites: {path} is not a file. Check the path.")
     text = read_text(path)
     for delimiter in ",;\t|":
-        rows = records(text, delimiter)
+        rows = read_records(text, delimiter)
         headers = ([squeeze(cell) for cell in cells] for _, cells in rows)
         if header := next((cells for cells in headers if {"case", "site"} <= set(cells)), None):
             break
