@@ -18,7 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     add("--probabilities", action="store_true", help="also write probability maps")
     add("--overlays", action="store_true", help="also draw the contours on each scan")
-    add("--flips", action="store_true", help="average over each input's mirror images")
+    add(
+        "--flips",
+        action=argparse.BooleanOptionalAction,
+        help="average over each input's mirror images (default: as the model was scored)",
+    )
     add(
         "--largest-component",
         action=argparse.BooleanOptionalAction,

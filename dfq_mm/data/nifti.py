@@ -5,6 +5,7 @@ refuses the slightly sheared affines that converters write for a tilted gantry.
 """
 
 import gzip
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dfq_mm.data.limits import check_volume_size, format_size
 
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES_OF_UNIT = {1: 1000.0, 3: 0.001}
+_DEFLATE_MAX_RATIO = 1032
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
@@ -42,6 +44,10 @@ def read_nifti(path: Path) -> tuple[np.ndarray, Grid]:
                 "Save one channel or time point as a 3D volume."
             )
         check_volume_size(path, size)
+        # nibabel fills a buffer of the promised size, maybe gigabytes, before it finds that out.
+        room = path.stat().st_size * (_DEFLATE_MAX_RATIO if packed else 1)
+        if math.prod(size) * image.get_data_dtype().itemsize > room:
+            raise EOFError("the file ends before its voxels do")
         array = np.asanyarray(image.dataobj).reshape(size, order="F").T
         # gzip compares its checksum only on reaching the end.
         stream.read(1 << 16)

@@ -64,7 +64,7 @@ def predict(
     *,
     probabilities: bool = False,
     overlays: bool = False,
-    flips: bool = False,
+    flips: bool | None = None,
     largest_component: bool | None = None,
     fill_holes: bool | None = None,
     batch_size: int = 16,
@@ -79,7 +79,7 @@ def predict(
         checkpoint: a file that training wrote, or a model from ``load_trained``.
         probabilities: also write each class's probability map.
         overlays: also draw each mask's contours on its scan.
-        flips: average over the input's mirror images.
+        flips: average over the input's mirror images; None for the model's setting.
         largest_component: keep only each structure's largest part; None for the model's setting.
         fill_holes: fill each structure's holes; None for the model's setting.
         batch_size: pictures or slices in one pass of the network.
@@ -181,7 +181,7 @@ def _groups(scans: Iterable[Scan], batch_size: int) -> Iterator[list[Scan]]:
 
 
 def _batched_logits(
-    model: "TrainedModel", scans: Iterable[Scan], batch_size: int, flips: bool
+    model: "TrainedModel", scans: Iterable[Scan], batch_size: int, flips: bool | None
 ) -> Iterator[tuple[Scan, np.ndarray]]:
     """Each scan with its logits, ``[N, K, h, w]`` or ``[N, K]``. Batches run across scans."""
     for group in _groups(scans, batch_size):

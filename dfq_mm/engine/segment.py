@@ -29,5 +29,8 @@ def segment(
 
 
 def output_names(labels: LabelScheme, *, regions: bool) -> list[str]:
-    """What each of the network's outputs gives the probability of."""
-    return list(labels.structures if regions else labels.classes)
+    """What each output gives the probability of. Region k paints class k + 1."""
+    if not regions:
+        return list(labels.classes)
+    named = {min(members): name for name, members in labels.structures.items()}
+    return [named.get(index, name) for index, name in enumerate(labels.classes) if index]

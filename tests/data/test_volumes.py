@@ -150,6 +150,17 @@ def test_a_huge_volume_is_refused_from_its_header(tmp_path):
             read_scan(tmp_path / name)
 
 
+def test_a_header_that_promises_gigabytes_takes_no_memory_but_an_empty_mask_is_read(tmp_path):
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((800, 800, 800))
+    (tmp_path / "a.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(1000)))
+    with pytest.raises(InputError, match="ends before its voxels do"):
+        read_scan(tmp_path / "a.nii.gz")
+    empty = nibabel.Nifti1Image(np.zeros((256, 256, 256), np.uint8), np.eye(4))
+    (tmp_path / "b.nii.gz").write_bytes(gzip.compress(empty.to_bytes(), 9))
+    assert read_scan(tmp_path / "b.nii.gz").shape == (256, 256, 256)
+
+
 def test_nifti_scaling_applies_to_the_image_and_is_not_passed_to_the_mask(tmp_path):
     image = nibabel.Nifti1Image(ARRAY.T, np.diag([-1, -1, 1, 1]))
     image.header.set_slope_inter(2, -1024)
