@@ -19,6 +19,8 @@ from dfq_mm.study.records import digest, folder_name
 
 PROGRAM = (sys.executable, "-m", "dfq_mm")
 _NNUNET = "nnunet:"
+# Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
+_NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions")
 _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
 
 
@@ -133,12 +135,27 @@ def _nnunet_recipe(
     command += [f"--trainer={trainer}", f"--configuration={configuration}"]
     if options.max_iters is not None:
         command.append(f"--max-iters={options.max_iters}")
-    if overrides:
-        command += ["--set", *map("=".join, overrides.items())]
+    command += _nnunet_arguments(overrides)
     settings = dict(
         trainer=trainer, configuration=configuration, max_iters=options.max_iters, set=overrides
     )
     return Recipe(method.name, tuple(command), settings)
+
+
+def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
+    own = {key: value for key, value in overrides.items() if key in _NNUNET_OWN}
+    regions = own.pop("regions", "false").lower()
+    if regions not in ("true", "false"):
+        raise InputError(f"regions={regions} is neither true nor false.")
+    arguments = [f"--{key}={value}" for key, value in own.items()]
+    arguments += ["--regions"] if regions == "true" else []
+    settings = [f"{key}={value}" for key, value in overrides.items() if key not in _NNUNET_OWN]
+    if not settings:
+        return arguments
+    from nnunet_plugin.block import with_settings
+
+    with_settings({}, settings)  # Refuses an unknown key now, and not in every job.
+    return [*arguments, "--set", *settings]
 
 
 def _config_recipe(

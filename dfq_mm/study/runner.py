@@ -1,5 +1,6 @@
 """Running a study: configs × target sites × seeds, continued wherever it was left."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -170,6 +171,7 @@ def _adopt_live_jobs(study: Study, dispatcher: Dispatcher) -> list[Path]:
 
 
 def _outcome(run: PlannedRun, dispatcher: Dispatcher) -> str:
+    os.listdir(run.folder)  # Makes NFS notice the files that another node has just written.
     if run.results() and not run.changes():
         return "finished"
     if run.changes():

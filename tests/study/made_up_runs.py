@@ -21,7 +21,7 @@ def rows_of(site, dice, structures=("disc", "cup")):
 
 def write_run(folder, method, site, seed, dice, protocol="strict", **facts):
     run = dict(method=method, target_site=site, seed=seed, selection="source validation")
-    run |= dict(distance_unit="px", data_fingerprint="f00d", **facts)
+    run |= dict(distance_unit="px", data_fingerprint="f00d") | facts
     source = rows_of("elsewhere", [0.95, 0.93])
     write_results(
         folder,

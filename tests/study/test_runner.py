@@ -75,8 +75,8 @@ def test_after_a_kill_finished_runs_are_kept_and_broken_ones_resume(bench, halfw
 def test_a_job_that_outlives_its_study_is_awaited_not_doubled(bench, halfway):
     halfway.kill()
     halfway.wait()
-    with pytest.raises(InputError, match=r"still at work on a, Domain2.*set\.alpha"):
-        study(bench, "alpha=1", sites=TWO_SITES)
+    with pytest.raises(InputError, match=r"still at work on a, Domain2.*set\.num_epochs"):
+        study(bench, "num_epochs=1", sites=TWO_SITES)
     console = Console(record=True, width=100)
 
     def watch(statuses):
@@ -96,15 +96,16 @@ def test_terminating_the_study_ends_its_jobs(bench, halfway):
 
 
 def test_changed_settings_train_again_and_lose_nothing(bench, capsys):
-    study(bench, "alpha=1")
-    assert main(bench.arguments("--nnunet-options", "alpha=2", "--dry-run")) == 0
-    assert "train again; changed: set.alpha" in capsys.readouterr().out
-    study(bench, "alpha=2", max_iters=7)
-    assert {"alpha=2", "--max-iters=7"} <= set(bench.started()[1]["argv"])
+    study(bench, "num_epochs=1")
+    assert main(bench.arguments("--nnunet-options", "num_epochs=2", "--dry-run")) == 0
+    assert "train again; changed: set.num_epochs" in capsys.readouterr().out
+    study(bench, "num_epochs=2", "regions=True", "modality=CT", max_iters=7)
+    passed = "--max-iters=7 --modality=CT --regions --set num_epochs=2 --target-site"
+    assert passed in " ".join(bench.started()[1]["argv"])
 
-    (run,) = study(bench, "alpha=1")
+    (run,) = study(bench, "num_epochs=1")
     record = json.loads((run.folder / "study_run.json").read_text())
-    assert (run.state, record["settings"]["set"]) == ("finished", {"alpha": "1"})
+    assert (run.state, record["settings"]["set"]) == ("finished", {"num_epochs": "1"})
     assert len(bench.started()) == 2
     assert len(list(bench.out.glob("superseded/**/summary.json"))) == 1
 
@@ -175,7 +176,8 @@ def test_a_second_study_is_refused(bench, capsys):
         (["--variant", "A", ETTA], "differ only in case"),
         (["--variant", "b"], "takes a label, a config"),
         (["--variant", "b", "nnunet:Best:2d"], "nnUNetTrainerRDWT"),
-        (["--variant", "b", ETTA, "alpha"], "not KEY=VALUE"),
+        (["--variant", "b", ETTA, "num_epochs"], "not KEY=VALUE"),
+        (["--nnunet-options", "num_epoch=1"], "num_epoch"),
         (["--cfg-options", "a=1"], "--nnunet-options"),
         (["--baseline", "b"], "--baseline 'b' is none of: a"),
         (["--figure-sites", "Domain2"], "--figure-sites"),

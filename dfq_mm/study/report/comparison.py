@@ -15,7 +15,7 @@ from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Collection, Run
 
-_DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?!\w)", re.IGNORECASE)
+_DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?![a-z])", re.IGNORECASE)
 _ORACLE, _INTRA_SITE = " (oracle)", " (intra-site)"
 _SELECTION_RULES = {
     "source validation": "the best on the source sites' validation cases",

@@ -32,7 +32,7 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
                 f"on {worst.remark}."
             )
     contrasts = [c for c in comparison.contrasts if c.score == score]
-    return sentences + [_verdict(contrast, title) for contrast in contrasts]
+    return sentences + [_verdict(comparison, contrast, title) for contrast in contrasts]
 
 
 def _where(comparison: Comparison) -> str:
@@ -40,10 +40,13 @@ def _where(comparison: Comparison) -> str:
     return f"{len(sites)} unseen sites" if len(sites) > 1 else f"the unseen site {sites[0]}"
 
 
-def _verdict(contrast: Contrast, title: str) -> str:
+def _verdict(comparison: Comparison, contrast: Contrast, title: str) -> str:
     pair, found = f"{contrast.method} against {contrast.baseline}", contrast.overall
     if found is None:
         return f"{pair}: no comparison until both have a result on every site."
+    both = (contrast.method, contrast.baseline)
+    if any(not run.results for run in comparison.runs if run.method in both):
+        pair += " (some runs are missing)"
     points = Cell(100 * found.estimate, signed=True).figure
     interval = found.over_patients_and_seeds or found.over_patients
     if interval is None:

@@ -1,0 +1,244 @@
+"""Tables and pages from invented scores, whose right answers can be worked out by hand."""
+
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.csv_text import read_own_csv
+from dfq_mm.data.errors import InputError
+from dfq_mm.metrics.results import CaseScore, write_results
+from dfq_mm.study import write_report
+from dfq_mm.study.report import findings, tables
+from dfq_mm.study.report.collect import collect_runs
+from dfq_mm.study.report.comparison import comparisons
+from dfq_mm.study.report.curves import gap_charts, read_curves
+from tests.study.made_up_runs import ODD_SITE, write_log, write_run, write_study
+
+ODD_METHOD = r"=[λ] a|b *c* $\frac$ ~^#{ --ü 北京"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.addresses = set(), [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def compare(folder, baseline=None):
+    (comparison,) = comparisons(collect_runs(folder), baseline)
+    return comparison
+
+
+def shown(table):
+    return {
+        row.labels: [" ".join(filter(None, [c.figure, c.uncertainty, c.aside])) for c in row.cells]
+        for row in table.rows
+    }
+
+
+@pytest.fixture(scope="module")
+def odd_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    dice = {
+        (method, site, seed): [0.8 + gain + seed / 100, 0.6, 0.7 + gain]
+        for method, gain in (("deepall", 0), (ODD_METHOD, 0.1))
+        for site in (ODD_SITE, "B")
+        for seed in (0, 1)
+    }
+    write_study(folder, dice | {(ODD_METHOD, "B", 1): "failed"})
+    write_report(folder)
+    return folder
+
+
+def test_mean_spread_and_worst_site(tmp_path):
+    dice = {("m", "A", 0): [0.9, 0.7], ("m", "A", 1): [0.9, 0.9]}
+    comparison = compare(write_study(tmp_path, dice | {("m", "B", 0): [0.6], ("m", "B", 1): [0.7]}))
+    assert shown(tables.score_table(comparison, "dice"))["m",] == [
+        "85.00 ± 7.07",
+        "65.00 ± 7.07",
+        "75.00 ± 7.07",
+        "65.00 ± 7.07 (B)",
+    ]
+    assert shown(tables.score_table(comparison, "hd95"))["m",][-1] == "7.00 ± 1.41 (B)"
+    source = shown(tables.source_table(comparison))
+    assert [source["m", name][-1] for name in ("source", "unseen", "change")] == [
+        "94.00 ± 0.00",
+        "75.00 ± 7.07",
+        "−19.00 ± 7.07",
+    ]
+
+
+def test_missing_runs_are_never_a_silent_gap(tmp_path):
+    dice = {(m, s, k): [0.5, 0.6] for m in ("deepall", "x", "y") for s in "AB" for k in (0, 1)}
+    dice |= {("x", "A", 0): [0.9, 0.9], ("x", "A", 1): "failed"}
+    dice |= {("y", "B", 0): "unfinished", ("y", "B", 1): "unfinished"}
+    comparison = compare(write_study(tmp_path, dice))
+    table = tables.score_table(comparison, "dice")
+    assert shown(table)["x",][0::2] == ["90.00 (1 of 2 failed)", "72.50 (incomplete)"]
+    assert shown(table)["y",][1:] == ["unfinished", "incomplete", "incomplete"]
+    assert not any(cell.bold for row in table.rows for cell in row.cells)
+    assert shown(tables.difference_table(comparison, "dice"))["y",][-1] == "2 of 8 unfinished"
+    first, against_x, against_y = findings.findings(comparison, table)
+    assert first.startswith("deepall has a mean Dice of 55.00")
+    assert "some runs are missing" in against_x
+    assert "no comparison" in against_y
+
+
+def test_distances_left_out_are_counted(tmp_path):
+    comparison = compare(write_study(tmp_path, {("m", "A", 0): [0.0, 0.5]}))
+    assert shown(tables.score_table(comparison, "asd"))["m",][0] == "5.00 (2 left out)"
+
+
+def test_differences_pair_cases_by_name_and_resample_patients(tmp_path):
+    def write(method, dice, patient):
+        rows = [
+            CaseScore("A", case, "x", dict(dice=value, asd=0, assd=0, hd95=0), patient(case))
+            for case, value in dice.items()
+        ]
+        write_results(tmp_path / method, rows, task="segmentation", protocol="strict")
+
+    dice = {"a1": 0.1, "a2": 0.5, "b1": 0.8}
+    write("deepall", dice, str)
+    write("new", {case: dice[case] + 0.1 for case in reversed(dice)}, lambda case: case[0])
+    table = tables.difference_table(compare(tmp_path), "dice")
+    assert shown(table)["new",][0] == "+10.00 [+10.00, +10.00]"
+    write("new", dice, lambda case: "one patient")
+    assert shown(tables.difference_table(compare(tmp_path), "dice"))["new",][0] == (
+        "+0.00 (no interval)"
+    )
+
+
+def test_each_method_meets_its_own_deepall(tmp_path):
+    pairs = {
+        "dfq_mit-b0_fundus": "deepall_mit-b0_fundus",
+        "etta_unet_fundus": "deepall_unet_fundus",
+        "nnUNetTrainerETTA_2d": "nnUNetTrainer_2d",
+    }
+    write_study(tmp_path, {(name, "A", 0): [0.5] for name in (*pairs, *pairs.values())})
+    assert {c.method: c.baseline for c in compare(tmp_path).contrasts} == pairs
+    assert len({c.method for c in compare(tmp_path, "etta_unet_fundus").contrasts}) == 5
+    with pytest.raises(InputError, match="none of"):
+        compare(tmp_path, "typo")
+
+
+def test_an_oracle_is_labelled_and_wins_nothing(tmp_path):
+    write_run(tmp_path / "1", "m", "A", 0, [0.5])
+    write_run(tmp_path / "2", "m", "A", 0, [0.9], selection="oracle")
+    write_run(tmp_path / "3", "n", "A", 0, [0.6])
+    table = tables.score_table(compare(tmp_path), "dice")
+    bold = {row.labels[0]: row.cells[0].bold for row in table.rows}
+    assert bold == {"m": False, "m (oracle)": False, "n": True}
+    assert "the site is not unseen) for m (oracle)" in table.caption
+
+
+def test_loose_runs_are_never_averaged_across_protocols_data_or_folders(tmp_path):
+    write_run(tmp_path / "one", "m", "A", 0, [0.5])
+    write_run(tmp_path / "two", "m", "A", 0, [0.7])
+    write_run(tmp_path / "one/previous", "m", "A", 1, [0.1])
+    write_run(tmp_path / "x", "m", "A", 1, [0.9], protocol="paper")
+    write_run(tmp_path / "y", "m", "A", 2, [0.9], data_fingerprint="other")
+    (write_run(tmp_path / "z", "m", "A", 3, [0.9]) / "summary.json").write_text("{")
+    collection = collect_runs(tmp_path)
+    assert [found.methods for found in comparisons(collection, None)] == [
+        ("m (one)", "m (two)"),
+        ("m",),
+        ("m",),
+    ]
+    assert "damaged" in collection.notes[0]
+
+
+def test_classification(tmp_path):
+    for method, chances in (("deepall", [0.9, 0.9, 0.9, 0.6]), ("etta", [0.9, 0.9, 0.9, 0.1])):
+        rows = [
+            CaseScore("A", str(i), true, dict(correct=(p > 0.5) == (true == "x"), p_x=p, p_y=1 - p))
+            for i, (true, p) in enumerate(zip("xxxy", chances, strict=True))
+        ]
+        write_results(tmp_path / method, rows, task="classification", protocol="strict")
+    write_report(tmp_path)
+    for score, gain in (("accuracy", "25.0"), ("balanced_accuracy", "50.0")):
+        assert read_own_csv(tmp_path / f"tables/{score}_difference.csv")[0]["Mean"] == gain
+    assert [row["Mean"] for row in read_own_csv(tmp_path / "tables/auc.csv")] == ["100.0"] * 2
+
+
+def test_page_is_self_contained_and_names_stay_text(odd_report):
+    page = Page((odd_report / "report.html").read_text(encoding="utf-8"))
+    assert {ODD_SITE, ODD_METHOD, "<i>out of memory</i>"} <= set(page.texts)
+    assert page.tags.isdisjoint({"b", "i", "script"})
+    assert "img" in page.tags
+    assert all(address.startswith(("data:", "#")) for address in page.addresses)
+
+
+def test_names_stay_text_in_markdown_and_csv(odd_report):
+    text = (odd_report / "tables/dice.md").read_text(encoding="utf-8")
+    page = Page(MarkdownIt().enable("table").render(text))
+    assert {ODD_SITE, ODD_METHOD} <= set(page.texts)
+    assert "\n'=" in (odd_report / "tables/dice.csv").read_text(encoding="utf-8")
+    assert read_own_csv(odd_report / "tables/dice.csv")[1]["Method"] == ODD_METHOD
+
+
+def test_every_table_names_protocol_and_selection(odd_report):
+    files = list((odd_report / "tables").iterdir())
+    assert len(files) == 13 * 3 + 2
+    for path in files:
+        assert re.search(r"strict.*source", path.read_text(encoding="utf-8")), path
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
+def test_latex_compiles_and_prints_the_names(odd_report, tmp_path):
+    source = odd_report / "tables/all.tex"
+    subprocess.run(["pdflatex", "-halt-on-error", source], cwd=tmp_path, check=True, input=b"")
+    text = subprocess.check_output(["pdftotext", tmp_path / "all.pdf", "-"], text=True)
+    assert ODD_SITE in text
+    assert r"$\frac$" in text
+
+
+def test_a_new_report_removes_its_own_stale_files_only(tmp_path):
+    write_run(tmp_path / "runs/1", "deepall", "A", 0, [0.5, 0.6], synthetic=True)
+    write_run(tmp_path / "runs/2", "new", "A", 0, [0.6, 0.8], synthetic=True)
+    write_report(tmp_path / "runs", out=tmp_path)
+    assert (tmp_path / "tables/dice_difference.tex").exists()
+    (tmp_path / "tables/mine.tex").touch()
+    assert main(["report", str(tmp_path / "runs/2"), "--out", str(tmp_path)]) == 0
+    assert not (tmp_path / "tables/dice_difference.tex").exists()
+    assert (tmp_path / "tables/mine.tex").exists()
+    assert "synthetic" in (tmp_path / "tables/dice.tex").read_text()
+
+
+def test_curves_survive_a_kill_and_a_resume(tmp_path):
+    log = tmp_path / "losses.jsonl"
+    write_log(log, [dict(iteration=i, loss=v) for i, v in ((1, 3.0), (2, 9.0), (2, 2.0))])
+    log.write_text(log.read_text() + '{"iteration": 3, "lo')
+    np.testing.assert_array_equal(read_curves(log)["loss"], [[1, 2], [3, 2]])
+
+
+def test_the_gap_is_the_shaded_area_over_its_width(tmp_path):
+    write_run(tmp_path, "m", "A", 0, [0.5])
+    steps = ((0, 1.0), (10, 3.0), (40, 3.0))
+    entries = [dict(iteration=i, meta_test=dict(task=1), unseen=dict(task=v)) for i, v in steps]
+    write_log(tmp_path / "gap.jsonl", entries)
+    (panel,) = gap_charts(compare(tmp_path).runs[0])
+    assert panel.caption.endswith("task loss, mean gap 1.75")
+
+
+def test_a_folder_without_runs(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "holds no finished run" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_study_in_which_nothing_finished(tmp_path):
+    write_study(tmp_path, {("deepall", "A", 0): "failed", ("m", "A", 0): "unfinished"})
+    assert "1 failed and 1 unfinished" in write_report(tmp_path).read_text(encoding="utf-8")
