@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -100,11 +101,12 @@ class Dispatcher:
 
     def stop(self) -> None:
         """End the jobs that this process started on this machine. Slurm's jobs go on."""
-        running = [job for job in self._local.values() if not job.done()]
-        for job in running:
-            job.cancel()
-        for job in running:
-            job.wait()
+        # Job.cancel sends SIGINT, which a study started in the background ignores. A local job's
+        # id is its process's, and one that is still starting may miss the first signal.
+        while running := [job for job in self._local.values() if not job.done()]:
+            for job in running:
+                os.kill(int(job.job_id), signal.SIGTERM)
+            time.sleep(0.5)
 
     def _start_here(self, job: Job, gpu: str, slots: int) -> None:
         # submitit's own setting takes numbers only, where ours may be UUIDs.

@@ -30,6 +30,9 @@ class Job(Checkpointable):
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self) -> None:
+        # submitit ignores SIGTERM, which on Slurm announces a requeue. Elsewhere it means stop.
+        if os.environ.get("SUBMITIT_EXECUTOR") == "local":
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         with _locked(self.folder, wait=True) as lock:
             # A job left queued by a killed study may find its run finished, or planned anew.
             planned = read_record(self.folder / RUN_RECORD).get("digest")

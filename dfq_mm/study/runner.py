@@ -162,7 +162,7 @@ def _adopt_live_jobs(study: Study, dispatcher: Dispatcher) -> list[Path]:
     for run in alive:
         if changes := run.changes():
             job = read_record(run.folder / JOB_RECORD)
-            stop = "scancel" if job.get("executor") == "slurm" else "kill -INT"
+            stop = "scancel" if job.get("executor") == "slurm" else "kill"
             raise InputError(
                 f"An earlier job is still at work on {run.key}, with other settings "
                 f"({changes[0]}). Wait for it, or end it with: {stop} {job.get('id')}"

@@ -146,7 +146,7 @@ def test_an_oracle_is_labelled_and_wins_nothing(tmp_path):
 
 def test_loose_runs_are_never_averaged_across_protocols_data_or_folders(tmp_path):
     write_run(tmp_path / "one", "m", "A", 0, [0.5])
-    write_run(tmp_path / "two", "m", "A", 0, [0.7])
+    write_run(tmp_path / "two", "m", "A", 0, [0.7], selection="last")
     write_run(tmp_path / "one/previous", "m", "A", 1, [0.1])
     write_run(tmp_path / "x", "m", "A", 1, [0.9], protocol="paper")
     write_run(tmp_path / "y", "m", "A", 2, [0.9], data_fingerprint="other")
@@ -158,6 +158,15 @@ def test_loose_runs_are_never_averaged_across_protocols_data_or_folders(tmp_path
         ("m",),
     ]
     assert "damaged" in collection.notes[0]
+
+
+def test_runs_that_are_not_alike_get_a_caution(tmp_path):
+    write_run(tmp_path / "1", "m", "A", 0, [0.5], max_iters=10, versions={"torch": "2.3"})
+    write_run(tmp_path / "2", "m", "A", 1, [0.5, 0.6], max_iters=20, versions={"torch": "2.4"})
+    cases, length, versions = findings.cautions(compare(tmp_path))
+    assert "not all scored on the same cases" in cases
+    assert "different lengths" in length
+    assert "torch: 2.3, 2.4" in versions
 
 
 def test_classification(tmp_path):

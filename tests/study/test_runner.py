@@ -41,7 +41,9 @@ def wait_until(condition):
 def halfway(bench):
     """A study in a process of its own, with Domain1 finished and Domain2 paused."""
     (bench.orders / "pause-a-Domain2-0").touch()
-    process = subprocess.Popen(bench.command(sites=TWO_SITES), start_new_session=True)
+    # A shell's background jobs ignore SIGINT.
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *bench.command(sites=TWO_SITES)]
+    process = subprocess.Popen(command, start_new_session=True)
     wait_until((bench.out / "runs/a/Domain2/seed0/progress.json").exists)
     yield process
     process.kill()
@@ -90,7 +92,7 @@ def test_a_job_that_outlives_its_study_is_awaited_not_doubled(bench, halfway):
 
 def test_terminating_the_study_ends_its_jobs(bench, halfway):
     halfway.terminate()
-    assert halfway.wait() == 130
+    assert halfway.wait(60) == 130
     wait_until(lambda: not is_busy(bench.out / "runs/a/Domain2/seed0"))
     assert not (bench.out / "runs/a/Domain2/seed0/summary.json").exists()
 

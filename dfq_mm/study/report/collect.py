@@ -141,8 +141,8 @@ def _told_apart(runs: list[Run], root: Path) -> tuple[Run, ...]:
     """Name runs by their folders where method, site and seed agree: their options may not."""
 
     def identity(run: Run) -> tuple[object, ...]:
-        kind = (run.summary.get(name) for name in ("protocol", "selection", "data_fingerprint"))
-        return run.method, run.site, run.seed, *kind
+        kind = (run.summary.get(name) for name in ("protocol", "data_fingerprint"))
+        return run.method, run.site, run.seed, run.summary.get("selection") == "oracle", *kind
 
     counts = Counter(map(identity, runs))
     return tuple(

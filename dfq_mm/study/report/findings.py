@@ -87,6 +87,10 @@ def cautions(comparison: Comparison) -> list[str]:
                 f"The runs on {site} were not all scored on the same cases and structures. "
                 "Differences use those in common; the other tables use each run's own."
             )
+    for method in comparison.methods:
+        cells = (comparison.at(method, site) for site in comparison.sites)
+        if any(len({r.summary.get("max_iters") for r in cell if r.results}) > 1 for cell in cells):
+            notes.append(f"The means of {method} mix runs of different lengths.")
     for package, numbers in versions(comparison).items():
         if len(numbers) > 1:
             notes.append(f"The runs used different versions of {package}: {', '.join(numbers)}.")

@@ -79,6 +79,13 @@ def build_report(
     found = comparisons(collection, baseline)
     if options.data_root is not None and not options.data_root.exists():
         raise InputError(f"--data-root {options.data_root} does not exist. Check its spelling.")
+    # A study that was continued after its data moved knows better than its older runs.
+    if (
+        not options.data_root
+        and collection.manifest
+        and Path(collection.manifest.data_root).exists()
+    ):
+        options = replace(options, data_root=Path(collection.manifest.data_root))
     options = replace(
         options, sites=find_sites(options.sites, [run.site for run in collection.runs])
     )
