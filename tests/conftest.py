@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -24,3 +25,16 @@ def real_data():
     if not os.environ.get("DFQ_MM_REAL_DATA"):
         pytest.skip("DFQ_MM_REAL_DATA is not set")
     return Path(os.environ["DFQ_MM_REAL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_sites(tmp_path_factory):
+    """Gives a read-only synthetic data set of a kind, made once."""
+    from dfq_mm.data.synthetic import make_sites
+
+    @functools.cache
+    def make(kind):
+        cases = {"fundus": 8, "ct": 3, "histology": 12}[kind]
+        return make_sites(kind, tmp_path_factory.mktemp(kind), cases_per_site=cases, size=48)
+
+    return make

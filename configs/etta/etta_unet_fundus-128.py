@@ -1,12 +1,11 @@
 # ETTA-SE on a narrow U-Net that trains on a CPU.
 _base_ = [
     "../_base_/models/unet.py",
-    "../_base_/datasets/fundus.py",
+    "../_base_/datasets/fundus-128.py",
     "../_base_/schedules/short.py",
     "../_base_/runtime.py",
 ]
 
-data = dict(preprocessing=dict(size=128))
 model = dict(
     backbone=dict(base_channels=8),
     decode_head=dict(in_channels=8, channels=8, num_classes=3),

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 
 from dfq_mm import __version__
@@ -17,12 +18,14 @@ COMMANDS = {
     "score": "score masks from any tool against a data set",
     "study": "run configs × target sites × seeds",
     "report": "write the tables and figures of a study or a run",
+    "benchmark": "time training and prediction beside stock mmsegmentation",
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
 
 _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
     "nnunetv2": "nnunet",
+    "transformers": "hf",
 }
 
 
@@ -50,6 +53,9 @@ def _refuse(message: object) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake that the user can put right."""
     args = _parse(sys.argv[1:] if argv is None else argv)
+    # The hosts' notices about their own internals, on which a user cannot act.
+    for message in ("`torch.jit", "``build_loss``", "pkg_resources is", "For binary segmentation"):
+        warnings.filterwarnings("ignore", message)
     try:
         return int(args.run_command(args))
     except InputError as error:

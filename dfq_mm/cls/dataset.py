@@ -13,7 +13,7 @@ from dfq_mm.engine.datasets import MultiSiteDataset
 class MultiSiteClsDataset(MultiSiteDataset):
     """Pictures with their classes. See ``MultiSiteDataset``.
 
-    Each slice of a volume takes its volume's class, and ``CaseMetric`` averages their probabilities.
+    Each slice of a volume takes the volume's class; ``CaseMetric`` averages their probabilities.
     """
 
     task = "classification"

@@ -1,9 +1,10 @@
-"""mmengine parts for both tasks. Importing this applies the compatibility fixes and registers them."""
+"""mmengine parts for both tasks. Importing this registers them, and applies ``compat``."""
 
 from dfq_mm.engine import compat
 from dfq_mm.engine.episodic_loop import EpisodicTrainLoop
 from dfq_mm.engine.flip_hook import FlipAveragingHook
 from dfq_mm.engine.gap_hook import UnseenGapHook
+from dfq_mm.engine.hub_backbone import HuggingFaceBackbone
 from dfq_mm.engine.loops import SiteTrainLoop
 from dfq_mm.engine.records import RunRecordHook
 from dfq_mm.engine.runner import SiteRunner
@@ -16,6 +17,7 @@ compat.apply()
 __all__ = [
     "EpisodicTrainLoop",
     "FlipAveragingHook",
+    "HuggingFaceBackbone",
     "MixedTaskSampler",
     "RDWTLossHook",
     "RunRecordHook",

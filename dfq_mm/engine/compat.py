@@ -45,7 +45,7 @@ def _stand_in_for_compiled_ops() -> None:
 
 def _history_statistic(owner: object, name: str) -> Any:
     if owner is not HistoryBuffer or name not in ("min", "max", "mean", "current"):
-        raise pickle.UnpicklingError(f"Unsupported global: getattr(..., {name!r})")
+        raise pickle.UnpicklingError("Unsupported global: builtins.getattr")
     return getattr(HistoryBuffer, name)
 
 
@@ -71,7 +71,7 @@ def _loaded_safely(source: str, load: Callable[..., Any]) -> Any:
         # Before torch 2.6 there is no way to allow the log history without allowing code.
         checkpoint = load(weights_only=torch.__version__ >= "2.6")
     except pickle.UnpicklingError as error:
-        found = re.search(r"Unsupported global: (?:GLOBAL )?(.+?)(?: was not|$)", str(error), re.M)
+        found = re.search(r"(?:GLOBAL|Unsupported global:) (?:GLOBAL )?([\w.]+)", str(error))
         if found is None:
             raise InputError(f"{source} is not a PyTorch checkpoint of plain weights.") from None
         raise InputError(

@@ -80,7 +80,7 @@ def _to_channels_last(model: torch.nn.Module) -> None:
 def sped_up(
     task: Task, optim_wrapper: Any, fast: FastSettings, distributed: bool
 ) -> Iterator[None]:
-    """A context in which the model and optimiser run as ``fast`` says. No checkpoint key changes."""
+    """A context in which the model and optimiser run as ``fast`` says. Checkpoint keys stay."""
     # DDP has already laid its gradient buckets out as the weights were.
     if fast.channels_last and not distributed:
         _to_channels_last(task.model)

@@ -19,7 +19,7 @@ from dfq_mm.engine.tasks import Task
 
 @dataclass(frozen=True)
 class Batch:
-    """Normalised inputs, class indices, site numbers and, from a loader, the host's data samples."""
+    """Normalised inputs, class indices, site numbers and, from a loader, the data samples."""
 
     inputs: Tensor
     labels: Tensor

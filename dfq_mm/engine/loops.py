@@ -46,7 +46,7 @@ class SiteTrainLoop(BaseLoop):
         val_begin: int = 1,
         val_interval: int = 1000,
         dynamic_intervals: list[tuple[int, int]] | None = None,
-        augmentations: Sequence[Mapping[str, Any]] | None = None,
+        augmentations: Sequence[str | Mapping[str, Any]] | None = None,
         fast: bool | Mapping[str, Any] = True,
     ) -> None:
         length = max_epochs if max_iters is None else max_iters

@@ -101,10 +101,11 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     parts = {name.partition(".")[0] for name in own}
     inside = [n.removeprefix(start) for n in weights if isinstance(n, str) and n.startswith(start)]
     unused = [name for name in inside if name.partition(".")[0] in parts and name not in own]
-    if len(unused) > (1 - _ENOUGH) * len(own):
+    # Two spare tensors are the ImageNet classifier.
+    if len(unused) > max((1 - _ENOUGH) * len(own), 2):
         raise InputError(
             f"{source} holds a deeper network than this {type(backbone).__name__}: {len(unused)} "
-            f"tensors, such as {unused[0]}, have no place. Use the weights of this size of backbone."
+            f"tensors, such as {unused[0]}, have no place. Use the weights of its own size."
         )
     target.load_state_dict(matched, strict=False)
     left = f"; {', '.join(missing)} start from scratch" if missing else ""

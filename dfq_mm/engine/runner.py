@@ -90,7 +90,7 @@ class SiteRunner(Runner):
             backbone["pretrained"] = False
         try:
             with config_mistakes("model"):
-                return super().build_model(model)
+                built = super().build_model(model)
         except (InputError, ImportError):
             raise
         except Exception as error:  # The hubs' clients share no base class of errors.
@@ -98,6 +98,9 @@ class SiteRunner(Runner):
                 raise
             name = backbone.get("model_name")
             raise InputError(f"cannot get the pretrained {name}: {error}\n{REMEDY}") from None
+        if hasattr(getattr(built, "backbone", None), "architecture"):
+            self.cfg.model.backbone.architecture = built.backbone.architecture
+        return built
 
     def build_train_loop(self, loop: Any) -> Any:
         with config_mistakes("train_cfg or train_dataloader"):

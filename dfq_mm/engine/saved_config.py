@@ -57,6 +57,6 @@ def for_inference(model: Any, registry: Registry) -> Any:
                 f"its model uses {name!r}, which {registry.scope} has not registered. If that is a "
                 "module of your own, import it in Python before you load the checkpoint."
             )
-        if name == "TIMMBackbone":
+        if name in ("TIMMBackbone", "HuggingFaceBackbone"):
             kept["pretrained"] = False
     return kept

@@ -12,9 +12,9 @@ from dfq_mm.engine import preflight
 from dfq_mm.engine.configs import RunOptions, load_config
 from dfq_mm.engine.data_block import data_settings, set_data
 from dfq_mm.engine.evaluation import load_weights, score_part, write_run
+from dfq_mm.engine.saved_config import saved_settings
 from dfq_mm.engine.selection import SELECTIONS
 from dfq_mm.engine.trained import read_checkpoint
-from dfq_mm.engine.saved_config import saved_settings
 from dfq_mm.engine.training import FinishedRun, build_runner, folder_name
 
 

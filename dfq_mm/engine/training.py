@@ -22,7 +22,7 @@ from dfq_mm.engine.tasks import Task
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """``summary`` is ``summary.json``; it is ``None`` without a multi-site dataset, or off rank 0."""
+    """``summary`` is ``summary.json``, or ``None`` without a multi-site dataset or off rank 0."""
 
     work_dir: Path
     checkpoint: Path | None

@@ -9,9 +9,9 @@ import numpy as np
 from mmseg.registry import METRICS
 
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.preprocessing import restore
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.engine.metric import BaseCaseMetric
+from dfq_mm.engine.segment import segment
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.seg.regions import region_logits
@@ -106,8 +106,8 @@ class CaseMetric(BaseCaseMetric):
         del self._waiting[key]
         scan, mask = read_scan(Path(origin["img_path"])), Path(origin["mask_path"])
         truth = self._labels().for_site(origin["site"]).decode(read_mask(mask, scan), mask)
-        logits = restore(np.stack([case.logits[place] for place in sorted(case.logits)]), scan)
-        prediction = classes_from_logits(logits, self.protocol, regions=case.regions)
+        logits = np.stack([case.logits[place] for place in sorted(case.logits)])
+        prediction, _ = segment(logits, scan, self.protocol, regions=case.regions)
         return [self._score(origin, prediction, truth, scan.spacing)]
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:

@@ -67,18 +67,17 @@ _KINDS = (
 )
 
 
-def build_augmentations(steps: Sequence[Mapping[str, Any]] | None) -> Stack:
-    """Build ``[dict(type="BigAug"), dict(type="Flip", axes=[-1]), ...]``."""
+def build_augmentations(steps: Sequence[str | Mapping[str, Any]] | str | None) -> Stack:
+    """Build ``["BigAug", dict(type="Flip", axes=[-1]), ...]``; a bare name takes the defaults."""
     known = {kind.__name__: kind for kind in _KINDS}
     built = []
-    for step in steps or ():
-        if not isinstance(step, Mapping) or step.get("type") not in known:
-            raise ValueError(
-                f"{step!r} is no augmentation. Write dict(type=NAME), with one of: {', '.join(known)}"
-            )
-        options = {key: value for key, value in step.items() if key != "type"}
+    for step in [steps] if isinstance(steps, str) else steps or ():
+        options = dict(step) if isinstance(step, Mapping) else {"type": step}
+        kind = known.get(str(options.pop("type", None)))
+        if kind is None:
+            raise ValueError(f"{step!r} is no augmentation. There are: {', '.join(known)}")
         try:
-            built.append(known[step["type"]](**options))
+            built.append(kind(**options))
         except TypeError as error:
-            raise ValueError(f"augmentation {dict(step)}: {error}") from error
+            raise ValueError(f"augmentation {step}: {error}") from error
     return Stack(tuple(built))

@@ -1,0 +1,8 @@
+_base_ = ["./fundus.py"]
+
+data = dict(preprocessing=dict(size=128))
+test_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="Resize", scale=(128, 128)),
+    dict(type="PackSegInputs"),
+]

@@ -1,0 +1,70 @@
+"""``dfq-mm benchmark`` and ``tools/benchmark.py``."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--quick", action="store_true", help="MiT-B0 at 64 px: under a minute on a CPU")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--backbone", choices=["b0", "b3"], help="default: b3")
+    add("--size", type=int, metavar="PIXELS", help="default: 256")
+    add("--batch-size", type=int, metavar="N", help="default: 16")
+    add("--no-capture", action="store_true", help="on a GPU, time the eager step")
+    add("--compile", action="store_true", help="compile the blocks too")
+
+
+def _print(result: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    hardware, workload = result["hardware"], result["workload"]
+    device = hardware["gpu"] or f"{hardware['cpu']}, {hardware['threads']} threads"
+    title = "MiT-{backbone}, batch {batch_size}, {size} px".format(**workload)
+    columns = ("", "ms a step", "first step, with compiling (s)", "warm-up (s)", "peak MB", "graph")
+    table = Table(*columns, title=f"{title}; {device}; torch {hardware['torch']}")
+    for name, run in result["training"].items():
+        keys = ("ms_per_iteration", "first_step_seconds", "warm_up_seconds", "peak_memory_mb")
+        table.add_row(
+            name, *(f"{run[key]:.1f}" for key in keys), "yes" if run["captured"] else "no"
+        )
+    Console(markup=False, highlight=False).print(
+        table,
+        f"Training: {result['train_speedup']:.2f}× as fast as {result['baseline']}",
+        f"Peak memory: {result['memory_ratio']:.2f}× that of stock_fp32",
+        f"First-order episode: {result['episode_ratio']:.2f}× the time of a plain step",
+        f"Prediction: {result['predict_speedup']:.2f}× as fast as inference_model",
+        sep="\n",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from dfq_mm.seg.benchmark import Workload, run_benchmark
+
+    gpu = torch.cuda.is_available()
+    workload = Workload(capture=gpu and not args.no_capture, compile_blocks=args.compile)
+    if not gpu:
+        workload = replace(
+            workload, warm_up=2, blocks=3, block_steps=1, predicted_images=16, workers=1
+        )
+    if args.quick:
+        small = dict(size=64, batch_size=6, warm_up=5, blocks=5, block_steps=3, predicted_images=16)
+        workload = replace(workload, backbone="b0", **small)  # type: ignore[arg-type]
+    chosen = {name: getattr(args, name) for name in ("backbone", "size", "batch_size")}
+    workload = replace(workload, **{name: v for name, v in chosen.items() if v is not None})
+    if workload.size < 32 or workload.batch_size < 3:
+        raise InputError("the benchmark needs --size 32 or more, and --batch-size 3 or more.")
+    result = run_benchmark(workload, lambda line: print(line, file=sys.stderr))
+    if args.json:
+        print(json.dumps(result, indent=2))
+    else:
+        _print(result)
+    return 0

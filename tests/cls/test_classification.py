@@ -1,0 +1,84 @@
+import csv
+
+import pytest
+from sklearn import metrics
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.training import build_runner, train
+from dfq_mm.metrics.results import read_results
+from tests.runs import tiny_config, without_validation
+
+SMALL = (
+    "model.backbone.model_name=test_resnet",
+    "model.head.in_channels=96",
+    "model.head.width=16",
+    "data.preprocessing.size=48",
+    "data.test_fraction=0",
+    "train_dataloader.batch_size=12",
+    "optim_wrapper.optimizer.lr=2e-3",
+)
+
+
+def config(tiny_sites, folder, *options, iterations=1):
+    settings = dict(name="etta_resnet18_histology", target_site="Site2", iterations=iterations)
+    return tiny_config(tiny_sites("histology"), folder, *SMALL, *options, **settings)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_predict_writes_the_table_that_the_run_scored(flips, tiny_sites, tmp_path):
+    cfg = config(tiny_sites, tmp_path / "run", iterations=20)
+    cfg.custom_hooks = [dict(type="FlipAveragingHook", axes=[-1, -2])] * flips
+    run = train(cfg)
+    site, out = tiny_sites("histology") / "Site2", tmp_path / "out"
+    assert main(["predict", str(run.checkpoint), str(site), "--out", str(out)]) == 0
+    with next(out.glob("*.csv")).open() as file:
+        rows = list(csv.DictReader(file))
+    truth = [any("/stroma/" in cell for cell in row.values()) for row in rows]
+    stroma = [float(row["p_stroma"]) for row in rows]
+    scored = [row.scores["p_stroma"] for row in read_results(run.work_dir).rows]
+    assert sorted(stroma) == pytest.approx(sorted(scored), abs=1e-4)
+    assert run.summary["sites"]["Site2"]["mean"] == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(truth, [p > 0.5 for p in stroma]),
+            "balanced_accuracy": metrics.balanced_accuracy_score(truth, [p > 0.5 for p in stroma]),
+            "auc": metrics.roc_auc_score(truth, stroma),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "terms"),
+    [
+        (("train_cfg.sample_weight=0", "train_cfg.prototype_weight=0"), {"meta_test"}),
+        (("train_cfg.prototype_weight=0", "train_cfg.adapt=classifier"), {"sample_alignment"}),
+        (("train_cfg.sample_weight=0", "train_cfg.classifier=head.fc"), {"prototype_alignment"}),
+    ],
+)
+def test_the_rows_of_table_3_log_their_own_terms(options, terms, tiny_sites, tmp_path):
+    runner = build_runner(without_validation(config(tiny_sites, tmp_path, *options)))
+    runner.train()
+    logged = {
+        key.removeprefix("train/loss_") for key in runner.message_hub.log_scalars if "loss_" in key
+    }
+    assert logged == terms
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("data.source_sites=[Site1]", "two or more"),
+        ("train_cfg.classifier=head.classifier", r"head\.fc"),
+        ("data.labels.classes=[epithelium,tumour]", "stroma"),
+    ],
+)
+def test_mistakes_are_named(option, message, tiny_sites, tmp_path):
+    with pytest.raises(InputError, match=message):
+        train(config(tiny_sites, tmp_path, option))
+
+
+def test_mixup_is_refused_in_episodes(tiny_sites, tmp_path):
+    cfg = config(tiny_sites, tmp_path, "model.data_preprocessor.num_classes=2")
+    cfg.model.train_cfg = dict(augments=[dict(type="Mixup", alpha=0.2)])
+    with pytest.raises(InputError, match="Mixup"):
+        train(cfg)
