@@ -1,0 +1,116 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfq_mm.data.errors import InputError
+from nnunet_plugin.augmentation import PatchAugmentation
+from nnunet_plugin.block import Block, Episodes, Schedule, with_settings
+
+
+@pytest.mark.parametrize(
+    ("batch", "sites", "expected"),
+    [
+        (1, 5, (1, 1, 1)),
+        (2, 5, (1, 1, 1)),
+        (4, 5, (3, 1, 1)),
+        (12, 5, (4, 2, 4)),
+        (12, 3, (2, 4, 4)),
+        (39, 3, (2, 13, 13)),
+    ],
+)
+def test_the_documented_episodes(batch, sites, expected):
+    shape = Episodes().tasks(sites, batch).shape
+    assert (shape.train_sites, shape.samples_per_site, shape.meta_test_size) == expected
+
+
+@given(st.integers(2, 200), st.integers(2, 40), st.integers(1, 5))
+def test_an_episode_never_outgrows_the_planned_batch(batch, sites, chosen):
+    assert Episodes().tasks(sites, batch).shape.size == batch
+    if chosen < batch:
+        assert Episodes(samples_per_site=chosen).tasks(sites, batch).shape.size == batch
+        shape = Episodes(meta_test_size=chosen).tasks(sites, batch).shape
+        assert shape.meta_test_size == chosen
+        assert shape.size <= batch
+
+
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [
+        ({}, Schedule(1000, 250, 50, 250_000)),
+        ({"num_epochs": 3, "iterations_per_epoch": 10}, Schedule(3, 10, 2, 30)),
+        ({"max_iters": 4}, Schedule(1, 4, 1, 4)),
+        ({"max_iters": 1009}, Schedule(11, 100, 20, 1009)),
+        ({"max_iters": 10_000, "validation_iterations_per_epoch": 7}, Schedule(40, 250, 7, 10_000)),
+    ],
+)
+def test_schedule(block, expected):
+    assert Block.parse(block, "here").schedule(1000, 250, 50) == expected
+
+
+def test_a_listed_site_comes_before_the_pattern():
+    block = Block.parse({"sites": {"x_B_1": 3}, "site_pattern": "^(x)_(?P<site>[A-Z])"}, "here")
+    assert block.sites_of(["x_B_1", "x_B_2"], "here") == {"x_B_1": "3", "x_B_2": "B"}
+
+
+def test_settings_are_read_as_people_type_them():
+    typed = [
+        "whitening.weight=1e-5",
+        "whitening.stages=(0,1)",
+        "episodes.second_order=True",
+        "episodes.inner_clip=null",
+        "episodes.adapt=classifier",
+        "augmentations=GIN,Noise",
+        "site_pattern=(1)",
+    ]
+    original = {"whitening": {"reduction": "mean"}}
+    assert with_settings(original, typed) == {
+        "whitening": {"reduction": "mean", "weight": 1e-5, "stages": [0, 1]},
+        "episodes": {"second_order": True, "inner_clip": None, "adapt": "classifier"},
+        "augmentations": "GIN,Noise",
+        "site_pattern": "(1)",
+    }
+    assert original == {"whitening": {"reduction": "mean"}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("num_epochs", "write KEY=VALUE"),
+        ("num_epochs=0", "num_epochs must be a whole number from 1"),
+        ("num_epochs=2.5", "num_epochs must be a whole number"),
+        ("num_epochs=2 max_iters=9", "keep one"),
+        ("num_epochs=2 num_epochs.x=1", "num_epochs has no keys"),
+        ("inner_lr=0.1", "Did you mean episodes.inner_lr"),
+        ("episodes.inner_rl=0.1", "unknown key episodes.inner_rl. Did you mean episodes.inner_lr"),
+        ("episodes=3", "episodes must hold keys"),
+        ("episodes.second_order=no", "true or false"),
+        ("episodes.held_out_share=2", "held_out_share must be"),
+        ("whitening.weight=much", 'whitening {"weight": "much"}'),
+        ("whitening.weight=NaN", 'whitening {"weight": "NaN"}'),
+        ("whitening.stages=all", "list of stage numbers"),
+        ("site_pattern=([", "not a regular expression"),
+        ("site_pattern=abc", "needs a group"),
+        ("sites=[1]", "one name for each case"),
+        ("augmentations=BigAug", "BigAug moves pixels"),
+        ("augmentations=Gin", "is no augmentation"),
+        ("format_version=2", "newer dfq-mm"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        with_settings({}, settings.split())
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 12, 12), (2, 3, 6, 8, 8)])
+@pytest.mark.parametrize("kind", ["GIN", "Intensity", "Noise", "BiasField", "AmplitudeMix"])
+def test_augmentations_keep_the_range_and_a_cascades_mask(kind, shape):
+    torch.manual_seed(0)
+    data = torch.randn(shape) * 3 - 1
+    sites = ["A", "B"] * (len(data) // 2)
+    changed = PatchAugmentation([{"type": kind, "prob": 1}])(data, 1, sites)
+    assert (changed[:, 0] - data[:, 0]).abs().max() > 1e-2
+    assert data[:, 0].min() - 1e-4 <= changed[:, 0].min() < -3
+    assert torch.equal(changed[:, 1:], data[:, 1:])
+    unchanged = PatchAugmentation([{"type": kind, "prob": 0}])(data, 1, sites)
+    torch.testing.assert_close(unchanged, data, atol=1e-4, rtol=0)
