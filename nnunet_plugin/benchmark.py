@@ -41,6 +41,7 @@ def peak_bytes(trainer: Any, batch: dict) -> int:
         torch.cuda.reset_peak_memory_stats()
         trainer.train_step(batch)
         return torch.cuda.max_memory_allocated()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it reports a missing GPU as an error
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         trainer.train_step(batch)
     events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]

@@ -290,6 +290,7 @@ def _derive(source: Path, path: Path, options: PrepareOptions) -> Prepared:
     }
     folds = make_folds({case: case.name for case in sources}, options.folds, options.split_seed)
     description.pop("dataset", None)
+    description[KEY].pop("origin", None)
     description["numTraining"] = len(sources)
     ending = description["file_ending"]
     with new_folder(path) as folder:

@@ -155,7 +155,7 @@ class _Job:
         changed = [key for key, value in self.request.items() if state.get(key) != value]
         if not changed:
             return list(state["done"])
-        if any(self.folder.glob("nnUNet_results/*/*/*/checkpoint_*.pth")):
+        if "train" in state["done"] or any(self.folder.glob("nnUNet_results/*/*/*/*.pth")):
             key = changed[0]
             raise InputError(
                 f"{self.folder} holds a run whose {key} is {state.get(key)}, not "

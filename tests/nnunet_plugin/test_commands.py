@@ -26,7 +26,7 @@ TRAINER = "nnUNetTrainerETTA_RDWT"
 # Importing the plugin fails in this process, as it would where the plugin is not installed.
 WITHOUT_PLUGIN = (
     "import sys; sys.modules['nnunet_plugin'] = sys.modules['dfq_mm'] = None;"
-    "from nnunetv2.inference.predict_from_raw_data import predict_entry_point; predict_entry_point()"
+    "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
 )
 
 
