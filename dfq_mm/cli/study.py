@@ -103,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
     with exclusive(study.folder):
         _print_plan(console, study, commands=False)
         try:
-            with _terminate_as_interrupt(), _progress(console) as watch:
+            with _terminate_as_interrupt(), show_progress(console) as watch:
                 statuses = carry_out(study, executor, watch)
         except KeyboardInterrupt:
             jobs = "Slurm's jobs go on" if args.executor == "slurm" else "Finished runs are kept"
@@ -152,7 +152,7 @@ def _print_plan(console: "Console", study: "Study", *, commands: bool) -> None:
 
 
 @contextmanager
-def _progress(console: "Console") -> Iterator["Watcher"]:
+def show_progress(console: "Console") -> Iterator["Watcher"]:
     """A live table on a terminal, and a line for each change in a log."""
     from rich.live import Live
 

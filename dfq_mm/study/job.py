@@ -21,12 +21,14 @@ _TAIL_BYTES, _TAIL_LINES = 4000, 8
 class Job(Checkpointable):
     """``command`` continues from its last checkpoint, so a requeued job just runs it again.
 
-    ``digest`` is that of the settings for which the job was submitted.
+    ``digest`` is that of the settings for which the job was submitted. ``to_resume`` is added
+    to the command once the run has a checkpoint.
     """
 
     command: tuple[str, ...]
     folder: Path
     digest: str
+    to_resume: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self) -> None:
@@ -39,11 +41,12 @@ class Job(Checkpointable):
             if planned != self.digest or (self.folder / _SUMMARY).exists():
                 return
             (self.folder / FAILURE).unlink(missing_ok=True)
+            started = (self.folder / "last_checkpoint").exists()
             with (self.folder / LOG).open("ab") as log:
                 start = log.tell()
                 # The command inherits the lock, which so outlives this process if that is killed.
                 status = subprocess.call(
-                    self.command,
+                    self.command + (self.to_resume if started else ()),
                     env={**os.environ, "PYTHONUNBUFFERED": "1", **self.environment},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import pprint
 import re
 import sys
 from collections import Counter
@@ -68,6 +69,7 @@ class Recipe:
     command: tuple[str, ...]
     settings: Mapping[str, Any]
     files: Mapping[Path, str] = field(default_factory=dict)
+    to_resume: tuple[str, ...] = ()
 
 
 def resolve_methods(
@@ -182,15 +184,32 @@ def _config_recipe(
     )
     cfg.method = method.name
     cfg.pop("work_dir", None)
+    cfg.resume = False
     _check_data_fit(method, cfg, sites, data_root)
     # Jobs read a copy, so that editing a config does not reach runs that are still queued.
-    text = cfg.pretty_text
+    text = _source(cfg.to_dict())
     copy = study / "configs" / digest(text) / f"{folder_name(method.name)}.py"
-    command = (*PROGRAM, "train", str(copy), f"--data-root={data_root}", "--resume")
+    command = [*PROGRAM, "train", str(copy), f"--data-root={data_root}"]
     # Only the job knows whether it has a GPU for --amp: a login node has none.
-    command += ("--amp",) if options.amp else ()
+    command += ["--amp"] if options.amp else []
+    # Together with load_from, --resume would continue that checkpoint's run and not this one.
+    to_resume = ("--resume", "--cfg-options", "load_from=None") if cfg.get("load_from") else ()
+    command += [] if to_resume else ["--resume"]
     settings = {"config": _portable(cfg.to_dict()), "amp": options.amp}
-    return Recipe(method.name, command, settings, {copy: text})
+    return Recipe(method.name, tuple(command), settings, {copy: text}, to_resume)
+
+
+class _Printer(pprint.PrettyPrinter):
+    def format(self, value: object, *state: Any) -> tuple[str, bool, bool]:  # type: ignore[override]
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')", True, False
+        return super().format(value, *state)
+
+
+def _source(config: Mapping[str, Any]) -> str:
+    """A config as Python. mmengine's own dump sorts keys, and so would reorder the structures."""
+    printer = _Printer(width=100, compact=True, sort_dicts=False)
+    return "".join(f"{key} = {printer.pformat(value)}\n" for key, value in config.items())
 
 
 def _weights(pretrained: str | Path | None) -> str | Path | None:

@@ -24,6 +24,7 @@ class PlannedRun:
     study: Path
     command: tuple[str, ...]
     settings: Mapping[str, Any]
+    to_resume: tuple[str, ...] = ()
 
     @property
     def folder(self) -> Path:
@@ -31,7 +32,7 @@ class PlannedRun:
 
     @property
     def job(self) -> Job:
-        return Job(self.command, self.folder, digest(self.settings))
+        return Job(self.command, self.folder, digest(self.settings), self.to_resume)
 
     def changes(self) -> list[str]:
         """The settings in which the run on disk differs from this one."""
@@ -119,7 +120,8 @@ def plan_runs(
                     f"--work-dir={study / key.folder}",
                 )
                 settings = {**recipe.settings, "data": fingerprint, "site": site, "seed": seed}
-                runs.append(PlannedRun(key, study, (*recipe.command, *where), settings))
+                command = (*recipe.command, *where)
+                runs.append(PlannedRun(key, study, command, settings, recipe.to_resume))
     if len({str(run.key.folder).lower() for run in runs}) < len(runs):
         raise InputError("Two sites or methods differ only in case. Rename one of them.")
     return runs

@@ -1,4 +1,4 @@
-"""Run this file as a module for the coverage table of docs/studies.md."""
+"""Run this file as a script for the coverage table of docs/studies.md."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Run this file as a module for the timing in docs/scoring.md."""
+"""Run this file as a script for the timing in docs/scoring.md."""
 
 import time
 

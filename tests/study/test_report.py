@@ -160,6 +160,12 @@ def test_loose_runs_are_never_averaged_across_protocols_data_or_folders(tmp_path
     assert "damaged" in collection.notes[0]
 
 
+def test_a_departure_from_the_protocol_is_named(tmp_path):
+    write_run(tmp_path / "1", "m", "A", 0, [0.5], largest_component=False)
+    write_run(tmp_path / "2", "n", "A", 0, [0.5], largest_component=True, fill_holes=False)
+    assert compare(tmp_path).protocol == "strict for m; strict, with largest component for n"
+
+
 def test_runs_that_are_not_alike_get_a_caution(tmp_path):
     write_run(tmp_path / "1", "m", "A", 0, [0.5], max_iters=10, versions={"torch": "2.3"})
     write_run(tmp_path / "2", "m", "A", 1, [0.5, 0.6], max_iters=20, versions={"torch": "2.4"})

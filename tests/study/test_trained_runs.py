@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def trained(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("trained")
     base = find_config("etta-dfq_mit-b0_fundus-128")
-    (root / "base.py").write_text(f"_base_ = [{str(base)!r}]\n")
+    (root / "base.py").write_text(f"_base_ = [{str(base)!r}]\nlimits = dict(top=float('inf'))\n")
     (root / "mine.py").write_text('_base_ = ["base.py"]\n')
     (run,) = run_study(
         [Method(root / "mine.py", "v1.0 'mine'")],
@@ -64,6 +65,7 @@ def test_the_run_is_the_one_asked_for(trained):
     (run,) = collect_runs(trained / "study").runs
     assert (run.summary["target_site"], run.summary["seed"]) == ("Domain2", 3)
     assert run.summary["max_iters"] == 3
+    assert list(run.summary["sites"]["Domain2"]["structures"]) == ["disc", "cup"]
     assert run.summary["data_fingerprint"] == load_cases(trained / "data").fingerprint()
 
 
@@ -85,6 +87,21 @@ def test_pretrained_weights_count_by_content(trained, tmp_path):
     assert digests[0] == digests[1] != digests[2]
     with pytest.raises(InputError, match="not a file"):
         outlook(trained, tmp_path / "absent.pth")
+
+
+def test_fine_tuning_starts_from_load_from_and_resumes_from_its_own_checkpoint(trained, tmp_path):
+    options = TrainingOptions(3, "none", [*TINY, f"load_from={next(trained.glob('**/best.pth'))}"])
+    (run,) = plan_study(
+        [trained / "mine.py"], trained / "data", tmp_path, [0], ["Domain1"], options, None
+    ).runs
+    run.prepare()
+    job = replace(run.job, command=("echo", *run.command))
+    job()
+    (run.folder / "last_checkpoint").touch()
+    job()
+    first, second = (run.folder / "job.log").read_text().splitlines()
+    assert "--resume" not in first
+    assert second.endswith("--resume --cfg-options load_from=None")
 
 
 def test_a_config_for_other_data_is_refused_before_any_job(trained, tmp_path, capsys):
@@ -123,7 +140,14 @@ def test_correlations_are_numpys_on_the_unseen_site(trained):
 def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path):
     page = write_report(trained / "study", out=tmp_path).read_text(encoding="utf-8")
     kinds = {path.name.split("_v1")[0] for path in (tmp_path / "figures").iterdir()}
-    assert {"correlation", "tsne", "losses", "gap_task", "gap_sample_alignment"} <= kinds
+    assert {
+        "correlation",
+        "tsne_site",
+        "tsne_class",
+        "losses",
+        "gap_task",
+        "gap_sample_alignment",
+    } <= kinds
     assert page.count("data:image/jpeg") == 3
     assert 'class="caution"' not in page
 

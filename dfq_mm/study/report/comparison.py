@@ -1,7 +1,7 @@
 """Runs that can stand in one table, and the numbers that compare them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -10,6 +10,7 @@ import numpy as np
 
 from dfq_mm.data.cases import natural_key
 from dfq_mm.data.errors import InputError
+from dfq_mm.metrics.protocols import PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES, CaseScore
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
@@ -68,18 +69,12 @@ class Comparison:
 
     @property
     def protocol(self) -> str:
-        return ", ".join(self.recorded("protocol")) or "not recorded"
+        return _by_method(self.finished, _protocol_of)
 
     @cached_property
     def selection(self) -> str:
         """How checkpoints were chosen, in words."""
-        methods: dict[str, list[str]] = {}
-        for run in self.finished:
-            rule = run.summary.get("selection") or "not recorded"
-            methods.setdefault(_SELECTION_RULES.get(rule, rule), []).append(run.method)
-        if len(methods) < 2:
-            return next(iter(methods), "not recorded")
-        return "; ".join(f"{rule} for {', '.join(_distinct(who))}" for rule, who in methods.items())
+        return _by_method(self.finished, _selection_of)
 
     def recorded(self, key: str) -> tuple[str, ...]:
         """The different values that the finished runs give for a key of their summaries."""
@@ -128,7 +123,7 @@ class Comparison:
 
     def _contrast(self, method: str, baseline: str, score: str) -> Contrast:
         paired = {site: self._paired(method, baseline, site, score) for site in self.sites}
-        by_site = {site: pair and paired_difference([pair]) for site, pair in paired.items()}
+        by_site = {site: paired_difference([p]) if p else None for site, p in paired.items()}
         pairs = [pair for pair in paired.values() if pair]
         overall = paired_difference(pairs) if len(pairs) == len(paired) else None
         return Contrast(method, baseline, score, by_site, overall)
@@ -215,6 +210,32 @@ def _marked(runs: Sequence[Run]) -> list[Run]:
         suffix += _INTRA_SITE if summary.get("intra_site") else ""
         marked.append(replace(run, method=run.method + suffix))
     return marked
+
+
+def _by_method(runs: Sequence[Run], rule_of: Callable[[Run], str]) -> str:
+    """The rule that all runs follow, or else each rule with its methods."""
+    methods: dict[str, list[str]] = {}
+    for run in runs:
+        methods.setdefault(rule_of(run), []).append(run.method)
+    if len(methods) < 2:
+        return next(iter(methods), "not recorded")
+    return "; ".join(f"{rule} for {', '.join(_distinct(who))}" for rule, who in methods.items())
+
+
+def _selection_of(run: Run) -> str:
+    rule = run.summary.get("selection") or "not recorded"
+    return _SELECTION_RULES.get(rule, rule)
+
+
+def _protocol_of(run: Run) -> str:
+    name = run.summary["protocol"]
+    steps = {"largest_component": "largest component", "fill_holes": "hole filling"}
+    departures = [
+        f"{'with' if run.summary[key] else 'without'} {step}"
+        for key, step in steps.items()
+        if run.summary.get(key) not in (None, getattr(PROTOCOLS.get(name), key, None))
+    ]
+    return ", ".join([name, *departures])
 
 
 def _is_deepall(run: Run) -> bool:

@@ -52,11 +52,15 @@ def loss_chart(run: Run) -> list[Panel]:
     if not curves:
         return []
     figure, axes = new_chart(height=3.0)
-    for index, (name, curve) in enumerate(sorted(curves.items(), key=lambda c: c[0] == "loss")):
+    named = {name.replace("loss_", "").replace("_", " "): curve for name, curve in curves.items()}
+    total = named.pop("loss", None)
+    # Our own terms come first, so that each has one colour in every method's chart.
+    order = ["rdwt", "sample alignment", "prototype alignment"]
+    order += [name for name in named if name not in order]
+    lines = [(name, curve, colour(order.index(name))) for name, curve in named.items()]
+    for name, curve, ink in lines if total is None else [*lines, ("total", total, "#222222")]:
         style = "o-" if len(curve[0]) < 5 else "-"
-        ink = "#222222" if name == "loss" else colour(index)
-        label = "total" if name == "loss" else name.rpartition(".")[2].removeprefix("loss_")
-        axes.plot(*_thinned(curve), style, color=ink, markersize=3, label=label)
+        axes.plot(*_thinned(curve), style, color=ink, markersize=3, label=name)
     values = np.concatenate([values for _, values in curves.values()])
     if values.min() > 0 and values.max() > 20 * values.min():
         axes.set_yscale("log")
@@ -67,7 +71,7 @@ def loss_chart(run: Run) -> list[Panel]:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set(xlabel="Iteration", ylabel="Loss")
     axes.grid()
-    figure.legend(loc="outside lower center", ncols=3)
+    figure.legend(loc="outside lower center", ncols=2)
     return [run_panel(figure, run, "losses")]
 
 

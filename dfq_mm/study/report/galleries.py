@@ -32,7 +32,7 @@ _TEXTS = {
     "tsne": (
         "t-SNE of the embeddings",
         "The classifier's input, for a sample of each site. Where features do not depend on the "
-        "site, colours mix and shapes part. Distances between clusters mean nothing.",
+        "site, sites mix and classes part. Distances between clusters mean nothing.",
     ),
     "losses": ("Loss terms", "The terms of the training loss, as logged."),
     "gap": (
@@ -87,7 +87,7 @@ def draw_galleries(
                     sample = model_figures.sample_features(run, probe, table)
                     panels["correlation"] += model_figures.correlation_chart(run, sample)
                     with _noting(notes, "No t-SNE", run):
-                        panels["tsne"] += model_figures.tsne_chart(
+                        panels["tsne"] += model_figures.tsne_charts(
                             run, sample, probe.labels.classes
                         )
     galleries = []

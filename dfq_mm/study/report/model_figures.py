@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE
@@ -94,8 +93,8 @@ def correlation_chart(run: Run, sample: Sample) -> list[Panel]:
     return [drawing.run_panel(figure, run, "correlation")]
 
 
-def tsne_chart(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Panel]:
-    """Both papers' Figure 4: the classifier's input, coloured by site and shaped by class."""
+def tsne_charts(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Panel]:
+    """Both papers' Figure 4: the classifier's input, coloured by site and again by class."""
     from sklearn.manifold import TSNE
 
     embeddings = sample.embeddings
@@ -105,21 +104,27 @@ def tsne_chart(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Pan
     perplexity = min(30, (len(embeddings) - 1) / 3)
     points = TSNE(perplexity=perplexity, init=start, random_state=0).fit_transform(embeddings)
 
-    figure, axes = drawing.new_chart(height=4.0)
-    key = []
-    for place, site in enumerate(dict.fromkeys(sample.sites)):
-        ink = "#111111" if site == run.site else drawing.colour(place)
-        label = drawing.wrapped(f"{site} (unseen)" if site == run.site else site, 18)
-        key.append(Line2D([], [], color=ink, linewidth=5, label=label))
-        for number in np.unique(sample.classes):
-            chosen = points[(sample.sites == site) & (sample.classes == number)]
-            axes.scatter(*chosen.T, s=11, c=ink, marker=drawing.marker(number), alpha=0.7, lw=0)
-    for number in np.unique(sample.classes):
-        label = drawing.wrapped(class_names[number], 18)
-        key.append(Line2D([], [], c="#777777", marker=drawing.marker(number), ls="", label=label))
-    axes.set_axis_off()
-    figure.legend(handles=key, loc="outside lower center", ncols=3, handlelength=1, columnspacing=1)
-    return [drawing.run_panel(figure, run, "tsne")]
+    sites = {
+        f"{site} (unseen)" if site == run.site else str(site): sample.sites == site
+        for site in dict.fromkeys(sample.sites)
+    }
+    classes = {class_names[k]: sample.classes == k for k in np.unique(sample.classes)}
+    panels = []
+    for kind, groups in (("site", sites), ("class", classes)):
+        figure, axes = drawing.new_chart(height=3.8)
+        handles = []
+        for place, chosen in enumerate(groups.values()):
+            unseen = kind == "site" and place == len(groups) - 1
+            ink = "#111111" if unseen else drawing.colour(place)
+            shape = drawing.marker(place)
+            x, y = points[chosen].T
+            handles.append(axes.scatter(x, y, s=12, c=ink, marker=shape, alpha=0.75, lw=0))
+        axes.set(xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="#cccccc")
+        labels = [drawing.wrapped(name) for name in groups]
+        figure.legend(handles, labels, loc="outside lower center", ncols=2, markerscale=1.8)
+        panels.append(drawing.run_panel(figure, run, f"tsne_{kind}", f"by {kind}"))
+    return panels
 
 
 def _some(cases: Sequence[Case], count: int) -> list[Case]:

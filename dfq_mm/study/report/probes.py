@@ -1,5 +1,6 @@
 """One view of a trained run's predictions and features, whichever host trained it."""
 
+import warnings
 from typing import Protocol
 
 import numpy as np
@@ -50,7 +51,10 @@ class _CheckpointProbe:
             raise InputError(f"its checkpoint {path.name} is gone.")
         from dfq_mm.engine.trained import load_trained
 
-        self._model = load_trained(path)
+        with warnings.catch_warnings():
+            # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
+            warnings.filterwarnings("ignore", module="mmseg")
+            self._model = load_trained(path)
         self.labels: LabelScheme = self._model.labels
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
