@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from dfq_mm.engine.configs import RunOptions, load_config
+from dfq_mm.engine.trained import read_checkpoint
 
 ROOT = Path(__file__).parents[1]
 QUIET = ("log_level=ERROR", "visualizer.vis_backends=None")
@@ -40,7 +41,7 @@ def without_validation(cfg):
 
 
 def weights(path):
-    return torch.load(path)["state_dict"]
+    return read_checkpoint(path)["state_dict"]
 
 
 def assert_same_weights(first, second, tolerance=0.0):

@@ -8,7 +8,17 @@ _base_ = [
 
 model = dict(
     backbone=dict(base_channels=8),
-    decode_head=dict(in_channels=8, channels=8, num_classes=3),
+    # Sigmoid regions: among softmax classes, sample alignment suppresses the small cup.
+    decode_head=dict(
+        _delete_=True,
+        type="FusionHead",
+        in_channels=[8],
+        in_index=[-1],
+        channels=16,
+        dropout_ratio=0.0,
+        num_classes=3,
+        regions=[[1, 2], [2]],
+    ),
 )
 optim_wrapper = dict(optimizer=dict(lr=3e-3))
 train_dataloader = dict(batch_size=9, sampler=dict(type="MixedTaskSampler"))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dfq_mm.core.embeddings import alignment_losses, check_classifier, watching
 from dfq_mm.core.fast_weights import call_with
@@ -86,6 +85,15 @@ class _FirstOrder(torch.autograd.Function):
         return (None, None, None, *total)
 
 
+def _unfused_attention() -> Any:
+    """Fused attention has no second derivative."""
+    if torch.__version__ < "2.3":
+        return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel(SDPBackend.MATH)
+
+
 def _inner_gradients(
     loss: Tensor, parameters: Sequence[Tensor], keep_graph: bool, scale: Tensor | float | None
 ) -> dict[Tensor, Tensor]:
@@ -124,7 +132,7 @@ def _adapt(
 ) -> tuple[Tensor, dict[Tensor, Tensor]]:
     """The task loss, ready for the outer backward, and the fast weights by parameter."""
     owner = network if settings.adapt == "all" else classifier
-    adapted = [p for p in owner.parameters() if p.requires_grad]
+    adapted: list[Tensor] = [p for p in owner.parameters() if p.requires_grad]
     if not adapted:
         raise ValueError(f"adapt={settings.adapt!r}, but those parameters are all frozen")
     if settings.second_order:
@@ -175,8 +183,7 @@ def episodic_losses(
     """
     if len(labels) != shape.size:
         raise ValueError(f"the episode has {len(labels)} samples instead of {shape.size}")
-    # Fused attention has no second derivative.
-    with sdpa_kernel(SDPBackend.MATH) if settings.second_order else nullcontext():
+    with _unfused_attention() if settings.second_order else nullcontext():
         loss = task_loss(slice(0, shape.meta_train_size))
     loss, fast_weights = _adapt(loss, network, classifier, settings, loss_scale)
     terms = {"task": loss}

@@ -1,5 +1,6 @@
 """Fixes that let the OpenMMLab packages run on current PyTorch, each guarded by its condition."""
 
+import codecs
 import importlib.machinery
 import importlib.util
 import itertools
@@ -9,15 +10,18 @@ import re
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 import numpy as np
 import torch
+from filelock import FileLock
 from mmengine.dataset import InfiniteSampler
-from mmengine.dist import barrier, is_main_process
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader, IterBasedTrainLoop
 from mmengine.runner.loops import _InfiniteDataloaderIterator
+from torch._weights_only_unpickler import _get_allowed_globals
 
 from dfq_mm.data.errors import InputError
 
@@ -49,39 +53,55 @@ def _history_statistic(owner: object, name: str) -> Any:
     return getattr(HistoryBuffer, name)
 
 
-def _allow_log_history() -> None:
-    """torch ≥ 2.6 loads weights only, but mmengine 0.10 pickles its log history beside them."""
-    if torch.__version__ < "2.6":
-        return
-    rebuilders: dict[str, Any] = {
-        "_reconstruct": np.zeros(0).__reduce__()[0],
-        "scalar": np.float64(0).__reduce__()[0],
-    }
-    allowed: list[Any] = [HistoryBuffer, np.ndarray, np.dtype]
-    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
+def _log_history() -> dict[str, Any]:
+    """What mmengine 0.10 pickles beside the weights, by the names that a pickle uses."""
+    kinds = [HistoryBuffer, np.ndarray, np.dtype, *(type(np.dtype(c)) for c in "?bBhHiIlLqQefdU")]
+    allowed: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in kinds}
     # numpy 2 renamed its core module, and checkpoints of either age must open.
-    for core, (name, function) in itertools.product(("core", "_core"), rebuilders.items()):
-        allowed.append((function, f"numpy.{core}.multiarray.{name}"))
-    allowed.append((_history_statistic, "builtins.getattr"))
-    torch.serialization.add_safe_globals(allowed)
+    for core in ("numpy.core", "numpy._core"):
+        allowed[f"{core}.multiarray._reconstruct"] = np.zeros(0).__reduce__()[0]
+        allowed[f"{core}.multiarray.scalar"] = np.float64(0).__reduce__()[0]
+    return {**allowed, "builtins.getattr": _history_statistic}
 
 
-def _loaded_safely(source: str, load: Callable[..., Any]) -> Any:
+class _AllowListUnpickler(pickle.Unpickler):
+    """Before torch 2.6, the weights-only loader cannot be told about the log history."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {**_get_allowed_globals(), **_log_history(), "_codecs.encode": codecs.encode}
+        full_name = f"{module.replace('__builtin__', 'builtins')}.{name}"
+        if full_name not in allowed:
+            raise pickle.UnpicklingError(f"Unsupported global: {full_name}")
+        return allowed[full_name]
+
+
+def _torch_load(path: str, map_location: Any) -> Any:
+    if torch.__version__ >= "2.6":
+        return torch.load(path, map_location, weights_only=True)
+    restricted: Any = types.ModuleType("restricted_pickle")
+    restricted.Unpickler = _AllowListUnpickler
+    restricted.load = lambda file, **options: _AllowListUnpickler(file, **options).load()
+    return torch.load(path, map_location, restricted, weights_only=False)
+
+
+def _load_file(filename: str, map_location: Any = None) -> Any:
+    path = os.path.expanduser(filename)
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"{path} can not be found.")
     try:
-        # Before torch 2.6 there is no way to allow the log history without allowing code.
-        checkpoint = load(weights_only=torch.__version__ >= "2.6")
+        checkpoint = _torch_load(path, map_location)
     except pickle.UnpicklingError as error:
         found = re.search(r"(?:GLOBAL|Unsupported global:) (?:GLOBAL )?([\w.]+)", str(error))
         if found is None:
-            raise InputError(f"{source} is not a PyTorch checkpoint of plain weights.") from None
+            raise InputError(f"{path} is not a PyTorch checkpoint of plain weights.") from None
         raise InputError(
-            f"{source} is refused: beside weights it holds {found[1]}, which could run code. "
+            f"{path} is refused: beside weights it holds {found[1]}, which could run code. "
             "Ask its author for a file with the state_dict alone."
         ) from None
-    except torch.OutOfMemoryError:
+    except (torch.cuda.OutOfMemoryError, PermissionError):
         raise
-    except (RuntimeError, EOFError, KeyError, IndexError, ValueError) as error:
-        raise InputError(f"{source} is damaged, or is no PyTorch checkpoint: {error}") from None
+    except (RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise InputError(f"{path} is damaged, or is no PyTorch checkpoint: {error}") from None
     # Runner.resume executes meta["config"] as Python. Only mmcv 1.x wrote that key.
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
     if isinstance(meta, dict) and "config" in meta:
@@ -89,27 +109,16 @@ def _loaded_safely(source: str, load: Callable[..., Any]) -> Any:
     return checkpoint
 
 
-def _load_file(filename: str, map_location: Any = None) -> Any:
-    path = os.path.expanduser(filename)
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"{path} can not be found.")
-    return _loaded_safely(path, lambda **safety: torch.load(path, map_location, **safety))
-
-
 def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) -> Any:
     """mmengine 0.10 opens downloads through torch.hub, whose default is to allow code."""
-
-    def download(**safety: bool) -> Any:
-        return torch.hub.load_state_dict_from_url(
-            url, model_dir, map_location, progress=sys.stderr.isatty(), **safety
-        )
-
-    if not is_main_process():
-        barrier()
-    checkpoint = _loaded_safely(url, download)
-    if is_main_process():
-        barrier()
-    return checkpoint
+    folder = Path(model_dir or Path(torch.hub.get_dir(), "checkpoints"))
+    path = folder / Path(urlparse(url).path).name
+    if not path.is_file():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not path.is_file():
+                torch.hub.download_url_to_file(url, str(path), progress=sys.stderr.isatty())
+    return _load_file(str(path), map_location)
 
 
 def _seek_on_resume() -> None:
@@ -138,7 +147,9 @@ def _seek_on_resume() -> None:
 def apply() -> None:
     """Install the fixes. ``dfq_mm.engine`` does so once, when it is imported."""
     _stand_in_for_compiled_ops()
-    _allow_log_history()
+    # torch ≥ 2.6 loads weights only, which stops resume, load_from and init_model.
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals([(v, name) for name, v in _log_history().items()])
     CheckpointLoader.register_scheme("", _load_file, force=True)
     CheckpointLoader.register_scheme(("http://", "https://"), _load_url, force=True)
     _seek_on_resume()

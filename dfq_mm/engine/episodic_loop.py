@@ -94,4 +94,7 @@ class EpisodicTrainLoop(SiteTrainLoop):
             ),
         )
         meta = {f"loss_{name}": value for name, value in terms.items() if name != "task"}
+        if sum("loss" in name for name in logged) == 1 + ("loss_rdwt" in logged):
+            # mmpretrain calls its term just "loss", which is the name of the total here.
+            logged["loss_task"] = logged["loss"] - logged.get("loss_rdwt", 0)
         return {**logged, **meta, "loss": sum(meta.values(), terms["task"])}

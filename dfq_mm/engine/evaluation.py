@@ -95,6 +95,8 @@ def write_run(
             "data_fingerprint": table.fingerprint(),
             "synthetic": is_synthetic(table.root),
             "distance_unit": getattr(metric, "distance_unit", None),
+            "largest_component": protocol.largest_component if protocol else None,
+            "fill_holes": protocol.fill_holes if protocol else None,
             "versions": _versions(),
         },
     )

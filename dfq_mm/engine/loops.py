@@ -37,6 +37,8 @@ class SiteTrainLoop(BaseLoop):
         fast: ``True``, ``False``, or some fields of ``FastSettings``.
     """
 
+    dataloader: DataLoader
+
     def __init__(
         self,
         runner: Any,

@@ -82,7 +82,7 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
         found = {name: weights.get(start + name) for name in own}
         return {n: v for n, v in found.items() if torch.is_tensor(v) and v.shape == own[n].shape}
 
-    starts = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)
+    starts: tuple[str, ...] = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)
     starts += tuple(
         start + wrapper for start in starts for wrapper in ("timm_model.", "hub_model.")
     )

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +17,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.files import atomic_path
 from dfq_mm.engine.data_block import share_data
 from dfq_mm.engine.pretrained import REMEDY, is_hub_backbone, load_pretrained, take_pretrained
+from dfq_mm.engine.resuming import latest_checkpoint, resume
 from dfq_mm.engine.tasks import unwrapped
-
-_MUST_NOT_CHANGE = ("source_sites", "preprocessing", "labels", "data")
 
 
 @contextmanager
@@ -33,16 +31,6 @@ def config_mistakes(section: str) -> Iterator[None]:
     except (TypeError, KeyError, ValueError, AssertionError) as error:
         cause = error.args[0] if isinstance(error, KeyError) and error.args else error
         raise InputError(f"in the config's {section}: {cause}") from error
-
-
-def latest_checkpoint(folder: str | Path) -> Path | None:
-    """The furthest periodic checkpoint. ``last_checkpoint`` goes stale when a folder is moved."""
-    found = {
-        int(match[1]): path
-        for path in Path(folder).glob("*.pth")
-        if (match := re.fullmatch(r"(?:iter|epoch)_(\d+)\.pth", path.name))
-    }
-    return found[max(found)] if found else None
 
 
 @RUNNERS.register_module()
@@ -78,7 +66,8 @@ class SiteRunner(Runner):
         if not self._resume:
             return None
         latest = latest_checkpoint(self.work_dir)
-        return self._load_from or (None if latest is None else str(latest))
+        # A run that began from load_from and was killed goes on from its own checkpoint.
+        return self._load_from if latest is None else str(latest)
 
     def build_model(self, model: Any) -> Any:
         if not isinstance(model, dict):
@@ -125,42 +114,12 @@ class SiteRunner(Runner):
         if source and "://" not in source and not os.path.isfile(os.path.expanduser(source)):
             raise InputError(f"there is no checkpoint {source}. Check load_from.")
         if source and self._resume:
-            self._resume_same_run(source)
+            resume(self, source)
         elif source:
             self.load_checkpoint(source)
         elif self._pretrained:
             weights, prefix = self._pretrained["checkpoint"], self._pretrained.get("prefix")
             load_pretrained(unwrapped(self.model).backbone, str(weights), prefix)
-
-    def _resume_same_run(self, checkpoint: str) -> None:
-        groups = self.optim_wrapper.param_groups if self.param_schedulers else []
-        fresh = [{key: v for key, v in group.items() if key != "params"} for group in groups]
-        schedulers = [(s, copy.deepcopy(s.state_dict())) for s in self.param_schedulers or []]
-        self.resume(checkpoint)
-        earlier = (self.message_hub.get_info("dataset_meta") or {}).get("dfq_mm")
-        now = getattr(self.train_dataloader.dataset, "metainfo", {}).get("dfq_mm")
-        for block in (earlier, now) if earlier and now else ():
-            block["data"].pop("data_root")
-        changed = [key for key in _MUST_NOT_CHANGE if earlier and now and earlier[key] != now[key]]
-        if changed:
-            raise InputError(
-                f"{checkpoint} was trained with {changed[0]} {earlier[changed[0]]}, but this run "
-                f"has {now[changed[0]]}. Repeat the first run's options, or use another --work-dir."
-            )
-        if self.message_hub.get_info("max_iters") != self.max_iters:
-            # The saved schedule ends where the first run did, often at a learning rate of 0.
-            for group, settings in zip(self.optim_wrapper.param_groups, fresh, strict=False):
-                group.update(
-                    {key: settings[key] for key in ("lr", "betas", "momentum") if key in settings}
-                )
-            self.optim_wrapper._global_step = self.iter
-            for scheduler, state in schedulers:
-                scheduler.load_state_dict(state)
-            for step in range(self.iter):
-                for scheduler, _ in schedulers:
-                    if not scheduler.by_epoch or step < self.epoch:
-                        scheduler.step()
-            self.logger.info(f"The schedule now runs to iteration {self.max_iters}.")
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:

@@ -84,7 +84,7 @@ def score_checkpoint(
     runner.call_hook("after_run")
     rule = saved_settings(meta).get("selection") if "best_score" in meta else None
     run = {
-        "selection": SELECTIONS.get(rule, "as given"),
+        "selection": SELECTIONS.get(str(rule), "as given"),
         "checkpoint": str(checkpoint.resolve()),
         "iteration": meta.get("iter"),
         "seed": meta.get("seed"),

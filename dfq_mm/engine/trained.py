@@ -71,7 +71,7 @@ class TrainedModel:
         self.regions = self._host.sigmoid
         evaluator = settings.get("test_evaluator") or []
         metrics = evaluator if isinstance(evaluator, list) else [evaluator]
-        metric = next((m for m in metrics if "CaseMetric" in m.get("type", "")), {})
+        metric: Any = next((m for m in metrics if "CaseMetric" in m.get("type", "")), {})
         self.protocol = get_protocol(
             metric.get("protocol", "strict"),
             largest_component=metric.get("largest_component"),

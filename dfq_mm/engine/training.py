@@ -15,7 +15,7 @@ from dfq_mm.data.splits import Split
 from dfq_mm.engine import preflight
 from dfq_mm.engine.data_block import data_settings, site_datasets
 from dfq_mm.engine.evaluation import load_weights, score_part, write_run
-from dfq_mm.engine.runner import latest_checkpoint
+from dfq_mm.engine.resuming import latest_checkpoint
 from dfq_mm.engine.selection import BEST, SELECTIONS
 from dfq_mm.engine.tasks import Task
 

@@ -74,8 +74,9 @@ class RDWTLossHook(Hook):
     def after_train(self, runner: Any) -> None:
         while self._handles:
             self._handles.pop().remove()
-        while self._replaced:
-            head, head.whitening = self._replaced.popitem()
+        for head, own in self._replaced.items():
+            head.whitening = own
+        self._replaced.clear()
 
     def _watch(self, name: str, module: nn.Module) -> Any:
         def keep(_module: nn.Module, _inputs: Any, output: Any) -> None:

@@ -72,7 +72,7 @@ class FusionHead(BaseDecodeHead):
         """A 1×1 convolution commutes with bilinear resizing, so each stage is projected small."""
         convolution = self.fusion.conv
         weights = convolution.weight.flatten(1).split(list(self.in_channels), dim=1)
-        fused = None
+        fused: Any = None
         for stage, weight in zip(stages, weights, strict=True):
             bias = convolution.bias if fused is None else None
             part = F.linear(stage.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)

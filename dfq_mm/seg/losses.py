@@ -64,8 +64,9 @@ def head_losses(head: Any, logits: Tensor, samples: list[Any]) -> dict[str, Tens
     target = region_targets(labels, regions, head.ignore_index) if regions else labels
     weight = head.sampler.sample(logits, labels.unsqueeze(1)) if head.sampler else None
     losses: dict[str, Tensor] = {}
-    terms = head.loss_decode if isinstance(head.loss_decode, nn.ModuleList) else [head.loss_decode]
-    for term in terms:
+    terms: Any = head.loss_decode
+    term: Any
+    for term in terms if isinstance(terms, nn.ModuleList) else [terms]:
         value = term(logits, target, weight=weight, ignore_index=head.ignore_index)
         losses[term.loss_name] = losses.get(term.loss_name, 0) + value
     with torch.no_grad():

@@ -61,7 +61,7 @@ def test_the_rows_of_table_3_log_their_own_terms(options, terms, tiny_sites, tmp
     logged = {
         key.removeprefix("train/loss_") for key in runner.message_hub.log_scalars if "loss_" in key
     }
-    assert logged == terms
+    assert logged == {"task", *terms}
 
 
 @pytest.mark.parametrize(
