@@ -17,9 +17,7 @@ class PatchAugmentation:
             steps = [name.strip() for name in steps.split(",") if name.strip()]
         if not isinstance(steps, Sequence | None):
             raise ValueError(f'augmentations must be a list, such as ["GIN"], not {steps!r}')
-        self.stack = build_augmentations(
-            [{"type": step} if isinstance(step, str) else step for step in steps or ()]
-        )
+        self.stack = build_augmentations(steps)
         if moving := [type(step).__name__ for step in self.stack.steps if step.moves_pixels]:
             raise ValueError(
                 f"augmentations: {moving[0]} moves pixels, which nnU-Net's own rotation, scaling "

@@ -17,7 +17,7 @@ class EpisodeLoader(nnUNetDataLoader):
         self, stock: nnUNetDataLoader, sites: Mapping[str, str], tasks: MixedTasks
     ) -> None:
         # Taking over a finished loader keeps whatever the plans and other trainers put into it.
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.batch_size = tasks.shape.size
         self.tasks = tasks
         self.members = [
