@@ -2,4 +2,4 @@
 _base_ = ["../dfq/dfq_mit-b0_prostate-128.py"]
 
 model = dict(decode_head=dict(type="FusionHead"))
-train_cfg = dict(augmentations=[dict(type="BigAug", colour=False)])
+train_cfg = dict(augmentations=["Flip", dict(type="BigAug", colour=False)])

@@ -5,7 +5,7 @@ train_dataloader = dict(sampler=dict(type="SiteBalancedSampler"))
 train_cfg = dict(
     _delete_=True,
     type="SiteTrainLoop",
-    max_iters=600,
+    max_iters=1000,
     val_interval=100,
-    augmentations=[dict(type="BigAug")],
+    augmentations=["EnlargeAndCrop", "BigAug"],
 )

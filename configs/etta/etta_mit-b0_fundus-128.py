@@ -1,4 +1,5 @@
-# ETTA-SE on the network, and with the images a step, of deepall_mit-b0_fundus-128.
+# ETTA-SE on the network of deepall_mit-b0_fundus-128. An episode has as many images as its batch
+# where the number of source sites divides the batch size, and otherwise a few fewer.
 _base_ = ["../dfq/dfq_mit-b0_fundus-128.py"]
 
 model = dict(decode_head=dict(type="FusionHead"))

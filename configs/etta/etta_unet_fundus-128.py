@@ -7,19 +7,24 @@ _base_ = [
 ]
 
 model = dict(
-    backbone=dict(base_channels=8),
+    backbone=dict(base_channels=16, strides=(2, 1, 1, 1, 1)),
     # Sigmoid regions: among softmax classes, sample alignment suppresses the small cup.
     decode_head=dict(
         _delete_=True,
         type="FusionHead",
-        in_channels=[8],
-        in_index=[-1],
-        channels=16,
+        in_channels=[16, 32, 64],
+        in_index=[4, 3, 2],
+        channels=64,
         dropout_ratio=0.0,
         num_classes=3,
         regions=[[1, 2], [2]],
     ),
 )
-optim_wrapper = dict(optimizer=dict(lr=3e-3))
+optim_wrapper = dict(optimizer=dict(lr=2e-3))
 train_dataloader = dict(batch_size=9, sampler=dict(type="MixedTaskSampler"))
-train_cfg = dict(type="EpisodicTrainLoop", max_pixels=2048, augmentations=[dict(type="BigAug")])
+train_cfg = dict(
+    type="EpisodicTrainLoop",
+    max_iters=1000,
+    max_pixels=1024,
+    augmentations=["EnlargeAndCrop", "BigAug"],
+)

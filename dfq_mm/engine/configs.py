@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import dfq_mm
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.data_block import data_settings, set_data
 from dfq_mm.engine.pretrained import set_pretrained
+from dfq_mm.engine.run_length import set_length
 from dfq_mm.engine.selection import SELECTIONS
 
 
@@ -88,51 +88,6 @@ def _merge(cfg: Config, options: Sequence[str]) -> None:
             raise InputError(f"--cfg-options {option}: {error}") from None
 
 
-def _set_length(cfg: Config, iterations: int) -> None:
-    """Shrink or stretch the run, and with it whatever counts in its iterations."""
-    if iterations < 1:
-        raise InputError(f"--max-iters must be 1 or more, not {iterations}.")
-    loop = cfg.train_cfg
-    if loop.get("by_epoch") or "EpochBased" in str(loop.get("type")):
-        raise InputError("--max-iters needs a loop that counts iterations, such as SiteTrainLoop.")
-    before = loop.get("max_iters")
-    if before == iterations:
-        return
-
-    def scaled(count: int) -> int:
-        return math.ceil(count * iterations / before)
-
-    interval = loop.get("val_interval", 1000)
-    epochs = loop.pop("max_epochs", None)
-    loop.update(
-        max_iters=iterations, val_interval=math.ceil(interval * iterations / (before or epochs))
-    )
-    loop.pop("dynamic_intervals", None)
-    schedulers = cfg.get("param_scheduler") or []
-    schedulers = schedulers if isinstance(schedulers, list) else [schedulers]
-    for scheduler in schedulers:
-        if before and not scheduler.get("by_epoch", True):
-            scheduler.update(
-                {k: scaled(scheduler[k]) for k in ("begin", "end", "T_max") if k in scheduler}
-            )
-            if "milestones" in scheduler:
-                scheduler["milestones"] = [scaled(step) for step in scheduler["milestones"]]
-    # A phase that has shrunk to nothing would be refused by its scheduler.
-    kept = [s for s in schedulers if s.get("end", iterations) > s.get("begin", 0)]
-    cfg.param_scheduler = kept or None
-    for hook in cfg.get("custom_hooks") or []:
-        if before and "begin_iter" in hook:
-            hook["begin_iter"] = scaled(hook["begin_iter"])
-    for name, at_least in (("checkpoint", 4), ("logger", 10)):
-        hook = cfg.get("default_hooks", {}).get(name)
-        if (
-            hook
-            and hook.get("interval", 0) > 0
-            and (name == "logger" or hook.get("by_epoch") is False)
-        ):
-            hook["interval"] = min(hook["interval"], math.ceil(iterations / at_least))
-
-
 def _set_amp(cfg: Config) -> None:
     if not torch.cuda.is_available():
         print_log("--amp needs a GPU, and there is none: training in fp32.", level=30)
@@ -156,7 +111,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
     if options.pretrained is not None:
         set_pretrained(cfg.model, str(options.pretrained))
     if options.max_iters is not None:
-        _set_length(cfg, options.max_iters)
+        set_length(cfg, options.max_iters)
     if options.seed is not None:
         cfg.merge_from_dict({"randomness.seed": options.seed})
     if options.amp:

@@ -73,10 +73,10 @@ class EpisodicTrainLoop(SiteTrainLoop):
         logged: Losses = {}
 
         def task_loss(part: slice) -> Tensor:
-            loss, parts = model.parse_losses(model(inputs[part], samples[part], mode="loss"))
+            parts = self.task.total_loss(model(inputs[part], samples[part], mode="loss"))
             for name, value in parts.items():
                 logged.setdefault(name, value.detach())
-            return loss
+            return parts["loss"]
 
         scaler = getattr(self.runner.optim_wrapper, "loss_scaler", None)
         terms = run_through(
@@ -94,7 +94,4 @@ class EpisodicTrainLoop(SiteTrainLoop):
             ),
         )
         meta = {f"loss_{name}": value for name, value in terms.items() if name != "task"}
-        if sum("loss" in name for name in logged) == 1 + ("loss_rdwt" in logged):
-            # mmpretrain calls its term just "loss", which is the name of the total here.
-            logged["loss_task"] = logged["loss"] - logged.get("loss_rdwt", 0)
         return {**logged, **meta, "loss": sum(meta.values(), terms["task"])}

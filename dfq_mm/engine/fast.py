@@ -50,9 +50,10 @@ class FastSettings:
 
 def can_fuse(optimizer: Any) -> bool:
     """Whether ``optimizer`` has a fused kernel for the device of its parameters."""
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+    # Earlier kernels need CUDA, and refuse gradients whose strides differ on an axis of size 1.
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.4":
         return False
-    devices = ("cuda", "cpu") if torch.__version__ >= "2.4" else ("cuda",)
+    devices = ("cuda", "cpu")
     return all(p.device.type in devices for g in optimizer.param_groups for p in g["params"])
 
 
@@ -70,20 +71,9 @@ def _align_optimizer(optimizer: Any, fused: bool) -> None:
                     state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _to_channels_last(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, torch.nn.Conv2d | torch.nn.ConvTranspose2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-
-
 @contextmanager
-def sped_up(
-    task: Task, optim_wrapper: Any, fast: FastSettings, distributed: bool
-) -> Iterator[None]:
+def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[None]:
     """A context in which the model and optimiser run as ``fast`` says. Checkpoint keys stay."""
-    # DDP has already laid its gradient buckets out as the weights were.
-    if fast.channels_last and not distributed:
-        _to_channels_last(task.model)
     wrappers = optim_wrapper.values() if hasattr(optim_wrapper, "values") else [optim_wrapper]
     for optimizer in (wrapper.optimizer for wrapper in wrappers):
         _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))

@@ -77,9 +77,7 @@ class UnseenGapHook(Hook):
             labels.to(device).long(),
             shape.meta_train_size,
         )
-        terms = task.model.parse_losses(task.model.loss(inputs[cut:], task.samples(labels[cut:])))[
-            1
-        ]
+        terms = task.total_loss(task.model.loss(inputs[cut:], task.samples(labels[cut:])))
         with watching(task.classifier()) as calls:
             task.model(inputs, mode="tensor")
         sample, prototype = alignment_losses(

@@ -18,6 +18,7 @@ from dfq_mm.engine import steps
 from dfq_mm.engine.fast import FastSettings, sped_up
 from dfq_mm.engine.feeds import Batch, CacheFeed, IndexBatches, LoaderFeed, reseed
 from dfq_mm.engine.loss_log import LossLog
+from dfq_mm.engine.rehearsal import rehearse
 from dfq_mm.engine.samplers import MixedTaskSampler
 from dfq_mm.engine.tasks import Task
 
@@ -108,7 +109,7 @@ class SiteTrainLoop(BaseLoop):
     def objective(self, batch: Batch) -> steps.Losses:
         """The values to log for a batch; ``"loss"`` is the one to minimise."""
         inputs, _, samples = self.augmented(batch)
-        return self.task.model.parse_losses(self.runner.model(inputs, samples, mode="loss"))[1]
+        return self.task.total_loss(self.runner.model(inputs, samples, mode="loss"))
 
     def _build_step(self) -> Any:
         runner, fast = self.runner, self.fast
@@ -145,8 +146,9 @@ class SiteTrainLoop(BaseLoop):
             self.fast = replace(self.fast, bf16=False)
         self._log = LossLog(runner.message_hub, hasattr(runner.optim_wrapper, "loss_scaler"))
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
+        self.fast = rehearse(self.task, self.batches.loader, self.fast, runner.distributed)
         runner.call_hook("before_train")
-        with sped_up(self.task, runner.optim_wrapper, self.fast, runner.distributed):
+        with sped_up(self.task, runner.optim_wrapper, self.fast):
             self.feed, self.step = self._build_feed(), self._build_step()
             if self._iter > 0:
                 # A checkpoint is written before its iteration's end of epoch and validation.

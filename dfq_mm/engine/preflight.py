@@ -1,6 +1,5 @@
 """What is checked before a run starts, so that a mistake costs seconds and loses nothing."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,6 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.data_block import data_settings
 from dfq_mm.engine.datasets import SplitSettings
-
-_RUN_FILES = (
-    *("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth", "last_checkpoint"),
-    *("summary.json", "source_cases.csv", "losses.jsonl", "gap.jsonl", "progress.json"),
-)
 
 
 def task_of(cfg: Any) -> str:
@@ -56,24 +50,3 @@ def check_data(cfg: Any, table: CaseTable, split: Split) -> None:
     report.raise_errors()
     for warning in report.warnings:
         print_log(warning, level=30)
-
-
-def check_work_dir(work_dir: Path, table: CaseTable) -> None:
-    """A run writes a ``cases.csv`` of scores, which must not replace a case table."""
-    scores = work_dir / "cases.csv"
-    foreign = scores.is_file() and not scores.read_bytes().startswith(b"site,case,structure")
-    if foreign or work_dir.resolve() == table.root.resolve():
-        raise InputError(f"{work_dir} holds a data set. Choose another --work-dir.")
-
-
-def set_earlier_run_aside(work_dir: Path) -> None:
-    """Move an earlier run's files to a subfolder, so that they are neither lost nor mixed in."""
-    earlier = [path for pattern in _RUN_FILES for path in work_dir.glob(pattern)]
-    if not any(path.suffix == ".pth" or path.name == "summary.json" for path in earlier):
-        return
-    earlier += [path for name in ("cases.csv", "config.py") if (path := work_dir / name).exists()]
-    folder = work_dir / time.strftime("previous-%Y%m%d-%H%M%S")
-    folder.mkdir()
-    for path in earlier:
-        path.rename(folder / path.name)
-    print_log(f"The earlier run's files are now in {folder}. --resume would have continued it.")

@@ -48,7 +48,7 @@ def take_pretrained(model: Any) -> dict[str, Any] | None:
     return None
 
 
-def _read(source: str) -> Mapping[str, Tensor]:
+def _read(source: str) -> Any:
     try:
         if source.endswith(".safetensors") and "://" not in source:
             from safetensors import SafetensorError
@@ -58,23 +58,27 @@ def _read(source: str) -> Mapping[str, Tensor]:
                 return load_file(source)
             except SafetensorError as error:
                 raise InputError(f"{source} is damaged: {error}") from None
-        weights = CheckpointLoader.load_checkpoint(source, "cpu")
+        return CheckpointLoader.load_checkpoint(source, "cpu")
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"cannot get the pretrained weights {source}: {error}\n{REMEDY}") from None
+
+
+def _tensors(weights: Any) -> Mapping[str, Tensor]:
     for key in ("state_dict", "model"):
         if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping):
             weights = weights[key]
     return weights if isinstance(weights, Mapping) else {}
 
 
-def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None) -> None:
-    """Load a backbone's own file, or the backbone in a whole model's checkpoint.
+def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None) -> Any:
+    """Load a backbone's own file, or the backbone in a whole model's checkpoint. Returns its meta.
 
     Raises:
         InputError: the file cannot be had, covers under 90% of the backbone's parameters, or holds
             a deeper network than this one.
     """
-    weights = _read(source)
+    content = _read(source)
+    weights = _tensors(content)
     target = getattr(backbone, "timm_model", None) or getattr(backbone, "hub_model", backbone)
     own = target.state_dict()
 
@@ -110,3 +114,16 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     target.load_state_dict(matched, strict=False)
     left = f"; {', '.join(missing)} start from scratch" if missing else ""
     print_log(f"Loaded {len(matched)} tensors of the backbone from {source}{left}.", "current")
+    return content.get("meta") or {}
+
+
+def check_covers_backbone(backbone: nn.Module, checkpoint: Any, source: str) -> None:
+    """``load_from`` replaces the pretrained weights, and mmengine only warns if it fits nothing."""
+    weights = {name.removeprefix("module."): v for name, v in _tensors(checkpoint).items()}
+    own = dict(backbone.named_parameters("backbone"))
+    fitting = sum(name in weights and weights[name].shape == own[name].shape for name in own)
+    if fitting < _ENOUGH * len(own):
+        raise InputError(
+            f"load_from={source} fits only {fitting} of the backbone's {len(own)} parameters. It "
+            "takes a whole model's checkpoint; give a backbone's own file to --pretrained."
+        )

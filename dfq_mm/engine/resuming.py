@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.saved_config import WEIGHT_SOURCES, differences, saved_settings
+from dfq_mm.engine.trained import read_checkpoint
 
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
@@ -18,6 +20,22 @@ def latest_checkpoint(folder: str | Path) -> Path | None:
         if (match := re.fullmatch(r"(?:iter|epoch)_(\d+)\.pth", path.name))
     }
     return found[max(found)] if found else None
+
+
+def check_same_training(cfg: Any, checkpoint: Path) -> None:
+    """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
+    saved = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
+    changes = [
+        change
+        for key in ("selection", "model", "optim_wrapper")
+        if key in saved
+        for change in differences(saved[key], cfg.get(key), (*WEIGHT_SOURCES, "clip_grad"), key)
+    ]
+    if changes:
+        raise InputError(
+            f"{checkpoint} belongs to a run with other settings ({'; '.join(changes[:3])}). "
+            "Repeat the first run's options, or use another --work-dir."
+        )
 
 
 def _check_same_data(runner: Any, checkpoint: str) -> None:

@@ -11,13 +11,20 @@ import torch
 from mmengine.dist import is_distributed, master_only
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.registry import RUNNERS
-from mmengine.runner import Runner
+from mmengine.runner import CheckpointLoader, Runner
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.files import atomic_path
 from dfq_mm.engine.data_block import share_data
-from dfq_mm.engine.pretrained import REMEDY, is_hub_backbone, load_pretrained, take_pretrained
+from dfq_mm.engine.pretrained import (
+    REMEDY,
+    check_covers_backbone,
+    is_hub_backbone,
+    load_pretrained,
+    take_pretrained,
+)
 from dfq_mm.engine.resuming import latest_checkpoint, resume
+from dfq_mm.engine.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.tasks import unwrapped
 
 
@@ -111,15 +118,30 @@ class SiteRunner(Runner):
         if self._has_loaded:
             return
         source = self._resumes_from() or self._load_from
+        backbone = getattr(unwrapped(self.model), "backbone", None)
         if source and "://" not in source and not os.path.isfile(os.path.expanduser(source)):
             raise InputError(f"there is no checkpoint {source}. Check load_from.")
-        if source and self._resume:
-            resume(self, source)
-        elif source:
-            self.load_checkpoint(source)
-        elif self._pretrained:
+        if source:
+            content = CheckpointLoader.load_checkpoint(source, "cpu")
+            # Weights without an optimiser, such as best.pth, are a start and not a run to continue.
+            if self._resume and "optimizer" in content:
+                resume(self, source)
+                return
+            if backbone is not None:
+                check_covers_backbone(backbone, content, source)
+            self._resume = False
+            meta = self.load_checkpoint(source).get("meta", {})
+        elif self._pretrained and backbone is not None:
             weights, prefix = self._pretrained["checkpoint"], self._pretrained.get("prefix")
-            load_pretrained(unwrapped(self.model).backbone, str(weights), prefix)
+            meta = load_pretrained(backbone, str(weights), prefix)
+        else:
+            return
+        self.message_hub.update_info(STARTED_FROM, sites_seen(meta))
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if fn_name == "before_save_checkpoint":
+            kwargs["checkpoint"]["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
+        super().call_hook(fn_name, **kwargs)
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
@@ -131,5 +153,5 @@ class SiteRunner(Runner):
 
     @master_only
     def dump_config(self) -> None:
-        with atomic_path(Path(self.work_dir, "config.py")) as temporary:
-            self.cfg.dump(str(temporary))
+        # The stock place is the work directory, where it may replace the user's own config.
+        self.cfg.dump(str(Path(self.log_dir, "config.py")))

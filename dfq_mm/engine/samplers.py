@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from mmengine.dataset import RepeatDataset
+from mmengine.dataset import ClassBalancedDataset, RepeatDataset
 from mmengine.dist import get_dist_info, sync_random_seed
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import ConcatDataset, Sampler
@@ -21,6 +21,8 @@ def item_sites(dataset: Any) -> np.ndarray:
         return np.unique(dataset.item_sites, return_inverse=True)[1]
     if isinstance(dataset, RepeatDataset):
         return np.tile(item_sites(dataset.dataset), dataset.times)
+    if isinstance(dataset, ClassBalancedDataset):
+        return item_sites(dataset.dataset)[dataset.repeat_indices]
     if isinstance(dataset, ConcatDataset):
         parts, first = [], 0
         for number, part in enumerate(dataset.datasets, start=1):

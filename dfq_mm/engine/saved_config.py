@@ -8,7 +8,10 @@ from typing import Any
 from mmengine.registry import Registry
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.datasets import plain
 
+STARTED_FROM = "sites_of_starting_weights"
+WEIGHT_SOURCES = ("init_cfg", "pretrained", "checkpoint_path", "architecture")
 _NOT_FOR_INFERENCE = ("init_cfg", "train_cfg", "checkpoint_path", "pretrained_cfg_overlay")
 
 
@@ -60,3 +63,21 @@ def for_inference(model: Any, registry: Registry) -> Any:
         if name in ("TIMMBackbone", "HuggingFaceBackbone"):
             kept["pretrained"] = False
     return kept
+
+
+def sites_seen(meta: Mapping[str, Any]) -> list[str]:
+    """The sites that a checkpoint's weights were trained on, in its own run or before it."""
+    block = (meta.get("dataset_meta") or {}).get("dfq_mm", {})
+    return [*block.get("source_sites", []), *meta.get(STARTED_FROM, [])]
+
+
+def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:
+    """``KEY: saved → current`` wherever two sections differ, but for ``ignored`` prefixes."""
+    if not (isinstance(saved, Mapping) and isinstance(current, Mapping)):
+        return [] if plain(saved) == plain(current) else [f"{key}: {saved} → {current}"]
+    return [
+        found
+        for name in sorted({*saved, *current}, key=str)
+        if not str(name).startswith(ignored)
+        for found in differences(saved.get(name), current.get(name), ignored, f"{key}.{name}")
+    ]

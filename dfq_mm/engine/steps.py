@@ -60,9 +60,14 @@ class CudaGraphRecorder:
     def record(self, function: Callable[[], Losses]) -> Callable[[], Losses]:
         """Record ``function`` without running it. Each replay refills the same outputs."""
         graph = torch.cuda.CUDAGraph()
-        # A loader's pinning thread may call CUDA meanwhile, which the global mode forbids.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            outputs = function()
+        stream = torch.cuda.current_stream()
+        try:
+            # A loader's pinning thread may call CUDA meanwhile, which the global mode forbids.
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                outputs = function()
+        finally:
+            # A failed recording leaves its own stream selected.
+            torch.cuda.set_stream(stream)
 
         def replay() -> Losses:
             graph.replay()
@@ -86,7 +91,7 @@ def capture_obstacle(runner: Any) -> str | None:
     if wrapper._accumulative_counts > 1:
         return "gradients are accumulated"
     if not can_fuse(wrapper.optimizer) or not wrapper.optimizer.param_groups[0]["fused"]:
-        return "only fused Adam and AdamW take their learning rate from the device"
+        return "it needs fused Adam or AdamW, and for those torch 2.4 or later"
     if any(scheduler.param_name != "lr" for scheduler in runner.param_schedulers or []):
         return "a scheduler changes something other than the learning rate"
     return None

@@ -44,6 +44,8 @@ class SyncProbe(TorchDispatchMode):
             return "it indexes with a mask" if masks else None
         if _READS_VALUES & set(func.tags):
             return f"it waits for a tensor's values in {func}"
+        if func is _aten.lift_fresh.default and result.dim() and result.device == self.device:
+            return "it sends Python numbers to the device"
         if func in (_aten._to_copy.default, _aten.copy_.default):
             source = args[0] if func is _aten._to_copy.default else args[1]
             if torch.is_tensor(source) and source.device != result.device:

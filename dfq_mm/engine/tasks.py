@@ -106,6 +106,12 @@ class Task(ABC):
     def averaging_flips(self, axes: Sequence[int]) -> Any:
         """A context in which predictions are averaged over the input's mirror images."""
 
+    def total_loss(self, losses: dict[str, Any]) -> dict[str, Tensor]:
+        """The model's terms, and their sum as ``"loss"``."""
+        # mmpretrain calls its own term "loss", which would hide the sum among the logged values.
+        renamed = {"loss_task" if name == "loss" else name: v for name, v in losses.items()}
+        return self.model.parse_losses(renamed)[1]
+
     def targets(self, labels: Tensor) -> Tensor:
         """``labels`` as ``dfq_mm.core.episodic_losses`` takes them."""
         return labels

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mmengine.logging import print_log
 
@@ -12,10 +13,25 @@ from dfq_mm.engine import preflight
 from dfq_mm.engine.configs import RunOptions, load_config
 from dfq_mm.engine.data_block import data_settings, set_data
 from dfq_mm.engine.evaluation import load_weights, score_part, write_run
-from dfq_mm.engine.saved_config import saved_settings
+from dfq_mm.engine.run_folder import check_work_dir, holds_a_run
+from dfq_mm.engine.saved_config import WEIGHT_SOURCES, differences, saved_settings, sites_seen
 from dfq_mm.engine.selection import SELECTIONS
 from dfq_mm.engine.trained import read_checkpoint
 from dfq_mm.engine.training import FinishedRun, build_runner, folder_name
+
+_NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
+
+
+def _check_same_network(cfg: Any, meta: Any, stated: set[str], checkpoint: Path) -> None:
+    """Settings such as ``decoupled_stages`` change what the weights compute, but not their keys."""
+    saved = saved_settings(meta).get("model", cfg.model)
+    found = differences(saved, cfg.model, _NO_EFFECT_ON_PREDICTIONS, "model")
+    unasked = [change for change in found if change.partition(":")[0] not in stated]
+    if unasked:
+        raise InputError(
+            f"{checkpoint} does not fit the config's model ({'; '.join(unasked[:3])}). "
+            "Use the config.py in the checkpoint's folder."
+        )
 
 
 def score_checkpoint(
@@ -39,6 +55,7 @@ def score_checkpoint(
         return FinishedRun(Path(cfg.work_dir), checkpoint, None)
 
     stated = {option.partition("=")[0] for option in options.cfg_options}
+    _check_same_network(cfg, meta, stated, checkpoint)
     trained = {**block.get("data", {}), "preprocessing": block.get("preprocessing")}
     set_data(
         cfg,
@@ -56,7 +73,7 @@ def score_checkpoint(
     table, split = preflight.read_table(cfg)
     if not split.test:
         raise InputError(f"{checkpoint} was trained on every site. Name one with --target-site.")
-    seen = split.target_site in block.get("source_sites", [])
+    seen = split.target_site in sites_seen(meta)
     if seen and not trained.get("intra_site"):
         print_log(f"{split.target_site} was a source site: this is no unseen score.", level=30)
 
@@ -71,10 +88,10 @@ def score_checkpoint(
     suffix = protocol or metrics[0].get("protocol", "strict")
     default = checkpoint.parent / f"test_{folder_name(split.target_site)}_{suffix}"
     work_dir = Path(options.work_dir or default)
-    if (work_dir / checkpoint.name).resolve() == checkpoint.resolve():
-        work_dir = default
+    if holds_a_run(work_dir):
+        work_dir /= default.name
     cfg.work_dir = str(work_dir)
-    preflight.check_work_dir(work_dir, table)
+    check_work_dir(work_dir, table)
     preflight.check_data(cfg, table, Split((), (), split.test, (), split.target_site))
 
     runner = build_runner(cfg)

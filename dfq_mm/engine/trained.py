@@ -69,6 +69,10 @@ class TrainedModel:
         self.data = dict(block["data"])
         self._host = Task.of(model)
         self.regions = self._host.sigmoid
+        # Several stock classifiers flatten their features with view, which needs the usual layout.
+        self._layout = (
+            torch.channels_last if self.task == "segmentation" else torch.contiguous_format
+        )
         evaluator = settings.get("test_evaluator") or []
         metrics = evaluator if isinstance(evaluator, list) else [evaluator]
         metric: Any = next((m for m in metrics if "CaseMetric" in m.get("type", "")), {})
@@ -84,7 +88,7 @@ class TrainedModel:
         tensor = torch.tensor(
             images, dtype=torch.float32, device=next(self.model.parameters()).device
         )
-        return self._host.normalize(tensor).contiguous(memory_format=torch.channels_last)
+        return self._host.normalize(tensor).contiguous(memory_format=self._layout)
 
     @torch.inference_mode()
     def logits(

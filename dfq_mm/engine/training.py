@@ -1,7 +1,6 @@
 """A whole run: check, train, select, and score the unseen site once."""
 
 import copy
-import os
 import re
 import time
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ from dfq_mm.data.splits import Split
 from dfq_mm.engine import preflight
 from dfq_mm.engine.data_block import data_settings, site_datasets
 from dfq_mm.engine.evaluation import load_weights, score_part, write_run
-from dfq_mm.engine.resuming import latest_checkpoint
+from dfq_mm.engine.resuming import check_same_training, latest_checkpoint
+from dfq_mm.engine.run_folder import RunFolderHook, check_work_dir
+from dfq_mm.engine.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.selection import BEST, SELECTIONS
 from dfq_mm.engine.tasks import Task
 
@@ -30,7 +31,7 @@ class FinishedRun:
 
 
 def folder_name(site: str | None) -> str:
-    """A site's name as one safe path component."""
+    """A name as one safe path component."""
     return re.sub(r"[^\w-]+", "-", site or "all-sites").strip("-") or "site"
 
 
@@ -60,27 +61,32 @@ def _plan_selection(cfg: Any, split: Split) -> None:
             dataset["part"] = "test" if cfg.selection == "oracle" else "val"
 
 
+def _start(cfg: Any, as_given: Any) -> Any:
+    latest = latest_checkpoint(cfg.work_dir) if cfg.resume else None
+    if latest is not None:
+        check_same_training(cfg, latest)
+    runner = build_runner(cfg)
+    runner.register_hook(RunFolderHook(as_given))
+    runner.train()
+    return runner
+
+
 def train(cfg: Any) -> FinishedRun:
     """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
-    cfg = copy.deepcopy(cfg)
+    cfg, as_given = copy.deepcopy(cfg), copy.deepcopy(cfg)
+    default_dir = Path("work_dirs", folder_name(cfg.method))
     if data_settings(cfg) is None:
-        cfg.setdefault("work_dir", str(Path("work_dirs", cfg.method)))
-        build_runner(cfg).train()
+        cfg.setdefault("work_dir", str(default_dir))
+        _start(cfg, as_given)
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
     table, split = preflight.read_table(cfg)
-    name = Path(cfg.filename).stem if cfg.filename else cfg.method
-    cfg.setdefault("work_dir", str(Path("work_dirs", name, folder_name(split.target_site))))
-    work_dir = Path(cfg.work_dir)
-    preflight.check_work_dir(work_dir, table)
+    cfg.setdefault("work_dir", str(default_dir / folder_name(split.target_site)))
+    check_work_dir(Path(cfg.work_dir), table)
     preflight.check_data(cfg, table, split)
     _plan_selection(cfg, split)
-    first_rank = os.environ.get("RANK" if cfg.launcher == "pytorch" else "SLURM_PROCID", "0") == "0"
-    if not cfg.resume and not cfg.get("load_from") and (cfg.launcher == "none" or first_rank):
-        preflight.set_earlier_run_aside(work_dir)
-    runner = build_runner(cfg)
     started = time.monotonic()
-    runner.train()
+    runner = _start(cfg, as_given)
     return _score(runner, cfg, table, split, {"train_seconds": time.monotonic() - started})
 
 
@@ -100,7 +106,12 @@ def _score(
         "max_iters": runner.max_iters,
         "seed": runner.seed,
         "source_sites": list(split.source_sites),
+        "target_was_seen": split.target_site in sites_seen(meta),
     }
+    if split.target_site in runner.message_hub.get_info(STARTED_FROM, []):
+        runner.logger.warning(
+            f"The starting weights were trained on {split.target_site}: this is no unseen score."
+        )
     source = score_part(runner, "val") if split.val else None
     target = score_part(runner, "test") if split.test else None
     return FinishedRun(work_dir, checkpoint, write_run(runner, table, split, target, source, run))

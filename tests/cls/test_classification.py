@@ -1,7 +1,9 @@
 import csv
 
 import pytest
+from mmengine.registry import MODELS
 from sklearn import metrics
+from torch import nn
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
@@ -18,6 +20,17 @@ SMALL = (
     "train_dataloader.batch_size=12",
     "optim_wrapper.optimizer.lr=2e-3",
 )
+
+
+@MODELS.register_module()
+class FlattensWithView(nn.Conv2d):
+    """As mmpretrain's AlexNet and VGG do."""
+
+    def __init__(self):
+        super().__init__(3, 24, 20, 20)
+
+    def forward(self, images):
+        return (super().forward(images).view(len(images), -1),)
 
 
 def config(tiny_sites, folder, *options, iterations=1):
@@ -82,3 +95,30 @@ def test_mixup_is_refused_in_episodes(tiny_sites, tmp_path):
     cfg.model.train_cfg = dict(augments=[dict(type="Mixup", alpha=0.2)])
     with pytest.raises(InputError, match="Mixup"):
         train(cfg)
+
+
+@pytest.mark.parametrize("name", ["deepall_resnet18_histology", "etta_resnet18_histology"])
+def test_the_whitening_hook_is_minimised_not_just_logged(name, tiny_sites, tmp_path):
+    def first_layer(weight):
+        cfg = tiny_config(
+            tiny_sites("histology"), tmp_path, *SMALL, name=name, target_site="Site2", iterations=1
+        )
+        cfg.custom_hooks = [dict(type="RDWTLossHook", weight=weight)]
+        runner = build_runner(without_validation(cfg))
+        parameter = next(runner.train().parameters())
+        terms = {key: log.current() for key, log in runner.message_hub.log_scalars.items()}
+        assert terms["train/loss"] == pytest.approx(
+            sum(v for k, v in terms.items() if "loss_" in k)
+        )
+        return parameter
+
+    assert not first_layer(0).equal(first_layer(1))
+
+
+def test_a_model_that_cannot_run_channels_last_still_trains(tiny_sites, tmp_path):
+    cfg = config(tiny_sites, tmp_path, "data.preprocessing.size=40")
+    cfg.model.backbone, cfg.model.neck = dict(type="FlattensWithView"), None
+    runner = build_runner(without_validation(cfg))
+    runner.train()
+    assert not runner.train_loop.fast.channels_last
+    assert runner.iter == 1

@@ -93,3 +93,8 @@ def test_a_mistyped_augmentation_is_named():
         build_augmentations([{"type": "Bigaug"}])
     with pytest.raises(ValueError, match="degree"):
         build_augmentations([{"type": "Warp", "degree": 3}])
+
+
+def test_flipping_the_depth_leaves_a_flat_batch_alone():
+    images, masks = torch.rand(4, 3, 5, 5), torch.randint(3, (4, 5, 5))
+    torch.testing.assert_close(augment.Flip(1, [-3])(images, masks), (images, masks))

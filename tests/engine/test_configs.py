@@ -107,3 +107,12 @@ for arguments in [[], *([command] for command in COMMANDS)]:
 assert not {"torch", "mmengine"} & set(sys.modules)
 """
     assert "--target-site" in python("-c", code).stdout
+
+
+def test_max_iters_scales_a_schedule_in_epochs(tmp_path):
+    (tmp_path / "stock.py").write_text(
+        "_base_ = ['mmpretrain::resnet/resnet18_8xb32_in1k.py']\n"
+        "train_cfg = dict(_delete_=True, type='SiteTrainLoop', max_epochs=100)"
+    )
+    (scheduler,) = load_config(tmp_path / "stock.py", RunOptions(max_iters=50)).param_scheduler
+    assert (scheduler.by_epoch, scheduler.milestones) == (False, [15, 30, 45])

@@ -80,7 +80,7 @@ def test_replays_get_new_batches_rates_and_random_numbers(build, fallbacks, opti
     losses, weights = trained(captured)
     assert captured.train_loop.step.captured
     assert not fallbacks
-    assert len(calls) == 4 * (2 if EPISODIC[0] in options else 1)
+    assert len(calls) == 1 + 4 * (2 if EPISODIC[0] in options else 1)
     np.testing.assert_allclose(losses, eager_losses, rtol=1e-4)
     assert relative_error(weights, eager_weights) < 0.02
     assert isinstance(captured.optim_wrapper.optimizer.param_groups[0]["lr"], float)
@@ -133,6 +133,7 @@ def test_a_stock_head_with_its_loader_can_be_captured(tiny_sites, tmp_path, fall
         lambda x: x.sum().item(),
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
+        lambda x: x.new_tensor([1.0, 2.0]),
         lambda x: x.unique(),
         lambda x: bool(x.any()),
         lambda x: x * random.random(),

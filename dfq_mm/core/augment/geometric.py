@@ -39,7 +39,10 @@ def _one_plane(images: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Flip(Augmentation):
-    """Mirrors along each of ``axes`` independently: -1 is left to right, -2 top to bottom."""
+    """Mirrors along each of ``axes`` independently: -1 is left to right, -2 top to bottom.
+
+    -3 is the depth of a 3D batch, and does nothing to a 2D one.
+    """
 
     axes: Sequence[int] = (-1,)
     moves_pixels: ClassVar[bool] = True
@@ -52,7 +55,8 @@ class Flip(Augmentation):
     def __call__(
         self, images: Tensor, masks: Tensor | None = None, sites: Tensor | None = None
     ) -> Augmented:
-        for axis in self.axes:
+        # In a 2D batch, axis -3 would be the images' channels but the masks' samples.
+        for axis in (axis for axis in self.axes if -axis <= images.dim() - 2):
             chosen = self.chosen(images)
             images = torch.where(chosen, images.flip(axis), images)
             if masks is not None:

@@ -1,0 +1,57 @@
+"""Shrinking or stretching a run, and with it whatever counts in its length."""
+
+import math
+from typing import Any
+
+from mmengine.logging import print_log
+
+from dfq_mm.data.errors import InputError
+
+_COUNTS = ("begin", "end", "T_max", "step_size", "milestones")
+
+
+def _scaled(count: Any, iterations: int, length: int) -> Any:
+    if isinstance(count, list | tuple):
+        return [_scaled(item, iterations, length) for item in count]
+    return math.ceil(count * iterations / length)
+
+
+def _scale_schedulers(cfg: Any, iterations: int, length: int, in_epochs: bool) -> None:
+    schedulers = cfg.get("param_scheduler") or []
+    kept = []
+    for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
+        counts = {key: scheduler[key] for key in _COUNTS if scheduler.get(key) is not None}
+        if scheduler.get("by_epoch", True) == in_epochs:
+            scheduler.update({key: _scaled(n, iterations, length) for key, n in counts.items()})
+            scheduler["by_epoch"] = False
+            scheduler.pop("convert_to_iter_based", None)
+        elif counts:
+            print_log(f"--max-iters leaves {scheduler['type']} as it is: {counts}.", level=30)
+        # A phase that has shrunk to nothing would be refused by its scheduler.
+        if scheduler.get("end", iterations) > scheduler.get("begin", 0):
+            kept.append(scheduler)
+    cfg.param_scheduler = kept or None
+
+
+def set_length(cfg: Any, iterations: int) -> None:
+    """Make the run ``iterations`` long."""
+    if iterations < 1:
+        raise InputError(f"--max-iters must be 1 or more, not {iterations}.")
+    loop = cfg.train_cfg
+    in_epochs = loop.get("max_iters") is None
+    length = loop.pop("max_epochs", None) if in_epochs else loop["max_iters"]
+    if not length or loop.get("by_epoch") or "EpochBased" in str(loop.get("type")):
+        raise InputError("--max-iters needs a loop that counts iterations, such as SiteTrainLoop.")
+    if length == iterations and not in_epochs:
+        return
+    interval = _scaled(loop.get("val_interval", 1000), iterations, length)
+    loop.update(max_iters=iterations, val_interval=interval)
+    loop.pop("dynamic_intervals", None)
+    _scale_schedulers(cfg, iterations, length, in_epochs)
+    for hook in cfg.get("custom_hooks") or []:
+        if "begin_iter" in hook and not in_epochs:
+            hook["begin_iter"] = _scaled(hook["begin_iter"], iterations, length)
+    for name, at_least in (("checkpoint", 4), ("logger", 10)):
+        hook = cfg.get("default_hooks", {}).get(name) or {}
+        if hook.get("interval", 0) > 0 and not hook.get("by_epoch", name == "checkpoint"):
+            hook["interval"] = min(hook["interval"], math.ceil(iterations / at_least))
