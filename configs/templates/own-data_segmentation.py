@@ -29,6 +29,7 @@ model = dict(
     ),
     test_cfg=dict(mode="whole"),
 )
+# Where left and right do not matter, add "Flip". For volumes use dict(type="BigAug", colour=False).
 # "EpisodicTrainLoop" here, with "MixedTaskSampler" below, is ETTA-SE.
 train_cfg = dict(type="SiteTrainLoop", max_iters=4000, val_interval=250, augmentations=["BigAug"])
 train_dataloader = dict(
