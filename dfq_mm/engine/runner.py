@@ -45,6 +45,7 @@ class SiteRunner(Runner):
     """A stock runner that also shares the ``data`` block, checks pretrained weights, writes
     checkpoints atomically, checks what it resumes, and runs distributed on CPUs."""
 
+    _resume: bool
     _pretrained: dict[str, Any] | None = None
 
     @classmethod

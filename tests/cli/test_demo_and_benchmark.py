@@ -1,0 +1,56 @@
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from dfq_mm.engine.configs import shipped_configs
+from dfq_mm.engine.training import train
+from dfq_mm.study.demo import DEMOS
+from tests.runs import ROOT, python, tiny_config
+
+
+def test_the_demo_ends_in_scores_contours_and_a_report(tmp_path):
+    printed = python("-m", "dfq_mm", "demo", "--max-iters", "2", cwd=tmp_path).stdout
+    folder = tmp_path / "demo" / "fundus"
+    summaries = [json.loads(path.read_text()) for path in folder.rglob("summary.json")]
+    assert {summary["method"] for summary in summaries} == {"DeepAll", "DFQ"}
+    for summary in summaries:
+        assert summary["synthetic"]
+        assert f"{100 * summary['mean']['dice']:.2f}" in printed
+    assert len(list((folder / "contours").glob("*.png"))) == 6
+    assert "ynthetic" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("kind", ["ct", "histology"])
+def test_the_other_demos_train_episodically(kind, tiny_sites, tmp_path):
+    demo = DEMOS[kind]
+    settings = dict(name=demo.methods[1].config, target_site=demo.target_site, iterations=1)
+    run = train(tiny_config(tiny_sites(kind), tmp_path, *demo.cfg_options, **settings))
+    assert list(run.summary["sites"]) == [demo.target_site]
+    assert "loss_prototype_alignment" in (tmp_path / "losses.jsonl").read_text()
+
+
+def test_the_quick_benchmark_prints_only_json_whose_ratios_are_its_timings():
+    result = json.loads(python(ROOT / "tools" / "benchmark.py", "--quick", "--json").stdout)
+    ms = {name: run["ms_per_iteration"] for name, run in result["training"].items()}
+    assert result["train_speedup"] == pytest.approx(ms[result["baseline"]] / ms["dfq"])
+    assert result["episode_ratio"] == pytest.approx(ms["dfq_episodic"] / ms["dfq"])
+    assert all(run["peak_memory_mb"] > 100 for run in result["training"].values())
+    assert result["hardware"]["cpu"]
+
+
+def test_the_wheel_ships_every_config_and_template(tmp_path):
+    source = tmp_path / "source"
+    for folder in ("dfq_mm", "nnunet_plugin", "configs"):
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    shipped = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    wanted = [path for path in (source / "dfq_mm").rglob("*") if path.is_file()]
+    assert {path.relative_to(source).as_posix() for path in wanted} <= shipped
+    configs = [*shipped_configs().values(), *(ROOT / "configs" / "_base_").rglob("*.py")]
+    assert {f"dfq_mm/{path.relative_to(ROOT).as_posix()}" for path in configs} <= shipped

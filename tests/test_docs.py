@@ -1,0 +1,70 @@
+"""The manual's links lead somewhere, and its commands and options are the program's."""
+
+import re
+import shlex
+
+import pytest
+
+from dfq_mm.cli.main import _parse
+from dfq_mm.engine.configs import find_config, shipped_configs
+from dfq_mm.engine.training import build_runner, train
+from tests.runs import ROOT, tiny_config, without_validation
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("configs/**/*.md"))]
+
+
+def commands(page):
+    for block in re.findall(r"```(?:bash|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
+        for line in block.replace("\\\n", " ").splitlines():
+            line = re.sub(r"^python tools/(\w+)\.py", r"dfq-mm \1", line)
+            if line.startswith("dfq-mm "):
+                yield shlex.split(line, comments=True)[1:]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_and_commands(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), (path, anchor)
+    for words in commands(page):
+        assert callable(_parse(words).run_command)
+        for word in words:
+            if re.fullmatch(
+                r"(configs/\w+/)?[a-z-]+_(mit-b\d|unet|alexnet|resnet\d+)_[\w.-]+", word
+            ):
+                assert find_config(ROOT / word if "/" in word else word).is_file()
+
+
+def test_the_list_of_configs_is_complete():
+    listed = (ROOT / "configs" / "README.md").read_text(encoding="utf-8")
+    assert [name for name in shipped_configs() if name not in listed] == []
+
+
+def test_every_ablation_option_changes_the_loss(tiny_sites, tmp_path):
+    page = (ROOT / "docs" / "reproducing.md").read_text(encoding="utf-8")
+    options = re.findall(r"`((?:model|train_cfg)\.\S+=[^`]+)`", page)
+    assert len(options) == 7
+
+    def first_loss(*changes):
+        name = "etta-dfq_mit-b0_fundus-128"
+        cfg = tiny_config(tiny_sites("fundus"), tmp_path, *changes, name=name, iterations=1)
+        runner = build_runner(without_validation(cfg))
+        runner.train()
+        return runner.message_hub.get_scalar("train/loss").current()
+
+    assert len({first_loss(), *(first_loss(*option.split()) for option in options)}) == 8
+
+
+def test_the_template_trains_from_a_copy_anywhere(tiny_sites, tmp_path):
+    template = find_config("own-data_segmentation").read_text(encoding="utf-8")
+    (tmp_path / "mine.py").write_text(template.replace('"organ"', '"liver"'), encoding="utf-8")
+    small = ("data.preprocessing.size=48", "train_dataloader.batch_size=3")
+    settings = dict(name=str(tmp_path / "mine.py"), target_site="Site3", iterations=1)
+    run = train(tiny_config(tiny_sites("ct"), tmp_path / "run", *small, **settings))
+    assert list(run.summary["sites"]["Site3"]["structures"]) == ["liver"]
