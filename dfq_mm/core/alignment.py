@@ -34,23 +34,17 @@ def _masked_mean(values: Tensor, keep: Tensor) -> Tensor:
     return (values * keep).sum() / keep.sum().clamp(min=1)
 
 
-def sample_alignment_loss(
-    embeddings: Tensor, labels: Tensor, prototypes: Tensor, *, balance_classes: bool = False
-) -> Tensor:
+def sample_alignment_loss(embeddings: Tensor, labels: Tensor, prototypes: Tensor) -> Tensor:
     """Eq. 4: 1 − cos to the own class's prototype, plus the sum of cos to the others.
 
     Args:
         embeddings: ``[N, D]``.
         labels: ``[N]``. An embedding whose label is outside ``0..C-1`` takes no part.
         prototypes: ``[C, D]``, the classifier's weight vectors.
-        balance_classes: average within each class first, so that a rare one counts as much.
     """
     cosines = _cosines(prototypes, embeddings)
     own = _membership(labels, len(prototypes))
-    costs = 1 + torch.where(own, -cosines, cosines).sum(0)
-    if not balance_classes:
-        return _masked_mean(costs, own.any(0))
-    return _masked_mean((costs * own).sum(1) / own.sum(1).clamp(min=1), own.any(1))
+    return _masked_mean(1 + torch.where(own, -cosines, cosines).sum(0), own.any(0))
 
 
 def prototype_alignment_loss(

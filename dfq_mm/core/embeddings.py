@@ -73,7 +73,6 @@ def alignment_losses(
     sigmoid: bool = False,
     temperature: float = 0.1,
     max_pixels: int | None = None,
-    balance_classes: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """An episode's sample alignment and prototype alignment, unweighted.
 
@@ -86,7 +85,6 @@ def alignment_losses(
             averaged over the outputs.
         temperature: of prototype alignment.
         max_pixels: use this many positions of each sample, drawn at random, to bound the memory.
-        balance_classes: of sample alignment.
     """
     embeddings, prototypes = embedded.embeddings, embedded.prototypes
     labels = _at_centres(labels if sigmoid else labels.unsqueeze(1), embeddings.shape[2:])
@@ -106,9 +104,7 @@ def alignment_losses(
 
     sample_terms, prototype_terms = [], []
     for general, classes in zip(problems, labels.transpose(0, 1).flatten(1), strict=True):
-        sample_terms.append(
-            sample_alignment_loss(flat, classes, general, balance_classes=balance_classes)
-        )
+        sample_terms.append(sample_alignment_loss(flat, classes, general))
         centroids, present = class_centroids(
             train.unflatten(0, (shape.train_sites, -1)),
             classes[:cut].unflatten(0, (shape.train_sites, -1)),

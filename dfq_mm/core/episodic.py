@@ -29,7 +29,6 @@ class EpisodeSettings:
             weights are 0, and 0 otherwise.
         temperature: of prototype alignment.
         max_pixels: the positions of each sample that alignment draws; ``None`` takes all.
-        balance_classes: give each class an equal share of sample alignment, however rare it is.
     """
 
     inner_lr: float = 5e-5
@@ -41,7 +40,6 @@ class EpisodeSettings:
     meta_test_weight: float | None = None
     temperature: float = 0.1
     max_pixels: int | None = None
-    balance_classes: bool = False
 
     def __post_init__(self) -> None:
         if self.adapt not in ("all", "classifier"):
@@ -203,7 +201,6 @@ def episodic_losses(
             sigmoid=sigmoid,
             temperature=settings.temperature,
             max_pixels=settings.max_pixels,
-            balance_classes=settings.balance_classes,
         )
         if settings.sample_weight > 0:
             terms["sample_alignment"] = settings.sample_weight * sample

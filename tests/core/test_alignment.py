@@ -108,11 +108,3 @@ def test_degenerate_episodes_stay_finite(label, fill):
     total = sum(alignment_losses(Embedded(x, w), torch.full((7, 2, 2), label), SHAPE))
     total.backward()
     assert all(value.isfinite().all() for value in (total, x.grad, w.grad))
-
-
-def test_balanced_sample_alignment_is_the_mean_of_the_present_classes_means():
-    x, w = torch.randn(9, 4).double(), torch.randn(3, 4).double()
-    y = torch.tensor([0, 0, 0, 0, 0, 0, 2, 255, 0])
-    means = [equation_4(x[y == c].numpy(), y[y == c].numpy(), w.numpy()) for c in (0, 2)]
-    found = sample_alignment_loss(x, y, w, balance_classes=True)
-    assert found.item() == pytest.approx(np.mean(means))
