@@ -18,6 +18,8 @@ def load_checkpoint(path: Path) -> Any:
         np.dtype,
         *(type(np.dtype(kind)) for kind in ("float16", "float32", "float64", "int32", "int64")),
     ]
+    # Leaving safe_globals withdraws its entries, even those that someone else had allowed.
+    allowed = [entry for entry in allowed if entry not in torch.serialization.get_safe_globals()]
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True)

@@ -64,6 +64,12 @@ def _log_history() -> dict[str, Any]:
     return {**allowed, "builtins.getattr": _history_statistic}
 
 
+def _allow_log_history() -> None:
+    """torch ≥ 2.6 loads weights only, which stops resume, load_from and init_model."""
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals([(v, name) for name, v in _log_history().items()])
+
+
 class _AllowListUnpickler(pickle.Unpickler):
     """Before torch 2.6, the weights-only loader cannot be told about the log history."""
 
@@ -77,6 +83,8 @@ class _AllowListUnpickler(pickle.Unpickler):
 
 def _torch_load(path: str, map_location: Any) -> Any:
     if torch.__version__ >= "2.6":
+        # Any other library's safe_globals context may have withdrawn the same entries.
+        _allow_log_history()
         return torch.load(path, map_location, weights_only=True)
     restricted: Any = types.ModuleType("restricted_pickle")
     restricted.Unpickler = _AllowListUnpickler
@@ -147,9 +155,7 @@ def _seek_on_resume() -> None:
 def apply() -> None:
     """Install the fixes. ``dfq_mm.engine`` does so once, when it is imported."""
     _stand_in_for_compiled_ops()
-    # torch ≥ 2.6 loads weights only, which stops resume, load_from and init_model.
-    if torch.__version__ >= "2.6":
-        torch.serialization.add_safe_globals([(v, name) for name, v in _log_history().items()])
+    _allow_log_history()
     CheckpointLoader.register_scheme("", _load_file, force=True)
     CheckpointLoader.register_scheme(("http://", "https://"), _load_url, force=True)
     _seek_on_resume()

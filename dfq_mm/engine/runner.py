@@ -1,6 +1,7 @@
 """The runner that the shipped configs name as their ``runner_type``."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from dfq_mm.engine.resuming import latest_checkpoint, resume
 from dfq_mm.engine.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.tasks import unwrapped
 
+_RUNNERS_BUILT = itertools.count()
+
 
 @contextmanager
 def config_mistakes(section: str) -> Iterator[None]:
@@ -52,6 +55,9 @@ class SiteRunner(Runner):
     def from_cfg(cls, cfg: Any) -> Any:
         cfg = copy.deepcopy(cfg)
         share_data(cfg)
+        # mmengine shares logs and visualisers between runners with one name and starting second.
+        if number := next(_RUNNERS_BUILT):
+            cfg["experiment_name"] = f"{cfg.get('experiment_name') or 'run'}-{number + 1}"
         with config_mistakes("settings"):
             return super().from_cfg(cfg)
 

@@ -110,3 +110,9 @@ def test_a_missing_operator_says_so_and_a_compiled_mmcv_is_left_alone():
         "import sys, types; own = sys.modules['mmcv._ext'] = types.ModuleType('compiled');"
         "import dfq_mm.engine; assert sys.modules['mmcv._ext'] is own",
     )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions have no list of safe globals")
+def test_loading_survives_another_librarys_clean_up(run):
+    torch.serialization.clear_safe_globals()
+    assert load_trained(run.checkpoint).task == "segmentation"

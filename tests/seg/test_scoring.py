@@ -43,7 +43,8 @@ def fundus_run(tiny_sites, tmp_path_factory):
 def volume_run(tiny_sites, tmp_path_factory):
     data, folder = tiny_sites("ct"), tmp_path_factory.mktemp("run")
     name = "dfq_mit-b0_prostate-128"
-    return train(tiny_config(data, folder, *LEARN, name=name, iterations=40, target_site="Site1"))
+    options = (*LEARN, "train_cfg.augmentations=None", "data.empty_slices=False")
+    return train(tiny_config(data, folder, *options, name=name, iterations=80, target_site="Site1"))
 
 
 def scores(rows):
