@@ -7,12 +7,15 @@ model = dict(
     backbone=dict(
         type="UNet", base_channels=64, norm_cfg=_norm, upsample_cfg=dict(type="InterpConv")
     ),
-    # With no convolutions of its own, the head is the 1×1 classifier alone.
+    # A linear embedding before the classifier. Straight after a ReLU, sample alignment is least
+    # when every pixel is background.
     decode_head=dict(
         type="FCNHead",
         in_channels=64,
         channels=64,
-        num_convs=0,
+        num_convs=1,
+        kernel_size=1,
+        act_cfg=None,
         concat_input=False,
         dropout_ratio=0.0,
         loss_decode=dict(type="CrossEntropyDiceLoss"),
