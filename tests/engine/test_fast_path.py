@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -166,3 +167,18 @@ def test_a_resident_cache_gives_the_memory_maps_batches(build):
     loop = runner.train_loop
     resident, mapped = (CacheFeed(loop.batches, loop.task, 5, mode) for mode in (True, False))
     torch.testing.assert_close(vars(next(resident)), vars(next(mapped)), atol=0, rtol=0)
+
+
+def test_compiled_blocks_follow_the_eager_ones_through_fast_weights(build, monkeypatch):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    options = (*EPISODIC, "train_cfg.inner_lr=0.5")
+    expected = trained(build(*options, iterations=2))[0]
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    found = trained(build(*options, "train_cfg.fast.compile_blocks=True", iterations=2))[0]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert len(graphs) >= 7
