@@ -1,24 +1,13 @@
-"""The manual's links lead somewhere, and its commands and options are the program's."""
+"""The manual's links lead somewhere, and its configs and options are the program's."""
 
 import re
-import shlex
 
 import pytest
 
-from dfq_mm.cli.main import _parse
 from dfq_mm.engine.configs import find_config, shipped_configs
 from dfq_mm.engine.training import build_runner, train
+from tests.manual.pages import PAGES, page_name
 from tests.runs import ROOT, tiny_config, without_validation
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("configs/**/*.md"))]
-
-
-def commands(page):
-    for block in re.findall(r"```(?:bash|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
-        for line in block.replace("\\\n", " ").splitlines():
-            line = re.sub(r"^python tools/(\w+)\.py", r"dfq-mm \1", line)
-            if line.startswith("dfq-mm "):
-                yield shlex.split(line, comments=True)[1:]
 
 
 def anchors(page):
@@ -26,19 +15,15 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
-def test_links_and_commands(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_links_and_config_names(page):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
-    for words in commands(page):
-        assert callable(_parse(words).run_command)
-        for word in words:
-            if re.fullmatch(
-                r"(configs/\w+/)?[a-z-]+_(mit-b\d|unet|alexnet|resnet\d+)_[\w.-]+", word
-            ):
-                assert find_config(ROOT / word if "/" in word else word).is_file()
+    for name in re.findall(r"[a-z-]+_(?:mit-b\d|unet|alexnet|resnet\d+)_[a-z]+(?:-128)?", text):
+        assert name in shipped_configs()
 
 
 def test_the_list_of_configs_is_complete():

@@ -1,0 +1,117 @@
+"""Every shell command of the manual runs, page by page and in order, on small synthetic sites."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.synthetic import make_sites
+from dfq_mm.engine.configs import find_config
+from dfq_mm.study.executors import Dispatcher
+from nnunet_plugin import install
+from tests.manual import short_form
+from tests.manual.pages import PAGES, commands, page_name
+from tests.runs import ROOT
+
+# These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
+RUN_ELSEWHERE = (
+    *("make test", "pip install", "source .venv/bin/activate"),
+    *("make demo", "python tools/benchmark.py"),
+)
+OWN_SITES = ("Leeds", "Lyon", "Oslo", "Porto")
+PROSTATE_SITES = ("BIDMC", "HK", "RUNMC", "UCL")
+CLUSTER = {
+    "sbatch": "echo Submitted batch job 7",
+    "squeue": "true",
+    "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
+}
+
+
+def sites(kind, folder, names=(), cases=3):
+    root = make_sites(kind, folder, cases_per_site=cases, size=16)
+    for number, name in enumerate(names, start=1):
+        (root / f"Site{number}").rename(root / name)
+    return root
+
+
+def benchmarks():
+    sites("fundus", "data/fundus")
+    sites("ct", "data/prostate", PROSTATE_SITES)
+    sites("histology", "data/histology", cases=8)
+
+
+def for_readme():
+    benchmarks()
+    shutil.copytree(sites("ct", "my_data", OWN_SITES) / "Porto/images", "new_scans")
+
+
+def for_own_data():
+    shutil.copytree(sites("ct", "data", OWN_SITES) / "Porto/masks", "predictions")
+    shutil.copy(find_config("own-data_segmentation"), "my_config.py")
+
+
+def for_predicting():
+    shutil.copytree(sites("ct", "data") / "Site4/images", "new_hospital")
+    command = "dfq-mm train own-data_segmentation --data-root data --work-dir work_dirs/RUN"
+    short_form.run(command, None)
+
+
+def for_results():
+    benchmarks()
+    for site in sites("histology", "slices", cases=8).glob("Site*"):
+        (site / "stroma").rename(site / "none")
+        (site / "epithelium").rename(site / "gland")
+
+
+# What each page takes its reader to have already.
+GIVEN = {
+    "README.md": for_readme,
+    "docs/data.md": for_own_data,
+    "docs/predict.md": for_predicting,
+    "docs/nnunet.md": lambda: sites("ct", "DATA", PROSTATE_SITES, cases=2),
+    "docs/results.md": for_results,
+}
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A working folder with the repository's scripts and configs, and a cluster's programs."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("configs", "tools"):
+        Path(name).symlink_to(ROOT / name)
+    Path("bin").mkdir()
+    for name, body in CLUSTER.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
+    monkeypatch.setenv("nnUNet_def_n_proc", "1")
+    # The environment's own nnU-Net stays as it is.
+    monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
+    monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
+    # A study's jobs run in this process too: each command follows `python -m dfq_mm`.
+    monkeypatch.setattr(Dispatcher, "_start_here", lambda _, job, *__: main(job.command[3:]))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=page_name)
+def test_the_commands_run(page, checkout, monkeypatch):
+    GIVEN.get(page_name(page), benchmarks)()
+    lines = [line for line in commands(page) if not line.startswith(RUN_ELSEWHERE)]
+    assert lines
+    for line in lines:
+        short_form.run(line, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "dfq-mm check nowhere",
+        "python tools/train.py configs/dfq/no_such_config.py",
+        "some-other-program --help",
+    ],
+)
+def test_a_wrong_command_would_be_noticed(line, checkout, monkeypatch):
+    with pytest.raises(AssertionError, match=line):
+        short_form.run(line, monkeypatch)
