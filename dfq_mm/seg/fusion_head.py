@@ -25,6 +25,8 @@ class FusionHead(BaseDecodeHead):
         num_classes: with the background.
         regions: for overlapping sigmoid outputs, the classes in each region, outermost first.
             Region k is painted as class k + 1. Disc and cup are ``[[1, 2], [2]]``.
+        embedding_channels: adds a linear layer of this width before the classifier, for ETTA-SE's
+            sample alignment on a small structure.
         **options: ``BaseDecodeHead``'s. The loss defaults to ``CrossEntropyDiceLoss``.
     """
 
@@ -35,6 +37,7 @@ class FusionHead(BaseDecodeHead):
         *,
         num_classes: int,
         regions: Sequence[Sequence[int]] | None = None,
+        embedding_channels: int | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(in_channels, Sequence):
@@ -53,6 +56,14 @@ class FusionHead(BaseDecodeHead):
         self.fusion = ConvModule(
             sum(in_channels), channels, 1, norm_cfg=self.norm_cfg, act_cfg=self.act_cfg
         )
+        self.embedding: nn.Module = nn.Identity()
+        if embedding_channels is not None:
+            if not isinstance(embedding_channels, int) or embedding_channels < 1:
+                raise ValueError(
+                    f"embedding_channels must be 1 or more, or None; not {embedding_channels!r}"
+                )
+            self.embedding = nn.Conv2d(channels, embedding_channels, 1)
+            self.conv_seg = nn.Conv2d(embedding_channels, self.conv_seg.out_channels, 1)
 
     def _check_regions(self, regions: list[list[int]], losses: Any) -> None:
         paints_own_class = all(k in region for k, region in enumerate(regions, start=1))
@@ -84,6 +95,9 @@ class FusionHead(BaseDecodeHead):
         if self.fusion.with_norm:
             fused = self.fusion.norm(fused)
         return self.fusion.activate(fused) if self.fusion.with_activation else fused
+
+    def cls_seg(self, feat: Tensor) -> Tensor:
+        return self.conv_seg(self.embedding(feat if self.dropout is None else self.dropout(feat)))
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return self.cls_seg(self.fuse(self._transform_inputs(inputs)))

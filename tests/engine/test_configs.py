@@ -45,6 +45,22 @@ def test_the_papers_settings():
     assert fundus.model.backbone.init_cfg.checkpoint.startswith("https://download.openmmlab.com/")
 
 
+@pytest.mark.parametrize("data", ["fundus", "prostate"])
+@pytest.mark.parametrize("method", ["bigaug", "dfq", "etta", "robust"])
+def test_compared_configs_share_their_baselines_backbone_data_and_budget(method, data):
+    def terms(name):
+        cfg = load_config(f"{name}_mit-b0_{data}-128")
+        budget = (
+            cfg.train_cfg.max_iters,
+            cfg.train_cfg.val_interval,
+            cfg.train_dataloader.batch_size,
+        )
+        fitting = cfg.optim_wrapper, cfg.param_scheduler, cfg.val_evaluator, cfg.test_evaluator
+        return cfg.model.backbone, cfg.data, budget, fitting
+
+    assert terms(method) == terms("deepall")
+
+
 def test_max_iters_scales_a_stock_schedule(tmp_path):
     base = "mmseg::segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py"
     (tmp_path / "stock.py").write_text(f"_base_ = [{base!r}]")

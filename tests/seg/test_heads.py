@@ -47,6 +47,26 @@ def test_fusion_equals_resizing_then_concatenating(norm_cfg):
     torch.testing.assert_close(head.fuse(inputs), head.fusion(torch.cat(resized, 1)))
 
 
+@pytest.mark.parametrize("kind", [FusionHead, DFQHead])
+@pytest.mark.parametrize(("classes", "outputs"), [(dict(num_classes=4), 4), (REGIONS, 2)])
+def test_the_embedding_is_a_linear_map_that_the_classifier_reads(kind, classes, outputs):
+    head, seen = kind(WIDTHS, 12, embedding_channels=5, **classes).eval(), []
+    head.fusion.activate.register_forward_hook(lambda _, __, fused: seen.append(fused))
+    head.conv_seg.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    assert head(stages()).shape == (2, outputs, 13, 18)
+    fused, embedded = seen
+    expected = torch.einsum("ec,bchw->behw", head.embedding.weight[..., 0, 0], fused)
+    torch.testing.assert_close(embedded, expected + head.embedding.bias.view(5, 1, 1))
+    assert fused.min() >= 0 > embedded.min()
+
+
+def test_a_head_without_an_embedding_has_no_weights_for_one():
+    layers = {key.partition(".")[0] for key in FusionHead(WIDTHS, 12, **REGIONS).state_dict()}
+    assert layers == {"fusion", "conv_seg"}
+    with pytest.raises(ValueError, match="embedding_channels must be 1 or more"):
+        FusionHead(WIDTHS, 12, embedding_channels=0, **REGIONS)
+
+
 def test_attention_equals_equation_12():
     q, k, v = (torch.randn(1, n, 6, dtype=torch.float64) for n in (5, 3, 3))
     heads = [
