@@ -88,6 +88,27 @@ def test_replays_get_new_batches_rates_and_random_numbers(build, fallbacks, opti
 
 
 @pytest.mark.usefixtures("_replaying")
+def test_every_augmentation_and_weight_averaging_join_a_captured_dfq_episode(
+    tiny_sites, tmp_path, fallbacks
+):
+    def run(*options):
+        cfg = tiny_config(tiny_sites("fundus"), tmp_path, *EPISODIC, *options, iterations=7)
+        cfg.custom_hooks = [dict(type="EMAHook", momentum=0.5)]
+        runner = build_runner(without_validation(cfg))
+        losses = trained(runner)[0]
+        (average,) = (hook.ema_model for hook in runner.hooks if hasattr(hook, "ema_model"))
+        return losses, average.module.decode_head.conv_seg.weight
+
+    every = "train_cfg.augmentations=[Flip,EnlargeAndCrop,BigAug,AmplitudeMix,GIN,BiasField]"
+    eager_losses, eager_average = run(every)
+    losses, average = run(every, CAPTURE)
+    assert not fallbacks
+    np.testing.assert_allclose(losses, eager_losses, rtol=1e-4)
+    assert relative_error(average, eager_average) < 1e-3
+    assert losses[0] != run("train_cfg.augmentations=None")[0][0]
+
+
+@pytest.mark.usefixtures("_replaying")
 def test_a_step_that_reads_a_value_falls_back_and_trains_the_same(build, fallbacks):
     expected = trained(build(iterations=6))[0]
     runner = build(CAPTURE, iterations=6)
