@@ -23,7 +23,7 @@ RUN_ELSEWHERE = (
 OWN_SITES = ("Leeds", "Lyon", "Oslo", "Porto")
 PROSTATE_SITES = ("BIDMC", "HK", "RUNMC", "UCL")
 CLUSTER = {
-    "sbatch": "echo Submitted batch job 7",
+    "sbatch": "touch bin/submitted; echo Submitted batch job 7",
     "squeue": "true",
     "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
 }
@@ -102,6 +102,7 @@ def test_the_commands_run(page, checkout, monkeypatch):
     assert lines
     for line in lines:
         short_form.run(line, monkeypatch)
+    assert Path("bin/submitted").exists() == any("--executor slurm" in line for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def test_links_and_config_names(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
-    for name in re.findall(r"[a-z-]+_(?:mit-b\d|unet|alexnet|resnet\d+)_[a-z]+(?:-128)?", text):
+    for name in re.findall(
+        r"[a-z-]+_(?:mit-b\d|unet|alexnet|resnet\d+|dinov2-\w+)_[a-z]+(?:-\d+)?", text
+    ):
         assert name in shipped_configs()
 
 
