@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from dfq_mm.engine.configs import RunOptions, load_config
-from dfq_mm.engine.trained import read_checkpoint
+from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.run.configs import RunOptions, load_config
 
 ROOT = Path(__file__).parents[1]
 QUIET = ("log_level=ERROR", "visualizer.vis_backends=None")

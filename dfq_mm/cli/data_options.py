@@ -34,8 +34,8 @@ def read_labels(args: argparse.Namespace) -> "LabelScheme | None":
     from dfq_mm.data.labels import LabelScheme
 
     if args.config:
-        from dfq_mm.engine.configs import load_config
-        from dfq_mm.engine.data_block import data_settings
+        from dfq_mm.engine.host.data_block import data_settings
+        from dfq_mm.engine.run.configs import load_config
 
         data = data_settings(load_config(args.config)) or {}
         if "labels" not in data:

@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from dfq_mm.engine.outputs import printable
-    from dfq_mm.engine.predict import predict
+    from dfq_mm.engine.predicting.outputs import printable
+    from dfq_mm.engine.predicting.predict import predict
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

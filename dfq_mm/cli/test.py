@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.configs import RunOptions
-    from dfq_mm.engine.testing import score_checkpoint
+    from dfq_mm.engine.run.configs import RunOptions
+    from dfq_mm.engine.run.testing import score_checkpoint
 
     options = RunOptions(
         data_root=args.data_root,

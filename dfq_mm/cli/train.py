@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.configs import RunOptions, load_config
-    from dfq_mm.engine.training import train
+    from dfq_mm.engine.run.configs import RunOptions, load_config
+    from dfq_mm.engine.run.training import train
 
     options = RunOptions(**{field.name: getattr(args, field.name) for field in fields(RunOptions)})
     print_run(train(load_config(args.config, options)))

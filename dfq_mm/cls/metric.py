@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mmpretrain.registry import METRICS
 
-from dfq_mm.engine.metric import BaseCaseMetric
+from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.metrics.results import CaseScore
 
 

@@ -10,7 +10,7 @@ from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.tasks import Task, mean_over_flips, overriding
+from dfq_mm.engine.host.tasks import Task, mean_over_flips, overriding
 
 
 class ClassificationTask(Task):

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from mmseg.registry import DATASETS
 
-from dfq_mm.engine.datasets import MultiSiteDataset
+from dfq_mm.engine.host.datasets import MultiSiteDataset
 
 
 @DATASETS.register_module()

@@ -10,8 +10,8 @@ from mmseg.registry import METRICS
 
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import read_mask, read_scan
-from dfq_mm.engine.metric import BaseCaseMetric
-from dfq_mm.engine.segment import segment
+from dfq_mm.engine.predicting.metric import BaseCaseMetric
+from dfq_mm.engine.predicting.segment import segment
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.seg.regions import region_logits

@@ -12,7 +12,7 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
 
-from dfq_mm.engine.tasks import Task, mean_over_flips, overriding
+from dfq_mm.engine.host.tasks import Task, mean_over_flips, overriding
 from dfq_mm.seg.fast_mit import fast_forward
 from dfq_mm.seg.losses import head_losses
 from dfq_mm.seg.regions import region_logits, region_targets

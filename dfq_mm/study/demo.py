@@ -61,8 +61,8 @@ DEMOS = {
 
 def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
     """Draw the prediction and the truth on the first cases of a synthetic target site."""
-    from dfq_mm.engine.segment import segment
-    from dfq_mm.engine.trained import load_trained
+    from dfq_mm.engine.predicting.segment import segment
+    from dfq_mm.engine.predicting.trained import load_trained
 
     model = load_trained(checkpoint)
     paths = []

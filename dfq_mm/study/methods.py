@@ -167,7 +167,7 @@ def _config_recipe(
     data_root: Path,
     study: Path,
 ) -> Recipe:
-    from dfq_mm.engine.configs import RunOptions, load_config
+    from dfq_mm.engine.run.configs import RunOptions, load_config
 
     # Each job sets the data, site and seed, so what the config says of them must not count.
     cfg = load_config(
@@ -222,8 +222,8 @@ def _weights(pretrained: str | Path | None) -> str | Path | None:
 
 def _check_data_fit(method: Method, cfg: Any, sites: Sequence[str], data_root: Path) -> None:
     """Refuse a method that could train for no site. A fault of only some runs stops just those."""
-    from dfq_mm.engine import preflight
-    from dfq_mm.engine.data_block import set_data
+    from dfq_mm.engine.host.data_block import set_data
+    from dfq_mm.engine.run import preflight
 
     trial, errors = deepcopy(cfg), []
     for site in sites:

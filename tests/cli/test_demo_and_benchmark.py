@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from dfq_mm.engine.configs import shipped_configs
-from dfq_mm.engine.training import train
+from dfq_mm.engine.run.configs import shipped_configs
+from dfq_mm.engine.run.training import train
 from dfq_mm.study.demo import DEMOS
 from tests.runs import ROOT, python, tiny_config
 

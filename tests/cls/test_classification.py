@@ -7,7 +7,7 @@ from torch import nn
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.training import build_runner, train
+from dfq_mm.engine.run.training import build_runner, train
 from dfq_mm.metrics.results import read_results
 from tests.runs import tiny_config, without_validation
 

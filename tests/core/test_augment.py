@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from dfq_mm.core import augment
 from dfq_mm.core.augment import build_augmentations
-from dfq_mm.engine.sync_probe import SyncProbe
+from dfq_mm.engine.loop.sync_probe import SyncProbe
 
 KINDS = sorted(set(augment.__all__) - {"Augmentation", "Stack", "build_augmentations"})
 

@@ -8,7 +8,7 @@ import pytest
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.synthetic import make_sites
-from dfq_mm.engine.configs import find_config
+from dfq_mm.engine.run.configs import find_config
 from dfq_mm.study.executors import Dispatcher
 from nnunet_plugin import install
 from tests.manual import short_form

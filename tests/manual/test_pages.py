@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from dfq_mm.engine.configs import find_config, shipped_configs
-from dfq_mm.engine.training import build_runner, train
+from dfq_mm.engine.run.configs import find_config, shipped_configs
+from dfq_mm.engine.run.training import build_runner, train
 from tests.manual.pages import PAGES, page_name
 from tests.runs import ROOT, tiny_config, without_validation
 

@@ -5,7 +5,7 @@ from mmengine import ConfigDict, DefaultScope
 from torch.nn import functional as F
 
 from dfq_mm.core import rdwt_loss
-from dfq_mm.engine.tasks import Task
+from dfq_mm.engine.host.tasks import Task
 from dfq_mm.seg import CrossEntropyDiceLoss, DFQHead, FusionHead
 from dfq_mm.seg.feature_queries import attend
 from dfq_mm.seg.regions import class_scores, region_logits

@@ -9,11 +9,11 @@ from PIL import Image
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.engine.configs import RunOptions
-from dfq_mm.engine.predict import predict
-from dfq_mm.engine.testing import score_checkpoint
-from dfq_mm.engine.trained import load_trained
-from dfq_mm.engine.training import train
+from dfq_mm.engine.predicting.predict import predict
+from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.engine.run.configs import RunOptions
+from dfq_mm.engine.run.testing import score_checkpoint
+from dfq_mm.engine.run.training import train
 from dfq_mm.metrics.results import read_results
 from dfq_mm.metrics.scoring import score_folder
 from dfq_mm.seg import CaseMetric

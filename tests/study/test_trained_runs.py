@@ -33,7 +33,7 @@ TINY = ("data.preprocessing.size=64", "train_dataloader.batch_size=6", "unseen_g
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A finished study of one run, whose config is a file that tests may edit."""
-    from dfq_mm.engine.configs import find_config
+    from dfq_mm.engine.run.configs import find_config
 
     root = tmp_path_factory.mktemp("trained")
     base = find_config("etta-dfq_mit-b0_fundus-128")

@@ -12,7 +12,7 @@ from dfq_mm.data.labels import FUNDUS
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.data.synthetic import make_sites
-from dfq_mm.engine.configs import RunOptions, load_config
+from dfq_mm.engine.run.configs import RunOptions, load_config
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class _CheckpointProbe:
         path = run.folder / run.summary["checkpoint"]
         if not path.is_file():
             raise InputError(f"its checkpoint {path.name} is gone.")
-        from dfq_mm.engine.trained import load_trained
+        from dfq_mm.engine.predicting.trained import load_trained
 
         with warnings.catch_warnings():
             # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
@@ -58,7 +58,7 @@ class _CheckpointProbe:
         self.labels: LabelScheme = self._model.labels
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
-        from dfq_mm.engine.segment import segment
+        from dfq_mm.engine.predicting.segment import segment
 
         model = self._model
         logits = model.logits(model.preprocessing.images(scan))

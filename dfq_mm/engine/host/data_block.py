@@ -1,0 +1,51 @@
+"""A config's ``data`` block: the settings that its three datasets must share."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.datasets import SplitSettings, plain
+
+PARTS = ("train", "val", "test")
+
+
+def site_datasets(cfg: Any) -> Iterator[tuple[str, Any]]:
+    """The configs of the multi-site datasets, by the name of their dataloader's part."""
+    for part in PARTS:
+        dataset = (cfg.get(f"{part}_dataloader") or {}).get("dataset", {})
+        while "dataset" in dataset:
+            dataset = dataset["dataset"]
+        if "MultiSite" in str(dataset.get("type")):
+            yield part, dataset
+
+
+def data_settings(cfg: Any) -> dict[str, Any] | None:
+    """The settings of the first multi-site dataset, or ``None`` for a config without one."""
+    for _, dataset in site_datasets(cfg):
+        return plain({**cfg.get("data", {}), **dataset})
+    return None
+
+
+def set_data(cfg: Any, changes: Mapping[str, Any]) -> None:
+    """Change settings for all the datasets, wherever the config keeps them."""
+    for key, value in changes.items():
+        if "data" in cfg:
+            cfg.data[key] = value
+        for _, dataset in site_datasets(cfg):
+            if key in dataset or "data" not in cfg:
+                dataset[key] = value
+
+
+def share_data(cfg: Any) -> None:
+    """Give each multi-site dataset what ``data`` says and it does not, and check their split."""
+    splits = {}
+    for part, dataset in site_datasets(cfg):
+        for key, value in cfg.get("data", {}).items():
+            dataset.setdefault(key, value)
+        splits[part] = SplitSettings.among(dataset)
+    if len(set(map(repr, splits.values()))) > 1:
+        described = "\n".join(f"  {part}: {split}" for part, split in splits.items())
+        raise InputError(
+            "the datasets split the cases differently, so a scored case could be trained on. "
+            f"Set these once, under data:\n{described}"
+        )

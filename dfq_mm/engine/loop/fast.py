@@ -1,0 +1,94 @@
+"""The settings of the fast path, and what they change in a model and its optimiser."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.tasks import Task, overriding
+
+
+@dataclass(frozen=True)
+class FastSettings:
+    """Each part of the fast path can be switched by itself.
+
+    Attributes:
+        cache: feed batches from the prepared cache, where the pipeline only packs.
+        fused_attention: MiT's attention without its weights, and without copies.
+        fused_optimizer: Adam and AdamW in one kernel.
+        channels_last: the memory layout of images and convolutions.
+        defer_logging: read losses back from the device only when they are logged.
+        capture: replay the whole step as a CUDA graph.
+        bf16: autocast. ``None`` is on in a captured step only, since it slows an eager one.
+        compile_blocks: ``torch.compile`` each repeated block.
+    """
+
+    cache: bool = True
+    fused_attention: bool = True
+    fused_optimizer: bool = True
+    channels_last: bool = True
+    defer_logging: bool = True
+    capture: bool = False
+    bf16: bool | None = None
+    compile_blocks: bool = False
+
+    @classmethod
+    def from_config(cls, fast: bool | Mapping[str, Any]) -> "FastSettings":
+        """``True`` is the defaults, ``False`` is everything off, and a dict changes some."""
+        names = [field.name for field in fields(cls)]
+        if isinstance(fast, bool):
+            return cls() if fast else cls(**dict.fromkeys(names, False))
+        if not isinstance(fast, Mapping) or fast.keys() - set(names):
+            raise InputError(
+                f"fast must be True, False or a dict with some of {', '.join(names)}; not {fast}."
+            )
+        return cls(**fast)
+
+
+def can_fuse(optimizer: Any) -> bool:
+    """Whether ``optimizer`` has a fused kernel for the device of its parameters."""
+    # Earlier kernels need CUDA, and refuse gradients whose strides differ on an axis of size 1.
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.4":
+        return False
+    devices = ("cuda", "cpu")
+    return all(p.device.type in devices for g in optimizer.param_groups for p in g["params"])
+
+
+def _align_optimizer(optimizer: Any, fused: bool) -> None:
+    """Set the kernel, and lay any resumed state out as its parameters are, which fusing assumes."""
+    for group in optimizer.param_groups:
+        if fused:
+            group.update(fused=True, foreach=False)
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items():
+                if name == "step" and group.get("fused"):
+                    state[name] = torch.as_tensor(value).to(parameter.device, torch.float32)
+                elif torch.is_tensor(value) and value.dim() > 1 and value.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+@contextmanager
+def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[None]:
+    """A context in which the model and optimiser run as ``fast`` says. Checkpoint keys stay."""
+    wrappers = optim_wrapper.values() if hasattr(optim_wrapper, "values") else [optim_wrapper]
+    for optimizer in (wrapper.optimizer for wrapper in wrappers):
+        _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
+    with ExitStack() as stack:
+        stack.enter_context(task.fast_modules(fused_attention=fast.fused_attention))
+        if fast.compile_blocks:
+            # Blocks of one class share their code, and each stage, mode and size is a new variant.
+            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=64))
+            for block in task.blocks():
+                compiled = torch.compile(block.forward, dynamic=False)
+                stack.enter_context(overriding(block, "forward", _in_training(block, compiled)))
+        yield
+
+
+def _in_training(block: torch.nn.Module, compiled: Any) -> Any:
+    """Validation's batch sizes would each cost another compilation, so it runs uncompiled."""
+    eager = block.forward
+    return lambda *args, **kwargs: (compiled if block.training else eager)(*args, **kwargs)

@@ -1,0 +1,207 @@
+"""The training loop: repeatable batches, batch augmentation and the fast path."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from mmengine.hooks import CheckpointHook, LoggerHook
+from mmengine.registry import LOOPS
+from mmengine.runner import BaseLoop
+from mmengine.runner.utils import calc_dynamic_intervals
+from torch.utils.data import DataLoader
+
+from dfq_mm.core.augment import build_augmentations
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.loop import steps
+from dfq_mm.engine.loop.fast import FastSettings, sped_up
+from dfq_mm.engine.loop.feeds import Batch, CacheFeed, IndexBatches, LoaderFeed, reseed
+from dfq_mm.engine.loop.loss_log import LossLog
+from dfq_mm.engine.loop.rehearsal import rehearse
+from dfq_mm.engine.loop.samplers import MixedTaskSampler
+
+
+@LOOPS.register_module()
+class SiteTrainLoop(BaseLoop):
+    """Trains a segmentor or classifier, so that each step depends on the seed and iteration alone.
+
+    A resumed run therefore seeks to its place and repeats an unbroken one. Hooks get both the
+    iteration and the epoch events, so schedules and hooks may count in either.
+
+    Args:
+        runner, dataloader: the runner passes them.
+        max_iters, max_epochs: the length; ``max_iters`` wins when both are given.
+        val_begin, val_interval, dynamic_intervals: as in the stock loops, in the length's unit.
+        augmentations: batch augmentations, as ``dfq_mm.core.augment.build_augmentations`` takes.
+        fast: ``True``, ``False``, or some fields of ``FastSettings``.
+    """
+
+    dataloader: DataLoader
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: Any,
+        max_iters: int | None = None,
+        max_epochs: int | None = None,
+        val_begin: int = 1,
+        val_interval: int = 1000,
+        dynamic_intervals: list[tuple[int, int]] | None = None,
+        augmentations: Sequence[str | Mapping[str, Any]] | None = None,
+        fast: bool | Mapping[str, Any] = True,
+    ) -> None:
+        length = max_epochs if max_iters is None else max_iters
+        if not isinstance(length, int) or length < 1:
+            raise InputError(f"train_cfg needs max_iters or max_epochs from 1, not {length}.")
+        self.fast = FastSettings.from_config(fast)
+        self.augment = build_augmentations(augmentations)
+        super().__init__(runner, dataloader)
+        self.batches = IndexBatches(self.dataloader)
+        self._check_sampler()
+        # Hooks and schedulers read the length of an epoch, and the dataset, from here.
+        self.dataloader = DataLoader(self.dataloader.dataset, batch_sampler=self.batches)
+        self._epoch_length = len(self.batches)
+        self._unit = self._epoch_length if max_iters is None else 1
+        self._max_iters = length * self._unit
+        self._epoch = self._iter = 0
+        self.val_begin, self.val_interval = val_begin, val_interval
+        self._milestones, self._intervals = calc_dynamic_intervals(val_interval, dynamic_intervals)
+        self.stop_training = False
+        self._seed_when_built = runner.seed
+        if hasattr(self.dataloader.dataset, "metainfo"):
+            runner.visualizer.dataset_meta = self.dataloader.dataset.metainfo
+
+    @property
+    def max_iters(self) -> int:
+        return self._max_iters
+
+    @property
+    def max_epochs(self) -> int:
+        return math.ceil(self._max_iters / self._epoch_length)
+
+    @property
+    def iter(self) -> int:
+        return self._iter
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def _check_sampler(self) -> None:
+        if isinstance(self.batches.sampler, MixedTaskSampler):
+            raise InputError("MixedTaskSampler needs train_cfg.type='EpisodicTrainLoop'.")
+
+    def augmented(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[Any]]:
+        """The inputs, labels and data samples that the model gets."""
+        inputs, labels, samples = batch.inputs, batch.labels, batch.samples
+        if len(self.augment):
+            masks = labels if labels.dim() > 1 else None
+            images, masks = self.augment(self.task.denormalize(inputs), masks, batch.sites)
+            inputs = self.task.normalize(images)
+            if masks is not None and self.augment.moves_pixels:
+                labels, samples = masks, None
+        if self.fast.channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        return inputs, labels, samples or self.task.samples(labels)
+
+    def objective(self, batch: Batch) -> steps.Losses:
+        """The values to log for a batch; ``"loss"`` is the one to minimise."""
+        inputs, _, samples = self.augmented(batch)
+        return self.task.total_loss(self.runner.model(inputs, samples, mode="loss"))
+
+    def _build_step(self) -> Any:
+        runner, fast = self.runner, self.fast
+        eager = steps.EagerStep(self.objective, runner.model, runner.optim_wrapper, bool(fast.bf16))
+        if not fast.capture:
+            return eager
+        device = next(runner.model.parameters()).device
+        recorder = steps.recorder_for(device)
+        obstacle = "there is no CUDA device" if recorder is None else steps.capture_obstacle(runner)
+        if obstacle:
+            steps.report_fallback(obstacle)
+            return eager
+        bf16 = fast.bf16
+        if bf16 is None:
+            bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        # Compiled code steps aside under the probe, so there the recording has to speak for itself.
+        probe = not fast.compile_blocks
+        return steps.CapturedStep(
+            self.objective, runner.optim_wrapper, recorder, eager, bf16=bf16, probe=probe
+        )
+
+    def _build_feed(self) -> CacheFeed | LoaderFeed:
+        # Resuming restores the first run's seed, but only after the sampler was built.
+        if getattr(self.batches.sampler, "seed", None) == self._seed_when_built:
+            self.batches.sampler.seed = self.runner.seed
+        if self.fast.cache and CacheFeed.serves(self.batches.loader, self.task):
+            return CacheFeed(self.batches, self.task, self._iter)
+        return LoaderFeed(self.batches, self.task, self._iter, self.runner.seed, self.runner.rank)
+
+    def run(self) -> Any:
+        runner = self.runner
+        self.task = Task.of(runner.model)
+        if hasattr(runner.optim_wrapper, "loss_scaler"):
+            self.fast = replace(self.fast, bf16=False)
+        self._log = LossLog(runner.message_hub, hasattr(runner.optim_wrapper, "loss_scaler"))
+        self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
+        self.fast = rehearse(self.task, self.batches.loader, self.fast, runner.distributed)
+        runner.call_hook("before_train")
+        with sped_up(self.task, runner.optim_wrapper, self.fast):
+            self.feed, self.step = self._build_feed(), self._build_step()
+            if self._iter > 0:
+                # A checkpoint is written before its iteration's end of epoch and validation.
+                self._close_iteration()
+            opened = False
+            while self._iter < self._max_iters and not self.stop_training:
+                if not opened or self._iter % self._epoch_length == 0:
+                    runner.call_hook("before_train_epoch")
+                    opened = True
+                if not runner.model.training or self._iter % self._epoch_length == 0:
+                    runner.model.train()
+                self.run_iter(next(self.feed))
+                self._close_iteration()
+        runner.call_hook("after_train")
+        return runner.model
+
+    def run_iter(self, data_batch: Any) -> None:
+        """One step, between its hooks."""
+        runner = self.runner
+        by_epoch = runner.log_processor.by_epoch
+        place = self._iter % self._epoch_length if by_epoch else self._iter
+        runner.call_hook("before_train_iter", batch_idx=place, data_batch=data_batch)
+        reseed(runner.seed, runner.rank, self._iter)
+        batch = self.feed.tensors(data_batch)
+        capturing = isinstance(self.step, steps.CapturedStep)
+        if capturing and batch.samples and not self.task.labels_say_all(batch.samples):
+            self.step.give_up("the data samples hold more than class indices")
+        outputs = self._log.outputs(self.step(batch), self._iter, self._losses_due(place))
+        runner.call_hook(
+            "after_train_iter", batch_idx=place, data_batch=data_batch, outputs=outputs
+        )
+        self._iter += 1
+
+    def _losses_due(self, place: int) -> bool:
+        done = self._iter + 1
+        if not self.fast.defer_logging or done % self._epoch_length == 0 or done == self._max_iters:
+            return True
+        return any(
+            hook.interval > 0
+            and (place + 1 if isinstance(hook, LoggerHook) else done) % hook.interval == 0
+            for hook in self._readers
+            if isinstance(hook, LoggerHook) or not hook.by_epoch
+        )
+
+    def _close_iteration(self) -> None:
+        last = self._iter >= self._max_iters
+        ended_epochs = self.max_epochs if last else self._iter // self._epoch_length
+        if self._epoch < ended_epochs:
+            self.runner.call_hook("after_train_epoch")
+        self._epoch = ended_epochs
+        count, within = divmod(self._iter, self._unit)
+        passed = sum(milestone <= count + 1 for milestone in self._milestones)
+        self.val_interval = self._intervals[passed - 1]
+        scheduled = within == 0 and count >= self.val_begin and count % self.val_interval == 0
+        if self.runner.val_loop is not None and (scheduled or last):
+            self.runner.val_loop.run()

@@ -1,0 +1,128 @@
+"""Finding a config, and applying the command line's options to it."""
+
+import argparse
+import difflib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config, DictAction
+from mmengine.logging import print_log
+
+import dfq_mm
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.data_block import data_settings, set_data
+from dfq_mm.engine.host.pretrained import set_pretrained
+from dfq_mm.engine.run.run_length import set_length
+from dfq_mm.engine.run.selection import SELECTIONS
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of ``dfq-mm train``. ``None`` keeps what the config says."""
+
+    data_root: str | Path | None = None
+    target_site: str | None = None
+    pretrained: str | Path | None = None
+    max_iters: int | None = None
+    seed: int | None = None
+    work_dir: str | Path | None = None
+    resume: bool = False
+    amp: bool = False
+    cfg_options: Sequence[str] = ()
+    selection: str | None = None
+    launcher: str = "none"
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with the package, by name."""
+    package = Path(dfq_mm.__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("[!_]*/*.py"))}
+
+
+def find_config(config: str | Path) -> Path:
+    """A path as it is, or a shipped name such as ``dfq_mit-b3_fundus`` or ``dfq/dfq_....py``."""
+    path = Path(config)
+    if path.is_file():
+        return path
+    shipped, name = shipped_configs(), path.name.removesuffix(".py")
+    if name in shipped and shipped[name].parent.as_posix().endswith(
+        path.parent.as_posix().strip(".")
+    ):
+        return shipped[name]
+    close = difflib.get_close_matches(name, shipped, n=4, cutoff=0.5) or list(shipped)
+    raise InputError(f"there is no config {config}. Shipped ones include: {', '.join(close)}")
+
+
+def _read(path: Path) -> Config:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+            return Config.fromfile(str(path))
+    except ModuleNotFoundError as error:
+        if error.name != "pkg_resources":
+            raise InputError(f"{path} imports {error.name}, which is not installed.") from None
+        raise InputError(
+            f"the 'mmseg::' base of {path} needs: pip install 'setuptools<81'"
+        ) from None
+    except Exception as error:  # A config is the user's own Python, and may raise anything.
+        cause = error.__context__ if isinstance(error, ImportError) and error.__context__ else error
+        raise InputError(
+            f"cannot read the config {path}: {type(cause).__name__}: {cause}"
+        ) from None
+
+
+def _merge(cfg: Config, options: Sequence[str]) -> None:
+    for option in options:
+        if "=" not in option:
+            raise InputError(f"--cfg-options takes KEY=VALUE, not {option!r}.")
+        parsed = argparse.Namespace(options=None)
+        try:
+            DictAction([], "options")(argparse.ArgumentParser(), parsed, [option])
+            cfg.merge_from_dict(parsed.options)
+        except (AssertionError, KeyError, TypeError) as error:
+            raise InputError(f"--cfg-options {option}: {error}") from None
+
+
+def _set_amp(cfg: Config) -> None:
+    if not torch.cuda.is_available():
+        print_log("--amp needs a GPU, and there is none: training in fp32.", level=30)
+    elif cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
+        cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
+
+
+def load_config(config: str | Path, options: RunOptions | None = None) -> Config:
+    """The resolved config of a run. Loading a dump of the result gives the same config."""
+    options, path = options or RunOptions(), find_config(config)
+    cfg = _read(path)
+    _merge(cfg, options.cfg_options)
+    cfg.setdefault("method", path.stem)
+    changes: dict[str, Any] = {"data_root": options.data_root, "target_site": options.target_site}
+    changes = {key: str(value) for key, value in changes.items() if value is not None}
+    if changes and data_settings(cfg) is None:
+        raise InputError(
+            f"--data-root and --target-site need a multi-site dataset; {path} has none."
+        )
+    set_data(cfg, changes)
+    if options.pretrained is not None:
+        set_pretrained(cfg.model, str(options.pretrained))
+    if options.max_iters is not None:
+        set_length(cfg, options.max_iters)
+    if options.seed is not None:
+        cfg.merge_from_dict({"randomness.seed": options.seed})
+    if options.amp:
+        _set_amp(cfg)
+    cfg.selection = options.selection or cfg.get("selection", "source")
+    if cfg.selection not in SELECTIONS:
+        raise InputError(
+            f"selection must be one of {', '.join(SELECTIONS)}, not {cfg.selection!r}."
+        )
+    if options.work_dir is not None:
+        cfg.work_dir = str(options.work_dir)
+    cfg.resume = options.resume or cfg.get("resume", False)
+    cfg.launcher = options.launcher
+    return cfg

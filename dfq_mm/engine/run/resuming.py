@@ -1,0 +1,82 @@
+"""Resuming the same run, to the same or a later end."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.saved_config import WEIGHT_SOURCES, differences, saved_settings
+from dfq_mm.engine.predicting.trained import read_checkpoint
+
+_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
+
+
+def latest_checkpoint(folder: str | Path) -> Path | None:
+    """The furthest periodic checkpoint. ``last_checkpoint`` goes stale when a folder is moved."""
+    found = {
+        int(match[1]): path
+        for path in Path(folder).glob("*.pth")
+        if (match := re.fullmatch(r"(?:iter|epoch)_(\d+)\.pth", path.name))
+    }
+    return found[max(found)] if found else None
+
+
+def check_same_training(cfg: Any, checkpoint: Path) -> None:
+    """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
+    saved = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
+    changes = [
+        change
+        for key in ("selection", "model", "optim_wrapper")
+        if key in saved
+        for change in differences(saved[key], cfg.get(key), (*WEIGHT_SOURCES, "clip_grad"), key)
+    ]
+    if changes:
+        raise InputError(
+            f"{checkpoint} belongs to a run with other settings ({'; '.join(changes[:3])}). "
+            "Repeat the first run's options, or use another --work-dir."
+        )
+
+
+def _check_same_data(runner: Any, checkpoint: str) -> None:
+    """Resuming with another target would score a site that the first part trained on."""
+    earlier = (runner.message_hub.get_info("dataset_meta") or {}).get("dfq_mm")
+    now = getattr(runner.train_dataloader.dataset, "metainfo", {}).get("dfq_mm")
+    if not (earlier and now):
+        return
+    now["data"]["data_root"] = earlier["data"]["data_root"]
+    for key in ("source_sites", "preprocessing", "labels", "data"):
+        if earlier[key] != now[key]:
+            raise InputError(
+                f"{checkpoint} was trained with {key} {earlier[key]}, but this run has "
+                f"{now[key]}. Repeat the first run's options, or use another --work-dir."
+            )
+
+
+def resume(runner: Any, checkpoint: str) -> None:
+    """``Runner.resume``, and where the run's length has changed, the schedule of the new length."""
+    schedulers = runner.param_schedulers if isinstance(runner.param_schedulers, list) else []
+    fresh_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+    groups = runner.optim_wrapper.param_groups if schedulers else []
+    fresh_groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in groups]
+    runner.resume(checkpoint)
+    _check_same_data(runner, checkpoint)
+    if runner.iter > runner.max_iters:
+        raise InputError(
+            f"{checkpoint} is at iteration {runner.iter}, past this run's {runner.max_iters}. "
+            "Raise --max-iters, or start anew without --resume."
+        )
+    if not schedulers or runner.message_hub.get_info("max_iters") == runner.max_iters:
+        return
+    # The saved schedule ends where the first run did, often at a learning rate of 0.
+    for group, fresh in zip(runner.optim_wrapper.param_groups, fresh_groups, strict=True):
+        group.update(fresh)
+    for scheduler, state in zip(schedulers, fresh_states, strict=True):
+        scheduler.load_state_dict(state)
+    # Otherwise the schedulers warn that they are stepped before the optimiser.
+    runner.optim_wrapper._global_step = runner.iter
+    for step in range(runner.iter):
+        for scheduler in schedulers:
+            if not scheduler.by_epoch or step < runner.epoch:
+                scheduler.step()
+    runner.logger.info(f"The schedule now runs to iteration {runner.max_iters}.")

@@ -1,0 +1,48 @@
+"""From a checkpoint alone, prediction gives the very results that its training run scored."""
+
+import shutil
+
+import pytest
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.csv_text import read_own_csv
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.synthetic import make_sites
+from dfq_mm.engine.predicting.predict import predict
+
+
+def train(tmp_path, config, kind, *options):
+    """Return the lone checkpoint, the target site's cases, and the run's scores by case."""
+    data = make_sites(kind, tmp_path / "data", cases_per_site=4, size=32)
+    arguments = ["--data-root", data, "--target-site", "Site1", "--work-dir", tmp_path / "run"]
+    arguments += ["--pretrained", "none", "--max-iters", 3, "--selection", "last", "--cfg-options"]
+    arguments += ["data.preprocessing.size=48", "train_dataloader.batch_size=3", *options]
+    assert main(["train", config, *map(str, arguments)]) == 0
+    scores = {row["case"]: row for row in read_own_csv(tmp_path / "run" / "cases.csv")}
+    checkpoint = (tmp_path / "run" / "last.pth").rename(tmp_path / "model.pth")
+    shutil.rmtree(tmp_path / "run")
+    cases = [case for case in load_cases(data).of_site("Site1") if case.name in scores]
+    assert len(cases) == len(scores) > 0
+    return checkpoint, cases, scores
+
+
+def test_masks_of_volumes(tmp_path):
+    options = "model.backbone.base_channels=4", "model.decode_head.in_channels=4"
+    options += "model.decode_head.channels=4", "data.preprocessing.slices=3"
+    checkpoint, cases, scores = train(tmp_path, "deepall_unet_liver", "ct", *options)
+    result = predict(checkpoint, [case.image for case in cases], tmp_path / "out", batch_size=7)
+    for case, row in zip(cases, result.done, strict=True):
+        scan = read_scan(case.image)
+        prediction, truth = (read_mask(path, scan) > 0 for path in (row.mask, case.mask))
+        assert 0 < prediction.mean() < 1
+        dice = 2 * (prediction & truth).sum() / (prediction.sum() + truth.sum())
+        assert dice == pytest.approx(float(scores[case.name]["dice"]), abs=1e-3)
+
+
+def test_classes_of_tiles(tmp_path):
+    checkpoint, cases, scores = train(tmp_path, "deepall_resnet18_histology", "histology")
+    result = predict(checkpoint, [case.image for case in cases], tmp_path / "out", batch_size=1)
+    for case, row in zip(cases, read_own_csv(result.table), strict=True):
+        expected = float(scores[case.name]["p_stroma"])
+        assert float(row["p_stroma"]) == pytest.approx(expected, abs=1e-5)
