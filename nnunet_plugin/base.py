@@ -12,9 +12,9 @@ from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
 
-from dfq_mm.data.cases import examples
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path, write_json, write_text
+from dfq_mm.data.names import examples
+from dfq_mm.data.storage.files import atomic_path, write_json, write_text
 from nnunet_plugin.augmentation import PatchAugmentation
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json

@@ -12,8 +12,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from dfq_mm.core import EpisodeSettings, MixedTasks, WhiteningSettings
-from dfq_mm.data.cases import examples
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import examples
 from nnunet_plugin.augmentation import PatchAugmentation
 
 KEY = "dfq_mm"

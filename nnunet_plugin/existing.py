@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dfq_mm.data.cases import examples, squeeze
-from dfq_mm.data.cases_csv import read_records, read_text
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.cases_csv import read_records, read_text
+from dfq_mm.data.names import examples, squeeze
 from nnunet_plugin.folders import read_json
 
 _REQUIRED = ("channel_names", "labels", "file_ending")

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from dfq_mm.data.cases import Case, CaseTable, examples
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_json
+from dfq_mm.data.names import examples
 from dfq_mm.data.splits import patient_folds, split_cases
+from dfq_mm.data.storage.files import write_json
 from nnunet_plugin.folders import read_json
 
 SPLITS = "splits_final.json"

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_text
+from dfq_mm.data.storage.files import write_text
 
 DISCOVERY_FOLDER = Path(__file__).resolve().parent / "discovery"
 _MODULE = DISCOVERY_FOLDER / "dfq_mm_trainers.py"

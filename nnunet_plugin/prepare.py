@@ -8,13 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dfq_mm.data.cases import Case, CaseTable, examples
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_json
-from dfq_mm.data.labels import LabelScheme, default_labels
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.names import examples
 from dfq_mm.data.splits import Split, split_cases
+from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
 from nnunet_plugin.existing import is_raw_dataset, raw_cases, read_description, read_sites
 from nnunet_plugin.folders import Folders, new_folder, read_json
@@ -77,7 +79,7 @@ def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Pre
 
     table = load_cases(data)
     split = split_cases(table, options.target_site, seed=options.split_seed)
-    labels = options.labels or default_labels(table)
+    labels = options.labels or guess_labels(table)
     origin = {
         "data_fingerprint": table.fingerprint(),
         "labels": labels.to_dict(),
@@ -235,7 +237,7 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
             f"{folder / 'dataset.json'} lists its files itself. Add the cases to that list, or "
             "give that folder as DATA with a new --dataset-id first."
         )
-    labels = options.labels or default_labels(table)
+    labels = options.labels or guess_labels(table)
     known = {
         int(value)
         for name, values in description["labels"].items()

@@ -14,10 +14,11 @@ from filelock import FileLock, Timeout
 from dfq_mm import __version__
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_json, write_text
-from dfq_mm.data.labels import LabelScheme, default_labels
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split, split_cases
+from dfq_mm.data.storage.files import write_json, write_text
+from dfq_mm.data.survey.label_guess import guess_labels
 from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, write_results
 from dfq_mm.metrics.scoring import FolderScores, score_folder
@@ -101,7 +102,7 @@ class _Job:
                 f"episodic training needs two source sites, and {data} leaves only "
                 f"{self.split.source_sites[0]}. Add a site, or use nnUNetTrainerRDWT."
             )
-        self.labels = options.labels or default_labels(self.table)
+        self.labels = options.labels or guess_labels(self.table)
         self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         self.folder = options.work_dir.resolve()
         self.folders = Folders.under(self.folder)

@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
-from dfq_mm.data.cases import printable
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable
 
 if TYPE_CHECKING:
     from dfq_mm.data.cases import CaseTable
@@ -58,7 +58,7 @@ def _counts(counts: Mapping[str, int]) -> list[str]:
 
 
 def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
-    from dfq_mm.data.label_maps import list_values
+    from dfq_mm.data.labels.maps import list_values
 
     spaced, masked = any(site["spacing"] for site in sites.values()), task == "segmentation"
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -102,7 +102,7 @@ def _print_report(table: "CaseTable", report: "CheckReport", sheet: Path | None,
 
 
 def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
-    from dfq_mm.data.cache_dir import cache_root
+    from dfq_mm.data.storage.cache_dir import cache_root
 
     if args.sheet is None:
         key = hashlib.sha256(os.fsencode(args.data.absolute())).hexdigest()[:8]
@@ -126,7 +126,7 @@ def _check(args: argparse.Namespace) -> tuple["CaseTable", "CheckReport", Path |
     sheet = _sheet_path(args, table)
     report = check_cases(table, read_labels(args), progress=with_progress)
     if sheet:
-        from dfq_mm.data.contact_sheet import write_contact_sheet
+        from dfq_mm.data.checks.contact_sheet import write_contact_sheet
 
         try:
             write_contact_sheet(sheet, table, report.labels)

@@ -41,7 +41,7 @@ def write_and_print(folder: Path, out: Path, args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from dfq_mm.study.report.console import overview
-    from dfq_mm.study.report.galleries import FigureOptions
+    from dfq_mm.study.report.figures.galleries import FigureOptions
     from dfq_mm.study.report.page import build_report, save_report
 
     console = Console(markup=False, highlight=False, emoji=False)

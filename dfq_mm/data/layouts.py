@@ -6,22 +6,14 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from dfq_mm.data.cases import (
-    Case,
-    CaseTable,
-    bullets,
-    examples,
-    fold,
-    natural_key,
-    printable,
-    unique_names,
-)
-from dfq_mm.data.cases_csv import read_case_table
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.formats import VOLUME_SUFFIXES, is_clutter, split_suffix
-from dfq_mm.data.inputs import BESIDE_INPUT
-from dfq_mm.data.listing import Entry, list_scans
-from dfq_mm.data.pairing import pair_masks, without_image_affix
+from dfq_mm.data.finding.cases_csv import read_case_table
+from dfq_mm.data.finding.inputs import BESIDE_INPUT
+from dfq_mm.data.finding.listing import Entry, list_scans
+from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
+from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
+from dfq_mm.data.storage.formats import VOLUME_SUFFIXES, is_clutter, split_suffix
 
 LAYOUTS = """\
   a table         cases.csv with the columns site, image, and mask or label

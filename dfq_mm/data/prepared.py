@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.cache_dir import cache_root
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path
-from dfq_mm.data.formats import source_files
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.storage.cache_dir import cache_root
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.formats import source_files
 
 #: Raise this whenever the records, or what a reader or the preprocessing gives, change.
 FORMAT_VERSION = 1

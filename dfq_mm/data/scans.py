@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dfq_mm.data import formats, nifti, pictures
-from dfq_mm.data.damage import reading
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path
-from dfq_mm.data.grids import Grid, is_usable
-from dfq_mm.data.limits import format_size
+from dfq_mm.data.readers import nifti, pictures
+from dfq_mm.data.readers.damage import reading
+from dfq_mm.data.readers.grids import Grid, is_usable
+from dfq_mm.data.readers.limits import format_size
+from dfq_mm.data.storage import formats
+from dfq_mm.data.storage.files import atomic_path
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -106,14 +107,14 @@ def write_volume(path: Path, array: np.ndarray, like: Scan) -> None:
         with atomic_path(path) as temporary:
             nifti.write_nifti(temporary, grid.to_stored(array), grid)
     else:
-        from dfq_mm.data.itk import write_itk
+        from dfq_mm.data.readers.itk import write_itk
 
         write_itk(path, grid.to_stored(array), grid)
 
 
 def to_sitk(array: np.ndarray, like: Scan) -> "sitk.Image":
     """A canonical array as a SimpleITK image on the volume's own grid."""
-    from dfq_mm.data.itk import as_image
+    from dfq_mm.data.readers.itk import as_image
 
     grid = _grid_of(like)
     return as_image(grid.to_stored(array), grid)
@@ -132,13 +133,13 @@ def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
     """The stored array, ``[k, j, i]`` or in colour ``[k, j, i, 3]``, and its grid."""
     suffix = formats.split_suffix(path)[1]
     if path.is_dir() or formats.is_dicom_file(path):
-        from dfq_mm.data.dicom import read_dicom
+        from dfq_mm.data.readers.dicom import read_dicom
 
         stored, grid = read_dicom(path, mask=mask)
     elif suffix in formats.NIFTI_SUFFIXES:
         stored, grid = nifti.read_nifti(path)
     elif suffix in formats.ITK_SUFFIXES:
-        from dfq_mm.data.itk import read_itk
+        from dfq_mm.data.readers.itk import read_itk
 
         stored, grid = read_itk(path)
     else:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dfq_mm.data.cases import SPLITS, Case, CaseTable, natural_key
+from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import natural_key
 
 _INTRA_SITE_TEST_FRACTION = 0.3
 

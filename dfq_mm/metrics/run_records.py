@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dfq_mm.data.files import write_text
+from dfq_mm.data.storage.files import write_text
 
 FORMAT_VERSION = 1
 LOSSES, PROGRESS = "losses.jsonl", "progress.json"

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from dfq_mm.data.cases import SPLITS, Case, CaseTable, bullets, examples
+from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.label_maps import distinct_values, is_jpeg, list_values
-from dfq_mm.data.labels import IGNORE, LabelScheme, default_labels
+from dfq_mm.data.finding.matching import Matches, match_predictions
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.labels.maps import distinct_values, is_jpeg, list_values
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.matching import Matches, match_predictions
+from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.data.splits import scored_cases
-from dfq_mm.data.survey import Progress
+from dfq_mm.data.survey.facts import Progress
+from dfq_mm.data.survey.label_guess import guess_labels
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 
@@ -215,7 +217,7 @@ def score_folder(
         fate = "are scored as empty" if missing == "empty" else "are left out of the scores"
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
-    labels = labels or matches.manifest.labels or default_labels(table)
+    labels = labels or matches.manifest.labels or guess_labels(table)
     readings, units, problems = {}, set(), []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dfq_mm.data.files import atomic_path
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.study.methods import Method
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.memo import content_digest
+from dfq_mm.data.storage.memo import content_digest
 from dfq_mm.study.records import digest, folder_name
 
 PROGRAM = (sys.executable, "-m", "dfq_mm")

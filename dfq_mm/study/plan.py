@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm import __version__
-from dfq_mm.data.cases import examples
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import examples
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.job import Job
 from dfq_mm.study.methods import Recipe

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_json
+from dfq_mm.data.storage.files import write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"

@@ -10,8 +10,8 @@ from pathlib import Path
 import filelock
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_text
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.files import write_text
 from dfq_mm.study.executors import Dispatcher, Local, Slurm
 from dfq_mm.study.job import record_failure
 from dfq_mm.study.methods import Method, Recipe, TrainingOptions, resolve_methods

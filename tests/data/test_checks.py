@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from dfq_mm.data import survey
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import split_cases
+from dfq_mm.data.survey import facts
 from dfq_mm.data.synthetic import make_sites
 from tests.data.site_files import noise, picture_sites, save, square
 
@@ -162,8 +162,8 @@ def test_class_names_are_checked(tmp_path):
 
 def test_only_changed_files_are_read_again(tmp_path, monkeypatch):
     first = check(picture_sites(tmp_path))
-    opened, read_scan = [], survey.read_scan
-    monkeypatch.setattr(survey, "read_scan", lambda path: opened.append(path) or read_scan(path))
+    opened, read_scan = [], facts.read_scan
+    monkeypatch.setattr(facts, "read_scan", lambda path: opened.append(path) or read_scan(path))
     assert check(tmp_path) == first
     assert opened == []
     save(tmp_path / "B/masks/1.png", square(3))

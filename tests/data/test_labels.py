@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme, default_labels
+from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.pictures import COLOUR_BASE
+from dfq_mm.data.readers.pictures import COLOUR_BASE
+from dfq_mm.data.survey.label_guess import guess_labels
 from tests.data.site_files import noise, picture_sites, save, square
 
 TWO, THREE = ("background", "organ"), ("background", "organ", "tumour")
@@ -121,14 +122,14 @@ def test_a_wrong_setting_is_named(settings, cause):
     ],
 )
 def test_default_labels_follow_the_masks(tmp_path, mask, expected):
-    labels = default_labels(load_cases(picture_sites(tmp_path, mask)))
+    labels = guess_labels(load_cases(picture_sites(tmp_path, mask)))
     assert decode(labels, mask) == expected.tolist()
     assert len(labels.classes) == expected.max() + 1
 
 
 def test_greys_are_not_taken_for_classes(tmp_path):
     with pytest.raises(InputError, match="too many to take for classes"):
-        default_labels(load_cases(picture_sites(tmp_path, noise(0))))
+        guess_labels(load_cases(picture_sites(tmp_path, noise(0))))
 
 
 def test_default_labels_find_the_liver_at_each_benchmark(tmp_path):
@@ -137,7 +138,7 @@ def test_default_labels_find_the_liver_at_each_benchmark(tmp_path):
     save(tmp_path / "BTCV/label/label0001.nii.gz", masks["BTCV"])
     save(tmp_path / "LiTS/volume-0.nii", noise(2)[None])
     save(tmp_path / "LiTS/segmentation-0.nii", masks["LiTS"])
-    labels = default_labels(load_cases(tmp_path))
+    labels = guess_labels(load_cases(tmp_path))
     assert {s: np.sum(decode(labels.for_site(s), m)) for s, m in masks.items()} == {
         "BTCV": 16,
         "LiTS": 64,

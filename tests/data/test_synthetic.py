@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from dfq_mm.data import synthetic_images
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.synthetic import images as synthetic_images
 from dfq_mm.data.synthetic import is_synthetic, make_sites
 from dfq_mm.metrics import score_case
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.inputs import find_scans
+from dfq_mm.data.finding.inputs import find_scans
+from dfq_mm.data.finding.matching import match_predictions
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.matching import match_predictions
 from dfq_mm.metrics.scoring import score_folder
 from tests.data.site_files import noise, picture_sites, save, square, touch
 

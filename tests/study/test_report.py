@@ -10,14 +10,15 @@ import pytest
 from markdown_it import MarkdownIt
 
 from dfq_mm.cli.main import main
-from dfq_mm.data.csv_text import read_own_csv
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.csv_text import read_own_csv
 from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study import write_report
-from dfq_mm.study.report import findings, tables
+from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import comparisons
-from dfq_mm.study.report.curves import gap_charts, read_curves
+from dfq_mm.study.report.figures.curves import gap_charts, read_curves
+from dfq_mm.study.report.tables import builders
 from tests.study.made_up_runs import ODD_SITE, write_log, write_run, write_study
 
 ODD_METHOD = r"=[λ] a|b *c* $\frac$ ~^#{ --ü 北京"

@@ -19,10 +19,10 @@ from dfq_mm.metrics import get_protocol
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.study import Method, run_study, write_report
 from dfq_mm.study.methods import TrainingOptions
-from dfq_mm.study.report import model_figures
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import case_means
-from dfq_mm.study.report.probes import open_probe, true_classes
+from dfq_mm.study.report.figures import model_figures
+from dfq_mm.study.report.figures.probes import open_probe, true_classes
 from dfq_mm.study.runner import plan_study
 
 pytest.importorskip("mmengine")

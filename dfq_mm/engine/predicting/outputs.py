@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path
-from dfq_mm.data.formats import source_files, split_suffix
-from dfq_mm.data.inputs import BESIDE_INPUT, FoundScans, Names
+from dfq_mm.data.finding.inputs import BESIDE_INPUT, FoundScans, Names
 from dfq_mm.data.scans import Scan, mask_suffix, write_mask, write_volume
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.formats import source_files, split_suffix
 
 _PROBABILITIES, _OVERLAYS = "probabilities", "overlays"
 _OVERLAY_SLICES = 3

@@ -10,11 +10,11 @@ import numpy as np
 from scipy import special
 
 from dfq_mm import __version__
-from dfq_mm.data.csv_text import write_csv
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_json
-from dfq_mm.data.inputs import find_scans
+from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.storage.csv_text import write_csv
+from dfq_mm.data.storage.files import write_json
 from dfq_mm.engine.predicting.outputs import OutputFolder, own_folders, printable
 from dfq_mm.engine.predicting.segment import output_names, segment
 from dfq_mm.metrics.protocols import Protocol, clean_classes

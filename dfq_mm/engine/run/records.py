@@ -8,7 +8,7 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.registry import HOOKS
 
-from dfq_mm.data.files import write_json
+from dfq_mm.data.storage.files import write_json
 from dfq_mm.metrics.run_records import FORMAT_VERSION, LOSSES, PROGRESS, IterationLog
 
 

@@ -10,7 +10,7 @@ from mmengine.hooks import Hook
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import write_text
+from dfq_mm.data.storage.files import write_text
 
 _HEADER = "# The resolved config of a dfq-mm run.\n"
 _WEIGHTS = ("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth")

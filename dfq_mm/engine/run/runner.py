@@ -15,7 +15,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import CheckpointLoader, Runner
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path
+from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.engine.host.data_block import share_data
 from dfq_mm.engine.host.pretrained import (
     REMEDY,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dfq_mm.data.cases import fold
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import fold
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey, read_record
 

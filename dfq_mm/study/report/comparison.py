@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from dfq_mm.data.cases import natural_key
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import natural_key
 from dfq_mm.metrics.protocols import PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES, CaseScore
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference

@@ -6,7 +6,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from dfq_mm.study.report.page import Report
-from dfq_mm.study.report.table import Cell, Table
+from dfq_mm.study.report.tables.table import Cell, Table
 
 
 def overview(report: Report) -> RenderableType:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
-from dfq_mm.study.report.table import Cell, Table
+from dfq_mm.study.report.tables.table import Cell, Table
 
 
 def findings(comparison: Comparison, main: Table) -> list[str]:

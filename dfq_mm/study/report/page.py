@@ -7,17 +7,18 @@ from pathlib import Path
 import jinja2
 
 from dfq_mm import __version__
-from dfq_mm.data.csv_text import write_csv
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.files import atomic_path, write_text
+from dfq_mm.data.storage.csv_text import write_csv
+from dfq_mm.data.storage.files import atomic_path, write_text
 from dfq_mm.metrics.results import format_score
 from dfq_mm.study.records import read_record, write_record
-from dfq_mm.study.report import findings, tables
+from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs, find_sites
 from dfq_mm.study.report.comparison import Comparison, comparisons
-from dfq_mm.study.report.exports import write_tables
-from dfq_mm.study.report.galleries import FigureOptions, Gallery, draw_galleries
-from dfq_mm.study.report.table import Table
+from dfq_mm.study.report.figures.galleries import FigureOptions, Gallery, draw_galleries
+from dfq_mm.study.report.tables import builders
+from dfq_mm.study.report.tables.exports import write_tables
+from dfq_mm.study.report.tables.table import Table
 
 _WRITTEN = ".report_files.json"
 
@@ -132,16 +133,16 @@ def _section(
     def tables_of(score: str) -> list[Table | None]:
         several = comparison.task == "segmentation" and len(comparison.structures) > 1
         return [
-            tables.score_table(comparison, score),
-            tables.difference_table(comparison, score),
-            tables.score_table(comparison, score, by_structure=True) if several else None,
+            builders.score_table(comparison, score),
+            builders.difference_table(comparison, score),
+            builders.score_table(comparison, score, by_structure=True) if several else None,
         ]
 
     def named(some: Sequence[Table | None]) -> list[Table]:
         return [replace(table, name=prefix + table.name) for table in some if table]
 
     first, *others = comparison.scores
-    main = named([*tables_of(first), tables.source_table(comparison)])
+    main = named([*tables_of(first), builders.source_table(comparison)])
     return Section(
         comparison,
         prefix,

@@ -14,10 +14,10 @@ from PIL import Image
 from scipy import special
 
 from dfq_mm.cli.main import main
-from dfq_mm.data.csv_text import read_own_csv
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.storage.csv_text import read_own_csv
 from dfq_mm.engine.predicting import predict as module
 from dfq_mm.engine.predicting.predict import predict
 from dfq_mm.metrics.protocols import Protocol, get_protocol

@@ -1,0 +1,240 @@
+"""Describing a data set by site, and finding all its problems in one pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.cases import SPLITS, Case, CaseTable
+from dfq_mm.data.checks.leaks import find_leaks
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.labels.maps import list_values
+from dfq_mm.data.names import bullets, examples, fold
+from dfq_mm.data.splits import Split
+from dfq_mm.data.survey.facts import Facts, Progress, survey_cases
+from dfq_mm.data.survey.label_guess import guess_classes, guess_labels
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What a check found. ``sites`` is plain data; ``labels`` is the scheme that was applied."""
+
+    sites: Mapping[str, Mapping[str, Any]]
+    errors: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    labels: LabelScheme | None = None
+
+    def raise_errors(self) -> None:
+        """Raise one ``InputError`` that names the errors, if there are any."""
+        if self.errors:
+            count, most = len(self.errors), 50
+            rest = "\n`dfq-mm check --all` lists them all." if count > most else ""
+            raise InputError(
+                f"The data has {count} problem{'s' * (count > 1)}:"
+                f"{bullets(self.errors, most)}{rest}"
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that ``dfq-mm check --json`` prints."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "sites": dict(self.sites),
+            "labels": self.labels.to_dict() if self.labels else None,
+            "errors": list(self.errors),
+            "warnings": list(self.warnings),
+        }
+
+
+@dataclass(frozen=True)
+class _Findings:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    #: The names of the classes in each case whose mask or label could be read.
+    classes: dict[Case, set[str]] = field(default_factory=dict)
+
+
+def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findings) -> None:
+    schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
+    inverted, merged = [], []
+    for case, own in facts.items():
+        if case.mask is None or not own.values:
+            continue
+        scheme = schemes[case.site]
+        try:
+            decoded = scheme.decode(own.mask_in_brief(), case.mask)
+        except InputError as error:
+            found.errors.append(str(error))
+            continue
+        found.classes[case] = {labels.classes[i] for i in set(decoded.tolist()) - {0, IGNORE}}
+        class_of = dict(zip(own.values, decoded[1:-1].tolist(), strict=True))
+        if all(class_of.get(value, 0) not in (0, IGNORE) for value in own.corners):
+            inverted.append(case.mask)
+        if scheme.label_map == "binary" and np.count_nonzero(decoded[1:-1]) > 2:
+            merged.append(f"{case.mask} ({list_values(own.values)})")
+    if len(inverted) > len(found.classes) / 10:
+        found.warnings.append(
+            f"Masks with foreground in every corner: {examples(inverted)}. If their background "
+            "is not 0, say so in label_map, such as {255: 0, 0: 1}."
+        )
+    if merged:
+        found.warnings.append(
+            f'label_map="binary" merges several labels in {examples(merged)}. To keep one label '
+            'of a site, give it its own map in site_label_maps, such as {6: 1, "other": 0}.'
+        )
+    if empty := [case for case, names in found.classes.items() if not names]:
+        found.warnings.append(f"Masks with no foreground: {examples(empty)}.")
+
+
+def _check_mask_files(facts: Mapping[Case, Facts], found: _Findings) -> None:
+    users = defaultdict(list)
+    for case in facts:
+        if case.mask is None:
+            found.errors.append(
+                f"{case.image} has no mask. Add one, or take the image out of the data set."
+            )
+        elif case.mask == case.image:
+            found.errors.append(f"{case.image} is given as its own mask. Correct its row.")
+        else:
+            users[case.mask].append(case)
+    shared = [
+        f"{mask} ({examples(cases)})"
+        for mask, cases in users.items()
+        if len({(case.site, case.patient) for case in cases}) > 1
+    ]
+    if shared:
+        found.warnings.append(f"One mask serves different patients: {examples(shared)}.")
+
+
+def _check_class_names(
+    facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
+) -> None:
+    by_label = defaultdict(list)
+    for case in facts:
+        by_label[case.label].append(case)
+        if case.label:
+            found.classes[case] = {case.label}
+    if unlabelled := by_label.pop(None, None):
+        found.errors.append(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
+    spellings: dict[str, str] = {}
+    for label, cases in by_label.items():
+        assert label is not None
+        if labels and label not in labels.classes:
+            found.errors.append(
+                f"The class {label!r} of {examples(cases)} is not one of "
+                f"{', '.join(labels.classes)}. Rename it, or add it to the config's classes."
+            )
+        elif (other := spellings.setdefault(fold(label), label)) != label:
+            found.errors.append(f"One class is spelt {other!r} and {label!r}. Use one spelling.")
+
+
+def _check_coverage(names: tuple[str, ...], split: Split | None, found: _Findings) -> None:
+    """Warn of each class that a site, or the whole training part, lacks."""
+    sites = dict.fromkeys(case.site for case in found.classes)
+    train = [case for case in split.train if case in found.classes] if split else []
+    if train and not any(found.classes[case] for case in train):
+        found.errors.append("No training mask has any foreground. Check label_map.")
+    holders = defaultdict(list)
+    for case, own in found.classes.items():
+        for name in own:
+            holders[name].append(case)
+    for name in names:
+        having = {case.site for case in holders[name]}
+        if lacking := [site for site in sites if site not in having]:
+            where = f" It is in {examples(holders[name])}." if having else ""
+            found.warnings.append(f"The class {name} is absent from {examples(lacking, 8)}.{where}")
+        if having and train and not any(name in found.classes[case] for case in train):
+            found.warnings.append(f"No training case has the class {name}, so it cannot be learnt.")
+
+
+def _span(rows: list[list[Any]]) -> dict[str, list[Any]] | None:
+    """The least and greatest on each axis, among the rows with the most axes."""
+    axes = max(map(len, rows), default=0)
+    columns = list(zip(*(row for row in rows if len(row) == axes), strict=True))
+    return {"min": [*map(min, columns)], "max": [*map(max, columns)]} if rows else None
+
+
+def _describe_site(facts: Mapping[Case, Facts], found: _Findings) -> dict[str, Any]:
+    read = [own for own in facts.values() if own.shape]
+    splits = Counter(case.split for case in facts)
+    classes = Counter(name for case in facts for name in found.classes.get(case, ()))
+    ends = [end for own in read for end in own.intensity]
+    return {
+        "cases": len(facts),
+        "patients": len({case.patient for case in facts}),
+        "splits": {part: splits[part] for part in SPLITS if splits[part]},
+        "shape": _span([own.shape for own in read]),
+        "spacing": _span([own.spacing for own in read if own.spacing]),
+        "pixel_types": sorted({own.pixel_type for own in read}),
+        "intensity": [min(ends), max(ends)] if ends else None,
+        "label_values": sorted({value for own in read for value in own.values}),
+        "classes": dict(sorted(classes.items())),
+    }
+
+
+def _check_settings(
+    table: CaseTable, facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
+) -> None:
+    kinds = {len(own.shape): case for case, own in facts.items() if own.shape}
+    if len(kinds) > 1:
+        found.warnings.append(f"Pictures ({kinds[2]}) and volumes ({kinds[3]}) are mixed.")
+    known = {fold(site) for site in table.sites}
+    if stray := [s for s in (labels.site_label_maps if labels else ()) if fold(s) not in known]:
+        found.warnings.append(
+            f"site_label_maps names {examples(stray)}, but the sites are {', '.join(table.sites)}."
+        )
+
+
+def check_cases(
+    table: CaseTable,
+    labels: LabelScheme | None = None,
+    split: Split | None = None,
+    *,
+    task: str | None = None,
+    progress: Progress = iter,
+) -> CheckReport:
+    """Read every case, or those of ``split``, one at a time, and report what is wrong.
+
+    What each file holds is remembered until it changes, so a second check opens no image.
+
+    Args:
+        labels: By default, what the layout or the masks' values suggest.
+        task: "segmentation" or "classification"; by default, the table's.
+    """
+    segmenting = (task or table.task) == "segmentation"
+    if segmenting and table.task == "classification":
+        problem = f"{table.root} has classes ({examples(table.class_names)}) and no masks."
+        return CheckReport({}, (f"{problem} Add masks, or use a classification config.",))
+    if not segmenting and not table.class_names:
+        problem = f"{table.root} has masks and no class labels."
+        return CheckReport({}, (f"{problem} Add a label column, or use a segmentation config.",))
+
+    cases = (*split.train, *split.val, *split.test) if split else table.cases
+    facts = survey_cases(table.root, cases, masks=segmenting, progress=progress)
+    found = _Findings([error for own in facts.values() for error in own.errors], [*table.notes])
+    if labels is None:
+        try:
+            labels = guess_labels(table, facts) if segmenting else guess_classes(table)
+        except InputError as error:
+            found.errors.append(str(error))
+    _check_settings(table, facts, labels, found)
+    if segmenting:
+        _check_mask_files(facts, found)
+        if labels:
+            _check_masks(facts, labels, found)
+    else:
+        _check_class_names(facts, labels, found)
+    if labels:
+        _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, found)
+    leaks, doubts = find_leaks(facts, split)
+
+    by_site: dict[str, dict[Case, Facts]] = {site: {} for site in table.sites}
+    for case, own in facts.items():
+        by_site[case.site][case] = own
+    sites = {site: _describe_site(own, found) for site, own in by_site.items() if own}
+    errors = tuple(dict.fromkeys(found.errors + leaks))
+    return CheckReport(sites, errors, tuple(found.warnings + doubts), labels)

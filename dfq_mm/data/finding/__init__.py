@@ -1,0 +1,1 @@
+"""Telling from names and tables which files are cases, inputs or predictions."""

@@ -1,0 +1,171 @@
+"""Finding the scans to predict on, and giving each a name of its own for its outputs."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.storage import formats
+
+#: Ends the name of a mask that is written into a folder of inputs.
+BESIDE_INPUT = "_pred"
+
+_SUFFIXES = formats.PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES
+_IMAGE_FOLDER = re.compile(r"(image|img|scan|volume)s?(tr|ts)?|dicomanon|patientdicom")
+_MASK_FOLDER = re.compile(
+    r"(mask|label|segmentation|seg|annotation|gt|ground|groundtruth)s?(tr|ts|dicom)?|labelleddicom"
+)
+
+
+@dataclass(frozen=True)
+class FoundScans:
+    """What a search found.
+
+    Attributes:
+        scans: each file or DICOM folder, with a relative stem that no other has.
+        masks: the masks and mask folders that lay among the images, and were passed over.
+        problems: a message for each path that is missing, unreadable or without scans.
+    """
+
+    scans: list[tuple[Path, str]] = field(default_factory=list)
+    masks: list[Path] = field(default_factory=list)
+    problems: dict[Path, str] = field(default_factory=dict)
+
+
+class Names:
+    """Hands out names that differ even on a file system that ignores case and accents' form."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(map(_folded, taken))
+
+    def claim(self, stem: str, suffix: str = "") -> str:
+        """``stem + suffix``, or if that is taken ``stem-2 + suffix``, and so on."""
+        names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
+        name = next(name for name in names if _folded(name) not in self._taken)
+        self._taken.add(_folded(name))
+        return name
+
+
+def find_scans(inputs: Sequence[str | Path], skip: Sequence[Path] = ()) -> FoundScans:
+    """Take files and DICOM folders as they are, and search other folders to any depth.
+
+    Stems mirror the searched folders. Where two would be the same, they gain their parents'
+    names, or else their suffixes. The search does not enter the folders in ``skip``.
+    """
+    found = FoundScans()
+    inside: dict[Path, list[Path]] = {}
+    for root in dict.fromkeys(map(Path, inputs)):
+        if not os.path.exists(root):
+            found.problems[root] = f"{root} does not exist. Check the path."
+        elif not root.is_dir():
+            inside[root] = [root]
+        elif scans := _search(root, frozenset(map(os.path.realpath, skip)), found):
+            inside[root] = scans
+        else:
+            found.problems.setdefault(
+                root, f"{root} holds no scans. Use {', '.join(_SUFFIXES)} or DICOM."
+            )
+
+    searched = [root for root, scans in inside.items() if scans != [root]]
+    unnamed = searched if len(searched) == 1 else []
+    prefixes = _root_names([root for root in inside if root not in unnamed])
+    stems: dict[Path, tuple[Path, str]] = {}
+    for root, scans in inside.items():
+        for scan in scans:
+            parts = list(prefixes.get(root, ()))
+            if scan != root:
+                parts += [*scan.relative_to(root).parts[:-1], _stem(scan)]
+            stems.setdefault(_location(scan), (scan, "/".join(parts) or _stem(scan)))
+
+    uses, names = Counter(_folded(stem) for _, stem in stems.values()), Names()
+    for scan, stem in stems.values():
+        if uses[_folded(stem)] > 1:
+            stem += _suffix_as_word(scan)
+        found.scans.append((scan, names.claim(stem)))
+    return found
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _location(path: Path) -> Path:
+    """Absolute, but a link keeps its own name: data stores name their real files by a hash."""
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+
+
+def _stem(path: Path) -> str:
+    stem, suffix = formats.split_suffix(path)
+    # The dots in the name of a folder or of a bare DICOM file are part of it.
+    known = suffix in _SUFFIXES + formats.DICOM_SUFFIXES and not path.is_dir()
+    return stem if known else _location(path).name
+
+
+def _suffix_as_word(path: Path) -> str:
+    return path.name.removeprefix(_stem(path)).replace(".", "_") if path.suffix else ""
+
+
+def _root_names(roots: list[Path]) -> dict[Path, tuple[str, ...]]:
+    """Each path's stem, after as few of its parents as tell it from the others."""
+    parents = {root: _location(root).parts[1:-1] for root in roots}
+    names: dict[Path, tuple[str, ...]] = {root: (_stem(root),) for root in roots}
+    for _ in range(max(map(len, parents.values()), default=0)):
+        groups = defaultdict(list)
+        for root, name in names.items():
+            groups[_folded("/".join(name))].append(root)
+        for group in groups.values():
+            if len({parents[root] for root in group}) > 1:
+                for root in group:
+                    names[root] = (*parents[root][-len(names[root]) :], names[root][-1])
+    return names
+
+
+def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Path]:
+    try:
+        children = [child for child in folder.iterdir() if not formats.is_clutter(child)]
+        children.sort(key=formats.natural_key)
+        folders = [child for child in children if child.is_dir()]
+        files = [child for child in children if not child.is_dir()]
+    except OSError as error:
+        found.problems[folder] = f"{folder} cannot be read: {error.strerror}. Check its owner."
+        return []
+
+    scans = [file for file in files if formats.split_suffix(file)[1] in _SUFFIXES]
+    slices = [file for file in files if formats.is_dicom_file(file)]
+    if slices:
+        from dfq_mm.data.readers.dicom_series import are_separate_images
+
+        scans += slices if are_separate_images(slices) else [folder]
+    # Closing the way that we came ends a loop of links.
+    closed |= {os.path.realpath(folder)}
+    folders = [child for child in folders if os.path.realpath(child) not in closed]
+    masks = _masks_among(scans, folders)
+    found.masks.extend(sorted(masks))
+    scans = [scan for scan in scans if scan not in masks]
+    for child in folders:
+        if child not in masks:
+            scans += _search(child, closed, found)
+    return scans
+
+
+def _masks_among(scans: list[Path], folders: list[Path]) -> set[Path]:
+    """A name alone does not make a mask: its image, or a folder of images, must lie beside it."""
+    stems = {path: _folded(_stem(path)) for path in scans + folders}
+    owners = defaultdict(set)
+    for path, stem in stems.items():
+        for name in (stem, without_image_affix(stem), stem + _folded(_suffix_as_word(path))):
+            owners[name].add(path)
+    masks = set()
+    for scan in scans:
+        for image_stem in (without_mask_affix(stems[scan]), stems[scan].removesuffix(BESIDE_INPUT)):
+            if image_stem != stems[scan] and owners[image_stem] - {scan}:
+                masks.add(scan)
+    words = {folder: re.sub(r"[\W_]", "", stems[folder]) for folder in folders}
+    if any(map(_IMAGE_FOLDER.fullmatch, words.values())):
+        masks |= {folder for folder, word in words.items() if _MASK_FOLDER.fullmatch(word)}
+    return masks

@@ -1,0 +1,144 @@
+"""Listing the scans under a folder, with what their folders' names say about them."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dfq_mm.data.cases import MAX_CASES, split_of_word
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable, squeeze
+from dfq_mm.data.storage.formats import (
+    DICOM_SUFFIXES,
+    PICTURE_SUFFIXES,
+    VOLUME_SUFFIXES,
+    is_clutter,
+    is_dicom_folder,
+    slice_files,
+    split_suffix,
+)
+
+_SUFFIXES = frozenset((*PICTURE_SUFFIXES, *VOLUME_SUFFIXES, *DICOM_SUFFIXES))
+_IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
+_MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A scan file or a DICOM folder, or a folder on the way to one."""
+
+    path: Path
+    stem: str = ""
+    folders: tuple[str, ...] = ()  # from the root down, without those that name a role or a split
+    inner: tuple[str, ...] = ()  # the folders inside an images or a masks folder
+    role: str | None = None  # "image" or "mask", if a folder's name says so
+    split: str | None = None
+    benchmark: str | None = None
+    mask: Path | None = None  # where a benchmark's layout fixes it
+
+
+def _children(folder: Path) -> tuple[list[Path], list[Path]]:
+    """(folders, files), without clutter."""
+    with os.scandir(folder) as found:
+        children = sorted((child.name, child.is_dir()) for child in found)
+    paths = [(folder / name, is_dir) for name, is_dir in children if not name.startswith(".")]
+    kept = [(path, is_dir) for path, is_dir in paths if not is_clutter(path)]
+    return [p for p, is_dir in kept if is_dir], [p for p, is_dir in kept if not is_dir]
+
+
+def _subfolder(folder: Path | None, name: str) -> Path | None:
+    found = _children(folder)[0] if folder else []
+    return next((path for path in found if squeeze(path.name) == name), None)
+
+
+def _liver_case(here: Entry, named: dict[str, Path]) -> Entry | None:
+    """The case, if ``here`` is one patient's folder of CHAOS or 3D-IRCADb."""
+    if image := named.get("dicomanon"):
+        is_mr = squeeze(here.path.name) in ("t1dual", "t2spir")
+        image = _subfolder(image, "inphase") or image
+        benchmark = "chaos-mr" if is_mr else "chaos"
+        return replace(here, path=image, benchmark=benchmark, mask=named.get("ground"))
+    if image := named.get("patientdicom"):
+        # Unzipping often nests each folder in another of the same name.
+        masks = named.get("masksdicom")
+        mask = _subfolder(_subfolder(masks, "masksdicom") or masks, "liver")
+        image = _subfolder(image, "patientdicom") or image
+        return replace(here, path=image, benchmark="ircad", mask=mask)
+    return None
+
+
+def _enter(here: Entry, folder: Path, *, roles: bool, splits: bool) -> Entry:
+    name = squeeze(folder.name)
+    here = replace(here, path=folder)
+    for role, pattern in (("image", _IMAGE_FOLDER), ("mask", _MASK_FOLDER)):
+        if roles and (match := pattern.fullmatch(name)):
+            split = {"tr": "train", "ts": "test"}.get(match[1], here.split)
+            return replace(
+                here, role=role, split=split, folders=here.folders + here.inner, inner=()
+            )
+    if splits and split_of_word(name):
+        return replace(here, split=split_of_word(name))
+    if here.role:
+        return replace(here, inner=(*here.inner, printable(folder.name)))
+    return replace(here, folders=(*here.folders, printable(folder.name)))
+
+
+def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
+    real = os.path.realpath(here.path)
+    if real in above:  # a link to one of its own parents
+        return
+    folders, files = _children(here.path)
+    named = {squeeze(folder.name): folder for folder in folders}
+    if above and "rois" in named:
+        # The fundus benchmark keeps the whole photographs beside the crops that it uses.
+        yield from _walk(replace(here, path=named["rois"], benchmark="fundus"), (*above, real))
+        return
+    if case := _liver_case(here, named):
+        yield case
+        return
+    for file in files:
+        stem, suffix = split_suffix(file)
+        if suffix in _SUFFIXES:
+            yield replace(here, path=file, stem=printable(stem))
+    # At the top, a folder is a site, even one called GT or Test, unless its neighbours disagree.
+    roles = bool(above) or all(any(map(p.fullmatch, named)) for p in (_IMAGE_FOLDER, _MASK_FOLDER))
+    splits = bool(above) or all(map(split_of_word, named))
+    for folder in folders:
+        inside = _enter(here, folder, roles=roles, splits=splits)
+        if (inside.folders, inside.inner) != (here.folders, here.inner) and _is_series(folder):
+            yield replace(here, path=folder, stem=printable(folder.name))
+        else:
+            yield from _walk(inside, (*above, real))
+
+
+def _is_series(folder: Path) -> bool:
+    # A DICOMDIR or a stray slice does not make a series of a folder that holds other folders.
+    if not is_dicom_folder(folder) or _children(folder)[0]:
+        return False
+    from dfq_mm.data.readers.dicom_series import are_separate_images
+
+    return not are_separate_images(slice_files(folder))
+
+
+def list_scans(root: Path) -> list[Entry]:
+    """Every scan under ``root``, in name order. Links are followed and clutter is skipped."""
+    entries = []
+    for entry in _walk(Entry(root), ()):
+        entries.append(entry)
+        if len(entries) > 2 * MAX_CASES:
+            raise InputError(
+                f"{root} holds over {2 * MAX_CASES:,} scans, the limit. Give the data set's own "
+                "folder, or list the cases to use in a cases.csv."
+            )
+    return entries
+
+
+def list_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Every scan file under ``folder``, whatever the folders are called."""
+    real = os.path.realpath(folder)
+    if real not in above:
+        folders, files = _children(folder)
+        yield from (file for file in files if split_suffix(file)[1] in _SUFFIXES)
+        for child in folders:
+            yield from list_files(child, (*above, real))

@@ -1,0 +1,142 @@
+"""What the values in a mask file mean."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels.maps import (
+    IGNORE,
+    LabelMap,
+    decode_values,
+    parse_label_map,
+    plain_label_map,
+    stored_values,
+)
+from dfq_mm.data.names import fold
+
+_KEYS = ("classes", "label_map", "structures", "site_label_maps")
+
+
+def _parse_classes(classes: Any) -> tuple[str, ...]:
+    if isinstance(classes, str) or not isinstance(classes, Sequence) or len(classes) < 2:
+        raise InputError(
+            f"labels: classes is {classes!r}. List at least two names, for masks the background "
+            'first: classes=["background", "liver"].'
+        )
+    names = tuple(str(name) for name in classes)
+    if len(set(names)) < len(names) or len(names) > IGNORE:
+        raise InputError(f"labels: classes must be at most {IGNORE} different names: {names}.")
+    return names
+
+
+def _parse_structures(structures: Any, classes: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    if not structures:
+        return {name: (index,) for index, name in enumerate(classes) if index}
+    if not isinstance(structures, Mapping):
+        raise InputError("labels: write structures as a dict, such as dict(disc=[1, 2], cup=[2]).")
+    parsed = {}
+    for name, members in structures.items():
+        listed = [members] if isinstance(members, str | numbers.Integral) else list(members or ())
+        indices = [classes.index(member) if member in classes else member for member in listed]
+        if not indices or any(index not in range(1, len(classes)) for index in indices):
+            raise InputError(
+                f"labels: structure {name!r} is {members!r}. List foreground classes, by index "
+                f"(1 to {len(classes) - 1}) or by name ({', '.join(classes[1:])})."
+            )
+        parsed[str(name)] = tuple(int(index) for index in indices)  # type: ignore[call-overload]
+    return parsed
+
+
+@dataclass(frozen=True)
+class LabelScheme:
+    """The classes of a data set, how its masks store them, and which structures are scored.
+
+    Attributes:
+        classes: The names; for segmentation the first is the background.
+        label_map: ``None`` if the stored values are class indices (with two classes, 0/255 too);
+            ``"binary"`` if every value but 0 is class 1; ``"fundus"``; or a mapping from stored
+            value to class index, class name or ``"ignore"``, with ``"other"`` for the rest.
+        structures: The classes that make up each scored structure. By default, one for each
+            foreground class.
+        site_label_maps: A label map for each site that departs from ``label_map``.
+    """
+
+    classes: tuple[str, ...]
+    label_map: LabelMap = None
+    structures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    site_label_maps: Mapping[str, LabelMap] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        classes = _parse_classes(self.classes)
+        if not isinstance(self.site_label_maps or {}, Mapping):
+            raise InputError(
+                'labels: write site_label_maps as a dict, such as dict(BTCV={6: 1, "other": 0}).'
+            )
+        by_site = {
+            str(site): parse_label_map(label_map, classes, f"site_label_maps[{site!r}]")
+            for site, label_map in (self.site_label_maps or {}).items()
+        }
+        object.__setattr__(self, "classes", classes)
+        object.__setattr__(self, "label_map", parse_label_map(self.label_map, classes, "label_map"))
+        object.__setattr__(self, "structures", _parse_structures(self.structures, classes))
+        object.__setattr__(self, "site_label_maps", by_site)
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "LabelScheme":
+        """The scheme that a config or a checkpoint describes."""
+        if not isinstance(settings, Mapping) or "classes" not in settings:
+            raise InputError('labels needs classes, as in dict(classes=["background", "liver"]).')
+        unknown = [key for key in settings if key not in _KEYS]
+        if unknown:
+            raise InputError(f"labels has no setting {unknown[0]!r}. It has: {', '.join(_KEYS)}.")
+        return cls(**settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data with text keys, which :meth:`from_dict` turns back into this scheme."""
+        settings: dict[str, Any] = {
+            "classes": list(self.classes),
+            "label_map": plain_label_map(self.label_map),
+            "structures": {name: list(members) for name, members in self.structures.items()},
+        }
+        if self.site_label_maps:
+            settings["site_label_maps"] = {
+                site: plain_label_map(label_map) for site, label_map in self.site_label_maps.items()
+            }
+        return settings
+
+    def for_site(self, site: str) -> "LabelScheme":
+        """The scheme by which one site's masks are read."""
+        if not self.site_label_maps:
+            return self
+        folded = {fold(name): label_map for name, label_map in self.site_label_maps.items()}
+        label_map = self.site_label_maps.get(site, folded.get(fold(site), self.label_map))
+        return replace(self, label_map=label_map, site_label_maps={})
+
+    def decode(self, stored: np.ndarray, source: Path) -> np.ndarray:
+        """The uint8 class indices, or ``IGNORE``, of the values stored in the file ``source``.
+
+        Raises:
+            InputError: The file holds a value that the label map does not know.
+        """
+        if self.site_label_maps:
+            raise TypeError("These labels differ by site: decode with labels.for_site(site).")
+        return decode_values(stored, self.label_map, self.classes, source)
+
+    def encode(self, classes: np.ndarray, *, picture: bool) -> np.ndarray:
+        """The values to store for class indices, in the data set's own convention.
+
+        Where that leaves a choice, a two-class picture is 0/255, so that a viewer shows it.
+        """
+        values = stored_values(self.label_map, len(self.classes), picture)
+        dtype = np.result_type(*(np.min_scalar_type(value) for value in values.values()))
+        lookup = np.full(256, values[0], dtype)
+        lookup[list(values)] = list(values.values())
+        return lookup[np.asarray(classes, np.uint8)]
+
+
+FUNDUS = LabelScheme(("background", "rim", "cup"), "fundus", {"disc": (1, 2), "cup": (2,)})

@@ -1,0 +1,1 @@
+"""One module a file format, behind ``dfq_mm.data.scans``."""

@@ -1,0 +1,1 @@
+"""Files on disk: their kinds, atomic writes, tables, and the cache."""

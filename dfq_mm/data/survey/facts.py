@@ -1,0 +1,115 @@
+"""Reading each case once, and keeping the few facts that the checks need."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels.maps import distinct_values
+from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.data.storage.memo import FileMemo
+from dfq_mm.data.survey.lookalikes import signature
+
+#: Wraps a loop over cases, for example in a progress bar.
+Progress = Callable[[Sequence[Case]], Iterable[Case]]
+
+_FACTS_VERSION = 1
+_MOST_VALUES = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What one case's files hold. ``shape`` is empty if the image could not be read."""
+
+    errors: list[str] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
+    spacing: list[float] | None = None
+    pixel_type: str = ""
+    intensity: list[float] = field(default_factory=list)  # least and greatest
+    digest: str = ""  # of the pixels, so the same in any lossless format
+    signature: str = ""
+    values: list[int] = field(default_factory=list)  # stored in the mask
+    corners: list[int] = field(default_factory=list)  # the mask's values there
+
+    def mask_in_brief(self) -> np.ndarray:
+        """A tiny array that a label map accepts or refuses just as it would the whole mask."""
+        return np.array([max(self.corners), *self.values, max(self.corners)])
+
+
+def _pixel_digest(array: np.ndarray) -> str:
+    if array.ndim == 3 and array.shape[2] == 3 and (array == array[..., :1]).all():
+        array = array[..., 0]
+    digest = hashlib.sha256(str(array.shape).encode())
+    # In one type, because converters change it; in blocks, to spare a copy of a whole volume.
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, 1 << 20):
+        digest.update(flat[start : start + (1 << 20)].astype(np.float32).tobytes())
+    return digest.hexdigest()[:24]
+
+
+def _image_facts(scan: Scan) -> dict[str, Any]:
+    array = scan.array
+    colour = array.ndim > len(scan.shape)
+    channels = [array[..., index] for index in range(3)] if colour else [array]
+    ranges = [(channel.min().item(), channel.max().item()) for channel in channels]
+    facts = {
+        "shape": list(scan.shape),
+        "spacing": scan.spacing and [float(step) for step in scan.spacing],
+        "pixel_type": f"{'RGB ' * colour}{array.dtype}",
+        "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
+    }
+    if all(low == high for low, high in ranges):
+        error = f"{scan.path} is constant: every pixel is the same. Export it again, or remove it."
+        return facts | {"errors": [error]}
+    return facts | {"digest": _pixel_digest(array), "signature": signature(scan)}
+
+
+def _mask_facts(stored: np.ndarray) -> dict[str, Any]:
+    values = distinct_values(stored)
+    if len(values) > _MOST_VALUES:
+        values = values[: _MOST_VALUES - 1] + values[-1:]
+    corners = stored[np.ix_(*([0, -1] for _ in stored.shape))]
+    return {"values": values, "corners": distinct_values(corners)}
+
+
+class _UnreadableError(Exception):
+    """Carries facts past the memo: a failure may pass, as with a share that was not mounted."""
+
+
+def _read_facts(image: Path, mask: Path | None) -> dict[str, Any]:
+    try:
+        scan = read_scan(image)
+    except InputError as error:
+        errors = [str(error)]
+        if mask and not mask.exists():
+            errors.append(f"{mask} does not exist. Check the path.")
+        raise _UnreadableError({"errors": errors}) from error
+    facts = _image_facts(scan)
+    try:
+        return facts | (_mask_facts(read_mask(mask, scan)) if mask else {})
+    except InputError as error:
+        errors = [*facts.get("errors", ()), str(error)]
+        raise _UnreadableError(facts | {"errors": errors}) from error
+
+
+def survey_cases(
+    root: Path, cases: Sequence[Case], *, masks: bool = True, progress: Progress = iter
+) -> dict[Case, Facts]:
+    """The facts of each case. Files that are unchanged since the last survey are not opened."""
+    found = {}
+    with FileMemo("surveys", root) as memo:
+        for case in progress(cases):
+            mask = case.mask if masks else None
+            paths = [case.image, mask] if mask else [case.image]
+            try:
+                facts = memo.get(paths, partial(_read_facts, case.image, mask), _FACTS_VERSION)
+            except _UnreadableError as unreadable:
+                facts = unreadable.args[0]
+            found[case] = Facts(**facts)
+    return found

@@ -1,0 +1,139 @@
+"""Which figures a comparison gets, and what the page says about each."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.study.report.collect import Run
+from dfq_mm.study.report.comparison import Comparison
+from dfq_mm.study.report.figures import curves, model_figures, score_charts
+from dfq_mm.study.report.figures.drawing import Panel, chart_style
+from dfq_mm.study.report.figures.probes import open_probe
+
+_TEXTS = {
+    "sites": ("Scores at each unseen site", "A dot is one seed's mean."),
+    "differences": ("Differences from the baseline", "Lines are the table's 95% intervals."),
+    "contours": (
+        "Best, median and worst cases",
+        "Coloured lines are the prediction, and the dashed white line is the truth. "
+        "A volume shows the slice with most foreground; its Dice is the whole volume's.",
+    ),
+    "correlation": (
+        "Channel correlation by stage",
+        "The absolute correlation between the backbone's channels, averaged over cases of the "
+        "unseen site. Whitening darkens everything off the diagonal, whose mean is given.",
+    ),
+    "tsne": (
+        "t-SNE of the embeddings",
+        "The classifier's input, for a sample of each site. Where features do not depend on the "
+        "site, sites mix and classes part. Distances between clusters mean nothing.",
+    ),
+    "losses": ("Loss terms", "The terms of the training loss, as logged."),
+    "gap": (
+        "Meta-test against unseen loss",
+        "The shaded gap shows overfitting to the source sites. These runs were asked to read the "
+        "unseen site for this figure; it had no part in their gradients or choice of checkpoint.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Gallery:
+    kind: str
+    title: str
+    explanation: str
+    panels: tuple[Panel, ...]
+
+
+@dataclass(frozen=True)
+class FigureOptions:
+    """``sites`` are the unseen sites whose runs are shown; none means the hardest."""
+
+    sites: Sequence[str] = ()
+    data_root: Path | None = None
+    images: bool = True
+    model_figures: bool = True
+
+
+def draw_galleries(
+    comparison: Comparison, options: FigureOptions, log: Callable[[str], None]
+) -> tuple[list[Gallery], list[str]]:
+    """The figures, and a note for each that could not be drawn."""
+    panels: dict[str, list[Panel]] = defaultdict(list)
+    notes: list[str] = []
+    tables: dict[Path, CaseTable] = {}
+    with chart_style():
+        panels["sites"] = score_charts.site_charts(comparison)
+        panels["differences"] = score_charts.difference_charts(comparison)
+        for run in _shown_runs(comparison, options.sites):
+            log(f"Drawing {run.method}, {run.site}")
+            panels["losses"] += curves.loss_chart(run)
+            panels["gap"] += curves.gap_charts(run)
+            if not options.model_figures:
+                continue
+            with _noting(notes, "No contours, correlations or t-SNE", run):
+                table = _data_of(run, options.data_root, tables)
+                probe = open_probe(run, table)
+                if options.images and comparison.task == "segmentation":
+                    with _noting(notes, "No contours", run):
+                        panels["contours"] += model_figures.contour_panels(run, probe, table)
+                with _noting(notes, "No correlations or t-SNE", run):
+                    sample = model_figures.sample_features(run, probe, table)
+                    panels["correlation"] += model_figures.correlation_chart(run, sample)
+                    with _noting(notes, "No t-SNE", run):
+                        panels["tsne"] += model_figures.tsne_charts(
+                            run, sample, probe.labels.classes
+                        )
+    galleries = []
+    for kind, (title, explanation) in _TEXTS.items():
+        if kind == "sites" and comparison.task == "segmentation":
+            explanation += " The band holds the middle half of the cases, and the line 90%."
+        if panels[kind]:
+            galleries.append(Gallery(kind, title, explanation, tuple(panels[kind])))
+    return galleries, notes
+
+
+def _shown_runs(comparison: Comparison, sites: Sequence[str]) -> list[Run]:
+    """Each method's lowest finished seed on those sites, or else on its hardest site."""
+
+    def mean_score(site: str) -> float:
+        by_method = (comparison.values(m, site, comparison.scores[0]) for m in comparison.methods)
+        return statistics.fmean([value for seeds in by_method for value in seeds.values()] or [1])
+
+    order = sorted(comparison.sites, key=mean_score)
+    shown = []
+    for method in comparison.methods:
+        runs = [run for run in comparison.finished if run.method == method]
+        runs.sort(key=lambda run: (order.index(run.site), run.seed or 0))
+        for site in sites or [run.site for run in runs[:1]]:
+            shown += [run for run in runs if run.site == site][:1]
+    return sorted(shown, key=lambda run: comparison.sites.index(run.site))
+
+
+def _data_of(run: Run, data_root: Path | None, tables: dict[Path, CaseTable]) -> CaseTable:
+    root = data_root or Path(run.summary.get("data_root") or "")
+    if data_root is None and not (run.summary.get("data_root") and root.exists()):
+        raise InputError("its data are not where they were. Name their folder with --data-root.")
+    if root not in tables:
+        tables[root] = load_cases(root)
+    trained_on = run.summary.get("data_fingerprint")
+    if trained_on and trained_on != tables[root].fingerprint():
+        raise InputError(f"{root} no longer holds the data that it was scored on.")
+    return tables[root]
+
+
+@contextmanager
+def _noting(notes: list[str], what: str, run: Run) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ArithmeticError) as error:
+        notes.append(f"{what} for {run.method}, {run.site}: {error}")
+    # Any registered model can turn up here, and one that fails must not cost a study its tables.
+    except Exception as error:
+        notes.append(f"{what} for {run.method}, {run.site}: {type(error).__name__}: {error}")
