@@ -67,14 +67,14 @@ def odd_report(tmp_path_factory):
 def test_mean_spread_and_worst_site(tmp_path):
     dice = {("m", "A", 0): [0.9, 0.7], ("m", "A", 1): [0.9, 0.9]}
     comparison = compare(write_study(tmp_path, dice | {("m", "B", 0): [0.6], ("m", "B", 1): [0.7]}))
-    assert shown(tables.score_table(comparison, "dice"))["m",] == [
+    assert shown(builders.score_table(comparison, "dice"))["m",] == [
         "85.00 ± 7.07",
         "65.00 ± 7.07",
         "75.00 ± 7.07",
         "65.00 ± 7.07 (B)",
     ]
-    assert shown(tables.score_table(comparison, "hd95"))["m",][-1] == "7.00 ± 1.41 (B)"
-    source = shown(tables.source_table(comparison))
+    assert shown(builders.score_table(comparison, "hd95"))["m",][-1] == "7.00 ± 1.41 (B)"
+    source = shown(builders.source_table(comparison))
     assert [source["m", name][-1] for name in ("source", "unseen", "change")] == [
         "94.00 ± 0.00",
         "75.00 ± 7.07",
@@ -87,11 +87,11 @@ def test_missing_runs_are_never_a_silent_gap(tmp_path):
     dice |= {("x", "A", 0): [0.9, 0.9], ("x", "A", 1): "failed"}
     dice |= {("y", "B", 0): "unfinished", ("y", "B", 1): "unfinished"}
     comparison = compare(write_study(tmp_path, dice))
-    table = tables.score_table(comparison, "dice")
+    table = builders.score_table(comparison, "dice")
     assert shown(table)["x",][0::2] == ["90.00 (1 of 2 failed)", "72.50 (incomplete)"]
     assert shown(table)["y",][1:] == ["unfinished", "incomplete", "incomplete"]
     assert not any(cell.bold for row in table.rows for cell in row.cells)
-    assert shown(tables.difference_table(comparison, "dice"))["y",][-1] == "2 of 8 unfinished"
+    assert shown(builders.difference_table(comparison, "dice"))["y",][-1] == "2 of 8 unfinished"
     first, against_x, against_y = findings.findings(comparison, table)
     assert first.startswith("deepall has a mean Dice of 55.00")
     assert "some runs are missing" in against_x
@@ -100,7 +100,7 @@ def test_missing_runs_are_never_a_silent_gap(tmp_path):
 
 def test_distances_left_out_are_counted(tmp_path):
     comparison = compare(write_study(tmp_path, {("m", "A", 0): [0.0, 0.5]}))
-    assert shown(tables.score_table(comparison, "asd"))["m",][0] == "5.00 (2 left out)"
+    assert shown(builders.score_table(comparison, "asd"))["m",][0] == "5.00 (2 left out)"
 
 
 def test_differences_pair_cases_by_name_and_resample_patients(tmp_path):
@@ -114,10 +114,10 @@ def test_differences_pair_cases_by_name_and_resample_patients(tmp_path):
     dice = {"a1": 0.1, "a2": 0.5, "b1": 0.8}
     write("deepall", dice, str)
     write("new", {case: dice[case] + 0.1 for case in reversed(dice)}, lambda case: case[0])
-    table = tables.difference_table(compare(tmp_path), "dice")
+    table = builders.difference_table(compare(tmp_path), "dice")
     assert shown(table)["new",][0] == "+10.00 [+10.00, +10.00]"
     write("new", dice, lambda case: "one patient")
-    assert shown(tables.difference_table(compare(tmp_path), "dice"))["new",][0] == (
+    assert shown(builders.difference_table(compare(tmp_path), "dice"))["new",][0] == (
         "+0.00 (no interval)"
     )
 
@@ -139,7 +139,7 @@ def test_an_oracle_is_labelled_and_wins_nothing(tmp_path):
     write_run(tmp_path / "1", "m", "A", 0, [0.5])
     write_run(tmp_path / "2", "m", "A", 0, [0.9], selection="oracle")
     write_run(tmp_path / "3", "n", "A", 0, [0.6])
-    table = tables.score_table(compare(tmp_path), "dice")
+    table = builders.score_table(compare(tmp_path), "dice")
     bold = {row.labels[0]: row.cells[0].bold for row in table.rows}
     assert bold == {"m": False, "m (oracle)": False, "n": True}
     assert "the site is not unseen) for m (oracle)" in table.caption
