@@ -11,7 +11,7 @@ from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from dfq_mm.core.embeddings import watching
+from dfq_mm.core.episodes.embeddings import watching
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import Scan, read_mask

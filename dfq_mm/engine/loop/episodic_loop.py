@@ -7,7 +7,7 @@ from mmengine.registry import LOOPS
 from torch import Tensor
 
 from dfq_mm.core import EpisodeSettings, episodic_losses, run_through
-from dfq_mm.core.embeddings import check_classifier
+from dfq_mm.core.episodes.embeddings import check_classifier
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.tasks import Task, named_module
 from dfq_mm.engine.loop.feeds import Batch

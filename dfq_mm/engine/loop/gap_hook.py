@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from dfq_mm.core import MixedTasks
-from dfq_mm.core.embeddings import alignment_losses, watching
+from dfq_mm.core.episodes.embeddings import alignment_losses, watching
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.datasets import MultiSiteDataset
 from dfq_mm.engine.host.tasks import Task

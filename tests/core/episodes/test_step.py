@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from dfq_mm.core import EpisodeSettings, EpisodeShape, episodic_losses
-from dfq_mm.core.embeddings import Embedded, alignment_losses
-from dfq_mm.core.fast_weights import call_with
+from dfq_mm.core.episodes.embeddings import Embedded, alignment_losses
+from dfq_mm.core.episodes.fast_weights import call_with
 
 SHAPE = EpisodeShape(train_sites=2, samples_per_site=2, meta_test_size=2)
 VARIANTS = [

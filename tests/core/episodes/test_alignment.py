@@ -8,7 +8,7 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from dfq_mm.core import EpisodeShape, prototype_alignment_loss, sample_alignment_loss
-from dfq_mm.core.embeddings import Embedded, alignment_losses
+from dfq_mm.core.episodes.embeddings import Embedded, alignment_losses
 
 SHAPE = EpisodeShape(train_sites=2, samples_per_site=2, meta_test_size=3)
 

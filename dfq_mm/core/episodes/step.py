@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dfq_mm.core.embeddings import alignment_losses, check_classifier, watching
-from dfq_mm.core.fast_weights import call_with
+from dfq_mm.core.episodes.embeddings import alignment_losses, check_classifier, watching
+from dfq_mm.core.episodes.fast_weights import call_with
+from dfq_mm.core.episodes.tasks import EpisodeShape
 from dfq_mm.core.precision import without_autocast
-from dfq_mm.core.tasks import EpisodeShape
 
 
 @dataclass(frozen=True)

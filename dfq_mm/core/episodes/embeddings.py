@@ -7,9 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dfq_mm.core.alignment import class_centroids, prototype_alignment_loss, sample_alignment_loss
+from dfq_mm.core.episodes.alignment import (
+    class_centroids,
+    prototype_alignment_loss,
+    sample_alignment_loss,
+)
+from dfq_mm.core.episodes.tasks import EpisodeShape
 from dfq_mm.core.precision import at_least_fp32
-from dfq_mm.core.tasks import EpisodeShape
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Episodes: who is in one, the inner step, and embedding alignment."""
