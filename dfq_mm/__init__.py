@@ -4,4 +4,13 @@ Importing this package has no side effects. ``dfq_mm.seg`` and ``dfq_mm.cls`` re
 with mmsegmentation and mmpretrain.
 """
 
+import importlib
+from typing import Any
+
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Predictor":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("dfq_mm.engine.predicting.predictor").Predictor

@@ -4,10 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mmengine.config.config
 import torch
 
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
+
+# mmengine lays the config out with yapf for each log and checkpoint: most of a tiny run's time.
+mmengine.config.config.FormatCode = lambda text, **_: (text, False)
 
 ROOT = Path(__file__).parents[1]
 QUIET = ("log_level=ERROR", "visualizer.vis_backends=None")

@@ -1,5 +1,6 @@
 """Reading any image or mask into one form, and writing masks back on the image's own grid."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,7 +50,7 @@ def read_scan(path: str | Path) -> Scan:
     """
     path = Path(path)
     with reading(path):
-        if _is_picture(path):
+        if formats.is_picture(path):
             array, orientation = pictures.read_picture(path)
             return Scan(path, _checked(array, path), False, orientation=orientation)
         stored, grid = _read_volume(path, mask=False)
@@ -61,6 +62,24 @@ def read_scan(path: str | Path) -> Scan:
         return Scan(path, _checked(grid.to_canonical(stored), path), True, grid.spacing, grid)
 
 
+def scan_from_array(array: np.ndarray, spacing: Sequence[float] | None = None) -> Scan:
+    """A copy of an array that is laid out as ``Scan`` says, with millimetres along its axes.
+
+    A last axis of up to four is taken for colour, unless ``spacing`` has three numbers.
+    """
+    array, name = np.array(array), Path("the array")
+    millimetres = None if spacing is None else tuple(np.ravel(spacing).astype(float).tolist())
+    is_volume = array.ndim == 3 and (array.shape[2] > 4 or len(millimetres or ()) == 3)
+    if not array.size or not (is_volume or array.ndim == 2 or array.shape[2:] == (3,)):
+        raise InputError(
+            f"An array of shape {array.shape} is no scan. Give [H, W], RGB [H, W, 3] or [Z, Y, X]."
+        )
+    axes = 3 if is_volume else 2
+    if millimetres is not None and [0 < side < np.inf for side in millimetres] != [True] * axes:
+        raise InputError(f"The spacing is {spacing}. Give {axes} positive numbers, one an axis.")
+    return Scan(name, _checked(array, name), is_volume, millimetres)
+
+
 def read_mask(path: str | Path, like: Scan) -> np.ndarray:
     """Read a mask's stored values as integers, aligned with ``like.array``.
 
@@ -68,7 +87,7 @@ def read_mask(path: str | Path, like: Scan) -> np.ndarray:
     """
     path = Path(path)
     with reading(path):
-        if _is_picture(path) or (path.is_dir() and not formats.is_dicom_folder(path)):
+        if formats.is_picture(path) or (path.is_dir() and not formats.is_dicom_folder(path)):
             values = _read_stack(path, like) if like.is_volume else _read_flat(path, like)
         else:
             values = _read_volume_mask(path, like)
@@ -125,10 +144,6 @@ def _grid_of(scan: Scan) -> Grid:
     return scan.grid or Grid(scan.shape[::-1], np.diag([*(scan.spacing or (1, 1, 1))[::-1], 1.0]))
 
 
-def _is_picture(path: Path) -> bool:
-    return formats.split_suffix(path)[1] in formats.PICTURE_SUFFIXES and not path.is_dir()
-
-
 def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
     """The stored array, ``[k, j, i]`` or in colour ``[k, j, i, 3]``, and its grid."""
     suffix = formats.split_suffix(path)[1]
@@ -143,7 +158,7 @@ def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
 
         stored, grid = read_itk(path)
     else:
-        known = ", ".join(formats.PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES)
+        known = ", ".join(formats.SCAN_SUFFIXES)
         raise InputError(f"{path} is not in a known format. Use {known} or DICOM.")
     if not is_usable(grid.affine):
         raise InputError(f"{path} has no usable spacing or direction. Repair its header.")

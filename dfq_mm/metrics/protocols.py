@@ -1,6 +1,6 @@
 """The rules that lead from a network's output to the scores of a case."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,17 +68,19 @@ def get_protocol(
     return protocol
 
 
-def classes_from_logits(logits: np.ndarray, protocol: Protocol, *, regions: bool) -> np.ndarray:
-    """Turn logits [K, *shape] into uint8 class indices [*shape].
+def classes_from_logits(
+    logits: Iterable[np.ndarray], protocol: Protocol, *, regions: bool
+) -> np.ndarray:
+    """Turn logits [K, *shape], taken one output at a time, into uint8 class indices [*shape].
 
     Softmax outputs take the arg max. With ``regions``, output k paints class k + 1, in order,
     wherever its sigmoid exceeds the threshold, so an inner region is listed after its outer one.
     """
-    if not regions:
-        return logits.argmax(axis=0).astype(np.uint8)
-    classes = np.zeros(logits.shape[1:], dtype=np.uint8)
-    for index, region in enumerate(logits, start=1):
-        classes[region > special.logit(protocol.threshold)] = index
+    classes = np.zeros((), np.uint8)
+    to_beat = special.logit(protocol.threshold) if regions else -np.inf
+    for index, output in enumerate(logits, start=int(regions)):
+        classes = np.where(output > to_beat, np.uint8(index), classes)
+        to_beat = to_beat if regions else np.maximum(to_beat, output)
     return classes
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from mmseg.registry import METRICS
 
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.scans import Scan, read_mask, read_scan
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.engine.predicting.segment import segment
+from dfq_mm.engine.predicting.predictor import slice_classes
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.seg.regions import region_logits
@@ -21,11 +21,11 @@ _ORIGIN = ("site", "case", "patient", "img_path", "mask_path", "num_slices")
 
 @dataclass
 class _Slices:
-    """The logits that have arrived for one case."""
+    """The classes, on the scan's own grid, of the slices that have arrived for one case."""
 
     origin: Mapping[str, Any]
-    regions: bool
-    logits: dict[int, np.ndarray] = field(default_factory=dict)
+    shape: tuple[int, ...]
+    classes: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class CaseMetric(BaseCaseMetric):
         self.structures = structures
         self.distance_unit: str | None = None
         self._waiting: dict[tuple[str, str], _Slices] = {}
+        self._latest: Scan | None = None
 
     def _labels(self) -> LabelScheme:
         meta = self.dataset_meta
@@ -95,27 +96,33 @@ class CaseMetric(BaseCaseMetric):
         ]
         return _Scored(rows, self.protocol.distance_unit(spacing))
 
-    def _add(self, arrived: _Slices) -> list[_Scored]:
-        """Collect slices, and score their case once it is whole."""
-        origin = arrived.origin
-        key = origin["site"], origin["case"]
-        case = self._waiting.setdefault(key, _Slices(origin, arrived.regions))
-        case.logits.update(arrived.logits)
-        if len(case.logits) < origin["num_slices"]:
+    def _scan(self, origin: Mapping[str, Any]) -> Scan:
+        if self._latest is None or self._latest.path != Path(origin["img_path"]):
+            self._latest = read_scan(origin["img_path"])
+        return self._latest
+
+    def _score_if_whole(self, key: tuple[str, str]) -> list[_Scored]:
+        case = self._waiting[key]
+        if len(case.classes) < case.origin["num_slices"]:
             return []
         del self._waiting[key]
-        scan, mask = read_scan(Path(origin["img_path"])), Path(origin["mask_path"])
-        truth = self._labels().for_site(origin["site"]).decode(read_mask(mask, scan), mask)
-        logits = np.stack([case.logits[place] for place in sorted(case.logits)])
-        prediction, _ = segment(logits, scan, self.protocol, regions=case.regions)
-        return [self._score(origin, prediction, truth, scan.spacing)]
+        scan, mask = self._scan(case.origin), Path(case.origin["mask_path"])
+        truth = self._labels().for_site(case.origin["site"]).decode(read_mask(mask, scan), mask)
+        prediction = np.stack([case.classes.pop(place) for place in sorted(case.classes)])
+        return [self._score(case.origin, prediction.reshape(case.shape), truth, scan.spacing)]
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
             logits, regions = _logits(sample)
             if "num_slices" in sample:
-                origin = {key: sample[key] for key in _ORIGIN}
-                self.results += self._add(_Slices(origin, regions, {sample["slice_index"]: logits}))
+                key = sample["site"], sample["case"]
+                if key not in self._waiting:
+                    origin = {name: sample[name] for name in _ORIGIN}
+                    self._waiting[key] = _Slices(origin, self._scan(origin).shape)
+                case = self._waiting[key]
+                classes = slice_classes(logits, case.shape[-2:], self.protocol, regions=regions)
+                case.classes[sample["slice_index"]] = classes
+                self.results += self._score_if_whole(key)
             else:
                 origin = {"site": sample.get("site", "all"), "case": str(sample["img_path"])}
                 prediction = classes_from_logits(logits, self.protocol, regions=regions)
@@ -132,8 +139,10 @@ class CaseMetric(BaseCaseMetric):
         scored = [result for result in results if isinstance(result, _Scored)]
         for result in results:
             if isinstance(result, _Slices):
-                scored += self._add(result)
+                key = result.origin["site"], result.origin["case"]
+                self._waiting.setdefault(key, result).classes.update(result.classes)
+                scored += self._score_if_whole(key)
         # What still waits is the distributed sampler's padding.
-        self._waiting = {}
+        self._waiting, self._latest = {}, None
         self.distance_unit = " and ".join(sorted({case.distance_unit for case in scored})) or None
         return [row for case in scored for row in case.rows]

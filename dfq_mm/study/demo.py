@@ -61,19 +61,18 @@ DEMOS = {
 
 def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
     """Draw the prediction and the truth on the first cases of a synthetic target site."""
-    from dfq_mm.engine.predicting.segment import segment
-    from dfq_mm.engine.predicting.trained import load_trained
+    from dfq_mm.engine.predicting.predictor import Predictor
 
-    model = load_trained(checkpoint)
+    predictor = Predictor.load(checkpoint)
+    labels = predictor.labels
     paths = []
-    for case in model.split().test[:count]:
+    for case in predictor.model.split().test[:count]:
         assert case.mask is not None
         scan = read_scan(case.image)
-        logits = model.logits(model.preprocessing.images(scan))
-        prediction, _ = segment(logits, scan, model.protocol, regions=model.regions)
-        truth = model.labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+        truth = labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
         caption = f"Synthetic, unseen {case.site}"
+        picture = draw_contours(scan, labels.structures, predictor(scan).mask, truth, caption)
         paths.append(folder / f"{case.name}.png")
         with atomic_path(paths[-1]) as temporary:
-            draw_contours(scan, model.labels.structures, prediction, truth, caption).save(temporary)
+            picture.save(temporary)
     return paths

@@ -4,6 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
@@ -158,5 +159,6 @@ def mean_over_flips(function: Any, inputs: Tensor, axes: Sequence[int], spatial:
     combinations: list[list[int]] = [[]]
     for axis in axes:
         combinations += [[*others, axis] for others in combinations]
-    results = [function(inputs.flip(flip)).flip(flip if spatial else []) for flip in combinations]
-    return torch.stack(results).mean(0)
+    results = (function(inputs.flip(flip)).flip(flip if spatial else []) for flip in combinations)
+    # Summed as they come, so that four views take no more memory than two.
+    return reduce(torch.add, results) / len(combinations)

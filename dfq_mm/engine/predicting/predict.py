@@ -1,31 +1,22 @@
 """From a checkpoint and new scans to masks, or to a table of classes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import special
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.scans import Scan, read_scan
-from dfq_mm.data.storage.csv_text import write_csv
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.engine.predicting.outputs import OutputFolder, own_folders, printable
-from dfq_mm.engine.predicting.segment import output_names, segment
-from dfq_mm.metrics.protocols import Protocol, clean_classes
-
-if TYPE_CHECKING:
-    from dfq_mm.engine.predicting.trained import TrainedModel
+from dfq_mm.engine.predicting.predictor import Predictor, Result
+from dfq_mm.engine.predicting.trained import TrainedModel, load_trained
 
 FORMAT_VERSION = 1
-
-# Pictures wait in memory for their batch to fill, unless they are as large as this together.
-_WAITING_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +49,7 @@ class Predictions:
 
 
 def predict(
-    checkpoint: "str | Path | TrainedModel",
+    checkpoint: str | Path | TrainedModel,
     inputs: str | Path | Iterable[str | Path],
     out: str | Path,
     *,
@@ -79,35 +70,34 @@ def predict(
         checkpoint: a file that training wrote, or a model from ``load_trained``.
         probabilities: also write each class's probability map.
         overlays: also draw each mask's contours on its scan.
-        flips: average over the input's mirror images; None for the model's setting.
-        largest_component: keep only each structure's largest part; None for the model's setting.
-        fill_holes: fill each structure's holes; None for the model's setting.
-        batch_size: pictures or slices in one pass of the network.
+        flips, largest_component, fill_holes, batch_size: as in ``Predictor``.
         device: such as ``"cpu"`` or ``"cuda:1"``; by default a GPU if there is one.
         progress: called with the number of inputs dealt with, and the number in all.
 
     Raises:
         InputError: there is no input at all, or the checkpoint or ``out`` cannot be used.
     """
-    if batch_size < 1:
-        raise InputError(f"The batch size is {batch_size}. Make it 1 or more.")
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
     found = find_scans(paths, skip=own_folders(Path(out)))
     if not found.scans:
         raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
-    model = _model(checkpoint, device)
-    classifies = model.task == "classification"
-    if classifies and (overlays or largest_component or fill_holes):
+    is_path = isinstance(checkpoint, str | Path)
+    predictor = Predictor(
+        load_trained(checkpoint, device) if isinstance(checkpoint, str | Path) else checkpoint,
+        flips=flips,
+        largest_component=largest_component,
+        fill_holes=fill_holes,
+        batch_size=batch_size,
+    )
+    if not predictor.segments and (overlays or largest_component or fill_holes):
         raise InputError(
             "This checkpoint classifies, so there are no masks to draw or clean. "
             "Leave out --overlays, --largest-component and --fill-holes."
         )
-    protocol = _protocol(model, largest_component=largest_component, fill_holes=fill_holes)
     folder = OutputFolder(Path(out), found)
-    source = printable(checkpoint) if isinstance(checkpoint, str | Path) else None
-    settings = {"checkpoint": source, "flips": flips, "finished": False}
+    settings = {"checkpoint": printable(checkpoint) if is_path else None, "flips": flips}
     # Written at once, so that the folder is known to be ours even if the process is killed.
-    _write_record(folder, model, protocol, Predictions((), {}), settings)
+    _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
     done: list[Prediction] = []
     failed = dict(found.problems)
 
@@ -123,115 +113,45 @@ def predict(
             except InputError as error:
                 failed[path] = str(error)
 
+    def written(scan: Scan, result: Result | InputError) -> Prediction:
+        if isinstance(result, InputError):
+            raise result
+        if result.mask is None:
+            chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
+            return Prediction(scan.path, label=result.label, probabilities=chances)
+        labels = predictor.labels
+        return Prediction(
+            scan.path,
+            folder.write_mask(scan, labels.encode(result.mask, picture=not scan.is_volume)),
+            folder.write_probabilities(scan, result.probabilities) if probabilities else None,
+            folder.write_overlay(scan, result.mask, labels.structures) if overlays else None,
+        )
+
     try:
-        for scan, logits in _batched_logits(model, readable(), batch_size, flips):
+        for scan, result in predictor.each(readable(), probabilities=probabilities):
             try:
-                if not np.isfinite(logits).all():
-                    raise InputError(
-                        f"The network's output for {scan.path} is not finite. "
-                        "Its training diverged: use an earlier checkpoint."
-                    )
-                done.append(
-                    _classify(model, scan, logits)
-                    if classifies
-                    else _write_masks(
-                        model, scan, logits, protocol, folder, probabilities, overlays
-                    )
-                )
+                done.append(written(scan, result))
             except InputError as error:
                 failed[scan.path] = str(error)
             except OSError as error:
                 failed[scan.path] = f"The result for {scan.path} cannot be written: {error}."
+            del result  # Its maps would otherwise stay while the next ones are made.
             report()
         report()
     finally:
         # After an interruption too, since a classifier's results exist nowhere else.
-        table = _write_table(folder, model, done) if classifies else None
-        result = Predictions(tuple(done), failed, tuple(found.masks), table)
+        table = None if predictor.segments else _write_table(folder, predictor.outputs, done)
+        outcome = Predictions(tuple(done), failed, tuple(found.masks), table)
         finished = len(done) + len(failed) == len(found.scans) + len(found.problems)
-        _write_record(folder, model, protocol, result, {**settings, "finished": finished})
-    return result
+        _write_record(folder, predictor, outcome, {**settings, "finished": finished})
+    return outcome
 
 
-def _model(checkpoint: "str | Path | TrainedModel", device: str | None) -> "TrainedModel":
-    if not isinstance(checkpoint, str | Path):
-        return checkpoint
-    # Importing torch takes seconds, which a mistyped input should not have to wait for.
-    from dfq_mm.engine.predicting.trained import load_trained
-
-    return load_trained(checkpoint, device)
-
-
-def _protocol(model: "TrainedModel", **options: bool | None) -> Protocol:
-    chosen: dict = {name: value for name, value in options.items() if value is not None}
-    return replace(model.protocol, **chosen)
-
-
-def _groups(scans: Iterable[Scan], batch_size: int) -> Iterator[list[Scan]]:
-    """Runs of scans that together fill a batch."""
-    group: list[Scan] = []
-    for scan in scans:
-        group.append(scan)
-        items = sum(member.shape[0] if member.is_volume else 1 for member in group)
-        if items >= batch_size or sum(member.array.nbytes for member in group) > _WAITING_BYTES:
-            yield group
-            group = []
-    if group:
-        yield group
-
-
-def _batched_logits(
-    model: "TrainedModel", scans: Iterable[Scan], batch_size: int, flips: bool | None
-) -> Iterator[tuple[Scan, np.ndarray]]:
-    """Each scan with its logits, ``[N, K, h, w]`` or ``[N, K]``. Batches run across scans."""
-    for group in _groups(scans, batch_size):
-        stacks = [model.preprocessing.planes(scan) for scan in group]
-        items = (
-            model.preprocessing.item(stack, index)
-            for stack in stacks
-            for index in range(len(stack))
-        )
-        batches = []
-        while batch := list(islice(items, batch_size)):
-            batches.append(model.logits(np.stack(batch), batch_size=batch_size, flips=flips))
-        ends = np.cumsum([len(stack) for stack in stacks])
-        yield from zip(group, np.split(np.concatenate(batches), ends[:-1]), strict=True)
-
-
-def _classify(model: "TrainedModel", scan: Scan, logits: np.ndarray) -> Prediction:
-    """A volume gets the mean of its slices' probabilities."""
-    chances = special.softmax(logits.astype(np.float64), axis=1).mean(axis=0)
-    by_class = dict(zip(model.labels.classes, chances.tolist(), strict=True))
-    return Prediction(
-        scan.path, label=max(by_class, key=by_class.__getitem__), probabilities=by_class
-    )
-
-
-def _write_masks(
-    model: "TrainedModel",
-    scan: Scan,
-    logits: np.ndarray,
-    protocol: Protocol,
-    folder: OutputFolder,
-    probabilities: bool,
-    overlay: bool,
-) -> Prediction:
-    structures = model.labels.structures
-    classes, maps = segment(logits, scan, protocol, regions=model.regions, keep_maps=probabilities)
-    classes = clean_classes(classes, structures, protocol)
-    return Prediction(
-        scan.path,
-        folder.write_mask(scan, model.labels.encode(classes, picture=not scan.is_volume)),
-        None if maps is None else folder.write_probabilities(scan, maps),
-        folder.write_overlay(scan, classes, structures) if overlay else None,
-    )
-
-
-def _write_table(folder: OutputFolder, model: "TrainedModel", done: Sequence[Prediction]) -> Path:
+def _write_table(folder: OutputFolder, classes: Sequence[str], done: Sequence[Prediction]) -> Path:
     path = folder.claim("predictions", ".csv")
     write_csv(
         path,
-        ["input", "class", *(f"p_{name}" for name in model.labels.classes)],
+        ["input", "class", *(f"p_{name}" for name in classes)],
         (
             [printable(row.input), row.label, *(round(p, 6) for p in row.probabilities.values())]
             for row in done
@@ -241,13 +161,9 @@ def _write_table(folder: OutputFolder, model: "TrainedModel", done: Sequence[Pre
 
 
 def _write_record(
-    folder: OutputFolder,
-    model: "TrainedModel",
-    protocol: Protocol,
-    result: Predictions,
-    settings: Mapping[str, object],
+    folder: OutputFolder, predictor: Predictor, result: Predictions, settings: Mapping[str, object]
 ) -> None:
-    labels = model.labels
+    model, labels, protocol = predictor.model, predictor.labels, predictor.protocol
     record = {"format_version": FORMAT_VERSION, "dfq_mm": __version__, "task": model.task}
     record |= {**settings, "classes": list(labels.classes)}
     if model.task == "classification":
@@ -259,7 +175,7 @@ def _write_record(
                 kind: labels.encode(indices, picture=kind == "picture").tolist()
                 for kind in ("picture", "volume")
             },
-            "probability_maps": output_names(labels, regions=model.regions),
+            "probability_maps": predictor.outputs,
             "threshold": protocol.threshold if model.regions else None,
             "largest_component": protocol.largest_component,
             "fill_holes": protocol.fill_holes,

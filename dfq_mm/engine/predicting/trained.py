@@ -14,7 +14,7 @@ from mmengine.registry import MODELS
 from mmengine.runner import CheckpointLoader
 from torch import Tensor
 
-from dfq_mm.core.embeddings import watching
+from dfq_mm.core.episodes.embeddings import watching
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases

@@ -17,7 +17,7 @@ from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.storage.csv_text import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.engine.predicting import predict as module
 from dfq_mm.engine.predicting.predict import predict
 from dfq_mm.metrics.protocols import Protocol, get_protocol
@@ -178,7 +178,7 @@ def test_a_folder_of_true_masks_is_not_taken_as_the_output():
 
 
 def test_a_bad_file_loses_nothing_else_and_sets_the_exit_status(monkeypatch, capsys):
-    monkeypatch.setattr(module, "_model", lambda *_: Brightness())
+    monkeypatch.setattr(module, "load_trained", lambda *_: Brightness())
     for name in ("a.png", "c.png"):
         save_picture(Path("in", name), spot())
     assert main(["predict", "model.pth", "in", "--out", "clean"]) == 0
@@ -208,7 +208,7 @@ def test_mistakes_are_refused_before_anything_is_written():
 
 def test_a_diverged_network_is_not_passed_off_as_an_empty_mask():
     model = Brightness()
-    model.logits = lambda images, **_: np.full((len(images), 2, 6, 8), np.nan)
+    model.logits = lambda images, *_: np.full((len(images), 2, 6, 8), np.nan)
     result = predict(model, save_picture(Path("a.png"), spot()), "out")
     assert "not finite" in result.failed[Path("a.png")]
 

@@ -7,7 +7,7 @@ import pytest
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_mask, read_scan
-from dfq_mm.data.storage.csv_text import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.predicting.predict import predict
 

@@ -9,7 +9,6 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import Scan, read_mask, read_scan
-from dfq_mm.metrics.protocols import clean_classes
 from dfq_mm.study.report.collect import Run
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
@@ -49,21 +48,16 @@ class _CheckpointProbe:
         path = run.folder / run.summary["checkpoint"]
         if not path.is_file():
             raise InputError(f"its checkpoint {path.name} is gone.")
-        from dfq_mm.engine.predicting.trained import load_trained
+        from dfq_mm.engine.predicting.predictor import Predictor
 
         with warnings.catch_warnings():
             # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
             warnings.filterwarnings("ignore", module="mmseg")
-            self._model = load_trained(path)
-        self.labels: LabelScheme = self._model.labels
+            self._predictor = Predictor.load(path)
+        self._model, self.labels = self._predictor.model, self._predictor.labels
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
-        from dfq_mm.engine.predicting.segment import segment
-
-        model = self._model
-        logits = model.logits(model.preprocessing.images(scan))
-        classes, _ = segment(logits, scan, model.protocol, regions=model.regions)
-        return clean_classes(classes, self.labels.structures, model.protocol)
+        return np.asarray(self._predictor(scan).mask)
 
     def features(self, case: Case) -> Features:
         scan = read_scan(case.image)
