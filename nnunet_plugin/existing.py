@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.cases_csv import read_records, read_text
-from dfq_mm.data.names import examples, squeeze
+from dfq_mm.data.names import examples
+from dfq_mm.data.storage.tables import read_sheet
 from nnunet_plugin.folders import read_json
 
 _REQUIRED = ("channel_names", "labels", "file_ending")
@@ -61,19 +61,13 @@ def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, s
     """The sites and the patients, by case, from a CSV with the columns case, site[, patient]."""
     if not path.is_file():
         raise InputError(f"--sites: {path} is not a file. Check the path.")
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        rows = read_records(text, delimiter)
-        headers = ([squeeze(cell) for cell in cells] for _, cells in rows)
-        if header := next((cells for cells in headers if {"case", "site"} <= set(cells)), None):
-            break
-    else:
-        raise InputError(f"{path} needs a header row with the columns case and site. Add one.")
+    spellings = {column: [column] for column in ("case", "site", "patient")}
+    sheet = read_sheet(path, spellings, ("case", "site"), "Add one.")
     sites: dict[str, str] = {}
     patients = {}
-    for line, cells in rows:
-        row = dict(zip(header, cells, strict=False))
-        case, site = row.get("case"), row.get("site")
+    for line, cells in sheet.lines.items():
+        row = sheet.named(cells)
+        case, site = row["case"], row["site"]
         if not case or not site:
             raise InputError(f"{path}, line {line}, lacks a case or a site. Fill it in.")
         if sites.setdefault(case, site) != site:

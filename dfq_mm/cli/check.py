@@ -102,7 +102,7 @@ def _print_report(table: "CaseTable", report: "CheckReport", sheet: Path | None,
 
 
 def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
-    from dfq_mm.data.storage.cache_dir import cache_root
+    from dfq_mm.data.storage.cache import cache_root
 
     if args.sheet is None:
         key = hashlib.sha256(os.fsencode(args.data.absolute())).hexdigest()[:8]

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import fold, natural_key, squeeze
-from dfq_mm.data.storage.memo import FileMemo, content_digest
+from dfq_mm.data.storage.cache import FileMemo, content_digest
 
-MAX_CASES = 1_000_000
 SPLITS = ("train", "val", "test")
 
 _SPLIT_OF_WORD = {

@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
@@ -13,7 +15,7 @@ from dfq_mm.data.finding.inputs import BESIDE_INPUT
 from dfq_mm.data.finding.listing import Entry, list_scans
 from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
-from dfq_mm.data.storage.formats import VOLUME_SUFFIXES, is_clutter, split_suffix
+from dfq_mm.data.storage.formats import VOLUME_SUFFIXES, children, split_suffix
 
 LAYOUTS = """\
   a table         cases.csv with the columns site, image, and mask or label
@@ -40,9 +42,7 @@ def _name_by_folder(entry: Entry) -> Entry:
 
 def _by_site(root: Path, entries: list[Entry]) -> dict[str, list[Entry]]:
     """Entries by their first folder. Where there are no such folders, the root is the site."""
-    sites = defaultdict(list)
-    for entry in entries:
-        sites[entry.folders[0] if entry.folders else printable(root.name)].append(entry)
+    sites = map_reduce(entries, lambda e: e.folders[0] if e.folders else printable(root.name))
     return {site: sites[site] for site in sorted(sites, key=natural_key)}
 
 
@@ -70,21 +70,21 @@ def _cases(site: str, entries: list[Entry], *, labelled: bool) -> list[Case]:
     return sorted(cases, key=lambda case: natural_key(case.name))
 
 
-def _left_out(root: Path, entries: list[Entry], why: str) -> str:
+def _left_out(root: Path, entries: list[Entry], why: str) -> list[str]:
     paths = [entry.path.relative_to(root) for entry in entries]
-    return f"Left out {why}: {examples(paths)}."
+    return [f"Left out {why}: {examples(paths)}."] if paths else []
 
 
 def _usable(root: Path, entries: list[Entry], spare: list[Entry], notes: list[str]) -> list[Entry]:
     """A site's images, without the parts that have no masks at all, such as a hidden test set."""
     # Masks that pair with nothing are misnamed, not absent: their images stay, to be reported.
     annotated = {entry.split for entry in entries if entry.mask} | {mask.split for mask in spare}
-    if bare := [entry for entry in entries if entry.split not in annotated]:
-        notes.append(_left_out(root, bare, "a folder of images for which no masks were found"))
+    bare = [entry for entry in entries if entry.split not in annotated]
+    notes += _left_out(root, bare, "a folder of images for which no masks were found")
     entries = [entry for entry in entries if entry.split in annotated]
     mr = [entry for entry in entries if entry.benchmark == "chaos-mr"]
     if mr and any(entry.benchmark == "chaos" for entry in entries):
-        notes.append(_left_out(root, mr, "CHAOS's MR scans, which need a site folder of their own"))
+        notes += _left_out(root, mr, "CHAOS's MR scans, which need a site folder of their own")
         return [entry for entry in entries if entry.benchmark != "chaos-mr"]
     return entries
 
@@ -105,8 +105,7 @@ def _ungrouped(sites: dict[str, list[Entry]]) -> list[str]:
 
 def _empty_folders(root: Path, entries: list[Entry]) -> list[str]:
     used = {entry.path.parts[len(root.parts)] for entry in entries}
-    folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_clutter(path))
-    empty = [folder.name for folder in folders if folder.name not in used]
+    empty = [folder.name for folder in children(root)[0] if folder.name not in used]
     note = f"Left out folders with no scans (archives must be unzipped first): {examples(empty)}."
     return [note] if empty else []
 
@@ -137,9 +136,7 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
         site: _usable(root, own, spare.get(site, []), notes)
         for site, own in _by_site(root, [_name_by_folder(e) for e in pairing.images]).items()
     }
-    if pairing.spare_masks:
-        notes.append(_left_out(root, pairing.spare_masks, "masks that have no image"))
-    notes += _ungrouped(sites)
+    notes += _left_out(root, pairing.spare_masks, "masks that have no image") + _ungrouped(sites)
     cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=False)]
     layout = _layout_name([entry for own in sites.values() for entry in own])
     return CaseTable(root, layout, tuple(cases), tuple(notes))
@@ -150,7 +147,7 @@ def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
         return None
     outside = [entry for entry in entries if len(entry.folders) < 2]
-    notes = [_left_out(root, outside, "images that are in no class folder")] if outside else []
+    notes = _left_out(root, outside, "images that are in no class folder")
     sites = _by_site(root, inside)
     cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=True)]
     return CaseTable(root, "classes", tuple(cases), tuple(notes))

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def fold(text: str) -> str:
@@ -11,9 +12,9 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def printable(text: str) -> str:
+def printable(text: object) -> str:
     """``text`` with escapes for the bytes that are not UTF-8, as in names from an old archive."""
-    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    return str(text).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def squeeze(text: str) -> str:
@@ -21,9 +22,11 @@ def squeeze(text: str) -> str:
     return re.sub(r"[\W_]+", "", fold(text))
 
 
-def natural_key(text: str) -> tuple[list[str | int], str]:
-    """A sort key that puts Case2 before Case10."""
-    parts = re.split(r"([0-9]{1,18})", fold(text))
+def natural_key(name: str | Path) -> tuple[list[str | int], str]:
+    """A sort key that puts Case2 before Case10, for a name or a file."""
+    # A DICOM UID's numbers count whole. Other text may be too long to convert in one piece.
+    text, digits = (name, 18) if isinstance(name, str) else (name.name, 255)
+    parts = re.split(rf"([0-9]{{1,{digits}}})", fold(text))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], text
 
 

@@ -18,7 +18,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_mask, read_scan
-from dfq_mm.data.storage.cache_dir import cache_root
+from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files
 

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.csv_text import read_own_csv, write_csv
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.tables import read_own_csv, write_csv
 from dfq_mm.metrics import classification, surface
 
 FORMAT_VERSION = 1

@@ -8,15 +8,17 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.memo import content_digest
+from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.study.records import digest, folder_name
+
+if TYPE_CHECKING:
+    from dfq_mm.engine.run.settings import RunSettings
 
 PROGRAM = (sys.executable, "-m", "dfq_mm")
 _NNUNET = "nnunet:"
@@ -168,6 +170,7 @@ def _config_recipe(
     study: Path,
 ) -> Recipe:
     from dfq_mm.engine.run.configs import RunOptions, load_config
+    from dfq_mm.engine.run.settings import RunSettings
 
     # Each job sets the data, site and seed, so what the config says of them must not count.
     cfg = load_config(
@@ -185,7 +188,7 @@ def _config_recipe(
     cfg.method = method.name
     cfg.pop("work_dir", None)
     cfg.resume = False
-    _check_data_fit(method, cfg, sites, data_root)
+    _check_data_fit(method, RunSettings.read(cfg), sites, data_root)
     # Jobs read a copy, so that editing a config does not reach runs that are still queued.
     text = _source(cfg.to_dict())
     copy = study / "configs" / digest(text) / f"{folder_name(method.name)}.py"
@@ -220,14 +223,15 @@ def _weights(pretrained: str | Path | None) -> str | Path | None:
     return Path(pretrained).absolute()
 
 
-def _check_data_fit(method: Method, cfg: Any, sites: Sequence[str], data_root: Path) -> None:
+def _check_data_fit(
+    method: Method, settings: "RunSettings", sites: Sequence[str], data_root: Path
+) -> None:
     """Refuse a method that could train for no site. A fault of only some runs stops just those."""
-    from dfq_mm.engine.host.data_block import set_data
     from dfq_mm.engine.run import preflight
 
-    trial, errors = deepcopy(cfg), []
+    errors = []
     for site in sites:
-        set_data(trial, {"data_root": str(data_root), "target_site": site})
+        trial = settings.with_split(data_root=str(data_root), target_site=site)
         try:
             return preflight.check_data(trial, *preflight.read_table(trial))
         except InputError as error:

@@ -157,7 +157,7 @@ def test_linked_sites_are_followed_and_loops_end(tmp_path):
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "MAX_CASES", 1)
+    monkeypatch.setattr(listing, "MAX_SCANS", 2)
     with pytest.raises(InputError, match="the limit"):
         load_cases(touch(tmp_path, "A/a/1.png", "A/a/2.png", "A/b/1.png"))
 

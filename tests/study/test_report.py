@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.csv_text import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study import write_report
 from dfq_mm.study.report import findings

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.csv_text import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.study import Local, Method, run_study
 from dfq_mm.study.job import is_busy
 from dfq_mm.study.progress import progress_table

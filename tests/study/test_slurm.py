@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from dfq_mm.cli.main import main
-from dfq_mm.data.storage.csv_text import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.study import Method, Slurm, run_study
 from dfq_mm.study.records import JOB_RECORD, read_record
 

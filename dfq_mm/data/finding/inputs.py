@@ -2,24 +2,26 @@
 
 import os
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from more_itertools import map_reduce
+
+from dfq_mm.data.finding.listing import IMAGE_FOLDER, MASK_FOLDER
 from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.names import fold, natural_key, squeeze
 from dfq_mm.data.storage import formats
 
 #: Ends the name of a mask that is written into a folder of inputs.
 BESIDE_INPUT = "_pred"
 
-_SUFFIXES = formats.PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES
-_IMAGE_FOLDER = re.compile(r"(image|img|scan|volume)s?(tr|ts)?|dicomanon|patientdicom")
-_MASK_FOLDER = re.compile(
-    r"(mask|label|segmentation|seg|annotation|gt|ground|groundtruth)s?(tr|ts|dicom)?|labelleddicom"
-)
+_SUFFIXES = formats.SCAN_SUFFIXES
+# With the liver benchmarks' folders.
+_IMAGE_FOLDER = re.compile(f"{IMAGE_FOLDER.pattern}|dicomanon|patientdicom")
+_MASK_FOLDER = re.compile(f"(?:{MASK_FOLDER.pattern}|ground|labelled(?=dicom))(dicom)?")
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ class Names:
     """Hands out names that differ even on a file system that ignores case and accents' form."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(map(_folded, taken))
+        self._taken = set(map(fold, taken))
 
     def claim(self, stem: str, suffix: str = "") -> str:
         """``stem + suffix``, or if that is taken ``stem-2 + suffix``, and so on."""
         names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
-        name = next(name for name in names if _folded(name) not in self._taken)
-        self._taken.add(_folded(name))
+        name = next(name for name in names if fold(name) not in self._taken)
+        self._taken.add(fold(name))
         return name
 
 
@@ -82,16 +84,12 @@ def find_scans(inputs: Sequence[str | Path], skip: Sequence[Path] = ()) -> Found
                 parts += [*scan.relative_to(root).parts[:-1], _stem(scan)]
             stems.setdefault(_location(scan), (scan, "/".join(parts) or _stem(scan)))
 
-    uses, names = Counter(_folded(stem) for _, stem in stems.values()), Names()
+    uses, names = Counter(fold(stem) for _, stem in stems.values()), Names()
     for scan, stem in stems.values():
-        if uses[_folded(stem)] > 1:
+        if uses[fold(stem)] > 1:
             stem += _suffix_as_word(scan)
         found.scans.append((scan, names.claim(stem)))
     return found
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _location(path: Path) -> Path:
@@ -115,10 +113,7 @@ def _root_names(roots: list[Path]) -> dict[Path, tuple[str, ...]]:
     parents = {root: _location(root).parts[1:-1] for root in roots}
     names: dict[Path, tuple[str, ...]] = {root: (_stem(root),) for root in roots}
     for _ in range(max(map(len, parents.values()), default=0)):
-        groups = defaultdict(list)
-        for root, name in names.items():
-            groups[_folded("/".join(name))].append(root)
-        for group in groups.values():
+        for group in map_reduce(names, lambda root: fold("/".join(names[root]))).values():
             if len({parents[root] for root in group}) > 1:
                 for root in group:
                     names[root] = (*parents[root][-len(names[root]) :], names[root][-1])
@@ -127,10 +122,7 @@ def _root_names(roots: list[Path]) -> dict[Path, tuple[str, ...]]:
 
 def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Path]:
     try:
-        children = [child for child in folder.iterdir() if not formats.is_clutter(child)]
-        children.sort(key=formats.natural_key)
-        folders = [child for child in children if child.is_dir()]
-        files = [child for child in children if not child.is_dir()]
+        folders, files = (sorted(paths, key=natural_key) for paths in formats.children(folder))
     except OSError as error:
         found.problems[folder] = f"{folder} cannot be read: {error.strerror}. Check its owner."
         return []
@@ -155,17 +147,17 @@ def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Pat
 
 def _masks_among(scans: list[Path], folders: list[Path]) -> set[Path]:
     """A name alone does not make a mask: its image, or a folder of images, must lie beside it."""
-    stems = {path: _folded(_stem(path)) for path in scans + folders}
+    stems = {path: fold(_stem(path)) for path in scans + folders}
     owners = defaultdict(set)
     for path, stem in stems.items():
-        for name in (stem, without_image_affix(stem), stem + _folded(_suffix_as_word(path))):
+        for name in (stem, without_image_affix(stem), stem + fold(_suffix_as_word(path))):
             owners[name].add(path)
     masks = set()
     for scan in scans:
         for image_stem in (without_mask_affix(stems[scan]), stems[scan].removesuffix(BESIDE_INPUT)):
             if image_stem != stems[scan] and owners[image_stem] - {scan}:
                 masks.add(scan)
-    words = {folder: re.sub(r"[\W_]", "", stems[folder]) for folder in folders}
+    words = {folder: squeeze(stems[folder]) for folder in folders}
     if any(map(_IMAGE_FOLDER.fullmatch, words.values())):
         masks |= {folder for folder, word in words.items() if _MASK_FOLDER.fullmatch(word)}
     return masks

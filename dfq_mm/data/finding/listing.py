@@ -1,27 +1,22 @@
 """Listing the scans under a folder, with what their folders' names say about them."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dfq_mm.data.cases import MAX_CASES, split_of_word
+from dfq_mm.data.cases import split_of_word
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable, squeeze
-from dfq_mm.data.storage.formats import (
-    DICOM_SUFFIXES,
-    PICTURE_SUFFIXES,
-    VOLUME_SUFFIXES,
-    is_clutter,
-    is_dicom_folder,
-    slice_files,
-    split_suffix,
-)
+from dfq_mm.data.storage import formats
+from dfq_mm.data.storage.formats import children, split_suffix
 
-_SUFFIXES = frozenset((*PICTURE_SUFFIXES, *VOLUME_SUFFIXES, *DICOM_SUFFIXES))
-_IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
-_MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
+MAX_SCANS = 2_000_000
+_SUFFIXES = frozenset(formats.SCAN_SUFFIXES + formats.DICOM_SUFFIXES)
+IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
+MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
 
 
 @dataclass(frozen=True)
@@ -38,17 +33,8 @@ class Entry:
     mask: Path | None = None  # where a benchmark's layout fixes it
 
 
-def _children(folder: Path) -> tuple[list[Path], list[Path]]:
-    """(folders, files), without clutter."""
-    with os.scandir(folder) as found:
-        children = sorted((child.name, child.is_dir()) for child in found)
-    paths = [(folder / name, is_dir) for name, is_dir in children if not name.startswith(".")]
-    kept = [(path, is_dir) for path, is_dir in paths if not is_clutter(path)]
-    return [p for p, is_dir in kept if is_dir], [p for p, is_dir in kept if not is_dir]
-
-
 def _subfolder(folder: Path | None, name: str) -> Path | None:
-    found = _children(folder)[0] if folder else []
+    found = children(folder)[0] if folder else []
     return next((path for path in found if squeeze(path.name) == name), None)
 
 
@@ -71,7 +57,7 @@ def _liver_case(here: Entry, named: dict[str, Path]) -> Entry | None:
 def _enter(here: Entry, folder: Path, *, roles: bool, splits: bool) -> Entry:
     name = squeeze(folder.name)
     here = replace(here, path=folder)
-    for role, pattern in (("image", _IMAGE_FOLDER), ("mask", _MASK_FOLDER)):
+    for role, pattern in (("image", IMAGE_FOLDER), ("mask", MASK_FOLDER)):
         if roles and (match := pattern.fullmatch(name)):
             split = {"tr": "train", "ts": "test"}.get(match[1], here.split)
             return replace(
@@ -88,7 +74,7 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
     real = os.path.realpath(here.path)
     if real in above:  # a link to one of its own parents
         return
-    folders, files = _children(here.path)
+    folders, files = children(here.path)
     named = {squeeze(folder.name): folder for folder in folders}
     if above and "rois" in named:
         # The fundus benchmark keeps the whole photographs beside the crops that it uses.
@@ -102,7 +88,7 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
         if suffix in _SUFFIXES:
             yield replace(here, path=file, stem=printable(stem))
     # At the top, a folder is a site, even one called GT or Test, unless its neighbours disagree.
-    roles = bool(above) or all(any(map(p.fullmatch, named)) for p in (_IMAGE_FOLDER, _MASK_FOLDER))
+    roles = bool(above) or all(any(map(p.fullmatch, named)) for p in (IMAGE_FOLDER, MASK_FOLDER))
     splits = bool(above) or all(map(split_of_word, named))
     for folder in folders:
         inside = _enter(here, folder, roles=roles, splits=splits)
@@ -114,23 +100,21 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
 
 def _is_series(folder: Path) -> bool:
     # A DICOMDIR or a stray slice does not make a series of a folder that holds other folders.
-    if not is_dicom_folder(folder) or _children(folder)[0]:
+    if not formats.is_dicom_folder(folder) or children(folder)[0]:
         return False
     from dfq_mm.data.readers.dicom_series import are_separate_images
 
-    return not are_separate_images(slice_files(folder))
+    return not are_separate_images(formats.slice_files(folder))
 
 
 def list_scans(root: Path) -> list[Entry]:
     """Every scan under ``root``, in name order. Links are followed and clutter is skipped."""
-    entries = []
-    for entry in _walk(Entry(root), ()):
-        entries.append(entry)
-        if len(entries) > 2 * MAX_CASES:
-            raise InputError(
-                f"{root} holds over {2 * MAX_CASES:,} scans, the limit. Give the data set's own "
-                "folder, or list the cases to use in a cases.csv."
-            )
+    entries = list(itertools.islice(_walk(Entry(root), ()), MAX_SCANS + 1))
+    if len(entries) > MAX_SCANS:
+        raise InputError(
+            f"{root} holds over {MAX_SCANS:,} scans, the limit. Give the data set's own folder, "
+            "or list the cases to use in a cases.csv."
+        )
     return entries
 
 
@@ -138,7 +122,7 @@ def list_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
     """Every scan file under ``folder``, whatever the folders are called."""
     real = os.path.realpath(folder)
     if real not in above:
-        folders, files = _children(folder)
+        folders, files = children(folder)
         yield from (file for file in files if split_suffix(file)[1] in _SUFFIXES)
         for child in folders:
             yield from list_files(child, (*above, real))

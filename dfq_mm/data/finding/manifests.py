@@ -1,19 +1,18 @@
 """The lists that ``dfq-mm predict`` and nnU-Net leave beside their masks."""
 
-import json
 import os
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.storage.formats import split_suffix
-
-_PREDICT_VERSION = 1
+from dfq_mm.data.storage.records import check_version, load_object
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ def _of_nnunet(block: Any, files: list[Path], table: CaseTable) -> Manifest:
 
 
 def _of_predict(record: Any, folder: Path, table: CaseTable) -> Manifest:
-    by_image: dict[str, list[Case]] = defaultdict(list)
-    for case in table.cases:
-        by_image[os.path.realpath(case.image)].append(case)
+    by_image = map_reduce(table.cases, lambda case: os.path.realpath(case.image))
 
     def cases_of(entry: Any) -> list[Case]:
         return by_image.get(os.path.realpath(entry["input"]), [])
@@ -58,25 +55,16 @@ def _of_predict(record: Any, folder: Path, table: CaseTable) -> Manifest:
     return Manifest(known, failed, ("overlays", "probabilities"), "stored")
 
 
-def _load(path: Path) -> dict[str, Any]:
-    """One of our lists, or nothing: other tools use these file names too."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) and "dfq_mm" in content else {}
-
-
 def read_manifest(folder: Path, files: list[Path], table: CaseTable) -> Manifest:
     """What ``predictions.json``, or nnU-Net's copy of ``dataset.json``, says about ``files``."""
     path = folder / "predictions.json"
     try:
-        if record := _load(path):
-            if record["format_version"] > _PREDICT_VERSION:
-                raise InputError(f"{path} was written by a newer dfq-mm. Upgrade to read it.")
+        # Other tools use these file names too.
+        if "dfq_mm" in (record := load_object(path)):
+            check_version(record, path)
             return _of_predict(record, folder, table)
         path = folder / "dataset.json"
-        if description := _load(path):
+        if "dfq_mm" in (description := load_object(path)):
             return _of_nnunet(description["dfq_mm"], files, table)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(

@@ -12,7 +12,7 @@ from dfq_mm.data.finding.listing import list_files
 from dfq_mm.data.finding.manifests import Manifest, read_manifest
 from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.names import bullets, examples, fold, squeeze
-from dfq_mm.data.storage.formats import DICOM_SUFFIXES, PICTURE_SUFFIXES, split_suffix
+from dfq_mm.data.storage.formats import DICOM_SUFFIXES, PICTURE_SUFFIXES, is_picture, split_suffix
 
 _PREDICTION_AFFIX = re.compile(
     r"[-_. ](?:pred|prediction|predicted|output)$|^(?:pred|prediction)[-_. ]", re.IGNORECASE
@@ -129,7 +129,7 @@ def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ())
         if cases is None:
             cases = index.candidates(top, path.relative_to(folder).parent.parts, _stem(path))
         if volumes_only:
-            cases = [c for c in cases if split_suffix(c.image)[1] not in PICTURE_SUFFIXES]
+            cases = [c for c in cases if not is_picture(c.image)]
         if len(cases) > 1:
             problems.append(f"{path} could be {examples(cases, 4)}")
         elif cases:

@@ -1,13 +1,14 @@
 """Pairing images with their masks by name."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.finding.listing import Entry
 from dfq_mm.data.names import fold
-from dfq_mm.data.storage.formats import PICTURE_SUFFIXES, split_suffix
+from dfq_mm.data.storage.formats import is_picture
 
 
 def _affix(words: str, endings: str = "") -> re.Pattern[str]:
@@ -50,8 +51,8 @@ def _mark_lits(entry: Entry) -> Entry:
     return replace(entry, benchmark="lits", folders=entry.folders[:1], inner=(), split=split)
 
 
-def _place(entry: Entry) -> tuple[Hashable, ...]:
-    return entry.split, entry.folders, tuple(map(fold, entry.inner))
+def _place(entry: Entry, name_of: Callable[[str], str]) -> tuple[Hashable, ...]:
+    return entry.split, entry.folders, tuple(map(fold, entry.inner)), fold(name_of(entry.stem))
 
 
 def _slice_folders(masks: list[Entry]) -> list[Entry]:
@@ -73,15 +74,13 @@ def _match(
     mask_key: Callable[[str], str],
     problems: list[str],
 ) -> dict[Entry, Entry]:
-    groups: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
-    for side, (entries, key) in enumerate(((images, image_key), (masks, mask_key))):
-        for entry in entries:
-            groups[_place(entry), fold(key(entry.stem))][side].append(entry)
+    by_key = map_reduce(masks, lambda mask: _place(mask, mask_key))
     pairs = {}
-    for own_images, own_masks in groups.values():
+    for key, own_images in map_reduce(images, lambda image: _place(image, image_key)).items():
+        own_masks = by_key.get(key, [])
         if len(own_images) == len(own_masks) == 1:
             pairs[own_images[0]] = own_masks[0]
-        elif own_images and own_masks:
+        elif own_masks:
             paths = ", ".join(str(entry.path) for entry in own_images + own_masks)
             problems.append(f"these could pair in more than one way: {paths}")
     return pairs
@@ -104,11 +103,7 @@ def pair_masks(entries: list[Entry]) -> Pairing:
     ):
         single = [image for image in images if not image.mask and image not in pairs]
         pairs |= _match(single, masks, image_key, mask_key, problems)
-        volumes = [
-            image
-            for image in single
-            if image not in pairs and split_suffix(image.path)[1] not in PICTURE_SUFFIXES
-        ]
+        volumes = [image for image in single if image not in pairs and not is_picture(image.path)]
         if volumes:
             pairs |= _match(volumes, _slice_folders(masks), image_key, mask_key, problems)
         used = {mask.path for mask in pairs.values()}

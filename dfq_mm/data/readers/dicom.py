@@ -1,12 +1,12 @@
 """DICOM files and series, through pydicom: pixels here, geometry in ``dicom_series``."""
 
 import warnings
-from collections import defaultdict
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import pydicom
+from more_itertools import map_reduce
 from pydicom import uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut
@@ -35,18 +35,15 @@ def read_dicom(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
         # Real files break the standard's rules on text fields all the time.
         warnings.simplefilter("ignore")
         frames, grid = arrange(find_frames(path), path)
-        by_file = defaultdict(list)
-        for position, frame in enumerate(frames):
-            by_file[frame.file].append((position, frame))
         slices = {}
-        for file, members in by_file.items():
+        for file, members in map_reduce(frames, lambda frame: frame.file).items():
             with reading(file):
                 dataset = pydicom.dcmread(file, force=True)
                 pixels = _decode(dataset)
-                for position, frame in members:
+                for frame in members:
                     plane = pixels[frame.index]
-                    slices[position] = plane if mask else _real_values(plane, frame, dataset)
-    return np.stack([slices[position] for position in range(len(frames))]), grid
+                    slices[frame] = plane if mask else _real_values(plane, frame, dataset)
+    return np.stack([slices[frame] for frame in frames]), grid
 
 
 def _decode(dataset: pydicom.Dataset) -> np.ndarray:

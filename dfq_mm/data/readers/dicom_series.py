@@ -17,7 +17,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
-from dfq_mm.data.storage.formats import folder_files, is_dicom_file
+from dfq_mm.data.storage.formats import is_dicom_file, slice_files
 
 # Objects that are exported beside a series, and are not slices of it.
 _COMPANIONS = {"SR", "PR", "KO", "REG", "DOC", "SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD"}
@@ -47,11 +47,8 @@ class Frame:
 
 def find_frames(path: Path) -> list[Frame]:
     """The slices of a file, or of the one series in a folder, in name order."""
-    files = (
-        [file for file in folder_files(path) if is_dicom_file(file)] if path.is_dir() else [path]
-    )
     frames = []
-    for file in files:
+    for file in filter(is_dicom_file, slice_files(path)) if path.is_dir() else [path]:
         with reading(file):
             frames += _read_frames(file)
     if not frames:

@@ -18,6 +18,7 @@ from dfq_mm.data.readers.limits import format_size
 # How far rounding in a header may move the first voxel, and stretch or turn an edge, in voxels.
 _ORIGIN_TOLERANCE = 0.25
 _EDGE_TOLERANCE = 0.5
+_UNCHANGED = np.array([[0, 1], [1, 1], [2, 1]])
 
 
 def is_usable(affine: np.ndarray) -> bool:
@@ -25,40 +26,24 @@ def is_usable(affine: np.ndarray) -> bool:
     return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
 
 
-@dataclass(frozen=True)
-class _Reordering:
-    """New axis ``n`` (counted i, j, k) is old axis ``axes[n]``, reversed where ``flips[n]``."""
+def _nearest_orientation(steps: np.ndarray, last_axis: int | None = None) -> np.ndarray:
+    """The nibabel orientation that brings the columns of ``steps`` closest to the identity.
 
-    axes: tuple[int, ...]
-    flips: tuple[bool, ...]
+    ``nibabel.io_orientation`` chooses an axis at a time, and can be held to no ``last_axis``.
+    """
+    cosines = steps / np.linalg.norm(steps, axis=0)
+    orders = [order for order in permutations(range(3)) if last_axis in (None, order[2])]
+    order = max(orders, key=lambda order: round(np.abs(cosines[range(3), order]).sum(), 4))
+    axes = np.argsort(order)
+    return np.column_stack([axes, np.where(cosines[axes, range(3)] < -1e-4, -1, 1)])
 
-    @classmethod
-    def nearest(cls, steps: np.ndarray, last_axis: int | None = None) -> "_Reordering":
-        """The reordering that brings the columns of ``steps`` closest to the identity."""
-        cosines = steps / np.linalg.norm(steps, axis=0)
-        orders = [order for order in permutations(range(3)) if last_axis in (None, order[2])]
-        axes = max(orders, key=lambda order: round(np.abs(cosines[range(3), order]).sum(), 4))
-        return cls(axes, tuple(bool(cosines[new, old] < -1e-4) for new, old in enumerate(axes)))
 
-    @property
-    def _reversed(self) -> tuple[int, ...]:
-        return tuple(-1 - new for new, flip in enumerate(self.flips) if flip)
+def _turned(array: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+    """Reorient the last three axes, which nibabel counts from the other end."""
+    # nibabel takes a third of a second to import, which pictures need not pay.
+    from nibabel.orientations import apply_orientation
 
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        return np.flip(array.transpose([2 - old for old in self.axes[::-1]]), self._reversed)
-
-    def undo(self, array: np.ndarray) -> np.ndarray:
-        """The inverse of ``apply``, on the last three axes."""
-        places = [-1 - old for old in self.axes[::-1]]
-        return np.moveaxis(np.flip(array, self._reversed), (-3, -2, -1), places)
-
-    def old_index(self, size: tuple[int, ...]) -> np.ndarray:
-        """The matrix that takes a new index to the old one, for an old size in i, j, k."""
-        matrix = np.diag([0.0, 0.0, 0.0, 1.0])
-        for new, (old, flip) in enumerate(zip(self.axes, self.flips, strict=True)):
-            matrix[old, new] = -1 if flip else 1
-            matrix[old, 3] = size[old] - 1 if flip else 0
-        return matrix
+    return apply_orientation(array.T, orientation).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +64,10 @@ class Grid:
     name_order: tuple[int, ...] | None = None
 
     @cached_property
-    def _canonical(self) -> _Reordering:
+    def _canonical(self) -> np.ndarray:
         # A lone slice stays one slice, whichever way it faces.
         across = self.size.index(1) if self.size.count(1) == 1 else None
-        return _Reordering.nearest(self.affine[:3, :3], across)
+        return _nearest_orientation(self.affine[:3, :3], across)
 
     @property
     def voxel_size(self) -> np.ndarray:
@@ -94,16 +79,20 @@ class Grid:
         """Millimetres along the canonical array's axes."""
         if not self.measured:
             return None
-        return tuple(float(self.voxel_size[old]) for old in self._canonical.axes[::-1])
+        return tuple(self.voxel_size[np.argsort(self._canonical[:, 0])][::-1].tolist())
 
     def to_canonical(self, stored: np.ndarray) -> np.ndarray:
-        return self._canonical.apply(stored)
+        return _turned(stored, self._canonical)
 
     def to_stored(self, canonical: np.ndarray) -> np.ndarray:
-        return self._canonical.undo(canonical)
+        from nibabel.orientations import ornt_transform
+
+        return _turned(canonical, ornt_transform(_UNCHANGED, self._canonical))
 
     def adopt(self, stored: np.ndarray, other: "Grid") -> np.ndarray | None:
         """An array of ``other`` as stored on this grid; None unless their voxels coincide."""
+        from nibabel.orientations import inv_ornt_aff
+
         # Where a NIfTI file's two transforms differ, ITK-SNAP and 3D Slicer may have taken the
         # second, and saved the mask with that one alone.
         for own, its in (
@@ -112,20 +101,15 @@ class Grid:
             (self.affine, other.second_affine),
         ):
             if own is not None and its is not None:
-                reordering = self._matching(np.linalg.solve(own, its), other.size)
-                if reordering is not None:
-                    return reordering.apply(stored)
+                to_own = np.linalg.solve(own, its)
+                orientation = _nearest_orientation(to_own[:3, :3])
+                turned = _turned(stored, orientation)
+                error = np.abs(to_own @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
+                edges = error[:, :3] * (np.array(self.size) - 1)
+                close = error[:, 3].max() <= _ORIGIN_TOLERANCE and edges.max() <= _EDGE_TOLERANCE
+                if close and turned.shape[::-1] == self.size:
+                    return turned
         return None
-
-    def _matching(self, to_own: np.ndarray, size: tuple[int, ...]) -> _Reordering | None:
-        reordering = _Reordering.nearest(to_own[:3, :3])
-        if tuple(size[old] for old in reordering.axes) != self.size:
-            return None
-        error = np.abs(to_own @ reordering.old_index(size) - np.eye(4))[:3]
-        edges = error[:, :3] * (np.array(self.size) - 1)
-        if error[:, 3].max() > _ORIGIN_TOLERANCE or edges.max() > _EDGE_TOLERANCE:
-            return None
-        return reordering
 
     def __str__(self) -> str:
         def numbers(values: np.ndarray) -> str:

@@ -1,13 +1,17 @@
 """Which files are images, told from their names wherever possible."""
 
+import os
 import re
 from pathlib import Path
+
+from dfq_mm.data.names import natural_key
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
 NIFTI_SUFFIXES = (".nii.gz", ".nii")
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 VOLUME_SUFFIXES = NIFTI_SUFFIXES + ITK_SUFFIXES
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+SCAN_SUFFIXES = PICTURE_SUFFIXES + VOLUME_SUFFIXES
 
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "dicomdir"}
 _HEADER_BYTES = 1 << 20
@@ -21,22 +25,22 @@ def split_suffix(path: str | Path) -> tuple[str, str]:
     return path.stem, path.suffix.lower()
 
 
-def is_clutter(path: str | Path) -> bool:
+def is_picture(path: Path) -> bool:
+    """Whether ``path`` names a picture, and not a volume or a folder."""
+    return split_suffix(path)[1] in PICTURE_SUFFIXES and not path.is_dir()
+
+
+def is_clutter(name: str) -> bool:
     """Whether a file or folder is hidden, or was left by a file manager or an archiver."""
-    name = Path(path).name.lower()
-    return name.startswith((".", "~$")) or name in _CLUTTER
+    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
-def natural_key(path: Path) -> tuple[list[int | str], str]:
-    """A sort key under which ``image_2`` comes before ``image_10``."""
-    parts = re.split(r"(\d+)", path.name.lower())
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], path.name
-
-
-def folder_files(folder: Path) -> list[Path]:
-    """The files directly in a folder, in natural order and without clutter."""
-    files = (path for path in folder.iterdir() if not is_clutter(path) and not path.is_dir())
-    return sorted(files, key=natural_key)
+def children(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The folders and the files directly in a folder, in name order and without clutter."""
+    with os.scandir(folder) as found:
+        kept = sorted((child.name, child.is_dir()) for child in found if not is_clutter(child.name))
+    folders = [folder / name for name, is_dir in kept if is_dir]
+    return folders, [folder / name for name, is_dir in kept if not is_dir]
 
 
 def is_dicom_file(path: str | Path) -> bool:
@@ -44,7 +48,7 @@ def is_dicom_file(path: str | Path) -> bool:
     suffix = split_suffix(path)[1]
     if suffix in DICOM_SUFFIXES:
         return True
-    if suffix in (*PICTURE_SUFFIXES, *VOLUME_SUFFIXES, ".raw", ".zraw"):
+    if suffix in (*SCAN_SUFFIXES, ".raw", ".zraw"):
         return False
     try:
         with open(path, "rb") as file:
@@ -56,20 +60,15 @@ def is_dicom_file(path: str | Path) -> bool:
     return start[128:] == b"DICM" or bare
 
 
-def is_dicom_folder(path: str | Path) -> bool:
+def is_dicom_folder(path: Path) -> bool:
     """Whether ``path`` is a folder with DICOM files directly in it."""
-    path = Path(path)
-    return path.is_dir() and any(
-        not is_clutter(file) and file.is_file() and is_dicom_file(file) for file in path.iterdir()
-    )
+    return path.is_dir() and any(is_dicom_file(f) for f in children(path)[1] if f.is_file())
 
 
 def slice_files(folder: Path) -> list[Path]:
     """A folder's DICOM files or, when it has none, its pictures; in natural order."""
-    files = folder_files(folder)
-    return [file for file in files if is_dicom_file(file)] or [
-        file for file in files if split_suffix(file)[1] in PICTURE_SUFFIXES
-    ]
+    files = sorted(children(folder)[1], key=natural_key)
+    return [*filter(is_dicom_file, files)] or [*filter(is_picture, files)]
 
 
 def source_files(path: str | Path) -> list[Path]:

@@ -13,7 +13,7 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels.maps import distinct_values
 from dfq_mm.data.scans import Scan, read_mask, read_scan
-from dfq_mm.data.storage.memo import FileMemo
+from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.survey.lookalikes import signature
 
 #: Wraps a loop over cases, for example in a progress bar.

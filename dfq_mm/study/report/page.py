@@ -8,8 +8,8 @@ import jinja2
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.csv_text import write_csv
 from dfq_mm.data.storage.files import atomic_path, write_text
+from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.metrics.results import format_score
 from dfq_mm.study.records import read_record, write_record
 from dfq_mm.study.report import findings

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding import cases_csv
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage import tables
 from tests.data.site_files import touch
 
 CLEAN = """\
@@ -139,10 +139,10 @@ def test_accents_find_a_file_copied_from_macos(tmp_path):
 
 
 def test_the_limits_refuse_before_parsing(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases_csv, "read_records", None)
+    monkeypatch.setattr(tables, "_read_rows", None)
     with pytest.raises(InputError, match="1,000,000 rows"):
         read(tmp_path, "site,image,mask\n" + "a,b,c\n" * 1_000_100)
     with (tmp_path / "cases.csv").open("wb") as file:
-        file.truncate(cases_csv.MAX_TABLE_BYTES + 1)
+        file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(InputError, match="256 MiB"):
         load_cases(tmp_path)

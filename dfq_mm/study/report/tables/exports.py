@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from dfq_mm.data.storage.csv_text import write_csv
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.study.report.tables.table import Cell, Table
 
 _GREEK = {

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.csv_text import read_own_csv, write_csv
+from dfq_mm.data.storage.tables import read_own_csv, write_csv
 
 
 @given(st.lists(st.text("=+-@'\",;\t\r\n é1", max_size=5), min_size=1, max_size=20))

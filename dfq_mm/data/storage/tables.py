@@ -1,0 +1,133 @@
+"""CSV files: ours, safe in a spreadsheet and read back exactly, and the user's, however saved."""
+
+import csv
+import io
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import squeeze
+from dfq_mm.data.storage.files import write_text
+
+MAX_BYTES, MAX_ROWS = 256 * 2**20, 1_000_000
+SEPARATORS = ",;\t|"
+_TITLE_ROWS, _HEADER_WITHIN = 50, 1000
+# Where the list separator is a semicolon or a tab, those start a new cell unless quoted.
+_QUOTED = ";\t\r\n"
+# A leading apostrophe makes a spreadsheet take the cell as text. Text that only looks escaped is
+# escaped too, which keeps the rule invertible and leaves names like 's-Hertogenbosch alone.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
+
+
+def _escaped(value: object) -> object:
+    if isinstance(value, numbers.Real):
+        return "" if math.isnan(value) else str(value)
+    return f"'{value}" if _FORMULA.match(str(value)) else value
+
+
+def _unescaped(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a UTF-8 table atomically. ``None`` and NaN become empty cells."""
+    lines: list[str] = []
+    # The writer quotes each cell that holds a character of its line terminator.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator=_QUOTED)
+    writer.writerows(map(_escaped, row) for row in (header, *rows))
+    write_text(path, "".join(line.removesuffix(_QUOTED) + "\n" for line in lines))
+
+
+def read_own_csv(path: str | Path) -> list[dict[str, str]]:
+    """The rows of a file that :func:`write_csv` wrote, each by column name."""
+    try:
+        text = Path(path).read_bytes().decode("utf-8-sig")
+        lines = [line for line in csv.reader(io.StringIO(text, newline="")) if line]
+        header, *rows = ([_unescaped(cell) for cell in line] for line in lines)
+        return [dict(zip(header, row, strict=True)) for row in rows]
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, csv.Error) as error:
+        raise InputError(
+            f"{path} is not as dfq-mm wrote it. Restore it, or run the command that made it again."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A user's table: the place of each known column, and each row by the line where it starts."""
+
+    header: list[str]
+    columns: dict[str, int]
+    lines: dict[int, list[str]]
+    encoding: str
+
+    def named(self, cells: list[str]) -> dict[str, str]:
+        """A row's cells in the known columns."""
+        return {name: cells[i] if i < len(cells) else "" for name, i in self.columns.items()}
+
+
+def read_sheet(
+    path: Path, spellings: Mapping[str, Sequence[str]], required: Sequence[str], example: str
+) -> Sheet:
+    """Read a table from its header on. The separator is the one that reveals a header.
+
+    Args:
+        spellings: for each column, the squeezed headings that stand for it, the preferred first.
+        required: the columns that make a row the header.
+        example: ends the message if there is no such row.
+    """
+    text, encoding = _read_text(path)
+    nearest: tuple[int, list[str]] = (0, [])
+    try:
+        for separator in SEPARATORS:
+            rows = _read_rows(text, separator)
+            for _, cells in itertools.islice(rows, _HEADER_WITHIN):
+                places = {squeeze(cell): index for index, cell in enumerate(cells)}
+                found = {c: [places[w] for w in own if w in places] for c, own in spellings.items()}
+                columns = {column: own[0] for column, own in found.items() if own}
+                if columns.keys() >= set(required):
+                    return Sheet(cells, columns, dict(rows), encoding)
+                if len(columns) > nearest[0]:
+                    nearest = len(columns), cells
+    except csv.Error as error:
+        raise InputError(f'{path} is not a CSV table ({error}). Look for an unclosed ".') from error
+    seen = f" Its header is: {', '.join(nearest[1])[:200]}." if nearest[0] else ""
+    raise InputError(
+        f"{path} has no header row with the columns {' and '.join(required)}.{seen} {example}"
+    )
+
+
+def _read_text(path: Path) -> tuple[str, str]:
+    from bs4 import UnicodeDammit
+
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a case table. "
+            "Remove unused columns, or list fewer cases."
+        )
+    raw = path.read_bytes()
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f'{path} is a workbook or an archive. Save the table as "CSV UTF-8".')
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
+        raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
+    return text, str(decoded.original_encoding)
+
+
+def _read_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line on which it starts."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line = 1
+    for record in reader:
+        cells = [_unescaped(cell.strip().strip("\ufeff\u200b")) for cell in record]
+        if any(cells):
+            yield line, cells
+        line = reader.line_num + 1
