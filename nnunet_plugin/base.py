@@ -1,6 +1,5 @@
 """What the trainers share: the ``dfq_mm`` block, its guards and the log. The step is nnU-Net's."""
 
-import json
 import os
 import random
 from pathlib import Path
@@ -14,7 +13,8 @@ from torch import distributed
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from dfq_mm.data.storage.files import atomic_path, write_json, write_text
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.metrics.run_records import write_losses, write_progress
 from nnunet_plugin.augmentation import PatchAugmentation
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json
@@ -168,33 +168,21 @@ class BlockTrainer(nnUNetTrainer):
         if self.local_rank != 0:
             return
         log = self.logger.get_checkpoint()
-        lines = []
+        losses = {}
         for epoch, segmentation in enumerate(log["train_losses"]):
             terms = {"loss_segmentation": float(segmentation)}
             for name in (f"loss_{name}" for name in self.added_terms):
                 if any(log[name]):
                     terms[name] = log[name][epoch]
-            losses = {"loss": sum(terms.values()), **terms}
-            line = {
-                "format_version": 1,
-                "iteration": self.schedule.done_after(epoch + 1),
-                **{name: value if np.isfinite(value) else None for name, value in losses.items()},
-            }
-            lines.append(json.dumps(line) + "\n")
-        write_text(Path(self.output_folder, "losses.jsonl"), "".join(lines))
+            losses[self.schedule.done_after(epoch + 1)] = {"loss": sum(terms.values()), **terms}
+        write_losses(self.output_folder, losses)
 
         seconds = float(
             sum(np.subtract(log["epoch_end_timestamps"], log["epoch_start_timestamps"]))
         )
         done, total = self.schedule.done_after(self.current_epoch), self.schedule.iterations
-        progress = {
-            "format_version": 1,
-            "iteration": done,
-            "max_iters": total,
-            "eta_seconds": seconds / done * (total - done) if done else None,
-            "train_seconds": seconds,
-        }
-        write_json(Path(self.output_folder, "progress.json"), progress)
+        eta = seconds / done * (total - done) if done else None
+        write_progress(self.output_folder, done, total, eta, train_seconds=seconds)
 
     def save_checkpoint(self, filename: str) -> None:
         if self.local_rank != 0 or self.disable_checkpointing:

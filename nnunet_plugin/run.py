@@ -4,14 +4,12 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from dfq_mm import __version__
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
@@ -19,8 +17,8 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.survey.label_guess import guess_labels
-from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, write_results
+from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.block import with_settings
@@ -178,11 +176,11 @@ class _Job:
         run_command([str(word) for word in command], environment, log, self._relay_progress)
 
     def _relay_progress(self) -> None:
-        for name in ("losses.jsonl", "progress.json"):
+        for name in (LOSSES, PROGRESS):
             source, copy = self.fold / name, self.folder / name
             if source.is_file() and not (copy.is_file() and copy.read_text() == source.read_text()):
                 write_text(copy, source.read_text())
-                if name == "progress.json":
+                if name == PROGRESS:
                     self.say("  step {iteration} of {max_iters}".format(**read_json(copy)))
 
     def _prepare(self) -> None:
@@ -251,22 +249,22 @@ class _Job:
             )
 
         target = scores(self.folder / PREDICTIONS, split.test)
-        progress = read_json(self.fold / "progress.json")
+        progress = read_json(self.fold / PROGRESS)
+        facts = RunFacts(
+            method=self._method(),
+            data_root=self.data,
+            target_site=split.target_site,
+            source_sites=split.source_sites,
+            seed=self.options.seed,
+            selection="last",
+            checkpoint=(self.fold / "checkpoint_final.pth").relative_to(self.folder).as_posix(),
+            iteration=progress["iteration"],
+        )
         about = {
             "host": "nnunet",
-            "method": self._method(),
+            **facts.describe(self.table, ("torch", "nnunetv2")),
             "trainer": self.trainer,
             "configuration": self.options.configuration,
-            "target_site": split.target_site,
-            "source_sites": list(split.source_sites),
-            "seed": self.options.seed,
-            "selection": "last",
-            "checkpoint": (self.fold / "checkpoint_final.pth").relative_to(self.folder).as_posix(),
-            "iteration": progress["iteration"],
-            "data_root": str(self.data.resolve()),
-            "data_fingerprint": self.request["data_fingerprint"],
-            "versions": {"dfq-mm": __version__, **{n: version(n) for n in ("torch", "nnunetv2")}},
-            "synthetic": is_synthetic(self.table.root),
             "distance_unit": target.distance_unit,
             "train_seconds": progress["train_seconds"],
         }

@@ -1,6 +1,5 @@
 """The progress and loss files that a study's table and a report's curves read."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,7 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.registry import HOOKS
 
-from dfq_mm.data.storage.files import write_json
-from dfq_mm.metrics.run_records import FORMAT_VERSION, LOSSES, PROGRESS, IterationLog
+from dfq_mm.metrics.run_records import LOSSES, IterationLog, write_progress
 
 
 @HOOKS.register_module()
@@ -38,9 +36,5 @@ class RunRecordHook(Hook):
             for name in outputs
             if "loss" in name
         }
-        self._losses.append(done, {name: v for name, v in means.items() if math.isfinite(v)})
-        progress = {"iteration": done, "max_iters": runner.max_iters}
-        write_json(
-            Path(runner.work_dir, PROGRESS),
-            {"format_version": FORMAT_VERSION, **progress, "eta_seconds": hub.get_info("eta")},
-        )
+        self._losses.append(done, means)
+        write_progress(runner.work_dir, done, runner.max_iters, hub.get_info("eta"))
