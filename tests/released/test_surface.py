@@ -118,7 +118,8 @@ def test_a_command_keeps_its_flags(command):
         if then:
             assert (now["nargs"], now["default"]) == (then["nargs"], then["default"]), flag
             if now["choices"]:
-                assert then["choices"] and set(then["choices"]) <= set(now["choices"]), flag
+                assert then["choices"], f"{flag} took any value"
+                assert set(then["choices"]) <= set(now["choices"]), flag
 
 
 def test_every_config_file_is_still_there():
