@@ -5,9 +5,11 @@ import io
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
@@ -55,14 +57,6 @@ def peak_bytes(trainer: Any, batch: dict) -> int:
     return peak + sum(tensor.nbytes for tensor in kept)
 
 
-def _seconds(trainer: Any, batch: dict) -> float:
-    # A step ends by reading its loss, so the GPU has finished. On a CPU, other work must not count.
-    clock = time.perf_counter if trainer.device.type == "cuda" else time.process_time
-    start = clock()
-    trainer.train_step(batch)
-    return clock() - start
-
-
 @contextmanager
 def _leaving_no_results() -> Iterator[None]:
     with (
@@ -76,12 +70,11 @@ def _leaving_no_results() -> Iterator[None]:
 def step_costs(
     dataset_id: int,
     configuration: str,
-    *,
     plans_name: str = "nnUNetPlans",
     settings: Sequence[str] = (),
     steps: int = 5,
     device: str | None = None,
-) -> Iterator[StepCost]:
+) -> list[StepCost]:
     """Each trainer's median step on one batch of fold 0, without the loading. Stock comes first."""
     folders = Folders.from_environment()
     planned = [path for path in folders.holding(dataset_id) if path.parent == folders.preprocessed]
@@ -96,16 +89,19 @@ def step_costs(
     if batch_size := description[KEY].get("batch_size"):
         plans["configurations"][configuration]["batch_size"] = batch_size
     on = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    # A step ends by reading its loss, so the GPU has finished. On a CPU, other work must not count.
+    clock = time.perf_counter if on.type == "cuda" else time.process_time
 
+    costs = []
     for name in _COMPARED:
         kind = nnUNetTrainer if name == STOCK_TRAINER else getattr(trainers, name)
         with _leaving_no_results():
             trainer = kind({**plans, "continue_training": False}, configuration, 0, description, on)
             trainer.initialize()
             batch = next(trainer.get_dataloaders()[0])
-            trainer.train_step(batch)
-            seconds = statistics.median(_seconds(trainer, batch) for _ in range(max(steps, 1)))
-            cost = StepCost(name, seconds, peak_bytes(trainer, batch))
-        del trainer
+            step = partial(trainer.train_step, batch)
+            _warm_up, *laps = timeit.repeat(step, gc.enable, clock, max(steps, 1) + 1, number=1)
+            costs.append(StepCost(name, statistics.median(laps), peak_bytes(trainer, batch)))
+        del trainer, step
         gc.collect()
-        yield cost
+    return costs

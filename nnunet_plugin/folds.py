@@ -2,9 +2,10 @@
 
 import itertools
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
@@ -26,9 +27,7 @@ def make_folds(names: dict[Case, str], count: int | None, seed: int) -> Folds:
     """
     cases = tuple(names)
     if count is None:
-        patients = defaultdict(set)
-        for case in cases:
-            patients[case.site].add(case.patient)
+        patients = map_reduce(cases, lambda case: case.site, lambda case: case.patient, set)
         spare = sum(len(own) for own in patients.values() if len(own) > 1)
         marked = any(case.split == "val" for case in cases)
         count = 1 if marked else max(min(_USUAL_FOLDS, spare), 1)

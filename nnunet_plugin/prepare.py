@@ -71,7 +71,7 @@ def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Pre
             raise InputError(
                 f"{folders.raw} has no data set {options.dataset_id}. Give DATA to write one."
             )
-        return _update(existing, options, folders)
+        return _save(existing, *_without_target(existing, options), options, folders)
     if existing and options.add:
         return _add(load_cases(data), existing, options, folders)
     if is_raw_dataset(data):
@@ -89,7 +89,7 @@ def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Pre
     if existing:
         block = _parsed(read_description(existing), existing)
         if block.origin == origin and block.target_site == split.target_site:
-            return _update(existing, options, folders)
+            return _save(existing, *_without_target(existing, options), options, folders)
     return _create(table, split, labels, origin, _new_path(table.root, options, folders), options)
 
 
@@ -189,19 +189,16 @@ def _with_options(folder: Path, options: PrepareOptions) -> tuple[Description, l
     return description, cases
 
 
-def _refuse_target(folder: Path, description: Description, cases: Sequence[Case]) -> None:
+def _without_target(folder: Path, options: PrepareOptions) -> tuple[Description, list[Case]]:
+    """As ``_with_options``, for a data set that stays where it is and so must lack the target."""
+    description, cases = _with_options(folder, options)
     target = description[KEY].get("target_site")
     if seen := [case.name for case in cases if case.site == str(target)]:
         raise InputError(
             f"{folder} trains on {examples(seen)} of the target site {target}, and planning would "
             "see them. Give that folder as DATA, with a new --dataset-id, to copy it without them."
         )
-
-
-def _update(folder: Path, options: PrepareOptions, folders: Folders) -> Prepared:
-    description, cases = _with_options(folder, options)
-    _refuse_target(folder, description, cases)
-    return _save(folder, description, cases, options, folders)
+    return description, cases
 
 
 def _save(
@@ -229,8 +226,7 @@ def _save(
 
 
 def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folders) -> Prepared:
-    description, cases = _with_options(folder, options)
-    _refuse_target(folder, description, cases)
+    description, cases = _without_target(folder, options)
     block = _parsed(description, folder)
     if "dataset" in description:
         raise InputError(

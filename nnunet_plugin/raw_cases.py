@@ -13,8 +13,9 @@ from PIL import Image
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.scans import Scan, read_mask, read_scan, to_sitk
+from dfq_mm.data.scans import Scan, read_scan, to_sitk
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
 _PICTURE_ENDINGS = (".png", ".tif")
@@ -25,26 +26,17 @@ _AIR = -800
 
 def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, str]:
     """SITE_case in characters that every file system and shell takes, unique in any letter case."""
-    used = {name.casefold() for name in taken}
-    names = {}
+    free, names = Names(taken), {}
     for case in sorted(cases, key=lambda case: (case.site, case.name)):
         letters = unicodedata.normalize("NFKD", f"{case.site}_{case.name}")
         letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
-        name = stem = re.sub(r"[^A-Za-z0-9_]+", "-", letters).lstrip("-")[:150]
-        number = 1
-        while name.casefold() in used:
-            number += 1
-            name = f"{stem}-{number}"
-        used.add(name.casefold())
-        names[case] = name
+        names[case] = free.claim(re.sub(r"[^A-Za-z0-9_]+", "-", letters).lstrip("-")[:150])
     return names
 
 
 def _read(case: Case, labels: LabelScheme) -> tuple[Scan, np.ndarray | None]:
     scan = read_scan(case.image)
-    if case.mask is None:
-        return scan, None
-    return scan, labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+    return scan, labels.read(case, scan) if case.mask else None
 
 
 def _fits_png(scan: Scan) -> bool:

@@ -6,6 +6,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from rich.table import Table
+
+from dfq_mm.cli.common import console
 from dfq_mm.data.errors import InputError
 
 
@@ -21,9 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _print(result: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     hardware, workload = result["hardware"], result["workload"]
     device = hardware["gpu"] or f"{hardware['cpu']}, {hardware['threads']} threads"
     title = "MiT-{backbone}, batch {batch_size}, {size} px".format(**workload)
@@ -34,7 +34,7 @@ def _print(result: dict[str, Any]) -> None:
         table.add_row(
             name, *(f"{run[key]:.1f}" for key in keys), "yes" if run["captured"] else "no"
         )
-    Console(markup=False, highlight=False).print(
+    console().print(
         table,
         f"Training: {result['train_speedup']:.2f}× as fast as {result['baseline']}",
         f"Peak memory: {result['memory_ratio']:.2f}× that of stock_fp32",

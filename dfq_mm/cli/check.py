@@ -1,25 +1,24 @@
 """``dfq-mm check``: describe a data set by site, and list its problems."""
 
 import argparse
-import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from dfq_mm.cli.common import console, say
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.checks import CheckReport, check_cases
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import printable
-
-if TYPE_CHECKING:
-    from dfq_mm.data.cases import CaseTable
-    from dfq_mm.data.checks import CheckReport
+from dfq_mm.data.labels.maps import list_values
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.cache import cache_root
+from dfq_mm.data.storage.records import digest
 
 _MOST_SHOWN = 50
 
@@ -58,8 +57,6 @@ def _counts(counts: Mapping[str, int]) -> list[str]:
 
 
 def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
-    from dfq_mm.data.labels.maps import list_values
-
     spaced, masked = any(site["spacing"] for site in sites.values()), task == "segmentation"
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     titles = ["Site", "Cases", "Size", *["Spacing (mm)"] * spaced, "Intensity"]
@@ -76,36 +73,29 @@ def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
             [intensity, *site["pixel_types"]],
             [list_values(site["label_values"])] if masked else _counts(site["classes"]),
         ]
-        table.add_row(*(Text("\n".join(lines)) for lines in cells))
+        table.add_row(*map("\n".join, cells))
     return table
 
 
-def _print_report(table: "CaseTable", report: "CheckReport", sheet: Path | None, most: int) -> None:
-    console = Console(highlight=False)
-
-    def say(text: str, heading: str = "", style: str = "") -> None:
-        console.print(Text.assemble((heading, style), printable(text)), soft_wrap=True)
-
+def _print_report(table: CaseTable, report: CheckReport, sheet: Path | None, most: int) -> None:
     say(f"{table.root} (layout: {table.layout}; cases: {len(table.cases):,})")
     if report.sites:
-        console.print(_sites_table(report.sites, table.task))
+        console().print(_sites_table(report.sites, table.task))
     if report.labels and table.task == "segmentation":
-        say(json.dumps(report.labels.to_dict(), ensure_ascii=False), "Labels: ")
+        say(f"Labels: {json.dumps(report.labels.to_dict(), ensure_ascii=False)}")
     if sheet:
-        say(str(sheet), "Contact sheet: ")
+        say(f"Contact sheet: {sheet}")
     for warning in report.warnings:
-        say(warning, "warning: ", "yellow")
+        say(warning, heading=("warning: ", "yellow"))
     for error in report.errors[:most]:
-        say(error, "error: ", "bold red")
+        say(error, heading=("error: ", "bold red"))
     rest = f" The first {most} are shown; --all shows all." if len(report.errors) > most else ""
     say(f"Errors: {len(report.errors)}. Warnings: {len(report.warnings)}.{rest}")
 
 
-def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
-    from dfq_mm.data.storage.cache import cache_root
-
+def _sheet_path(args: argparse.Namespace, table: CaseTable) -> Path | None:
     if args.sheet is None:
-        key = hashlib.sha256(os.fsencode(args.data.absolute())).hexdigest()[:8]
+        key = digest(args.data.absolute(), 8)
         wanted = not (args.json or args.no_sheet)
         return cache_root() / "sheets" / f"{key}.png" if wanted else None
     if args.sheet.suffix.lower() not in (".png", ".pdf"):
@@ -116,12 +106,7 @@ def _sheet_path(args: argparse.Namespace, table: "CaseTable") -> Path | None:
     return args.sheet
 
 
-def _check(args: argparse.Namespace) -> tuple["CaseTable", "CheckReport", Path | None]:
-    from dataclasses import replace
-
-    from dfq_mm.data.checks import check_cases
-    from dfq_mm.data.layouts import load_cases
-
+def _check(args: argparse.Namespace) -> tuple[CaseTable, CheckReport, Path | None]:
     table = load_cases(args.data)
     sheet = _sheet_path(args, table)
     report = check_cases(table, read_labels(args), progress=with_progress)
@@ -137,8 +122,6 @@ def _check(args: argparse.Namespace) -> tuple["CaseTable", "CheckReport", Path |
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.data.checks import CheckReport
-
     try:
         table, report, sheet = _check(args)
     except (InputError, PermissionError) as error:

@@ -4,15 +4,13 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
 from dfq_mm.data.errors import InputError
-
-if TYPE_CHECKING:
-    from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.labels import LabelScheme
 
 T = TypeVar("T")
 
@@ -29,10 +27,8 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     labels.add_argument("--config", help="take the labels from a training config")
 
 
-def read_labels(args: argparse.Namespace) -> "LabelScheme | None":
+def read_labels(args: argparse.Namespace) -> LabelScheme | None:
     """The scheme that ``--labels`` or ``--config`` gives, if either does."""
-    from dfq_mm.data.labels import LabelScheme
-
     if args.config:
         from dfq_mm.engine.host.data_block import data_settings
         from dfq_mm.engine.run.configs import load_config

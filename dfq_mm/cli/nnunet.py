@@ -4,12 +4,13 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from dfq_mm.cli.common import SETTINGS, console, from_arguments
 from dfq_mm.cli.data_options import read_labels
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
+from nnunet_plugin.folders import Folders
+from nnunet_plugin.install import DISCOVERY_FOLDER, install, uninstall
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +43,6 @@ def _install_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _install(args: argparse.Namespace) -> None:
-    from nnunet_plugin.install import DISCOVERY_FOLDER, install
-
     if args.print_path:
         print(DISCOVERY_FOLDER)
     else:
@@ -51,8 +50,6 @@ def _install(args: argparse.Namespace) -> None:
 
 
 def _uninstall(_args: argparse.Namespace) -> None:
-    from nnunet_plugin.install import uninstall
-
     path = uninstall()
     print(f"Removed {path}" if path else "The trainers were not installed.")
 
@@ -61,10 +58,7 @@ def _set_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         dest="settings",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="KEY=VALUE",
+        **SETTINGS,
         help="a key of the dfq_mm block, such as num_epochs=100 or whitening.weight=1e-5",
     )
 
@@ -97,43 +91,34 @@ def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
         help="a data set's folder or cases.csv, or a raw nnU-Net data set to copy; "
         "leave it out to change the one that has this --dataset-id",
     )
-    parser.add_argument("--dataset-id", type=int, required=True, metavar="N")
-    parser.add_argument("--target-site", help="the unseen site; it goes to imagesTs and labelsTs")
+    add = parser.add_argument
+    add("--dataset-id", type=int, required=True, metavar="N")
+    add("--target-site", help="the unseen site; it goes to imagesTs and labelsTs")
     _set_argument(parser)
-    parser.add_argument("--name", help="the name after DatasetN_ (default: that of DATA)")
-    parser.add_argument("--folds", type=int, help="default: 5, or 1 if rows are marked val")
-    parser.add_argument("--split-seed", type=int, default=0, help="of the division into folds")
+    add("--name", help="the name after DatasetN_ (default: that of DATA)")
+    add("--folds", type=int, help="default: 5, or 1 if rows are marked val")
+    add("--split-seed", type=int, default=0, help="of the division into folds")
     _label_arguments(parser)
-    existing = parser.add_argument_group("for a data set that is already in nnU-Net's format")
-    existing.add_argument(
-        "--sites", type=Path, metavar="CSV", help="a table with the columns case, site[, patient]"
-    )
-    existing.add_argument(
-        "--site-pattern", metavar="REGEX", help="finds the site in a case's name, as ^([^_]+)_ does"
-    )
-    existing.add_argument("--add", action="store_true", help="add DATA's cases as source sites")
-    existing.add_argument(
-        "--overwrite-splits", action="store_true", help="replace splits_final.json; keeps a copy"
-    )
+    add = parser.add_argument_group("for a data set already in nnU-Net's format").add_argument
+    add("--sites", type=Path, metavar="CSV", help="a table with the columns case, site[, patient]")
+    add("--site-pattern", metavar="REGEX", help="finds the site in a case's name, as ^([^_]+)_")
+    add("--add", action="store_true", help="add DATA's cases as source sites")
+    add("--overwrite-splits", action="store_true", help="replace splits_final.json; keeps a copy")
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from nnunet_plugin.folders import Folders
-
-    folders = Folders.from_environment()
-
     from nnunet_plugin.prepare import PrepareOptions, prepare
 
-    names = [name for name in PrepareOptions.__dataclass_fields__ if name != "labels"]
-    options = PrepareOptions(**{n: getattr(args, n) for n in names}, labels=read_labels(args))
+    folders = Folders.from_environment()
+    options = from_arguments(PrepareOptions, args, labels=read_labels(args))
     prepared = prepare(args.data, options, folders)
     print(prepared.folder)
     table = Table("Site", "Training cases", "Unseen cases")
     counts = {part: Counter(sites) for part, sites in prepared.sites().items()}
     for site in sorted({*counts["Tr"], *counts["Ts"]}):
-        table.add_row(Text(site), *(str(counts[part][site] or "") for part in ("Tr", "Ts")))
+        table.add_row(site, *(str(counts[part][site] or "") for part in ("Tr", "Ts")))
     if table.row_count:
-        Console().print(table)
+        console().print(table)
     print(f"Channels: {', '.join(prepared.description['channel_names'].values())}")
     print(f"Labels: {prepared.description['labels']}")
     for note in prepared.notes:
@@ -164,10 +149,9 @@ def _run(args: argparse.Namespace) -> None:
     from dfq_mm.metrics.results import CASES, results_table
     from nnunet_plugin.run import RunOptions, run
 
-    names = [name for name in RunOptions.__dataclass_fields__ if name != "labels"]
-    options = RunOptions(**{n: getattr(args, n) for n in names}, labels=read_labels(args))
+    options = from_arguments(RunOptions, args, labels=read_labels(args))
     summary = run(args.data, options, lambda line: print(line, flush=True))
-    Console().print(results_table(summary))
+    console().print(results_table(summary))
     print(f"Scores by case: {args.work_dir / CASES}")
 
 
@@ -196,15 +180,8 @@ def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:
 def _benchmark(args: argparse.Namespace) -> None:
     from nnunet_plugin.benchmark import step_costs
 
-    costs = list(
-        step_costs(
-            args.dataset_id,
-            args.configuration,
-            plans_name=args.plans,
-            settings=args.settings,
-            steps=args.steps,
-            device=args.device,
-        )
+    costs = step_costs(
+        args.dataset_id, args.configuration, args.plans, args.settings, args.steps, args.device
     )
     table = Table("Trainer", "Step (s)", "× stock", "Peak (MiB)", "× stock")
     for cost in costs:
@@ -215,4 +192,4 @@ def _benchmark(args: argparse.Namespace) -> None:
             f"{cost.peak_bytes / 2**20:,.0f}",
             f"{cost.peak_bytes / costs[0].peak_bytes:.2f}",
         )
-    Console().print(table)
+    console().print(table)

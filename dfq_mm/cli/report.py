@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from dfq_mm.cli.common import console, say
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a study, a run, or several runs")
@@ -38,17 +40,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def write_and_print(folder: Path, out: Path, args: argparse.Namespace) -> None:
-    from rich.console import Console
-
     from dfq_mm.study.report.console import overview
     from dfq_mm.study.report.figures.galleries import FigureOptions
     from dfq_mm.study.report.page import build_report, save_report
 
-    console = Console(markup=False, highlight=False, emoji=False)
     options = FigureOptions(
         args.figure_sites, args.data_root, not args.no_images, not args.no_model_figures
     )
-    report = build_report(folder, args.baseline, options, console.print)
+    report = build_report(folder, args.baseline, options, say)
     page = save_report(report, out)
-    console.print(overview(report))
-    console.print(f"Report: {page}", soft_wrap=True)
+    console().print(overview(report))
+    say(f"Report: {page}")

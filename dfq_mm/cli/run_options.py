@@ -3,21 +3,15 @@
 import argparse
 from typing import Any
 
-from rich.console import Console
+from dfq_mm.cli.common import SETTINGS, console, say
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-root", metavar="DIR", help="a data folder, or a cases.csv")
     parser.add_argument("--target-site", metavar="NAME", help="the site to score")
     parser.add_argument("--work-dir", metavar="DIR", help="where the results go")
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change settings of the config, such as train_dataloader.batch_size=8",
-    )
+    example = "train_dataloader.batch_size=8"
+    parser.add_argument("--cfg-options", **SETTINGS, help=f"change the config, such as {example}")
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     # torch.distributed.launch passes this, and torchrun does not.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
@@ -29,9 +23,6 @@ def print_run(run: Any) -> None:
 
     if run.summary is None:
         return
-    console = Console(markup=False, highlight=False, emoji=False)
     if run.summary["sites"]:
-        console.print(results_table(run.summary))
-    console.print(
-        f"Checkpoint: {run.checkpoint}\nScores: {run.work_dir / 'summary.json'}", soft_wrap=True
-    )
+        console().print(results_table(run.summary))
+    say(f"Checkpoint: {run.checkpoint}\nScores: {run.work_dir / 'summary.json'}")

@@ -5,76 +5,66 @@ import json
 import sys
 from pathlib import Path
 
-from rich.console import Console
-
 from dfq_mm import __version__
+from dfq_mm.cli.common import console
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.records import load_object
+from dfq_mm.data.synthetic import is_synthetic
+from dfq_mm.metrics import results
+from dfq_mm.metrics.protocols import PROTOCOLS, get_protocol
+from dfq_mm.metrics.scoring import MISSING, VALUES, score_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "predictions", type=Path, help="a folder of masks, named after their cases or images"
-    )
+    add = parser.add_argument
+    add("predictions", type=Path, help="a folder of masks, named after their cases or images")
     add_data_arguments(parser)
-    parser.add_argument("--protocol", choices=("strict", "paper"), default="strict")
-    parser.add_argument(
+    add("--protocol", choices=tuple(PROTOCOLS), default="strict")
+    add(
         "--site",
         action="append",
         default=[],
         help="score this site; may be repeated (default: every site that has a prediction)",
     )
-    parser.add_argument(
+    add(
         "--split",
         choices=("train", "val", "test", "all"),
         help="the cases to score (default: a site's test cases, or all if none is marked)",
     )
-    parser.add_argument(
+    add(
         "--values",
-        choices=("auto", "indices", "stored"),
+        choices=VALUES,
         default="auto",
         help="whether predictions hold class indices or the values of the data set's masks",
     )
-    parser.add_argument(
+    add(
         "--missing",
-        choices=("error", "empty", "skip"),
+        choices=MISSING,
         default="error",
         help="for a case with no prediction: stop, score an empty mask, or leave it out",
     )
-    for step in ("largest-component", "fill-holes"):
-        parser.add_argument(
-            f"--{step}",
-            action=argparse.BooleanOptionalAction,
-            help="overrule the protocol on this clean-up",
-        )
-    parser.add_argument("--out", type=Path, help="a folder for cases.csv and summary.json")
-    parser.add_argument("--method", help="a name for these predictions in reports")
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    for flag in ("--largest-component", "--fill-holes"):
+        add(flag, action=argparse.BooleanOptionalAction, help="overrule the protocol's clean-up")
+    add("--out", type=Path, help="a folder for cases.csv and summary.json")
+    add("--method", help="a name for these predictions in reports")
+    add("--json", action="store_true", help="print the summary as JSON")
 
 
 def _check_out(out: Path, data_root: Path) -> None:
     """The scores are called cases.csv, as are a data set's table and a training run's results."""
     if out.resolve() == data_root.resolve():
         raise InputError(f"--out {out} is the data set's own folder. Choose another.")
-    if any((out / name).exists() for name in ("cases.csv", "summary.json")):
-        try:
-            ours = json.loads((out / "summary.json").read_bytes())["host"] == "score"
-        except (OSError, ValueError, KeyError, TypeError):
-            ours = False
-        if not ours:
-            raise InputError(
-                f"--out {out} holds a cases.csv or summary.json that `dfq-mm score` did not "
-                "write. Choose another folder."
-            )
+    taken = any((out / name).exists() for name in (results.CASES, results.SUMMARY))
+    if taken and load_object(out / results.SUMMARY).get("host") != "score":
+        raise InputError(
+            f"--out {out} holds a cases.csv or summary.json that `dfq-mm score` did not write. "
+            "Choose another folder."
+        )
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.data.layouts import load_cases
-    from dfq_mm.data.synthetic import is_synthetic
-    from dfq_mm.metrics import results
-    from dfq_mm.metrics.protocols import get_protocol
-    from dfq_mm.metrics.scoring import score_folder
-
     table = load_cases(args.data)
     if args.out:
         _check_out(args.out, table.root)
@@ -107,24 +97,15 @@ def run(args: argparse.Namespace) -> int:
         "warnings": [*table.notes, *scored.warnings],
         "versions": {"dfq-mm": __version__},
     }
-    task = "segmentation"
-    if args.out:
-        summary = results.write_results(
-            args.out, scored.rows, task=task, protocol=protocol.name, run=about
-        )
-    else:
-        summary = {
-            "format_version": results.FORMAT_VERSION,
-            "task": task,
-            "protocol": protocol.name,
-        }
-        summary |= about | results.summarize(scored.rows, task)
+    summary = results.write_results(
+        args.out, scored.rows, task="segmentation", protocol=protocol.name, run=about
+    )
     for warning in summary["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:
         print(json.dumps(summary, indent=2))
         return 0
-    Console().print(results.results_table(summary))
+    console().print(results.results_table(summary))
     if args.out:
         print(f"Scores by case: {args.out / results.CASES}")
     return 0

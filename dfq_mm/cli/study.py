@@ -6,17 +6,17 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rich.live import Live
+
+from dfq_mm.cli.common import SETTINGS, console, from_arguments, say
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-    from dfq_mm.study.executors import Local, Slurm
-    from dfq_mm.study.progress import RunStatus
-    from dfq_mm.study.runner import Study, Watcher
+from dfq_mm.study.executors import Local, Slurm
+from dfq_mm.study.methods import Method, StudyOptions
+from dfq_mm.study.progress import RunStatus, progress_table
+from dfq_mm.study.report.collect import find_sites
+from dfq_mm.study.runner import Study, Watcher, carry_out, exclusive, plan_study
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("source", "last", "oracle"),
         help="the checkpoint to score; oracle picks it on the target site, and is labelled so",
     )
-    settings = dict(nargs="+", action="extend", default=[], metavar="KEY=VALUE")
-    add("--cfg-options", **settings, help="overrides for every config")  # type: ignore[arg-type]
-    add("--nnunet-options", **settings, help="the same for nnU-Net")  # type: ignore[arg-type]
+    add("--cfg-options", **SETTINGS, help="overrides for every config")
+    add("--nnunet-options", **SETTINGS, help="the same for nnU-Net")
 
     add = parser.add_argument_group("where to run").add_argument
     add("--executor", choices=("local", "slurm"), default="local", help="default: local")
@@ -67,71 +66,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from dfq_mm.study.methods import Method, TrainingOptions
-    from dfq_mm.study.report.collect import find_sites
-    from dfq_mm.study.runner import carry_out, exclusive, plan_study
-
     if any(len(words) < 2 for words in args.variant):
         raise InputError("--variant takes a label, a config, and then any KEY=VALUE options.")
     variants = [Method(config, label, tuple(own)) for label, config, *own in args.variant]
-    options = TrainingOptions(
-        args.max_iters,
-        args.pretrained,
-        args.cfg_options,
-        args.nnunet_options,
-        args.selection,
-        args.amp,
-    )
     executor = _executor(args)
-    study = plan_study(
-        [*args.configs, *variants],
-        args.data_root,
-        args.out,
-        args.seeds,
-        args.target_sites,
-        options,
-        args.baseline,
-    )
+    study = plan_study([*args.configs, *variants], from_arguments(StudyOptions, args))
     find_sites(args.figure_sites, [run.key.site for run in study.runs])
-    console = Console(markup=False, highlight=False, emoji=False)
     if args.dry_run:
-        _print_plan(console, study, commands=True)
+        _print_plan(study, commands=True)
         return 0
 
     with exclusive(study.folder):
-        _print_plan(console, study, commands=False)
+        _print_plan(study, commands=False)
         try:
-            with _terminate_as_interrupt(), show_progress(console) as watch:
+            with _terminate_as_interrupt(), show_progress() as watch:
                 statuses = carry_out(study, executor, watch)
         except KeyboardInterrupt:
             jobs = "Slurm's jobs go on" if args.executor == "slurm" else "Finished runs are kept"
-            console.print(f"{jobs}. The same command continues the study.")
+            say(f"{jobs}. The same command continues the study.")
             raise
         if any(status.state in ("queued", "running") for status in statuses):
-            console.print("Submitted. The same command shows progress and writes the report.")
+            say("Submitted. The same command shows progress and writes the report.")
             return 0
         write_and_print(study.folder, study.folder, args)
     failed = [status for status in statuses if status.state == "failed"]
     for status in failed:
-        console.print(f"\nFailed: {status.key}. {status.detail}", style="red", soft_wrap=True)
-        console.print(f"Its folder: {status.folder}", soft_wrap=True)
+        say(f"\nFailed: {status.key}. {status.detail}", style="red")
+        say(f"Its folder: {status.folder}")
     if failed:
-        console.print(f"\n{len(failed)} of {len(statuses)} runs failed. The same command retries.")
+        say(f"\n{len(failed)} of {len(statuses)} runs failed. The same command retries.")
     return 1 if failed else 0
 
 
-def _executor(args: argparse.Namespace) -> "Local | Slurm":
-    from dfq_mm.study.executors import Local, Slurm
-
+def _executor(args: argparse.Namespace) -> Local | Slurm:
     names = ("partition", "gpus", "cpus", "minutes")
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if args.executor == "slurm":
         pairs = (option.partition("=") for option in args.sbatch or ())
-        options: dict[str, str | bool] = {
-            key: value if sign else True for key, sign, value in pairs
-        }
+        options = {key: value if sign else True for key, sign, value in pairs}
         return Slurm(**given, jobs=args.jobs, options=options, wait=not args.no_wait)
     if given or args.sbatch or args.no_wait:
         name = next(iter(given), "sbatch" if args.sbatch else "no-wait")
@@ -139,39 +111,35 @@ def _executor(args: argparse.Namespace) -> "Local | Slurm":
     return Local(args.jobs)
 
 
-def _print_plan(console: "Console", study: "Study", *, commands: bool) -> None:
+def _print_plan(study: Study, *, commands: bool) -> None:
     outlooks = [run.outlook() for run in study.runs]
     for run, outlook in zip(study.runs, outlooks, strict=True):
         if commands or outlook not in ("keep", "train"):
-            console.print(f"{run.key}: {outlook}", soft_wrap=True)
+            say(f"{run.key}: {outlook}")
         if commands and outlook.startswith(("train", "resume")):
-            console.print(f"  {shlex.join(run.command)}", style="dim", soft_wrap=True)
+            say(f"  {shlex.join(run.command)}", style="dim")
     if any(run.changes() for run in study.runs):
-        console.print(f"Changed runs move to {study.folder / 'superseded'}", soft_wrap=True)
-    console.print(f"Runs: {len(outlooks)}, of which finished: {outlooks.count('keep')}")
+        say(f"Changed runs move to {study.folder / 'superseded'}")
+    say(f"Runs: {len(outlooks)}, of which finished: {outlooks.count('keep')}")
 
 
 @contextmanager
-def show_progress(console: "Console") -> Iterator["Watcher"]:
+def show_progress() -> Iterator[Watcher]:
     """A live table on a terminal, and a line for each change in a log."""
-    from rich.live import Live
-
-    from dfq_mm.study.progress import progress_table
-
-    if console.is_terminal:
-        with Live(console=console, auto_refresh=False) as live:
+    if (screen := console()).is_terminal:
+        with Live(console=screen, auto_refresh=False) as live:
             yield lambda runs: live.update(
-                progress_table(runs, max(3, console.height - 8)), refresh=True
+                progress_table(runs, max(3, screen.height - 8)), refresh=True
             )
         return
     states: dict[object, str] = {}
 
-    def log_changes(statuses: Sequence["RunStatus"]) -> None:
+    def log_changes(statuses: Sequence[RunStatus]) -> None:
         for status in statuses:
             if states.setdefault(status.key, status.state) != status.state:
                 states[status.key] = status.state
                 score = f", {status.detail}" if status.state == "finished" else ""
-                console.print(f"{status.key}: {status.state}{score}", soft_wrap=True)
+                say(f"{status.key}: {status.state}{score}")
 
     yield log_changes
 

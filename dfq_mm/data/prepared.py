@@ -5,8 +5,6 @@ of the source files' paths, sizes and times, so any run that needs the same thin
 change to either leads to a new file. Files appear by renaming, so builders need no lock.
 """
 
-import hashlib
-import json
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -16,18 +14,19 @@ import numpy as np
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.names import bullets
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files
+from dfq_mm.data.storage.records import digest
 
 #: Raise this whenever the records, or what a reader or the preprocessing gives, change.
 FORMAT_VERSION = 1
 
 # Each map holds a file descriptor, and macOS allows a process 256.
 _OPEN_MAPS = 32
-_PROBLEMS_SHOWN = 20
 
 
 class PreparedSet:
@@ -51,7 +50,7 @@ class PreparedSet:
             site: [preprocessing.to_dict(), labels and labels.for_site(site).to_dict()]
             for site in {case.site for case in self.cases}
         }
-        self._keys = [_digest([settings[case.site], self._stamps(case)]) for case in self.cases]
+        self._keys = [digest([settings[case.site], self._stamps(case)], 32) for case in self.cases]
 
         flags, problems = [], []
         for index in range(len(self.cases)):
@@ -62,9 +61,9 @@ class PreparedSet:
             except InputError as error:
                 problems.append(str(error))
         if problems:
-            more = len(problems) - _PROBLEMS_SHOWN
-            rest = [f"... and {more} more, which `dfq-mm check` lists."] if more > 0 else []
-            raise InputError("\n".join(problems[:_PROBLEMS_SHOWN] + rest))
+            raise InputError(
+                f"Some cases cannot be used; `dfq-mm check` lists all:{bullets(problems)}"
+            )
 
         counts = np.array([len(flag) for flag in flags], np.int64)
         self.foreground = np.concatenate([np.empty(0, bool), *flags])
@@ -133,11 +132,7 @@ class PreparedSet:
         columns = {"planes": self.preprocessing.planes(scan)}
         columns["foreground"] = np.zeros(len(columns["planes"]), bool)
         if self.labels is not None:
-            if case.mask is None:
-                raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
-            stored = read_mask(case.mask, scan)
-            classes = self.labels.for_site(case.site).decode(stored, case.mask)
-            masks = columns["mask"] = self.preprocessing.masks(classes, scan)
+            masks = columns["mask"] = self.preprocessing.masks(self.labels.read(case, scan), scan)
             columns["foreground"] = ((masks != 0) & (masks != IGNORE)).any(axis=(1, 2))
         layout = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
         records = np.zeros(len(columns["planes"]), np.dtype(layout, align=True))
@@ -158,7 +153,3 @@ def prepare_cases(
     Only these cases' files are read. One ``InputError`` names all that cannot be used.
     """
     return PreparedSet(cases, preprocessing, labels)
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]

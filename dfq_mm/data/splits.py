@@ -1,14 +1,15 @@
 """Dividing cases into training, validation and test parts, always by patient."""
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import natural_key
+from dfq_mm.data.storage.records import digest
 
 _INTRA_SITE_TEST_FRACTION = 0.3
 
@@ -30,13 +31,11 @@ def _shuffled_patients(cases: Iterable[Case], seed: int, purpose: str) -> list[s
     The order comes from a hash of the names, so neither the rows' order, nor the other sites,
     nor NumPy's version changes it.
     """
-    labels: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for case in cases:
-        labels[case.site, case.patient].add(case.label or "")
-    strata: dict[frozenset[str], list[tuple[bytes, str]]] = defaultdict(list)
-    for (site, patient), names in labels.items():
-        lot = hashlib.sha256(json.dumps([int(seed), purpose, site, patient]).encode()).digest()
-        strata[frozenset(names)].append((lot, patient))
+    patients = map_reduce(cases, lambda case: (case.site, case.patient))
+    strata: dict[frozenset[str], list[tuple[str, str]]] = defaultdict(list)
+    for (site, patient), own in patients.items():
+        lot = digest([int(seed), purpose, site, patient], 64)
+        strata[frozenset(case.label or "" for case in own)].append((lot, patient))
     places = [
         (rank / len(stratum), lot, patient)
         for stratum in strata.values()
@@ -169,11 +168,8 @@ def patient_folds(
     if folds < 2:
         raise InputError(f"Cross-validation needs at least 2 folds, not {folds}.")
     ordered = sorted(cases, key=lambda case: (natural_key(case.site), natural_key(case.name)))
-    by_site: dict[str, list[Case]] = defaultdict(list)
-    for case in ordered:
-        by_site[case.site].append(case)
     fold_of: dict[tuple[str, str], int] = {}
-    for site, own in by_site.items():
+    for site, own in map_reduce(ordered, lambda case: case.site).items():
         patients = _shuffled_patients(own, seed, "folds")
         if len(patients) > 1:
             for patient in patients:

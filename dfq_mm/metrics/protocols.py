@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import ndimage, special
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import check_choice
 from dfq_mm.data.labels import IGNORE
-from dfq_mm.metrics.surface import DISTANCES, score_case
+from dfq_mm.metrics.surface import DISTANCES, check_shapes, score_case
 
 Structures = Mapping[str, Sequence[int]]
 
@@ -58,14 +59,9 @@ def get_protocol(
     name: str = "strict", *, largest_component: bool | None = None, fill_holes: bool | None = None
 ) -> Protocol:
     """The protocol of that name. An option that is None keeps the protocol's own rule."""
-    if name not in PROTOCOLS:
-        raise InputError(f"There is no protocol {name!r}. Choose {' or '.join(PROTOCOLS)}.")
-    protocol = PROTOCOLS[name]
-    if largest_component is not None:
-        protocol = replace(protocol, largest_component=largest_component)
-    if fill_holes is not None:
-        protocol = replace(protocol, fill_holes=fill_holes)
-    return protocol
+    check_choice("The protocol", name, PROTOCOLS)
+    given: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
+    return replace(PROTOCOLS[name], **{step: on for step, on in given.items() if on is not None})
 
 
 def classes_from_logits(
@@ -121,11 +117,7 @@ def score_structures(
     Pixels where the truth is IGNORE are background on both sides. A NaN distance is left out of
     means, and counted.
     """
-    if prediction.shape != truth.shape:
-        raise InputError(
-            f"The prediction has shape {prediction.shape} and the truth {truth.shape}. "
-            "Resample the prediction to the truth's grid."
-        )
+    check_shapes(prediction, truth)
     known = truth != IGNORE
     if protocol.drop_empty_slices and truth.ndim == 3:
         kept = ((truth > 0) & known).any(axis=(1, 2))

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.records import check_version
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
 from dfq_mm.metrics import classification, surface
 
@@ -62,12 +64,15 @@ def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:
     A mean that has nothing to average is None.
     """
     summarize_site = _segmentation_site if task == "segmentation" else _classification_site
-    sites = {site: summarize_site(group) for site, group in _grouped(rows, "site").items()}
+    sites = {
+        site: summarize_site(group)
+        for site, group in map_reduce(rows, lambda row: row.site).items()
+    }
     return {"mean": _means([site["mean"] for site in sites.values()], task), "sites": sites}
 
 
 def write_results(
-    folder: str | Path,
+    folder: str | Path | None,
     rows: Sequence[CaseScore],
     *,
     task: str,
@@ -75,8 +80,10 @@ def write_results(
     source_rows: Sequence[CaseScore] = (),
     run: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write the per-case tables, then ``summary.json``, whose presence marks a finished run."""
-    folder = Path(folder)
+    """Write the per-case tables, then ``summary.json``, whose presence marks a finished run.
+
+    Returns the summary. Without a ``folder``, nothing is written.
+    """
     patients: dict[str, dict[str, str]] = {}
     for row in (*rows, *source_rows):
         if row.patient not in ("", row.case):
@@ -90,6 +97,9 @@ def write_results(
         "source": summarize(source_rows, task),
         "patients": patients,
     }
+    if folder is None:
+        return summary
+    folder = Path(folder)
     # An earlier summary must not vouch for tables that it does not describe.
     (folder / SUMMARY).unlink(missing_ok=True)
     _write_rows(folder / CASES, rows)
@@ -107,8 +117,7 @@ def read_results(folder: str | Path) -> RunResults:
     path = folder / SUMMARY
     try:
         summary = json.loads(path.read_text(encoding="utf-8"))
-        if summary["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer dfq-mm. Upgrade to read it.")
+        check_version(summary, path, FORMAT_VERSION)
         if summary["task"] not in TASK_SCORES:
             raise ValueError(f"unknown task {summary['task']!r}")
         patients, has_source = summary["patients"], bool(summary["source"]["sites"])
@@ -118,7 +127,7 @@ def read_results(folder: str | Path) -> RunResults:
         source_rows = _read_rows(path, patients) if has_source else ()
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is missing or damaged ({type(error).__name__}: {error}). Score the run again."
         ) from error
@@ -179,7 +188,7 @@ def _segmentation_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
             "cases": len(group),
             "distances_left_out": sum(math.isnan(row.scores.get("asd", 0)) for row in group),
         }
-        for name, group in _grouped(rows, "structure").items()
+        for name, group in map_reduce(rows, lambda row: row.structure).items()
     }
     return {
         "cases": len({row.case for row in rows}),
@@ -196,7 +205,7 @@ def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
     probabilities = [[row.scores.get(f"p_{name}", 0.0) for name in classes] for row in rows]
     structures = {
         name: {"recall": _mean(row.scores["correct"] for row in group), "cases": len(group)}
-        for name, group in _grouped(rows, "structure").items()
+        for name, group in map_reduce(rows, lambda row: row.structure).items()
     }
     mean = {
         "accuracy": classification.accuracy(labels, probabilities),
@@ -204,13 +213,6 @@ def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
         "auc": classification.auc(labels, probabilities),
     }
     return {"cases": len(rows), "mean": mean, "structures": structures}
-
-
-def _grouped(rows: Iterable[CaseScore], field: str) -> dict[str, list[CaseScore]]:
-    groups: dict[str, list[CaseScore]] = {}
-    for row in rows:
-        groups.setdefault(getattr(row, field), []).append(row)
-    return groups
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.finding.matching import Matches, match_predictions
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import distinct_values, is_jpeg, list_values
@@ -83,12 +83,10 @@ def _score(
     case: Case, path: Path | None, labels: LabelScheme, protocol: Protocol, values: str
 ) -> tuple[dict[str, _Reading], str]:
     """A case's readings, and the unit of their distances."""
-    if case.mask is None:
-        raise InputError(f"{case.image} has no mask to score against.")
-    if path and path.exists() and case.mask.exists() and path.samefile(case.mask):
-        raise InputError(f"{path} is the data set's own mask. Give the predictions' folder first.")
     scan = read_scan(case.image)
-    truth = labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+    truth = labels.read(case, scan)
+    if path and case.mask and path.exists() and path.samefile(case.mask):
+        raise InputError(f"{path} is the data set's own mask. Give the predictions' folder first.")
     if path is None:
         decodings = dict.fromkeys(("indices", "stored", "general"), np.zeros_like(truth))
     else:
@@ -145,11 +143,6 @@ def _expected_cases(
     return cases
 
 
-def _choice(name: str, value: object, allowed: Sequence[object]) -> None:
-    if value not in allowed:
-        raise InputError(f"{name} is {value!r}. Choose one of: {', '.join(map(str, allowed))}.")
-
-
 def score_folder(
     predictions: str | Path,
     data: CaseTable | str | Path,
@@ -181,9 +174,9 @@ def score_folder(
     Raises:
         InputError: With every file that is ambiguous, missing or unreadable.
     """
-    _choice("values", values, VALUES)
-    _choice("missing", missing, MISSING)
-    _choice("split", split, (*SPLITS, "all", None))
+    check_choice("values", values, VALUES)
+    check_choice("missing", missing, MISSING)
+    check_choice("split", split, (*SPLITS, "all", None))
     table = data if isinstance(data, CaseTable) else load_cases(data)
     if table.task != "segmentation":
         raise InputError(f"{table.root} has no masks. Score a classifier with `dfq-mm test`.")

@@ -34,11 +34,7 @@ def score_case(
     """
     predicted = np.atleast_1d(np.asarray(prediction, dtype=bool))
     true = np.atleast_1d(np.asarray(truth, dtype=bool))
-    if predicted.shape != true.shape:
-        raise InputError(
-            f"The prediction has shape {predicted.shape} and the truth {true.shape}. "
-            "Resample the prediction to the truth's grid."
-        )
+    check_shapes(predicted, true)
     scale = _axis_scale(spacing, true.ndim)
     predicted_size, true_size = np.count_nonzero(predicted), np.count_nonzero(true)
     if predicted_size == true_size == 0:
@@ -55,6 +51,14 @@ def score_case(
         "assd": float(pooled.mean()),
         "hd95": float(np.percentile(pooled, 95)),
     }
+
+
+def check_shapes(prediction: np.ndarray, truth: np.ndarray) -> None:
+    if prediction.shape != truth.shape:
+        raise InputError(
+            f"The prediction has shape {prediction.shape} and the truth {truth.shape}. "
+            "Resample the prediction to the truth's grid."
+        )
 
 
 def _axis_scale(spacing: Sequence[float] | float | None, axes: int) -> np.ndarray:

@@ -8,14 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.study.job import Job, is_busy, tail
-from dfq_mm.study.records import JOB_RECORD, read_record, write_record
+from dfq_mm.study.records import JOB_RECORD
 
 _YEAR_IN_MINUTES = 365 * 24 * 60
 _QUEUE_SECONDS = (2.0, 30.0)
@@ -121,7 +121,8 @@ class Dispatcher:
         )
 
     def _start_array(self, jobs: Sequence[Job], slurm: Slurm) -> None:
-        parameters: dict[str, Any] = dict(
+        executor = submitit.SlurmExecutor(self._logs, max_num_timeout=20)
+        executor.update_parameters(
             job_name="dfq-mm",
             partition=slurm.partition,
             time=slurm.minutes,
@@ -133,8 +134,6 @@ class Dispatcher:
             wckey=None,
             additional_parameters={k.replace("-", "_"): v for k, v in slurm.options.items()},
         )
-        executor = submitit.SlurmExecutor(self._logs, max_num_timeout=20)
-        executor.update_parameters(**parameters)
         try:
             submitted = executor.submit_array(list(jobs))
         except FailedJobError as error:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from submitit.helpers import Checkpointable
 
-from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD, read_record, write_record
+from dfq_mm.data.storage.records import read_record, write_record
+from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD
 
 _LOCK = ".job.lock"
 _SUMMARY = "summary.json"

@@ -1,6 +1,5 @@
 """The rows of a study's tables, and the command and settings that each stands for."""
 
-import importlib.util
 import math
 import os
 import pprint
@@ -12,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.cache import content_digest
-from dfq_mm.study.records import digest, folder_name
+from dfq_mm.study.records import safe_name, settings_digest
 
 if TYPE_CHECKING:
     from dfq_mm.engine.run.settings import RunSettings
@@ -52,15 +50,20 @@ class Method:
 
 
 @dataclass(frozen=True)
-class TrainingOptions:
-    """What a study passes on to every run that it applies to."""
+class StudyOptions:
+    """The options of ``dfq-mm study`` that decide which runs there are, and how each trains."""
 
+    data_root: Path
+    out: Path
+    seeds: Sequence[int] = (0,)
+    target_sites: Sequence[str] | None = None
     max_iters: int | None = None
     pretrained: str | Path | None = None
     cfg_options: Sequence[str] = ()
     nnunet_options: Sequence[str] = ()
     selection: str | None = None
     amp: bool = False
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,24 +78,19 @@ class Recipe:
 
 
 def resolve_methods(
-    given: Sequence[str | Path | Method],
-    options: TrainingOptions,
-    table: CaseTable,
-    sites: Sequence[str],
-    data_root: Path,
-    study: Path,
+    given: Sequence[str | Path | Method], options: StudyOptions, task: str, sites: Sequence[str]
 ) -> list[Recipe]:
     methods = [item if isinstance(item, Method) else Method(item) for item in given]
     _check(methods, options)
     return [
-        _nnunet_recipe(method, options, table, data_root)
+        _nnunet_recipe(method, options, task)
         if method.is_nnunet
-        else _config_recipe(method, options, sites, data_root, study)
+        else _config_recipe(method, options, sites)
         for method in methods
     ]
 
 
-def _check(methods: Sequence[Method], options: TrainingOptions) -> None:
+def _check(methods: Sequence[Method], options: StudyOptions) -> None:
     if not methods:
         raise InputError("A study needs a method. Name a CONFIG, or give --variant LABEL CONFIG.")
     for name, count in Counter(method.name for method in methods).items():
@@ -119,21 +117,20 @@ def _check(methods: Sequence[Method], options: TrainingOptions) -> None:
         raise InputError("nnU-Net takes neither --pretrained nor --selection. Leave them out.")
 
 
-def _nnunet_recipe(
-    method: Method, options: TrainingOptions, table: CaseTable, data_root: Path
-) -> Recipe:
+def _nnunet_recipe(method: Method, options: StudyOptions, task: str) -> Recipe:
     from nnunet_plugin import STOCK_TRAINER, TRAINERS
+    from nnunet_plugin.install import nnunet_folder
 
+    data_root = options.data_root
     trainer, _, configuration = str(method.config).removeprefix(_NNUNET).partition(":")
     if trainer not in (*TRAINERS, STOCK_TRAINER) or not configuration:
         raise InputError(
             f"{method.config} is not nnunet:TRAINER:CONFIGURATION, as in nnunet:{TRAINERS[1]}:2d. "
             f"The trainers are {', '.join(TRAINERS)}."
         )
-    if table.task != "segmentation":
+    if task != "segmentation":
         raise InputError(f"nnU-Net segments, and {data_root} has no masks. Drop {method.config}.")
-    if importlib.util.find_spec("nnunetv2") is None:
-        raise ModuleNotFoundError("No module named 'nnunetv2'", name="nnunetv2")
+    nnunet_folder()  # Fails now, and not in every job, if nnU-Net is not installed.
     overrides = dict(option.split("=", 1) for option in (*options.nnunet_options, *method.options))
     command = [*PROGRAM, "nnunet", "run", str(data_root), f"--method={method.name}"]
     command += [f"--trainer={trainer}", f"--configuration={configuration}"]
@@ -162,13 +159,7 @@ def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
     return [*arguments, "--set", *settings]
 
 
-def _config_recipe(
-    method: Method,
-    options: TrainingOptions,
-    sites: Sequence[str],
-    data_root: Path,
-    study: Path,
-) -> Recipe:
+def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) -> Recipe:
     from dfq_mm.engine.run.configs import RunOptions, load_config
     from dfq_mm.engine.run.settings import RunSettings
 
@@ -188,11 +179,11 @@ def _config_recipe(
     cfg.method = method.name
     cfg.pop("work_dir", None)
     cfg.resume = False
-    _check_data_fit(method, RunSettings.read(cfg), sites, data_root)
+    _check_data_fit(method, RunSettings.read(cfg), sites, options.data_root)
     # Jobs read a copy, so that editing a config does not reach runs that are still queued.
     text = _source(cfg.to_dict())
-    copy = study / "configs" / digest(text) / f"{folder_name(method.name)}.py"
-    command = [*PROGRAM, "train", str(copy), f"--data-root={data_root}"]
+    copy = options.out / "configs" / settings_digest(text) / f"{safe_name(method.name)}.py"
+    command = [*PROGRAM, "train", str(copy), f"--data-root={options.data_root}"]
     # Only the job knows whether it has a GPU for --amp: a login node has none.
     command += ["--amp"] if options.amp else []
     # Together with load_from, --resume would continue that checkpoint's run and not this one.

@@ -1,6 +1,7 @@
 """From methods, sites and seeds to runs, and what an earlier study left of each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,11 @@ from typing import Any
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
+from dfq_mm.data.storage.records import folder_name, paired_settings, read_record, write_record
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.job import Job
 from dfq_mm.study.methods import Recipe
-from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD, RunKey, digest, read_record, write_record
-
-_ABSENT = object()
+from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD, RunKey, settings_digest
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PlannedRun:
 
     @property
     def job(self) -> Job:
-        return Job(self.command, self.folder, digest(self.settings), self.to_resume)
+        return Job(self.command, self.folder, settings_digest(self.settings), self.to_resume)
 
     def changes(self) -> list[str]:
         """The settings in which the run on disk differs from this one."""
@@ -41,7 +41,9 @@ class PlannedRun:
         recorded = read_record(self.folder / RUN_RECORD).get("settings")
         if recorded is None:
             return ["its record of settings is missing"]
-        return list(_differences(recorded, self.settings)) or self._changed_meanwhile()
+        pairs = paired_settings(recorded, self.settings, absent=...)
+        changed = [key for key, old, new in pairs if settings_digest(old) != settings_digest(new)]
+        return changed or self._changed_meanwhile()
 
     def results(self) -> RunResults | None:
         """The results, if they are there and whole."""
@@ -53,7 +55,7 @@ class PlannedRun:
 
     def outlook(self) -> str:
         """What running the study would do with this run, in words."""
-        if self._shelf(digest(self.settings)).is_dir() and self.changes():
+        if self._shelf(settings_digest(self.settings)).is_dir() and self.changes():
             return "restore the earlier run with these settings"
         if changes := self.changes():
             return f"train again; changed: {examples(changes)}"
@@ -70,7 +72,7 @@ class PlannedRun:
             shelf = next(path for path in map(self._shelf, names) if not path.exists())
             shelf.parent.mkdir(parents=True, exist_ok=True)
             self.folder.rename(shelf)
-        earlier = self._shelf(digest(self.settings))
+        earlier = self._shelf(settings_digest(self.settings))
         if earlier.is_dir() and not self.folder.exists():
             earlier.rename(self.folder)
         if self.results():
@@ -79,7 +81,7 @@ class PlannedRun:
             (self.folder / name).unlink(missing_ok=True)
         record = {
             "method": self.key.method,
-            "digest": digest(self.settings),
+            "digest": settings_digest(self.settings),
             "planned_by": f"dfq-mm {__version__}",
             "command": self.command,
             "settings": self.settings,
@@ -87,7 +89,8 @@ class PlannedRun:
         write_record(self.folder / RUN_RECORD, record)
 
     def _shelf(self, name: str) -> Path:
-        return self.study / "superseded" / self.key.folder.relative_to("runs") / name
+        # The name may come from a received record, which must not choose where its files go.
+        return self.study / "superseded" / self.key.folder.relative_to("runs") / folder_name(name)
 
     def _changed_meanwhile(self) -> list[str]:
         """Data may change while a job waits, so that it trains on others than were planned."""
@@ -109,28 +112,12 @@ def plan_runs(
             f"--seeds is {list(seeds)}. Give different numbers from 0 up, as in 0 1 2."
         )
     runs = []
-    for seed in seeds:
-        for site in sites:
-            for recipe in recipes:
-                key = RunKey(recipe.label, site, seed)
-                # With "=", a site whose name starts with a dash is not taken for an option.
-                where = (
-                    f"--target-site={site}",
-                    f"--seed={seed}",
-                    f"--work-dir={study / key.folder}",
-                )
-                settings = {**recipe.settings, "data": fingerprint, "site": site, "seed": seed}
-                command = (*recipe.command, *where)
-                runs.append(PlannedRun(key, study, command, settings, recipe.to_resume))
+    for seed, site, recipe in itertools.product(seeds, sites, recipes):
+        key = RunKey(recipe.label, site, seed)
+        # With "=", a site whose name starts with a dash is not taken for an option.
+        where = (f"--target-site={site}", f"--seed={seed}", f"--work-dir={study / key.folder}")
+        settings = {**recipe.settings, "data": fingerprint, "site": site, "seed": seed}
+        runs.append(PlannedRun(key, study, (*recipe.command, *where), settings, recipe.to_resume))
     if len({str(run.key.folder).lower() for run in runs}) < len(runs):
         raise InputError("Two sites or methods differ only in case. Rename one of them.")
     return runs
-
-
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            inner = f"{path}.{key}" if path else key
-            yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), inner)
-    elif old is _ABSENT or new is _ABSENT or digest(old) != digest(new):
-        yield path

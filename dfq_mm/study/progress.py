@@ -9,8 +9,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from dfq_mm.data.storage.records import read_record
 from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, format_score
-from dfq_mm.study.records import FAILURE, RunKey, read_record
+from dfq_mm.study.records import FAILURE, RunKey
 
 _STYLES = {"running": "cyan", "failed": "red", "queued": "dim", "finished": "green"}
 

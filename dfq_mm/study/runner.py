@@ -2,22 +2,23 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.records import read_record
 from dfq_mm.study.executors import Dispatcher, Local, Slurm
 from dfq_mm.study.job import record_failure
-from dfq_mm.study.methods import Method, Recipe, TrainingOptions, resolve_methods
+from dfq_mm.study.methods import Method, Recipe, StudyOptions, resolve_methods
 from dfq_mm.study.plan import PlannedRun, plan_runs
 from dfq_mm.study.progress import RunStatus, run_status
-from dfq_mm.study.records import FAILURE, JOB_RECORD, Manifest, read_record
+from dfq_mm.study.records import FAILURE, JOB_RECORD, Manifest
 
 Watcher = Callable[[Sequence[RunStatus]], None]
 _POLL_SECONDS = 0.5
@@ -55,58 +56,44 @@ def run_study(
     The arguments are the options of ``dfq-mm study``; ``watch`` is called with every run's status
     as the study goes on. A failed run raises nothing. ``write_report(out)`` makes the report.
     """
-    options = TrainingOptions(max_iters, pretrained, cfg_options, nnunet_options, selection, amp)
-    study = plan_study(methods, Path(data_root), Path(out), seeds, target_sites, options, baseline)
+    training = (max_iters, pretrained, cfg_options, nnunet_options, selection, amp)
+    options = StudyOptions(Path(data_root), Path(out), seeds, target_sites, *training, baseline)
+    study = plan_study(methods, options)
     with exclusive(study.folder):
         return carry_out(study, executor or Local(), watch or (lambda statuses: None))
 
 
-def plan_study(
-    methods: Sequence[str | Path | Method],
-    data_root: Path,
-    out: Path,
-    seeds: Sequence[int],
-    target_sites: Sequence[str] | None,
-    options: TrainingOptions,
-    baseline: str | None,
-) -> Study:
+def plan_study(methods: Sequence[str | Path | Method], options: StudyOptions) -> Study:
     """Resolve and check everything, so that a mistake shows now and not in each job."""
-    data_root, out = data_root.resolve(), out.resolve()
+    data_root, out = options.data_root.resolve(), options.out.resolve()
     table = load_cases(data_root)
     if len(table.sites) < 2:
         raise InputError(f"{data_root} has one site, and leaving one out takes two or more.")
     if out.is_relative_to(data_root):
         raise InputError(f"--out {out} lies inside the data, which it would change. Move it out.")
     Manifest.read(out)  # Refuses a file of that name that is not ours to replace.
-    chosen = {table.find_site(name) for name in target_sites or table.sites}
+    chosen = {table.find_site(name) for name in options.target_sites or table.sites}
     sites = [site for site in table.sites if site in chosen]
-    recipes = resolve_methods(methods, options, table, sites, data_root, out)
-    labels = [recipe.label for recipe in recipes]
-    if baseline is not None and baseline not in labels:
-        raise InputError(f"--baseline {baseline!r} is none of: {', '.join(labels)}.")
+    options = replace(options, data_root=data_root, out=out)
+    recipes = resolve_methods(methods, options, table.task, sites)
+    if options.baseline is not None:
+        check_choice("--baseline", options.baseline, [recipe.label for recipe in recipes])
     fingerprint = table.fingerprint()
-    runs = plan_runs(recipes, sites, seeds, fingerprint, out)
-    manifest = Manifest(
-        [run.key for run in runs], table.task, str(data_root), fingerprint, baseline
-    )
+    runs = plan_runs(recipes, sites, options.seeds, fingerprint, out)
+    keys = [run.key for run in runs]
+    manifest = Manifest(keys, table.task, str(data_root), fingerprint, options.baseline)
     return Study(out, manifest, recipes, runs)
 
 
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path) -> AbstractContextManager[object]:
     """Hold the folder against other studies. The lock ends with the process, however that ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".study.lock")
     try:
-        lock.acquire(timeout=0)
+        return filelock.FileLock(folder / ".study.lock").acquire(timeout=0)
     except filelock.Timeout as error:
         raise InputError(
             f"Another study is writing to {folder}. Wait for it, or choose another --out."
         ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def carry_out(study: Study, executor: Local | Slurm, watch: Watcher) -> list[RunStatus]:

@@ -6,8 +6,7 @@ import pytest
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.synthetic import images as synthetic_images
-from dfq_mm.data.synthetic import is_synthetic, make_sites
+from dfq_mm.data.synthetic import images, is_synthetic, make_sites
 from dfq_mm.metrics import score_case
 
 
@@ -25,7 +24,7 @@ def test_sites_load_pass_the_checks_and_repeat(tmp_path, kind):
 
 def test_fundus_sites_differ_and_a_mean_mask_does_badly():
     rng = np.random.default_rng(0)
-    sites = [[synthetic_images.fundus(site, 48, rng) for _ in range(12)] for site in range(4)]
+    sites = [[images.fundus(site, 48, rng) for _ in range(12)] for site in range(4)]
     colours = [np.mean([image for image, _ in site], axis=(0, 1, 2)) for site in sites]
     assert min(np.abs(a - b).max() for a, b in itertools.combinations(colours, 2)) > 15
     discs = np.array([classes > 0 for site in sites for _, classes in site])

@@ -71,5 +71,5 @@ def test_ignored_pixels_cost_nothing():
 
 
 def test_unknown_protocol():
-    with pytest.raises(InputError, match="strict or paper"):
+    with pytest.raises(InputError, match="strict, paper"):
         get_protocol("lenient")

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
+from dfq_mm.data.storage.records import write_record
 from dfq_mm.metrics.results import CaseScore, write_results
-from dfq_mm.study.records import FAILURE, Manifest, RunKey, write_record
+from dfq_mm.study.records import FAILURE, Manifest, RunKey
 
 ODD_SITE = "<b>A&B_1%</b>"
 

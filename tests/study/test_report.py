@@ -212,6 +212,12 @@ def test_every_table_names_protocol_and_selection(odd_report):
         assert re.search(r"strict.*source", path.read_text(encoding="utf-8")), path
 
 
+def test_names_are_escaped_for_latex_and_other_scripts_stay_text(odd_report):
+    text = (odd_report / "tables/dice.tex").read_text(encoding="utf-8")
+    assert r"={[}\ensuremath{\lambda}{]} a\textbar{}b {*}c{*} \${\textbackslash}frac\$" in text
+    assert r"\#\{ -{}-ü 北京" in text
+
+
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
 def test_latex_compiles_and_prints_the_names(odd_report, tmp_path):
     source = odd_report / "tables/all.tex"

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from dfq_mm.cli.main import main
+from dfq_mm.data.storage.records import read_record
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.study import Method, Slurm, run_study
-from dfq_mm.study.records import JOB_RECORD, read_record
+from dfq_mm.study.records import JOB_RECORD
 
 pytest.importorskip("nnunetv2")
 

@@ -18,7 +18,7 @@ from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics import get_protocol
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.study import Method, run_study, write_report
-from dfq_mm.study.methods import TrainingOptions
+from dfq_mm.study.methods import StudyOptions
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import model_figures
@@ -54,11 +54,10 @@ def trained(tmp_path_factory):
 
 
 def outlook(root, pretrained="none", max_iters=3):
-    options = TrainingOptions(max_iters, pretrained, TINY)
-    method = Method(root / "mine.py", "v1.0 'mine'")
-    return plan_study(
-        [method], root / "data", root / "study", [3], ["Domain2"], options, None
-    ).runs[0]
+    options = StudyOptions(
+        root / "data", root / "study", [3], ["Domain2"], max_iters, pretrained, TINY
+    )
+    return plan_study([Method(root / "mine.py", "v1.0 'mine'")], options).runs[0]
 
 
 def test_the_run_is_the_one_asked_for(trained):
@@ -90,10 +89,9 @@ def test_pretrained_weights_count_by_content(trained, tmp_path):
 
 
 def test_fine_tuning_starts_from_load_from_and_resumes_from_its_own_checkpoint(trained, tmp_path):
-    options = TrainingOptions(3, "none", [*TINY, f"load_from={next(trained.glob('**/best.pth'))}"])
-    (run,) = plan_study(
-        [trained / "mine.py"], trained / "data", tmp_path, [0], ["Domain1"], options, None
-    ).runs
+    settings = [*TINY, f"load_from={next(trained.glob('**/best.pth'))}"]
+    options = StudyOptions(trained / "data", tmp_path, [0], ["Domain1"], 3, "none", settings)
+    (run,) = plan_study([trained / "mine.py"], options).runs
     run.prepare()
     job = replace(run.job, command=("echo", *run.command))
     job()

@@ -10,13 +10,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from more_itertools import interleave_longest, map_reduce
 from PIL import Image
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.overlays import COLOURS, draw_contours
-from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.files import atomic_path
 
 MAX_SITES = 40
@@ -35,11 +36,8 @@ class _Row:
 def _spread(cases: Sequence[Case]) -> list[Case]:
     """Cases from all over a site, with its classes taking turns."""
     shuffled = [cases[index] for index in np.random.default_rng(0).permutation(len(cases))]
-    by_label: dict[str, list[Case]] = {}
-    for case in shuffled:
-        by_label.setdefault(case.label or "", []).append(case)
-    turns = zip_longest(*(by_label[label] for label in sorted(by_label)))
-    return [case for turn in turns for case in turn if case][:_SAMPLED_PICTURES]
+    by_label = map_reduce(shuffled, lambda case: case.label or "")
+    return [*interleave_longest(*(by_label[name] for name in sorted(by_label)))][:_SAMPLED_PICTURES]
 
 
 def _tile(case: Case, scan: Scan, labels: LabelScheme | None) -> tuple[str, Image.Image]:
@@ -47,7 +45,7 @@ def _tile(case: Case, scan: Scan, labels: LabelScheme | None) -> tuple[str, Imag
     truth = None
     if labels and case.mask:
         try:
-            truth = labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+            truth = labels.read(case, scan)
         except InputError:
             title += "\n(mask refused)"
     elif case.label:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.cases import SPLITS, Case
 from dfq_mm.data.names import examples
 from dfq_mm.data.splits import Split
@@ -30,9 +32,7 @@ def _summary(groups: Sequence[Sequence[Case]], parts: Parts) -> str:
 
 
 def _patient_leaks(parts: Parts, errors: list[str], warnings: list[str]) -> None:
-    patients: dict[tuple[str, str], list[Case]] = defaultdict(list)
-    for case in parts:
-        patients[case.site, case.patient].append(case)
+    patients = map_reduce(parts, lambda case: (case.site, case.patient))
     sites: dict[str, list[str]] = defaultdict(list)
     for (site, patient), group in patients.items():
         if len(crossed := _parts_of(group, parts)) > 1:
@@ -52,11 +52,8 @@ def _patient_leaks(parts: Parts, errors: list[str], warnings: list[str]) -> None
 def _image_leaks(
     facts: Mapping[Case, Facts], parts: Parts, in_run: bool, errors: list[str], warnings: list[str]
 ) -> None:
-    copies: dict[str, list[Case]] = defaultdict(list)
-    for case, own in facts.items():
-        if own.digest:
-            copies[own.digest].append(case)
-    groups = list(copies.values())
+    readable = (case for case in facts if facts[case].digest)
+    groups = list(map_reduce(readable, lambda case: facts[case].digest).values())
     crossing: list[list[Case]] = []
     repeated: list[list[Case]] = []
     for group in (group for group in groups if len(group) > 1):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.checks.leaks import find_leaks
@@ -113,16 +114,12 @@ def _check_mask_files(facts: Mapping[Case, Facts], found: _Findings) -> None:
 def _check_class_names(
     facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
 ) -> None:
-    by_label = defaultdict(list)
-    for case in facts:
-        by_label[case.label].append(case)
-        if case.label:
-            found.classes[case] = {case.label}
-    if unlabelled := by_label.pop(None, None):
+    by_label = map_reduce(facts, lambda case: case.label or "")
+    found.classes.update({case: {case.label} for case in facts if case.label})
+    if unlabelled := by_label.pop("", None):
         found.errors.append(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
     spellings: dict[str, str] = {}
     for label, cases in by_label.items():
-        assert label is not None
         if labels and label not in labels.classes:
             found.errors.append(
                 f"The class {label!r} of {examples(cases)} is not one of "
@@ -138,14 +135,11 @@ def _check_coverage(names: tuple[str, ...], split: Split | None, found: _Finding
     train = [case for case in split.train if case in found.classes] if split else []
     if train and not any(found.classes[case] for case in train):
         found.errors.append("No training mask has any foreground. Check label_map.")
-    holders = defaultdict(list)
-    for case, own in found.classes.items():
-        for name in own:
-            holders[name].append(case)
     for name in names:
-        having = {case.site for case in holders[name]}
+        holders = [case for case, own in found.classes.items() if name in own]
+        having = {case.site for case in holders}
         if lacking := [site for site in sites if site not in having]:
-            where = f" It is in {examples(holders[name])}." if having else ""
+            where = f" It is in {examples(holders)}." if having else ""
             found.warnings.append(f"The class {name} is absent from {examples(lacking, 8)}.{where}")
         if having and train and not any(name in found.classes[case] for case in train):
             found.warnings.append(f"No training case has the class {name}, so it cannot be learnt.")
@@ -232,9 +226,7 @@ def check_cases(
         _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, found)
     leaks, doubts = find_leaks(facts, split)
 
-    by_site: dict[str, dict[Case, Facts]] = {site: {} for site in table.sites}
-    for case, own in facts.items():
-        by_site[case.site][case] = own
-    sites = {site: _describe_site(own, found) for site, own in by_site.items() if own}
+    by_site = map_reduce(facts.items(), lambda item: item[0].site, reducefunc=dict)
+    sites = {site: _describe_site(by_site[site], found) for site in table.sites if site in by_site}
     errors = tuple(dict.fromkeys(found.errors + leaks))
     return CheckReport(sites, errors, tuple(found.warnings + doubts), labels)

@@ -43,8 +43,7 @@ def _read_rows(path: Path, problems: list[str], notes: list[str]) -> dict[int, R
     header, columns = sheet.header, sheet.columns
     if not sheet.encoding.startswith("utf"):
         notes.append(
-            f"{path.name} was read as {sheet.encoding.title()}. If names look wrong, save it as "
-            '"CSV UTF-8".'
+            f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
         )
     if "mask" not in columns and "label" not in columns:
         raise InputError(

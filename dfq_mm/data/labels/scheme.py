@@ -8,16 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.labels.maps import (
-    IGNORE,
-    LabelMap,
-    decode_values,
-    parse_label_map,
-    plain_label_map,
-    stored_values,
-)
+from dfq_mm.data.labels import maps
+from dfq_mm.data.labels.maps import IGNORE, LabelMap, parse_label_map, plain_label_map
 from dfq_mm.data.names import fold
+from dfq_mm.data.scans import Scan, read_mask
 
 _KEYS = ("classes", "label_map", "structures", "site_label_maps")
 
@@ -125,14 +121,20 @@ class LabelScheme:
         """
         if self.site_label_maps:
             raise TypeError("These labels differ by site: decode with labels.for_site(site).")
-        return decode_values(stored, self.label_map, self.classes, source)
+        return maps.decode_values(stored, self.label_map, self.classes, source)
+
+    def read(self, case: Case, scan: Scan) -> np.ndarray:
+        """The decoded mask of a case, aligned with its ``scan``."""
+        if case.mask is None:
+            raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
+        return self.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
 
     def encode(self, classes: np.ndarray, *, picture: bool) -> np.ndarray:
         """The values to store for class indices, in the data set's own convention.
 
         Where that leaves a choice, a two-class picture is 0/255, so that a viewer shows it.
         """
-        values = stored_values(self.label_map, len(self.classes), picture)
+        values = maps.stored_values(self.label_map, len(self.classes), picture)
         dtype = np.result_type(*(np.min_scalar_type(value) for value in values.values()))
         lookup = np.full(256, values[0], dtype)
         lookup[list(values)] = list(values.values())

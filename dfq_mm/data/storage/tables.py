@@ -17,6 +17,7 @@ from dfq_mm.data.storage.files import write_text
 
 MAX_BYTES, MAX_ROWS = 256 * 2**20, 1_000_000
 SEPARATORS = ",;\t|"
+_LEGACY = "windows-1252"
 _TITLE_ROWS, _HEADER_WITHIN = 50, 1000
 # Where the list separator is a semicolon or a tab, those start a new cell unless quoted.
 _QUOTED = ";\t\r\n"
@@ -115,11 +116,14 @@ def _read_text(path: Path) -> tuple[str, str]:
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f'{path} is a workbook or an archive. Save the table as "CSV UTF-8".')
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", _LEGACY])
+    text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
+    # A few accented letters are too little to tell any other code page from the rest.
+    if decoded.contains_replacement_characters or not encoding.startswith(("utf", _LEGACY)):
+        raise InputError(f'{path} is not text in a known encoding. Save it as "CSV UTF-8".')
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
         raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
-    return text, str(decoded.original_encoding)
+    return text, encoding
 
 
 def _read_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

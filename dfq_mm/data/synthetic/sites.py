@@ -1,13 +1,16 @@
-"""Generated multi-site data sets, for the demo and for tests. They show no real anatomy."""
+"""Writing synthetic cases as a data set in one of the known layouts."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.files import atomic_path, write_json
-from dfq_mm.data.synthetic import images as synthetic_images
+from dfq_mm.data.errors import InputError, check_choice
+from dfq_mm.data.labels import FUNDUS
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.records import write_record
+from dfq_mm.data.synthetic import images
 
 MARKER = ".synthetic.json"
 SITES = 4
@@ -30,20 +33,30 @@ def make_sites(
     ``histology`` has SITE/epithelium and SITE/stroma. An earlier synthetic set in ``root`` is
     replaced; a folder that holds anything else is refused.
     """
-    if kind not in _DEFAULTS:
-        raise InputError(f"There is no synthetic {kind!r}. Choose from {', '.join(_DEFAULTS)}.")
+    check_choice("The synthetic kind", kind, _DEFAULTS)
     count = _DEFAULTS[kind][0] if cases_per_site is None else cases_per_site
     size = _DEFAULTS[kind][1] if size is None else size
     if count < 2 or size < 16:
         raise InputError("Synthetic sites need at least 2 cases each, of at least 16 pixels.")
     root = Path(root)
     _clear(root)
-    settings = dict(format_version=1, kind=kind, cases_per_site=count, size=size, seed=seed)
-    write_json(root / MARKER, settings)
-    write_case = {"fundus": _write_fundus, "ct": _write_ct, "histology": _write_histology}[kind]
-    for site in range(SITES):
-        for index in range(count):
-            write_case(root, site, index, count, size, np.random.default_rng([seed, site, index]))
+    write_record(root / MARKER, dict(kind=kind, cases_per_site=count, size=size, seed=seed))
+    for site, index in itertools.product(range(SITES), range(count)):
+        rng = np.random.default_rng([seed, site, index])
+        folder, name = root / f"Site{site + 1}", f"synthetic_{site + 1}_{index:03d}"
+        if kind == "fundus":
+            image, classes = images.fundus(site, size, rng)
+            part = "test" if index >= count - max(1, count // 4) else "train"
+            folder = root / f"Domain{site + 1}" / part / "ROIs"
+            _save_picture(folder / "image" / f"{name}.png", image)
+            _save_picture(folder / "mask" / f"{name}.png", FUNDUS.encode(classes, picture=True))
+        elif kind == "ct":
+            image, mask, spacing = images.ct(site, size, rng)
+            _save_volume(folder / "images" / f"{name}.nii.gz", image, spacing)
+            _save_volume(folder / "masks" / f"{name}.nii.gz", mask, spacing)
+        else:
+            image = images.histology(site, size, rng, epithelium=index % 2 == 0)
+            _save_picture(folder / ("epithelium", "stroma")[index % 2] / f"{name}.png", image)
     return root
 
 
@@ -71,34 +84,10 @@ def _save_picture(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(temporary, compress_level=1)
 
 
-def _write_fundus(
-    root: Path, site: int, index: int, count: int, size: int, rng: np.random.Generator
-) -> None:
-    image, classes = synthetic_images.fundus(site, size, rng)
-    part = "test" if index >= count - max(1, count // 4) else "train"
-    folder = root / f"Domain{site + 1}" / part / "ROIs"
-    name = f"synthetic_{site + 1}_{index:03d}.png"
-    _save_picture(folder / "image" / name, image)
-    _save_picture(folder / "mask" / name, np.array([255, 128, 0], dtype=np.uint8)[classes])
-
-
-def _write_ct(
-    root: Path, site: int, index: int, count: int, size: int, rng: np.random.Generator
-) -> None:
+def _save_volume(path: Path, array: np.ndarray, spacing: tuple[float, ...]) -> None:
     import SimpleITK as sitk
 
-    image, mask, spacing = synthetic_images.ct(site, size, rng)
-    for folder, array in (("images", image), ("masks", mask)):
-        volume = sitk.GetImageFromArray(array)
-        volume.SetSpacing(spacing[::-1])
-        path = root / f"Site{site + 1}" / folder / f"synthetic_{site + 1}_{index:03d}.nii.gz"
-        with atomic_path(path) as temporary:
-            sitk.WriteImage(volume, str(temporary))
-
-
-def _write_histology(
-    root: Path, site: int, index: int, count: int, size: int, rng: np.random.Generator
-) -> None:
-    label = ("epithelium", "stroma")[index % 2]
-    image = synthetic_images.histology(site, size, rng, epithelium=label == "epithelium")
-    _save_picture(root / f"Site{site + 1}" / label / f"synthetic_{site + 1}_{index:03d}.png", image)
+    volume = sitk.GetImageFromArray(array)
+    volume.SetSpacing(spacing[::-1])
+    with atomic_path(path) as temporary:
+        sitk.WriteImage(volume, str(temporary))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from dfq_mm.data.labels import FUNDUS
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.scans import read_scan
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.run.configs import RunOptions, load_config
 
@@ -42,11 +42,9 @@ def write_files(workload: Workload, folder: Path) -> None:
     for part in ("images", "masks"):
         (folder / part).mkdir()
     for case in load_cases(root).cases:
-        assert case.mask is not None
         scan = read_scan(case.image)
         Image.fromarray(scan.array).save(folder / "images" / case.image.name)
-        classes = FUNDUS.decode(read_mask(case.mask, scan), case.mask)
-        Image.fromarray(classes).save(folder / "masks" / case.image.name)
+        Image.fromarray(FUNDUS.read(case, scan)).save(folder / "masks" / case.image.name)
 
 
 def _only_training(cfg: Any, workload: Workload, folder: Path) -> Any:

@@ -1,8 +1,10 @@
 """Timing whole iterations and whole predictions."""
 
+import gc
 import statistics
 import sys
 import time
+import timeit
 import warnings
 from collections.abc import Callable
 from itertools import pairwise
@@ -94,11 +96,7 @@ def time_prediction(cfg: Any, checkpoint: Path, images: list[Path]) -> dict[str,
 
     def timed(function: Callable[[list[Path]], None]) -> float:
         function(images[:16])
-        laps = []
-        for _ in range(3):
-            start = _now()
-            function(images)
-            laps.append(_now() - start)
+        laps = timeit.repeat(lambda: function(images), gc.enable, _now, repeat=3, number=1)
         return 1000 * statistics.median(laps) / len(images)
 
     return {"stock_ms_per_image": timed(one_by_one), "ours_ms_per_image": timed(batched)}

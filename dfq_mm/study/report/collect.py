@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import fold
+from dfq_mm.data.names import bullets, fold
+from dfq_mm.data.storage.records import read_record
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
-from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey, read_record
+from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,8 @@ def collect_runs(folder: Path) -> Collection:
     collection = _loose_runs(folder) if manifest is None else _study_runs(folder, manifest)
     if not collection.runs:
         raise InputError(
-            "\n".join(
-                [
-                    f"{folder} holds no finished run. Name the --out of `dfq-mm study`, or the "
-                    f"--work-dir of `dfq-mm train`, which ends by writing {SUMMARY}.",
-                    *collection.notes,
-                ]
-            )
+            f"{folder} holds no finished run. Name the --out of `dfq-mm study`, or the --work-dir "
+            f"of `dfq-mm train`, which ends by writing {SUMMARY}.{bullets(collection.notes)}"
         )
     return collection
 

@@ -7,8 +7,9 @@ from difflib import SequenceMatcher
 from functools import cached_property
 
 import numpy as np
+from more_itertools import map_reduce
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
 from dfq_mm.metrics.protocols import PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES, CaseScore
@@ -154,10 +155,8 @@ def site_rows(run: Run) -> list[CaseScore]:
 
 def case_means(run: Run, score: str) -> dict[str, float]:
     """Each case's score, averaged over its structures."""
-    scores: dict[str, list[float]] = {}
-    for row in site_rows(run):
-        scores.setdefault(row.case, []).append(row.scores[score])
-    return {case: float(np.mean(values)) for case, values in scores.items()}
+    rows = map_reduce(site_rows(run), lambda row: row.case)
+    return {case: float(np.mean([row.scores[score] for row in own])) for case, own in rows.items()}
 
 
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
@@ -168,9 +167,8 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
     baseline = baseline or (manifest.baseline if manifest else None)
     if baseline is not None and baseline not in names:
         renamed = {old.method: new.method for old, new in zip(collection.runs, runs, strict=True)}
-        if baseline not in renamed:
-            raise InputError(f"--baseline {baseline!r} is none of: {', '.join(names)}.")
-        baseline = renamed[baseline]
+        baseline = renamed.get(baseline, baseline)
+        check_choice("--baseline", baseline, names)
 
     def kind(run: Run) -> tuple[object, ...]:
         return tuple(run.summary.get(key) for key in ("task", "protocol", "data_fingerprint"))
@@ -178,10 +176,9 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
     # A run that has not finished goes where the finished runs of its method are.
     kind_of_method = {run.method: kind(run) for run in runs if run.results}
     fallback = next(iter(kind_of_method.values()), ())
-    groups: dict[tuple[object, ...], list[Run]] = {}
-    for run in runs:
-        key = kind(run) if run.results else kind_of_method.get(run.method, fallback)
-        groups.setdefault(key, []).append(run)
+    groups = map_reduce(
+        runs, lambda run: kind(run) if run.results else kind_of_method.get(run.method, fallback)
+    )
 
     found = []
     for group in groups.values():
@@ -214,9 +211,7 @@ def _marked(runs: Sequence[Run]) -> list[Run]:
 
 def _by_method(runs: Sequence[Run], rule_of: Callable[[Run], str]) -> str:
     """The rule that all runs follow, or else each rule with its methods."""
-    methods: dict[str, list[str]] = {}
-    for run in runs:
-        methods.setdefault(rule_of(run), []).append(run.method)
+    methods = map_reduce(runs, rule_of, lambda run: run.method)
     if len(methods) < 2:
         return next(iter(methods), "not recorded")
     return "; ".join(f"{rule} for {', '.join(_distinct(who))}" for rule, who in methods.items())

@@ -1,7 +1,8 @@
 """Writing a report: one self-contained page, with its tables and charts as files beside it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import jinja2
@@ -9,13 +10,14 @@ import jinja2
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, write_text
+from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.metrics.results import format_score
-from dfq_mm.study.records import read_record, write_record
 from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs, find_sites
 from dfq_mm.study.report.comparison import Comparison, comparisons
-from dfq_mm.study.report.figures.galleries import FigureOptions, Gallery, draw_galleries
+from dfq_mm.study.report.figures.drawing import Panel
+from dfq_mm.study.report.figures.galleries import FigureOptions, draw_galleries
 from dfq_mm.study.report.tables import builders
 from dfq_mm.study.report.tables.exports import write_tables
 from dfq_mm.study.report.tables.table import Table
@@ -33,7 +35,7 @@ class Section:
     cautions: Sequence[str]
     tables: Sequence[Table]
     more_tables: Sequence[Table]
-    galleries: Sequence[Gallery]
+    panels: Mapping[str, Sequence[Panel]]
     figure_notes: Sequence[str]
 
 
@@ -81,15 +83,10 @@ def build_report(
     if options.data_root is not None and not options.data_root.exists():
         raise InputError(f"--data-root {options.data_root} does not exist. Check its spelling.")
     # A study that was continued after its data moved knows better than its older runs.
-    if (
-        not options.data_root
-        and collection.manifest
-        and Path(collection.manifest.data_root).exists()
-    ):
-        options = replace(options, data_root=Path(collection.manifest.data_root))
-    options = replace(
-        options, sites=find_sites(options.sites, [run.site for run in collection.runs])
-    )
+    latest = collection.manifest and Path(collection.manifest.data_root)
+    data_root = options.data_root or (latest if latest and latest.exists() else None)
+    sites = find_sites(options.sites, [run.site for run in collection.runs])
+    options = replace(options, data_root=data_root, sites=sites)
     sections = [
         _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log)
         for number, comparison in enumerate(found, start=1)
@@ -98,15 +95,12 @@ def build_report(
 
 
 def save_report(report: Report, out: Path) -> Path:
-    every_table = [
-        t for section in report.sections for t in (*section.tables, *section.more_tables)
-    ]
-    written = write_tables(out / "tables", every_table)
+    tables = [t for section in report.sections for t in (*section.tables, *section.more_tables)]
+    written = write_tables(out / "tables", tables)
     for section in report.sections:
-        written.append(
-            _write_runs(out / "tables" / f"{section.prefix}runs.csv", section.comparison)
-        )
-        for panel in (panel for gallery in section.galleries for panel in gallery.panels):
+        written.append(out / "tables" / f"{section.prefix}runs.csv")
+        _write_runs(written[-1], section.comparison)
+        for panel in chain(*section.panels.values()):
             if panel.pdf is not None:
                 written.append(out / "figures" / f"{section.prefix}{panel.name}.pdf")
                 with atomic_path(written[-1]) as temporary:
@@ -154,7 +148,7 @@ def _section(
     )
 
 
-def _write_runs(path: Path, comparison: Comparison) -> Path:
+def _write_runs(path: Path, comparison: Comparison) -> None:
     """A row a run with unrounded scores, for the reader's own analysis."""
     facts = ("protocol", "selection", "iteration", "distance_unit", "synthetic", "data_fingerprint")
     rows = []
@@ -164,7 +158,6 @@ def _write_runs(path: Path, comparison: Comparison) -> Path:
         recorded = [run.summary.get(fact) for fact in facts]
         rows.append([run.method, run.site, run.seed, run.status, *scores, *recorded])
     write_csv(path, ["method", "site", "seed", "status", *comparison.scores, *facts], rows)
-    return path
 
 
 def _forget_earlier_files(out: Path, written: Sequence[Path]) -> None:

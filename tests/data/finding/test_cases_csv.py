@@ -112,6 +112,7 @@ def test_damage_is_an_input_error_or_a_table(tmp_path_factory, tail):
         ("site,image,mask\nA,C:\\scans\\1.png,2.png", "relative"),
         ("site,image,mask,patient\nA,1.png,2.png,1.23457E+11", "rounded"),
         ('site,image,mask,note\nA,1.png,2.png,"oops\nA,3.png,4.png,', "unclosed"),
+        ("site,image,mask\nZürich,1.png,2.png".encode("cp850"), "known encoding"),
         (b"PK\x03\x04", "workbook"),
     ],
 )

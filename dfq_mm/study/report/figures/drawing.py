@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from dfq_mm.study.records import folder_name
+from dfq_mm.study.records import safe_name
 from dfq_mm.study.report.collect import Run
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and then three more.
@@ -94,7 +94,7 @@ def run_caption(run: Run, detail: str = "") -> str:
 
 def run_panel(figure: Figure, run: Run, kind: str, detail: str = "") -> Panel:
     """The panel of a chart that shows one run."""
-    name = f"{kind}_{folder_name(run.method)}_{folder_name(run.site)}"
+    name = f"{kind}_{safe_name(run.method)}_{safe_name(run.site)}"
     synthetic = bool(run.summary.get("synthetic"))
     return chart_panel(figure, name, run_caption(run, detail), synthetic=synthetic)
 

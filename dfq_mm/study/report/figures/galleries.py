@@ -1,4 +1,4 @@
-"""Which figures a comparison gets, and what the page says about each."""
+"""Which figures a comparison gets. The page's template says what each kind shows."""
 
 import statistics
 from collections import defaultdict
@@ -16,40 +16,6 @@ from dfq_mm.study.report.figures import curves, model_figures, score_charts
 from dfq_mm.study.report.figures.drawing import Panel, chart_style
 from dfq_mm.study.report.figures.probes import open_probe
 
-_TEXTS = {
-    "sites": ("Scores at each unseen site", "A dot is one seed's mean."),
-    "differences": ("Differences from the baseline", "Lines are the table's 95% intervals."),
-    "contours": (
-        "Best, median and worst cases",
-        "Coloured lines are the prediction, and the dashed white line is the truth. "
-        "A volume shows the slice with most foreground; its Dice is the whole volume's.",
-    ),
-    "correlation": (
-        "Channel correlation by stage",
-        "The absolute correlation between the backbone's channels, averaged over cases of the "
-        "unseen site. Whitening darkens everything off the diagonal, whose mean is given.",
-    ),
-    "tsne": (
-        "t-SNE of the embeddings",
-        "The classifier's input, for a sample of each site. Where features do not depend on the "
-        "site, sites mix and classes part. Distances between clusters mean nothing.",
-    ),
-    "losses": ("Loss terms", "The terms of the training loss, as logged."),
-    "gap": (
-        "Meta-test against unseen loss",
-        "The shaded gap shows overfitting to the source sites. These runs were asked to read the "
-        "unseen site for this figure; it had no part in their gradients or choice of checkpoint.",
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Gallery:
-    kind: str
-    title: str
-    explanation: str
-    panels: tuple[Panel, ...]
-
 
 @dataclass(frozen=True)
 class FigureOptions:
@@ -63,8 +29,8 @@ class FigureOptions:
 
 def draw_galleries(
     comparison: Comparison, options: FigureOptions, log: Callable[[str], None]
-) -> tuple[list[Gallery], list[str]]:
-    """The figures, and a note for each that could not be drawn."""
+) -> tuple[dict[str, list[Panel]], list[str]]:
+    """The figures of each kind, and a note for each that could not be drawn."""
     panels: dict[str, list[Panel]] = defaultdict(list)
     notes: list[str] = []
     tables: dict[Path, CaseTable] = {}
@@ -90,13 +56,7 @@ def draw_galleries(
                         panels["tsne"] += model_figures.tsne_charts(
                             run, sample, probe.labels.classes
                         )
-    galleries = []
-    for kind, (title, explanation) in _TEXTS.items():
-        if kind == "sites" and comparison.task == "segmentation":
-            explanation += " The band holds the middle half of the cases, and the line 90%."
-        if panels[kind]:
-            galleries.append(Gallery(kind, title, explanation, tuple(panels[kind])))
-    return galleries, notes
+    return {kind: own for kind, own in panels.items() if own}, notes
 
 
 def _shown_runs(comparison: Comparison, sites: Sequence[str]) -> list[Run]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dfq_mm.metrics.results import SCORE_TITLES
-from dfq_mm.study.records import folder_name
+from dfq_mm.study.records import safe_name
 from dfq_mm.study.report.comparison import Comparison, case_means
 from dfq_mm.study.report.figures.drawing import Panel, chart_panel, colour, new_chart, wrapped
 
@@ -37,7 +37,7 @@ def site_charts(comparison: Comparison) -> list[Panel]:
     for _, axes in charts.values():
         axes.set_xlim(min(limits), min(max(limits), 101))
     return [
-        chart_panel(figure, f"scores_{folder_name(site)}", site, synthetic=comparison.synthetic)
+        chart_panel(figure, f"scores_{safe_name(site)}", site, synthetic=comparison.synthetic)
         for site, (figure, _) in charts.items()
     ]
 
@@ -67,7 +67,7 @@ def difference_charts(comparison: Comparison) -> list[Panel]:
         axes.set_ylim(len(lines) - 0.5, -0.5)
         axes.set_xlabel(f"Difference in {SCORE_TITLES[contrast.score]} (points)")
         axes.grid(axis="x")
-        name = f"difference_{folder_name(contrast.method)}"
+        name = f"difference_{safe_name(contrast.method)}"
         caption = f"{contrast.method} minus {contrast.baseline}"
         panels.append(chart_panel(figure, name, caption, synthetic=comparison.synthetic))
     return panels

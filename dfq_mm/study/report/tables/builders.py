@@ -28,7 +28,7 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
         explanation += f" Bold is the {'lowest' if score in DISTANCES else 'highest'}."
     if any("left out" in cell.remark for row in rows for cell in row.cells):
         explanation += " Left out are structures that are empty in the prediction or the truth."
-    return _table(
+    return Table(
         comparison,
         name=f"{score}_by_structure" if by_structure else score,
         title=f"{_title(comparison, score)} on the unseen site{', by structure' * by_structure}",
@@ -60,7 +60,7 @@ def source_table(comparison: Comparison) -> Table | None:
             rows.append(Row((method, name), tuple(signed)))
     if not rows:
         return None
-    return _table(
+    return Table(
         comparison,
         name="source_and_unseen",
         title=f"{_title(comparison, score)} on the source sites and on the unseen site",
@@ -103,7 +103,7 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
         explanation += "The last column adds the variance between seeds."
     else:
         explanation += "Luck in training is not covered: that takes two or more seeds."
-    return _table(
+    return Table(
         comparison,
         name=f"{score}_difference",
         title=f"Difference in {_title(comparison, score)} from {against}",
@@ -111,30 +111,6 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
         label_columns=("Method", "Baseline")[:labels],
         summaries=("Mean", "Mean, with seeds") if with_seeds else ("Mean",),
         rows=rows,
-    )
-
-
-def _table(
-    comparison: Comparison,
-    *,
-    name: str,
-    title: str,
-    explanation: str,
-    label_columns: tuple[str, ...],
-    summaries: tuple[str, ...],
-    rows: Sequence[Row],
-) -> Table:
-    return Table(
-        name,
-        title,
-        explanation,
-        label_columns,
-        columns=(*comparison.sites, *summaries),
-        summary_columns=len(summaries),
-        rows=tuple(rows),
-        protocol=comparison.protocol,
-        selection=comparison.selection,
-        synthetic=comparison.synthetic,
     )
 
 

@@ -5,32 +5,12 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from pylatexenc.latexencode import unicode_to_latex
+
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.study.report.tables.table import Cell, Table
 
-_GREEK = {
-    letter: (name.title() if letter.isupper() else name.lower()).replace("amda", "ambda")
-    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
-    for name in unicodedata.name(letter).split()[-1:]
-}
-_LATEX = str.maketrans(
-    {
-        **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-        **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
-        # After a line break, LaTeX would take these for its argument.
-        **{sign: f"{{{sign}}}" for sign in "[]*"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        "±": r"$\pm$",
-        "−": "$-$",
-    }
-)
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \IfFileExists{lmodern.sty}{\usepackage{lmodern}}{}
@@ -65,7 +45,7 @@ def csv_rows(table: Table) -> tuple[list[str], list[list[object]]]:
                 header.append(column + suffix)
                 for line, part in zip(lines, parts, strict=True):
                     line.append(part[suffix])
-    context = [table.heading, table.protocol, table.selection]
+    context = [table.heading, table.comparison.protocol, table.comparison.selection]
     return [*header, "Table", "Protocol", "Checkpoint"], [[*line, *context] for line in lines]
 
 
@@ -140,8 +120,11 @@ def latex_document(tables: Sequence[Table]) -> str:
 
 
 def _latex_text(text: str) -> str:
-    # The empty group keeps -- and the like from becoming ligatures.
-    return re.sub(r"([-,'])(?=\1)", r"\1{}", _one_line(text).translate(_LATEX))
+    # The commands for other scripts need fonts that a paper may lack, so those stay as text.
+    text = re.sub("[!#-~±−Α-Ωα-ω]+", lambda found: unicode_to_latex(found[0]), _one_line(text))
+    # Groups keep a line break from taking [ or * for its argument, and -- from being a ligature.
+    text = re.sub(r"([-,'])(?=\1)", r"\1{}", re.sub(r"[\[\]*]", r"{\g<0>}", text))
+    return text.replace("|", r"\textbar{}").replace("`", r"\textasciigrave{}")
 
 
 def _one_line(text: str) -> str:

@@ -1,6 +1,9 @@
 """A table as data, so that the page, CSV, Markdown and LaTeX all show the same numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from dfq_mm.study.report.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -43,23 +46,25 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """``name`` is the stem of its files. The last ``summary_columns`` follow the sites."""
+    """``name`` is the stem of its files. The ``summaries`` are the columns after the sites."""
 
+    comparison: Comparison
     name: str
     title: str
     explanation: str
     label_columns: tuple[str, ...]
-    columns: tuple[str, ...]
-    rows: tuple[Row, ...]
-    protocol: str
-    selection: str
-    synthetic: bool
-    summary_columns: int = 0
+    summaries: tuple[str, ...]
+    rows: Sequence[Row]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.comparison.sites, *self.summaries)
 
     @property
     def heading(self) -> str:
-        return f"{self.title}{', synthetic data' if self.synthetic else ''}"
+        return f"{self.title}{', synthetic data' if self.comparison.synthetic else ''}"
 
     @property
     def caption(self) -> str:
-        return f"{self.explanation} Protocol: {self.protocol}. Checkpoint: {self.selection}."
+        protocol, selection = self.comparison.protocol, self.comparison.selection
+        return f"{self.explanation} Protocol: {protocol}. Checkpoint: {selection}."
