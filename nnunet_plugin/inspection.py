@@ -21,6 +21,7 @@ from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.folders import read_json
 from nnunet_plugin.raw_cases import CaseWriter, identifiers
 from nnunet_plugin.run import PREDICTIONS, STATE
+from nnunet_plugin.stored_files import read_checked
 
 
 class InspectedRun:
@@ -34,15 +35,21 @@ class InspectedRun:
         self._names = identifiers(split.train + split.val + split.test)
         self._predictions = work_dir / PREDICTIONS
         self._checkpoint = work_dir / read_json(work_dir / SUMMARY)["checkpoint"]
-        model = self._checkpoint.parents[1]
-        self._description = read_json(model / "dataset.json")
-        self._plans = PlansManager(read_json(model / "plans.json"))
-        self._configuration = self._plans.get_configuration(state["configuration"])
+        self._description = read_checked(self._checkpoint.parents[1] / "dataset.json")
+        self._configuration_name = state["configuration"]
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         """The class indices that were scored for a case of the target site."""
         name = self._names[case] + self._description["file_ending"]
         return read_mask(self._predictions / name, scan).astype(np.uint8)
+
+    @cached_property
+    def _plans(self) -> PlansManager:
+        return PlansManager(read_checked(self._checkpoint.parents[1] / "plans.json"))
+
+    @cached_property
+    def _configuration(self) -> Any:
+        return self._plans.get_configuration(self._configuration_name)
 
     @cached_property
     def _network(self) -> Any:

@@ -27,6 +27,7 @@ from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
 from nnunet_plugin.launch import run_command
 from nnunet_plugin.prepare import PrepareOptions, prepare
 from nnunet_plugin.raw_cases import identifiers
+from nnunet_plugin.stored_files import check_run
 
 STATE = "nnunet_run.json"
 PREDICTIONS = "predictions"
@@ -119,6 +120,8 @@ class _Job:
         }
 
     def finish(self) -> dict[str, Any]:
+        continued = (self.folder / STATE).is_file()
+        methods = with_settings({}, self.settings).get("methods")
         done = self._steps_done()
         steps = {
             "prepare": self._prepare,
@@ -128,6 +131,8 @@ class _Job:
         }
         for name, step in steps.items():
             if name not in done:
+                if continued:
+                    check_run(self.folders, methods, cases=name == "train")
                 self._record(done)
                 self.say(f"{name}...")
                 step()
