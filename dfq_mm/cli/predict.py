@@ -4,6 +4,8 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
+from dfq_mm.data.names import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -41,7 +43,6 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from dfq_mm.engine.predicting.outputs import printable
     from dfq_mm.engine.predicting.predict import predict
 
     console = Console(stderr=True)

@@ -140,17 +140,6 @@ class Preprocessing:
         return float(scan.array.min()), float(scan.array.max())
 
 
-def restore(scores: np.ndarray, scan: Scan) -> np.ndarray:
-    """Resize ``[N, K, h, w]`` bilinearly to float32 ``[K, *scan.shape]``."""
-    items = scan.shape[0] if scan.is_volume else 1
-    if scores.ndim != 4 or len(scores) != items:
-        raise ValueError(f"Scores of shape {scores.shape} do not fit a scan of {scan.shape}.")
-    restored = np.empty((scores.shape[1], items, *scan.shape[-2:]), np.float32)
-    for item, output in np.ndindex(scores.shape[:2]):
-        restored[output, item] = resize_plane(scores[item, output], scan.shape[-2:])
-    return restored if scan.is_volume else restored[:, 0]
-
-
 def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Bilinear, with pixel centres aligned, and smoothed against aliasing when it shrinks."""
     image = Image.fromarray(np.ascontiguousarray(plane, dtype=np.float32))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dfq_mm.data.overlays import draw_contours
-from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.study.methods import Method
 
@@ -67,9 +67,8 @@ def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
     labels = predictor.labels
     paths = []
     for case in predictor.model.split().test[:count]:
-        assert case.mask is not None
         scan = read_scan(case.image)
-        truth = labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+        truth = labels.read(case, scan)
         caption = f"Synthetic, unseen {case.site}"
         picture = draw_contours(scan, labels.structures, predictor(scan).mask, truth, caption)
         paths.append(folder / f"{case.name}.png")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.preprocessing import Preprocessing, restore
+from dfq_mm.data.preprocessing import Preprocessing, resize_plane
 from dfq_mm.data.scans import Scan
 from tests.data.scan_files import noise
 
@@ -98,14 +98,12 @@ def test_images_and_masks_are_resized_about_the_same_pixel_centres(old, new):
 
 
 @given(small=SIZES, extra=SIZES)
-def test_restore_is_torchs_bilinear_enlargement(small, extra):
+def test_resizing_is_torchs_bilinear_enlargement(small, extra):
     full = (small[0] + extra[0], small[1] + extra[1])
     scores = np.random.default_rng(0).normal(size=(3, 2, *small)).astype(np.float32)
     expected = interpolate(torch.from_numpy(scores), full, mode="bilinear").numpy()
-    restored = restore(scores, volume(np.zeros((3, *full))))
-    np.testing.assert_allclose(restored, expected.swapaxes(0, 1), atol=1e-4)
-    restored = restore(scores[:1], picture(np.zeros((*full, 3))))
-    np.testing.assert_allclose(restored, expected[0], atol=1e-4)
+    resized = [[resize_plane(plane, full) for plane in item] for item in scores]
+    np.testing.assert_allclose(resized, expected, atol=1e-4)
 
 
 def test_settings_survive_json():

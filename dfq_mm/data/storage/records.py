@@ -43,11 +43,13 @@ def digest(content: object, length: int, *, sort_keys: bool = False) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
-def folder_name(text: str, *, distinct: bool = False) -> str:
+def folder_name(text: str | None, *, distinct: bool = False) -> str:
     """``text`` as one safe path component; if ``distinct``, in ASCII and shared by no other text.
 
-    Earlier runs are found again by these names, so neither rule may change.
+    None is the target of a run on every site. Earlier runs are found again by these names, so
+    neither rule may change.
     """
+    text = text or "all-sites"
     if not distinct:
         return re.sub(r"[^\w-]+", "-", text).strip("-") or "site"
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", text)[:80].strip(".-")

@@ -9,6 +9,7 @@ import numpy as np
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import BESIDE_INPUT, FoundScans, Names
+from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, mask_suffix, write_mask, write_volume
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
@@ -20,11 +21,6 @@ _OVERLAY_SLICES = 3
 def own_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
     return [out, out / _PROBABILITIES, out / _OVERLAYS]
-
-
-def printable(text: object) -> str:
-    """Text that can be encoded, which a file name from an old Latin-1 archive cannot."""
-    return str(text).encode("utf-8", "backslashreplace").decode()
 
 
 class OutputFolder:

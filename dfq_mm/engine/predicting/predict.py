@@ -9,10 +9,11 @@ import numpy as np
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import find_scans
+from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.tables import write_csv
-from dfq_mm.engine.predicting.outputs import OutputFolder, own_folders, printable
+from dfq_mm.engine.predicting.outputs import OutputFolder, own_folders
 from dfq_mm.engine.predicting.predictor import Predictor, Result
 from dfq_mm.engine.predicting.trained import TrainedModel, load_trained
 

@@ -8,7 +8,7 @@ import numpy as np
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.study.report.collect import Run
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
@@ -38,7 +38,7 @@ def open_probe(run: Run, table: CaseTable) -> Probe:
 def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
     if case.mask is None:
         return np.full(scan.shape, IGNORE, dtype=np.uint8)
-    return labels.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+    return labels.read(case, scan)
 
 
 class _CheckpointProbe:
