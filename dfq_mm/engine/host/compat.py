@@ -21,7 +21,6 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader, IterBasedTrainLoop
 from mmengine.runner.loops import _InfiniteDataloaderIterator
-from torch._weights_only_unpickler import _get_allowed_globals
 
 from dfq_mm.data.errors import InputError
 
@@ -74,6 +73,8 @@ class _AllowListUnpickler(pickle.Unpickler):
     """Before torch 2.6, the weights-only loader cannot be told about the log history."""
 
     def find_class(self, module: str, name: str) -> Any:
+        from torch._weights_only_unpickler import _get_allowed_globals
+
         allowed = {**_get_allowed_globals(), **_log_history(), "_codecs.encode": codecs.encode}
         full_name = f"{module.replace('__builtin__', 'builtins')}.{name}"
         if full_name not in allowed:
@@ -93,6 +94,7 @@ def _torch_load(path: str, map_location: Any) -> Any:
 
 
 def _load_file(filename: str, map_location: Any = None) -> Any:
+    """mmengine up to 0.10.7 leaves it to torch's version and environment whether a file runs."""
     path = os.path.expanduser(filename)
     if not os.path.isfile(path):
         raise FileNotFoundError(f"{path} can not be found.")
@@ -110,7 +112,7 @@ def _load_file(filename: str, map_location: Any = None) -> Any:
         raise
     except (RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise InputError(f"{path} is damaged, or is no PyTorch checkpoint: {error}") from None
-    # Runner.resume executes meta["config"] as Python. Only mmcv 1.x wrote that key.
+    # Runner.resume (mmengine up to 0.10.7) executes meta["config"], which only mmcv 1.x wrote.
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
     if isinstance(meta, dict) and "config" in meta:
         meta["config_text"] = meta.pop("config")
@@ -118,7 +120,7 @@ def _load_file(filename: str, map_location: Any = None) -> Any:
 
 
 def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) -> Any:
-    """mmengine 0.10 opens downloads through torch.hub, whose default is to allow code."""
+    """mmengine up to 0.10.7 opens downloads through torch.hub, whose default is to allow code."""
     folder = Path(model_dir or Path(torch.hub.get_dir(), "checkpoints"))
     path = folder / Path(urlparse(url).path).name
     if not path.is_file():
@@ -130,7 +132,7 @@ def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) 
 
 
 def _seek_on_resume() -> None:
-    """mmengine 0.10's ``IterBasedTrainLoop`` resumes by loading and dropping every past batch."""
+    """Up to mmengine 0.10.7, ``IterBasedTrainLoop`` resumes by loading every past batch."""
     stock_run = IterBasedTrainLoop.run
     if not any("Advance dataloader" in str(constant) for constant in stock_run.__code__.co_consts):
         return
@@ -156,6 +158,7 @@ def apply() -> None:
     """Install the fixes. ``dfq_mm.engine`` does so once, when it is imported."""
     _stand_in_for_compiled_ops()
     _allow_log_history()
+    # These two are for every version: no checkpoint may run code.
     CheckpointLoader.register_scheme("", _load_file, force=True)
     CheckpointLoader.register_scheme(("http://", "https://"), _load_url, force=True)
     _seek_on_resume()

@@ -1,7 +1,9 @@
-"""A config's ``data`` block: the settings that its three datasets must share."""
+"""Finding this package's parts in a config, and the ``data`` block that its datasets share."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from mmengine import Config
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.datasets import SplitSettings, plain
@@ -9,7 +11,21 @@ from dfq_mm.engine.host.datasets import SplitSettings, plain
 PARTS = ("train", "val", "test")
 
 
-def site_datasets(cfg: Any) -> Iterator[tuple[str, Any]]:
+def task_of(cfg: Config) -> str:
+    """``"segmentation"`` or ``"classification"``."""
+    return "segmentation" if "decode_head" in cfg.model else "classification"
+
+
+def case_metric(cfg: Config | dict[str, Any]) -> dict[str, Any]:
+    """The test evaluator's ``CaseMetric``. One that has none gains it."""
+    evaluator = cfg.get("test_evaluator") or []
+    metrics = list(evaluator) if isinstance(evaluator, list | tuple) else [evaluator]
+    is_ours = ["CaseMetric" in str(metric.get("type")) for metric in metrics]
+    cfg["test_evaluator"] = metrics if any(is_ours) else [*metrics, {"type": "CaseMetric"}]
+    return cfg["test_evaluator"][[*is_ours, True].index(True)]
+
+
+def site_datasets(cfg: Config | dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The configs of the multi-site datasets, by the name of their dataloader's part."""
     for part in PARTS:
         dataset = (cfg.get(f"{part}_dataloader") or {}).get("dataset", {})
@@ -19,14 +35,14 @@ def site_datasets(cfg: Any) -> Iterator[tuple[str, Any]]:
             yield part, dataset
 
 
-def data_settings(cfg: Any) -> dict[str, Any] | None:
+def data_settings(cfg: Config) -> dict[str, Any] | None:
     """The settings of the first multi-site dataset, or ``None`` for a config without one."""
     for _, dataset in site_datasets(cfg):
         return plain({**cfg.get("data", {}), **dataset})
     return None
 
 
-def set_data(cfg: Any, changes: Mapping[str, Any]) -> None:
+def set_data(cfg: Config, changes: Mapping[str, Any]) -> None:
     """Change settings for all the datasets, wherever the config keeps them."""
     for key, value in changes.items():
         if "data" in cfg:
@@ -36,7 +52,7 @@ def set_data(cfg: Any, changes: Mapping[str, Any]) -> None:
                 dataset[key] = value
 
 
-def share_data(cfg: Any) -> None:
+def share_data(cfg: Config) -> None:
     """Give each multi-site dataset what ``data`` says and it does not, and check their split."""
     splits = {}
     for part, dataset in site_datasets(cfg):

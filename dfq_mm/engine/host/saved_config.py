@@ -1,18 +1,27 @@
 """Reading the config inside a checkpoint as data. mmengine would execute it."""
 
 import ast
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmengine.registry import Registry
+from mmengine import ConfigDict, DefaultScope
+from mmengine.registry import MODELS, Registry
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.engine.host.datasets import plain
 
 STARTED_FROM = "sites_of_starting_weights"
 WEIGHT_SOURCES = ("init_cfg", "pretrained", "checkpoint_path", "architecture")
-_NOT_FOR_INFERENCE = ("init_cfg", "train_cfg", "checkpoint_path", "pretrained_cfg_overlay")
+_NOT_FOR_INFERENCE = (
+    *("init_cfg", "train_cfg", "sampler", "class_weight", "_scope_"),
+    *("checkpoint_path", "pretrained_cfg_overlay", "trust_remote_code"),
+)
+# transformers takes such a setting as the name of a kernel to download and import.
+_KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+# Several parts pass a file's name to mmengine.load, which runs code from these formats.
+_FORMATS_WITH_CODE = ("pkl", "pickle", "yaml", "yml")
 
 
 def _literal(node: ast.expr) -> Any:
@@ -40,29 +49,56 @@ def saved_settings(meta: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def for_inference(model: Any, registry: Registry) -> Any:
-    """A model's config without what trains or downloads, and with registered types only.
-
-    A registry takes any other name as a Python object to import and call, such as ``os.system``.
-    """
+def _for_inference(model: Any) -> Any:
+    """A model's config without what trains, downloads or unpickles."""
     if isinstance(model, list | tuple):
-        return type(model)(for_inference(item, registry) for item in model)
+        return type(model)(map(_for_inference, model))
+    if isinstance(model, str) and model.rpartition(".")[2] in _FORMATS_WITH_CODE:
+        raise InputError(f"its model would open {model}, which could run code.")
     if not isinstance(model, dict):
         return model
-    dropped = (*_NOT_FOR_INFERENCE, "sampler", "_scope_", "trust_remote_code")
-    kept = {key: for_inference(v, registry) for key, v in model.items() if key not in dropped}
+    kept = {
+        key: _for_inference(value)
+        for key, value in model.items()
+        if key not in _NOT_FOR_INFERENCE and not str(key).lstrip("_").startswith(_KERNEL_KEYS)
+    }
     if "pretrained" in kept:
         kept["pretrained"] = False if isinstance(kept["pretrained"], bool) else None
-    if "type" in kept:
-        name = str(kept["type"]).removeprefix(f"{registry.scope}.")
-        if name not in registry.module_dict and name not in registry.root.module_dict:
-            raise InputError(
-                f"its model uses {name!r}, which {registry.scope} has not registered. If that is a "
-                "module of your own, import it in Python before you load the checkpoint."
-            )
-        if name in ("TIMMBackbone", "HuggingFaceBackbone"):
-            kept["pretrained"] = False
+    if str(kept.get("type")).endswith(("TIMMBackbone", "HuggingFaceBackbone")):
+        kept["pretrained"] = False
     return kept
+
+
+@contextmanager
+def _registered_names_only(scope: str) -> Iterator[None]:
+    """A registry takes any other name as a Python object to import, such as ``os.system``.
+
+    Names reach it not only as ``type``, but as ``norm_layer``, ``conv_type`` and others.
+    """
+    stock_get = Registry.get
+
+    def get(registry: Registry, key: str) -> Any:
+        name = str(key).removeprefix(f"{scope}.")
+        for each in (registry, registry.root.children.get(scope, registry), registry.root):
+            each.import_from_location()
+            if name in each.module_dict:
+                return each.module_dict[name]
+        raise InputError(
+            f"its model uses {key!r}, which {scope} has not registered. If that is a "
+            "module of your own, import it in Python before you load the checkpoint."
+        )
+
+    Registry.get = get  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Registry.get = stock_get  # type: ignore[method-assign]
+
+
+def build_saved_model(model: Any, scope: str) -> Any:
+    """Build a checkpoint's model from registered parts. Nothing that it names is imported."""
+    with DefaultScope.overwrite_default_scope(scope), _registered_names_only(scope):
+        return MODELS.children[scope].build(ConfigDict(_for_inference(model)))
 
 
 def sites_seen(meta: Mapping[str, Any]) -> list[str]:
@@ -73,11 +109,5 @@ def sites_seen(meta: Mapping[str, Any]) -> list[str]:
 
 def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:
     """``KEY: saved → current`` wherever two sections differ, but for ``ignored`` prefixes."""
-    if not (isinstance(saved, Mapping) and isinstance(current, Mapping)):
-        return [] if plain(saved) == plain(current) else [f"{key}: {saved} → {current}"]
-    return [
-        found
-        for name in sorted({*saved, *current}, key=str)
-        if not str(name).startswith(ignored)
-        for found in differences(saved.get(name), current.get(name), ignored, f"{key}.{name}")
-    ]
+    pairs = paired_settings(saved, current, key, ignored=ignored)
+    return [f"{name}: {old} → {new}" for name, old, new in pairs if plain(old) != plain(new)]

@@ -38,7 +38,7 @@ class BaseCaseMetric(BaseMetric):
         return {name: value for name, value in values.items() if value is not None}
 
     def evaluate(self, size: int) -> dict[str, float]:
-        # The stock collection assumes one result for each item, but a volume is many items.
+        # mmengine 0.10's collection assumes one result for each item, but a volume is many items.
         gathered = [result for rank in all_gather_object(self.results) for result in rank]
         self.results.clear()
         values = self.compute_metrics(gathered)

@@ -1,16 +1,14 @@
 """A trained model, from its checkpoint alone."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine import ConfigDict, DefaultScope
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS
 from mmengine.runner import CheckpointLoader
 from torch import Tensor
 
@@ -20,11 +18,12 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.data_block import site_datasets
+from dfq_mm.data.storage.records import check_version
+from dfq_mm.engine.host.data_block import case_metric, site_datasets
 from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
-from dfq_mm.engine.host.saved_config import for_inference, saved_settings
+from dfq_mm.engine.host.saved_config import build_saved_model, saved_settings
 from dfq_mm.engine.host.tasks import SCOPES, Task
-from dfq_mm.metrics.protocols import get_protocol
+from dfq_mm.metrics.protocols import Protocol, get_protocol
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -52,43 +51,39 @@ def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Pa
     model.load_state_dict(weights)
 
 
+@dataclass(frozen=True, eq=False)
 class TrainedModel:
     """A network with the preprocessing, labels and protocol that it was trained with.
 
     Attributes:
         task: ``"segmentation"`` or ``"classification"``.
-        regions: whether ``logits`` are overlapping sigmoids rather than a softmax's.
         data: the settings of its split.
+        flip_axes: those that its run averaged over.
     """
 
-    def __init__(self, model: Any, block: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-        self.model = model.eval()
-        self.task: str = block["task"]
-        self.preprocessing = Preprocessing.from_dict(block["preprocessing"])
-        self.labels = LabelScheme.from_dict(block["labels"])
-        self.data = dict(block["data"])
-        self._host = Task.of(model)
-        self.regions = self._host.sigmoid
-        # Several stock classifiers flatten their features with view, which needs the usual layout.
-        self._layout = (
-            torch.channels_last if self.task == "segmentation" else torch.contiguous_format
-        )
-        evaluator = settings.get("test_evaluator") or []
-        metrics = evaluator if isinstance(evaluator, list) else [evaluator]
-        metric: Any = next((m for m in metrics if "CaseMetric" in m.get("type", "")), {})
-        self.protocol = get_protocol(
-            metric.get("protocol", "strict"),
-            largest_component=metric.get("largest_component"),
-            fill_holes=metric.get("fill_holes"),
-        )
-        hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
-        self._flip_axes = tuple(hooks[0].get("axes", (-1,))) if hooks else ()
+    model: Any
+    task: str
+    preprocessing: Preprocessing
+    labels: LabelScheme
+    data: Mapping[str, Any]
+    protocol: Protocol
+    flip_axes: tuple[int, ...]
+
+    @property
+    def _host(self) -> Task:
+        return Task.of(self.model)
+
+    @property
+    def regions(self) -> bool:
+        """Whether ``logits`` are overlapping sigmoids rather than a softmax's."""
+        return self._host.sigmoid
 
     def _inputs(self, images: np.ndarray) -> Tensor:
-        tensor = torch.tensor(
-            images, dtype=torch.float32, device=next(self.model.parameters()).device
-        )
-        return self._host.normalize(tensor).contiguous(memory_format=self._layout)
+        device = next(self.model.parameters()).device
+        inputs = self._host.normalize(torch.tensor(images, dtype=torch.float32, device=device))
+        # mmpretrain 1.2's AlexNet and VGG flatten with view, which needs the usual layout.
+        layout = torch.channels_last if self.task == "segmentation" else torch.contiguous_format
+        return inputs.contiguous(memory_format=layout)
 
     @torch.inference_mode()
     def logits(
@@ -98,16 +93,15 @@ class TrainedModel:
 
         ``flips`` averages over mirror images; ``None`` does as the training config did.
         """
-        axes = self._flip_axes if flips is None else (self._flip_axes or (-1,)) if flips else ()
-        with ExitStack() as stack:
-            stack.enter_context(self._host.fast_modules(fused_attention=True))
-            if axes:
-                stack.enter_context(self._host.averaging_flips(axes))
+        host = self._host
+        axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
+        flipping = host.averaging_flips(axes) if axes else nullcontext()
+        with host.fast_modules(fused_attention=True), flipping:
             parts = [
-                self._host.logits(self._inputs(images[start : start + batch_size])).cpu().numpy()
+                host.logits(self._inputs(images[start : start + batch_size])).contiguous().cpu()
                 for start in range(0, len(images), batch_size)
             ]
-        return np.concatenate(parts)
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).numpy()
 
     @torch.inference_mode()
     def features(self, images: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
@@ -121,9 +115,9 @@ class TrainedModel:
 
     def split(self, data_root: str | Path | None = None) -> Split:
         """The split that it was trained with, of the data where it was or at ``data_root``."""
-        settings = SplitSettings.among(self.data)
-        if data_root is not None:
-            settings = replace(settings, data_root=str(data_root))
+        settings = SplitSettings.among(
+            {**self.data, "data_root": data_root or self.data["data_root"]}
+        )
         return settings.apply(load_cases(settings.data_root))
 
 
@@ -142,8 +136,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
             f"{checkpoint} does not say how to prepare scans: it was not trained on "
             "MultiSiteSegDataset or MultiSiteClsDataset. Use its host's own inference."
         )
-    if block["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{checkpoint} was written by a newer dfq-mm. Upgrade to use it.")
+    check_version(block, checkpoint, FORMAT_VERSION)
     for part, dataset in site_datasets(settings):
         if part == "test" and len(own_steps(dataset.get("pipeline") or [])) > 1:
             raise InputError(
@@ -154,14 +147,23 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
     scope = SCOPES[block["task"]]
     Task.load_host(block["task"])
     try:
-        config = for_inference(settings["model"], MODELS.children[scope])
+        model = revert_sync_batchnorm(build_saved_model(settings["model"], scope))
     except InputError as error:
         raise InputError(f"{checkpoint} is refused: {error}") from None
-    with DefaultScope.overwrite_default_scope(scope):
-        model = revert_sync_batchnorm(MODELS.children[scope].build(ConfigDict(config)))
     load_all_weights(model, content["state_dict"], checkpoint)
     try:
         model.to(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
-    return TrainedModel(model, block, settings)
+    metric = case_metric(settings)
+    cleaning = {key: metric.get(key) for key in ("largest_component", "fill_holes")}
+    hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
+    return TrainedModel(
+        model.eval(),
+        block["task"],
+        Preprocessing.from_dict(block["preprocessing"]),
+        LabelScheme.from_dict(block["labels"]),
+        block["data"],
+        get_protocol(metric.get("protocol", "strict"), **cleaning),
+        tuple(hooks[0].get("axes", (-1,))) if hooks else (),
+    )

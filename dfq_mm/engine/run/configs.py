@@ -61,6 +61,7 @@ def find_config(config: str | Path) -> Path:
 def _read(path: Path) -> Config:
     try:
         with warnings.catch_warnings():
+            # mmengine up to 0.10.7 finds an "mmseg::" base with it, and setuptools 67.5 on warns.
             warnings.filterwarnings("ignore", "pkg_resources is deprecated")
             return Config.fromfile(str(path))
     except ModuleNotFoundError as error:

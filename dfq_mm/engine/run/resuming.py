@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mmengine import Config
+
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.saved_config import WEIGHT_SOURCES, differences, saved_settings
 from dfq_mm.engine.predicting.trained import read_checkpoint
@@ -22,7 +24,7 @@ def latest_checkpoint(folder: str | Path) -> Path | None:
     return found[max(found)] if found else None
 
 
-def check_same_training(cfg: Any, checkpoint: Path) -> None:
+def check_same_training(cfg: Config, checkpoint: Path) -> None:
     """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
     saved = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
     changes = [
@@ -73,7 +75,7 @@ def resume(runner: Any, checkpoint: str) -> None:
         group.update(fresh)
     for scheduler, state in zip(schedulers, fresh_states, strict=True):
         scheduler.load_state_dict(state)
-    # Otherwise the schedulers warn that they are stepped before the optimiser.
+    # Otherwise the schedulers of mmengine 0.10 warn that they are stepped before the optimiser.
     runner.optim_wrapper._global_step = runner.iter
     for step in range(runner.iter):
         for scheduler in schedulers:

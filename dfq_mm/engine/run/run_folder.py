@@ -11,11 +11,13 @@ from mmengine.hooks import Hook
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.metrics.results import CASES, SOURCE_CASES, SUMMARY
+from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 
 _HEADER = "# The resolved config of a dfq-mm run.\n"
 _WEIGHTS = ("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth")
-_RESULTS = ("summary.json", "cases.csv", "source_cases.csv")
-_RECORDS = ("last_checkpoint", "losses.jsonl", "gap.jsonl", "progress.json")
+_RESULTS = (SUMMARY, CASES, SOURCE_CASES)
+_RECORDS = ("last_checkpoint", "gap.jsonl", LOSSES, PROGRESS)
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -29,7 +31,7 @@ def holds_a_run(folder: Path) -> bool:
 
 def check_work_dir(work_dir: Path, table: CaseTable) -> None:
     """A run writes a ``cases.csv`` of scores, which must not replace a case table."""
-    scores = work_dir / "cases.csv"
+    scores = work_dir / CASES
     foreign = scores.is_file() and not scores.read_bytes().startswith(b"site,case,structure")
     if foreign or work_dir.resolve() == table.root.resolve():
         raise InputError(f"{work_dir} holds a data set. Choose another --work-dir.")
@@ -38,14 +40,13 @@ def check_work_dir(work_dir: Path, table: CaseTable) -> None:
 class RunFolderHook(Hook):
     """Takes the folder over at the last moment, once nothing in the config can still be refused.
 
-    A new run moves an earlier one to a subfolder. ``config.py`` is saved without the folder's own
-    settings, so that it can start another run.
+    A new run moves an earlier one to a subfolder. ``config_text`` is saved as ``config.py``.
     """
 
     priority = "HIGHEST"
 
-    def __init__(self, cfg: Any) -> None:
-        self.cfg = cfg
+    def __init__(self, config_text: str) -> None:
+        self.config_text = config_text
 
     def before_train(self, runner: Any) -> None:
         # Another rank may still be reading load_from in this folder.
@@ -65,6 +66,4 @@ class RunFolderHook(Hook):
             for path in _matching(folder, (*_WEIGHTS, *_RESULTS, *_RECORDS, config.name)):
                 path.rename(aside / path.name)
             runner.logger.warning(f"This is a new run. The earlier one's files are now in {aside}.")
-        for key in ("work_dir", "resume", "launcher"):
-            self.cfg.pop(key, None)
-        write_text(config, _HEADER + self.cfg.pretty_text)
+        write_text(config, _HEADER + self.config_text)

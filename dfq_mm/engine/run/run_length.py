@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from mmengine import Config
 from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
@@ -16,7 +17,7 @@ def _scaled(count: Any, iterations: int, length: int) -> Any:
     return math.ceil(count * iterations / length)
 
 
-def _scale_schedulers(cfg: Any, iterations: int, length: int, in_epochs: bool) -> None:
+def _scale_schedulers(cfg: Config, iterations: int, length: int, in_epochs: bool) -> None:
     schedulers = cfg.get("param_scheduler") or []
     kept = []
     for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
@@ -33,7 +34,7 @@ def _scale_schedulers(cfg: Any, iterations: int, length: int, in_epochs: bool) -
     cfg.param_scheduler = kept or None
 
 
-def set_length(cfg: Any, iterations: int) -> None:
+def set_length(cfg: Config, iterations: int) -> None:
     """Make the run ``iterations`` long."""
     if iterations < 1:
         raise InputError(f"--max-iters must be 1 or more, not {iterations}.")

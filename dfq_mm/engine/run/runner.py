@@ -1,4 +1,4 @@
-"""The runner that the shipped configs name as their ``runner_type``."""
+"""Handing a config to mmengine, and the runner that the shipped configs name."""
 
 import copy
 import itertools
@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine import Config
 from mmengine.dist import is_distributed, master_only
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.registry import RUNNERS
-from mmengine.runner import CheckpointLoader, Runner
+from mmengine.runner import CheckpointLoader, Runner, TestLoop
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.engine.host.data_block import share_data
+from dfq_mm.engine.host.data_block import case_metric, share_data, site_datasets, task_of
+from dfq_mm.engine.host.datasets import plain
 from dfq_mm.engine.host.pretrained import (
     REMEDY,
     check_covers_backbone,
@@ -25,7 +29,8 @@ from dfq_mm.engine.host.pretrained import (
     take_pretrained,
 )
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.host.tasks import unwrapped
+from dfq_mm.engine.host.tasks import Task, unwrapped
+from dfq_mm.engine.predicting.predictor import slab_size
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume
 
 _RUNNERS_BUILT = itertools.count()
@@ -43,31 +48,70 @@ def config_mistakes(section: str) -> Iterator[None]:
         raise InputError(f"in the config's {section}: {cause}") from error
 
 
+def build_runner(cfg: Config) -> Any:
+    """The config's ``runner_type``, by default ``SiteRunner``."""
+    Task.load_host(task_of(cfg))
+    cfg.setdefault("runner_type", "SiteRunner")
+    return RUNNERS.build(cfg)
+
+
+def scoring_loop(runner: Any, part: str) -> Any:
+    """The config's test loader and evaluator, with a ``CaseMetric``, on a part of the cases."""
+    sections = copy.deepcopy({k: runner.cfg.get(k) for k in ("test_dataloader", "test_evaluator")})
+    if not sections["test_dataloader"]:
+        raise InputError("the config has no test_dataloader to score with.")
+    for _, dataset in site_datasets(sections):
+        dataset["part"] = part
+    case_metric(sections)
+    with config_mistakes("test_dataloader or test_evaluator"):
+        return TestLoop(runner, *sections.values())
+
+
+def _score_in_slabs(cfg: Config) -> None:
+    """A host holds several copies of a batch's logits, so large ones get a smaller batch."""
+    for part, dataset in site_datasets(cfg):
+        complete = "preprocessing" in dataset and "labels" in dataset
+        if part != "train" and complete and task_of(cfg) == "segmentation":
+            loader = cfg[f"{part}_dataloader"]
+            preprocessing = Preprocessing.from_dict(plain(dataset["preprocessing"]))
+            classes = LabelScheme.from_dict(plain(dataset["labels"])).classes
+            if loader.get("batch_size", 1) > 1:
+                loader["batch_size"] = slab_size(loader["batch_size"], preprocessing, len(classes))
+
+
 @RUNNERS.register_module()
 class SiteRunner(Runner):
     """A stock runner that also shares the ``data`` block, checks pretrained weights, writes
-    checkpoints atomically, checks what it resumes, and runs distributed on CPUs."""
+    checkpoints atomically, checks what it resumes, bounds the memory of scoring, and runs
+    distributed on CPUs."""
 
     _resume: bool
     _pretrained: dict[str, Any] | None = None
 
+    build_train_loop = config_mistakes("train_cfg or train_dataloader")(Runner.build_train_loop)
+    build_val_loop = config_mistakes("val_dataloader or val_evaluator")(Runner.build_val_loop)
+    build_optim_wrapper = config_mistakes("optim_wrapper")(Runner.build_optim_wrapper)
+    build_param_scheduler = config_mistakes("param_scheduler")(Runner.build_param_scheduler)
+
     @classmethod
-    def from_cfg(cls, cfg: Any) -> Any:
+    def from_cfg(cls, cfg: Config) -> Any:
         cfg = copy.deepcopy(cfg)
         share_data(cfg)
-        # mmengine shares logs and visualisers between runners with one name and starting second.
+        # mmengine up to 0.10.7 shares logs between runners with one name and starting second.
         if number := next(_RUNNERS_BUILT):
             cfg["experiment_name"] = f"{cfg.get('experiment_name') or 'run'}-{number + 1}"
         with config_mistakes("settings"):
+            _score_in_slabs(cfg)
             return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
-        # mmengine 0.10 selects a CUDA device whatever the backend.
+        # mmengine up to 0.10.7 selects a CUDA device whatever the backend.
         if self.launcher == "pytorch" and not torch.cuda.is_available() and not is_distributed():
             torch.distributed.init_process_group("gloo")
         super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
+        # mmengine up to 0.10.7 always gives DDP device_ids, which a model on the CPU refuses.
         if self.distributed and not torch.cuda.is_available() and model_wrapper_cfg is None:
             return MMDistributedDataParallel(
                 module=revert_sync_batchnorm(model),
@@ -104,22 +148,6 @@ class SiteRunner(Runner):
         if hasattr(getattr(built, "backbone", None), "architecture"):
             self.cfg.model.backbone.architecture = built.backbone.architecture
         return built
-
-    def build_train_loop(self, loop: Any) -> Any:
-        with config_mistakes("train_cfg or train_dataloader"):
-            return super().build_train_loop(loop)
-
-    def build_val_loop(self, loop: Any) -> Any:
-        with config_mistakes("val_dataloader or val_evaluator"):
-            return super().build_val_loop(loop)
-
-    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
-        with config_mistakes("optim_wrapper"):
-            return super().build_optim_wrapper(optim_wrapper)
-
-    def build_param_scheduler(self, scheduler: Any) -> Any:
-        with config_mistakes("param_scheduler"):
-            return super().build_param_scheduler(scheduler)
 
     def load_or_resume(self) -> None:
         if self._has_loaded:
@@ -160,5 +188,5 @@ class SiteRunner(Runner):
 
     @master_only
     def dump_config(self) -> None:
-        # The stock place is the work directory, where it may replace the user's own config.
+        # mmengine up to 0.10.7 writes it in the work directory, maybe over the user's own config.
         self.cfg.dump(str(Path(self.log_dir, "config.py")))

@@ -10,8 +10,16 @@ from mmengine.runner import CheckpointLoader
 
 from dfq_mm.data.errors import InputError
 
-BEST = "best.pth"
+BEST, LAST = "best.pth", "last.pth"
 SELECTIONS = {"source": "source validation", "last": "last", "oracle": "oracle"}
+
+
+def save_weights(runner: Any, name: str, **meta: float) -> None:
+    """A checkpoint in the run's folder, without the optimiser and the schedule."""
+    meta |= {"epoch": runner.epoch, "iter": runner.iter}
+    runner.save_checkpoint(
+        runner.work_dir, name, save_optimizer=False, save_param_scheduler=False, meta=meta
+    )
 
 
 @HOOKS.register_module()
@@ -48,10 +56,4 @@ class SelectionHook(Hook):
             raise InputError(f"SelectionHook: no metric {key!r}. There are: {', '.join(metrics)}")
         if metrics[key] >= self._best:
             self._best = float(metrics[key])
-            runner.save_checkpoint(
-                runner.work_dir,
-                BEST,
-                save_optimizer=False,
-                save_param_scheduler=False,
-                meta={"epoch": runner.epoch, "iter": runner.iter, "best_score": self._best},
-            )
+            save_weights(runner, BEST, best_score=self._best)

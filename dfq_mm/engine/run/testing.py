@@ -1,28 +1,32 @@
 """Scoring a saved checkpoint."""
 
-import copy
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from mmengine import Config
 from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.data_block import data_settings, set_data
+from dfq_mm.data.storage.records import folder_name
+from dfq_mm.engine.host.data_block import case_metric, data_settings, set_data
+from dfq_mm.engine.host.datasets import SplitSettings
 from dfq_mm.engine.host.saved_config import WEIGHT_SOURCES, differences, saved_settings, sites_seen
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run import preflight
 from dfq_mm.engine.run.configs import RunOptions, load_config
-from dfq_mm.engine.run.evaluation import load_weights, score_part, write_run
+from dfq_mm.engine.run.evaluation import FinishedRun, load_weights, score_run
 from dfq_mm.engine.run.run_folder import check_work_dir, holds_a_run
+from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.selection import SELECTIONS
-from dfq_mm.engine.run.training import FinishedRun, build_runner, folder_name
+from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.metrics.run_records import RunFacts
 
 _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
 
 
-def _check_same_network(cfg: Any, meta: Any, stated: set[str], checkpoint: Path) -> None:
+def _check_same_network(cfg: Config, meta: Any, stated: set[str], checkpoint: Path) -> None:
     """Settings such as ``decoupled_stages`` change what the weights compute, but not their keys."""
     saved = saved_settings(meta).get("model", cfg.model)
     found = differences(saved, cfg.model, _NO_EFFECT_ON_PREDICTIONS, "model")
@@ -47,7 +51,7 @@ def score_checkpoint(
     options, checkpoint = options or RunOptions(), Path(checkpoint)
     meta = read_checkpoint(checkpoint).get("meta", {})
     block = meta.get("dataset_meta", {}).get("dfq_mm", {})
-    cfg = copy.deepcopy(load_config(config, replace(options, data_root=None, target_site=None)))
+    cfg = load_config(config, replace(options, data_root=None, target_site=None))
     cfg.load_from, cfg.resume = str(checkpoint), False
     if data_settings(cfg) is None:
         cfg.work_dir = str(options.work_dir or checkpoint.parent / "test")
@@ -56,56 +60,51 @@ def score_checkpoint(
 
     stated = {option.partition("=")[0] for option in options.cfg_options}
     _check_same_network(cfg, meta, stated, checkpoint)
-    trained = {**block.get("data", {}), "preprocessing": block.get("preprocessing")}
-    set_data(
-        cfg,
-        {
-            k: v
-            for k, v in trained.items()
-            if block and not any(s.startswith(f"data.{k}") for s in stated)
-        },
-    )
+    # Any other key of a dataset, such as its pipeline, could name code.
+    split_keys = {field.name for field in fields(SplitSettings)}
+    trained = {key: value for key, value in block.get("data", {}).items() if key in split_keys}
+    trained |= {"preprocessing": block["preprocessing"]} if block else {}
+    data = {k: v for k, v in trained.items() if not any(s.startswith(f"data.{k}") for s in stated)}
     if options.data_root is not None:
-        set_data(cfg, {"data_root": str(options.data_root)})
+        data["data_root"] = str(options.data_root)
     if options.target_site is not None:
-        set_data(cfg, {"target_site": options.target_site, "source_sites": None})
-    set_data(cfg, {"test_only": True})
-    table, split = preflight.read_table(cfg)
+        data |= {"target_site": options.target_site, "source_sites": None}
+    set_data(cfg, {**data, "test_only": True})
+    settings = RunSettings.read(cfg)
+    table, split = preflight.read_table(settings)
     if not split.test:
         raise InputError(f"{checkpoint} was trained on every site. Name one with --target-site.")
     seen = split.target_site in sites_seen(meta)
     if seen and not trained.get("intra_site"):
         print_log(f"{split.target_site} was a source site: this is no unseen score.", level=30)
 
-    metrics = cfg.test_evaluator if isinstance(cfg.test_evaluator, list) else [cfg.test_evaluator]
-    for metric in metrics:
-        if (
-            protocol
-            and "CaseMetric" in str(metric["type"])
-            and preflight.task_of(cfg) == "segmentation"
-        ):
-            metric["protocol"] = protocol
-    suffix = protocol or metrics[0].get("protocol", "strict")
+    metric = case_metric(cfg)
+    if protocol and settings.task == "segmentation":
+        metric["protocol"] = protocol
+    suffix = protocol or metric.get("protocol", "strict")
     default = checkpoint.parent / f"test_{folder_name(split.target_site)}_{suffix}"
     work_dir = Path(options.work_dir or default)
     if holds_a_run(work_dir):
         work_dir /= default.name
     cfg.work_dir = str(work_dir)
     check_work_dir(work_dir, table)
-    preflight.check_data(cfg, table, Split((), (), split.test, (), split.target_site))
+    split = Split((), (), split.test, (), split.target_site)
+    preflight.check_data(settings, table, split)
 
+    rule = saved_settings(meta).get("selection") if "best_score" in meta else None
+    facts = RunFacts(
+        method=settings.method,
+        data_root=settings.split.data_root,
+        target_site=split.target_site,
+        source_sites=block.get("source_sites", []),
+        seed=meta.get("seed"),
+        selection=SELECTIONS.get(str(rule), "as given"),
+        checkpoint=str(checkpoint.resolve()),
+        iteration=meta.get("iter"),
+    )
     runner = build_runner(cfg)
     runner.call_hook("before_run")
     load_weights(runner, checkpoint)
-    target = score_part(runner, "test")
+    summary = score_run(runner, settings, table, split, facts, target_was_seen=seen)
     runner.call_hook("after_run")
-    rule = saved_settings(meta).get("selection") if "best_score" in meta else None
-    run = {
-        "selection": SELECTIONS.get(str(rule), "as given"),
-        "checkpoint": str(checkpoint.resolve()),
-        "iteration": meta.get("iter"),
-        "seed": meta.get("seed"),
-        "source_sites": block.get("source_sites", []),
-        "target_was_seen": seen,
-    }
-    return FinishedRun(work_dir, checkpoint, write_run(runner, table, split, target, None, run))
+    return FinishedRun(work_dir, checkpoint, summary)
