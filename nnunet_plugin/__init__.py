@@ -1,9 +1,10 @@
-"""ETTA-SE and RDWT trainers for nnU-Net v2. Importing this package imports no torch."""
+"""Domain generalisation trainers for nnU-Net v2. Importing this package imports no torch."""
 
 TRAINERS = (
     "nnUNetTrainerDeepAll",
     "nnUNetTrainerETTA",
     "nnUNetTrainerRDWT",
     "nnUNetTrainerETTA_RDWT",
+    "nnUNetTrainerDG",
 )
 STOCK_TRAINER = "nnUNetTrainer"

@@ -1,4 +1,4 @@
-"""What the trainers share: the ``dfq_mm`` block, its guards and the log. The step is nnU-Net's."""
+"""What the trainers share: the ``dfq_mm`` block, its guards and the log."""
 
 import os
 import random
@@ -11,11 +11,11 @@ from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
 
+from dfq_mm.core.contract.watchdog import Watchdog
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.metrics.run_records import write_losses, write_progress
-from nnunet_plugin.augmentation import PatchAugmentation
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json
 
@@ -26,8 +26,6 @@ _STOCK_FOLDS = 5
 class BlockTrainer(nnUNetTrainer):
     """nnU-Net's training, for as long as the ``dfq_mm`` block says and never on the target site."""
 
-    #: The loss terms, beside nnU-Net's own, that ``train_step`` may return.
-    added_terms: tuple[str, ...] = ()
     needs_sites = False
 
     # nnU-Net looks these arguments up by name, so the signature has to be exactly its own.
@@ -52,10 +50,10 @@ class BlockTrainer(nnUNetTrainer):
         self.save_every: int = self.block.save_every or self.save_every
         if self.block.batch_size:
             self.configuration_manager.configuration["batch_size"] = self.block.batch_size
-        self.augment = PatchAugmentation(self.block.augmentations)
+        self.watchdog = Watchdog(
+            self.schedule.iterations, lambda message: self.print_to_log_file(f"WARNING: {message}")
+        )
         self.sites: dict[str, str] = {}
-        for name in self.added_terms:
-            self.logger.get_checkpoint()[f"loss_{name}"] = []
         # `nnUNetv2_train -device cpu` takes every core of the machine, even inside a smaller job.
         if self.device.type == "cpu" and os.environ.get("OMP_NUM_THREADS", "").isdigit():
             torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
@@ -133,24 +131,18 @@ class BlockTrainer(nnUNetTrainer):
         )
         super().on_train_epoch_start()
 
-    def train_step(self, batch: dict) -> dict:
-        data = batch["data"].to(self.device, non_blocking=True)
-        # A cascade's further channels hold the previous stage's mask.
-        channels = len(self.configuration_manager.normalization_schemes)
-        sites = [self.sites.get(case) for case in batch["keys"]]
-        return self.optimize({**batch, "data": self.augment(data, channels, sites)})
-
-    def optimize(self, batch: dict) -> dict:
-        """Update the weights, and return nnU-Net's ``loss`` and the added terms."""
-        return super().train_step(batch)
+    def _added_terms(self) -> list[str]:
+        return [key for key in self.logger.get_checkpoint() if key.startswith("loss_")]
 
     def on_train_epoch_end(self, train_outputs: list[dict]) -> None:
         super().on_train_epoch_end(train_outputs)
-        if self.is_ddp and self.added_terms:
+        if self.is_ddp and len(train_outputs[0]) > 1:
             by_rank: list[Any] = [None] * distributed.get_world_size()
             distributed.all_gather_object(by_rank, train_outputs)
             train_outputs = [output for outputs in by_rank for output in outputs]
-        for name in self.added_terms:
+        for name in (name for name in train_outputs[0] if name != "loss"):
+            self.logger.get_checkpoint().setdefault(f"loss_{name}", [0.0] * self.current_epoch)
+        for name in (key.removeprefix("loss_") for key in self._added_terms()):
             values = np.array([output.get(name, 0.0) for output in train_outputs])
             # A step that overflowed fp16 was skipped by the scaler, and says nothing of the loss.
             finite = values[np.isfinite(values)]
@@ -158,6 +150,11 @@ class BlockTrainer(nnUNetTrainer):
             self.logger.log(f"loss_{name}", mean, self.current_epoch)
             if name in train_outputs[0]:
                 self.print_to_log_file(f"loss_{name}", round(mean, 4))
+
+    def on_validation_epoch_end(self, val_outputs: list[dict]) -> None:
+        super().on_validation_epoch_end(val_outputs)
+        found = any(np.any(output["tp_hard"] + output["fp_hard"]) for output in val_outputs)
+        self.watchdog.validated(self.schedule.done_after(self.current_epoch + 1), not found)
 
     def on_epoch_end(self) -> None:
         super().on_epoch_end()
@@ -171,7 +168,7 @@ class BlockTrainer(nnUNetTrainer):
         losses = {}
         for epoch, segmentation in enumerate(log["train_losses"]):
             terms = {"loss_segmentation": float(segmentation)}
-            for name in (f"loss_{name}" for name in self.added_terms):
+            for name in self._added_terms():
                 if any(log[name]):
                     terms[name] = log[name][epoch]
             losses[self.schedule.done_after(epoch + 1)] = {"loss": sum(terms.values()), **terms}

@@ -6,64 +6,31 @@ import copy
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from dfq_mm.core import EpisodeSettings, MixedTasks, WhiteningSettings
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from dfq_mm.core.augment import build_augmentations
+from dfq_mm.core.contract.combined import as_list
+from dfq_mm.core.contract.method import build_method, method_class
+from dfq_mm.core.settings import Count, check_keys, explain, keys_of
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from nnunet_plugin.augmentation import PatchAugmentation
+from dfq_mm.data.storage.records import check_version
 
 KEY = "dfq_mm"
 FORMAT_VERSION = 1
-
-_COUNTS = (
-    "num_epochs",
-    "iterations_per_epoch",
-    "validation_iterations_per_epoch",
-    "max_iters",
-    "save_every",
-    "batch_size",
-)
-
-
-def _check_count(name: str, value: object, least: int = 1) -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
-
-
-@dataclass(frozen=True)
-class Episodes(EpisodeSettings):
-    """The episodic step's settings, and how a batch is divided into an episode."""
-
-    # A 3D patch has millions of positions, and their fp32 embeddings would not fit the plan.
-    max_pixels: int | None = 4096
-    held_out_share: float | Sequence[float] = (0.0, 1.0)
-    samples_per_site: int | None = None
-    meta_test_size: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("max_pixels", "samples_per_site", "meta_test_size"):
-            _check_count(name, getattr(self, name))
-        if not isinstance(self.second_order, bool):
-            raise ValueError(f"second_order must be true or false, not {self.second_order!r}")
-        self.tasks(2, 2)
-
-    def tasks(self, num_sites: int, batch_size: int) -> MixedTasks:
-        """Episodes of ``batch_size`` patches, in which each site and the meta-test get about alike.
-
-        Where the batch is too small for every site, each episode draws as many as fit.
-        """
-        size = max(batch_size, 2)
-        room = max(size - (self.meta_test_size or 1), 1)
-        sites = max(min(num_sites - 1, room // (self.samples_per_site or 1)), 1)
-        share = room // sites if self.meta_test_size else round(size / (sites + 1))
-        per_site = self.samples_per_site or max(min(share, room // sites), 1)
-        meta_test = self.meta_test_size or max(size - sites * per_site, 1)
-        return MixedTasks(num_sites, per_site, meta_test, self.held_out_share, sites)
+# The keys that hold the settings of the released trainers' methods.
+_SECTIONS = {"episodes": "ETTA", "whitening": "RDWT"}
+_SECTIONS_OF_TRAINER = {
+    "nnUNetTrainerDeepAll": (),
+    "nnUNetTrainerETTA": ("episodes",),
+    "nnUNetTrainerRDWT": ("whitening",),
+    "nnUNetTrainerETTA_RDWT": ("episodes", "whitening"),
+}
+_NameByCase = dict[str, str | StrictInt]
 
 
 @dataclass(frozen=True)
@@ -79,69 +46,74 @@ class Schedule:
         return min(epochs * self.iterations_per_epoch, self.iterations)
 
 
-@dataclass(frozen=True)
-class Block:
-    """docs/nnunet.md describes each key. ``None`` leaves nnU-Net's own value."""
+class Block(BaseModel):
+    """docs/nnunet.md describes each key. ``None`` leaves nnU-Net's own value.
+
+    A block travels with results, so reading one imports nothing that its ``methods`` name.
+    """
+
+    model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
-    sites: Mapping[str, str] = field(default_factory=dict)
+    sites: _NameByCase = {}
     site_pattern: str | None = None
-    target_site: str | None = None
-    case_names: Mapping[str, str] = field(default_factory=dict)
-    patients: Mapping[str, str] = field(default_factory=dict)
-    origin: Mapping[str, Any] = field(default_factory=dict)
-    num_epochs: int | None = None
-    iterations_per_epoch: int | None = None
-    validation_iterations_per_epoch: int | None = None
-    max_iters: int | None = None
-    save_every: int | None = None
-    batch_size: int | None = None
-    seed: int | None = None
-    episodes: Episodes = field(default_factory=Episodes)
-    whitening: WhiteningSettings = field(default_factory=WhiteningSettings)
-    augmentations: Any = ()
+    target_site: str | int | float | None = None
+    case_names: _NameByCase = {}
+    patients: _NameByCase = {}
+    origin: dict[str, Any] = {}
+    num_epochs: Count | None = None
+    iterations_per_epoch: Count | None = None
+    validation_iterations_per_epoch: Count | None = None
+    max_iters: Count | None = None
+    save_every: Count | None = None
+    batch_size: Count | None = None
+    seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    methods: list[str | dict[str, Any]] | dict[str, Any] | str | None = None
+    episodes: dict[str, Any] = {}
+    whitening: dict[str, Any] = {}
+    augmentations: list[str | dict[str, Any]] | str | None = []
 
-    def __post_init__(self) -> None:
-        for name in _COUNTS:
-            _check_count(name, getattr(self, name))
-        _check_count("seed", self.seed, 0)
+    @model_validator(mode="after")
+    def _check(self) -> "Block":
         if self.max_iters and self.num_epochs:
             raise ValueError("max_iters and num_epochs both say how long to train; keep one")
-        for name in ("sites", "case_names", "patients"):
-            by_case = getattr(self, name)
-            if not isinstance(by_case, Mapping) or not all(
-                isinstance(value, str | int) for value in by_case.values()
-            ):
-                raise ValueError(f'{name} must give one name for each case: {{"case_001": "A"}}')
         if self.site_pattern is not None:
             try:
                 groups = re.compile(self.site_pattern).groups
-            except (re.error, TypeError) as error:
+            except re.error as error:
                 raise ValueError(f"site_pattern is not a regular expression ({error})") from error
             if not groups:
                 raise ValueError("site_pattern needs a group around the site, as in ^([^_]+)_")
-        stages = self.whitening.stages
-        if not isinstance(stages, Sequence | None) or any(type(s) is not int for s in stages or ()):
-            raise ValueError(f"whitening.stages must be a list of stage numbers, not {stages!r}")
-        PatchAugmentation(self.augmentations)
+        for section, name in _SECTIONS.items():
+            build_method(method_class(name), getattr(self, section), f"{section}.")
+        steps = build_augmentations(as_list(self.augmentations)).steps
+        if moving := [type(step).__name__ for step in steps if step.moves_pixels]:
+            raise ValueError(
+                f"augmentations: {moving[0]} moves pixels, which nnU-Net's own rotation, scaling "
+                "and mirroring already do. Take it out; the rest of BigAug is Intensity, Sharpness "
+                "and Noise"
+            )
+        return self
 
     @classmethod
     def parse(cls, block: object, source: str) -> "Block":
         """Check the block's plain data. ``source`` says where it came from, for messages."""
+        if not isinstance(block, Mapping):
+            raise InputError(f"{source}: {KEY} must hold keys and values, not {block!r}.")
+        check_version(block, source, FORMAT_VERSION)
         try:
-            version = block.get("format_version") if isinstance(block, Mapping) else None
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise ValueError("it was written by a newer dfq-mm, so upgrade")
-            values = _known(block, cls, "")
-            for name, kind in (("episodes", Episodes), ("whitening", WhiteningSettings)):
-                settings = _known(values.get(name, {}), kind, f"{name}.")
-                try:
-                    values[name] = kind(**settings)
-                except (ValueError, TypeError) as error:
-                    raise ValueError(f"in {name} {json.dumps(settings)}, {error}") from error
-            return cls(**values)
+            nested = [f"episodes.{key}" for key in keys_of(method_class("ETTA")) or ()]
+            check_keys(block, list(cls.model_fields), also_near=nested)
+            return cls.model_validate(block)
         except ValueError as error:
-            raise InputError(f"{source}: {str(error).rstrip('.')}.") from error
+            raise InputError(f"{source}: {explain(error)}.") from error
+
+    def methods_of(self, trainer: str) -> list[Any]:
+        """The list that a trainer runs. Without ``methods``, nnUNetTrainerDG runs ETTA."""
+        if trainer not in _SECTIONS_OF_TRAINER and self.methods is not None:
+            return as_list(self.methods)
+        sections = _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
+        return [{"type": _SECTIONS[section], **getattr(self, section)} for section in sections]
 
     @property
     def names_sites(self) -> bool:
@@ -181,19 +153,6 @@ class Block:
         )
 
 
-def _known(values: object, kind: type, prefix: str) -> dict[str, Any]:
-    if not isinstance(values, Mapping):
-        raise ValueError(f"{prefix[:-1] or KEY} must hold keys and values, not {values!r}")
-    names = [entry.name for entry in fields(kind)]
-    for key in values:
-        if key not in names:
-            nested = [f"episodes.{entry.name}" for entry in fields(Episodes) if not prefix]
-            close = get_close_matches(str(key), names + nested, 1)
-            hint = f"Did you mean {prefix}{close[0]}? " if close else ""
-            raise ValueError(f"unknown key {prefix}{key}. {hint}The keys are {', '.join(names)}")
-    return dict(values)
-
-
 def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """A copy of ``block`` after each ``KEY=VALUE`` or ``GROUP.KEY=VALUE``, checked."""
     changed = copy.deepcopy(dict(block))
@@ -202,7 +161,9 @@ def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[
         group, dot, name = key.strip().partition(".")
         if not equals or not group:
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set num_epochs=100.")
-        if not dot:
+        if group == "methods" and not dot:
+            changed[group] = _methods(text)
+        elif not dot:
             changed[group] = text if group == "site_pattern" else _value(text)
         elif isinstance(changed.setdefault(group, {}), dict):
             changed[group][name] = _value(text)
@@ -210,6 +171,33 @@ def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[
             raise InputError(f"--set {assignment}: {group} has no keys. Write {group}=VALUE.")
     Block.parse(changed, f"--set, or the {KEY} block of dataset.json")
     return changed
+
+
+class _AsData(ast.NodeTransformer):
+    """Reads ``dict(...)`` as a dict, and a bare name, whose quotes a shell has eaten, as text."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node.func) != "dict" or node.args:
+            return node
+        keys: list[ast.expr | None] = [ast.Constant(word.arg) for word in node.keywords]
+        return ast.Dict(keys, [self.visit(word.value) for word in node.keywords])
+
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
+        return ast.Constant(_value(ast.unparse(node)))
+
+    visit_Attribute = visit_Name
+
+
+def _methods(text: str) -> list[Any]:
+    """A list as a config or as JSON has it, or names joined by commas."""
+    try:
+        data = ast.literal_eval(_AsData().visit(ast.parse(text.strip(), mode="eval")))
+        return json.loads(json.dumps(as_list(data)))
+    except (SyntaxError, ValueError, TypeError):
+        raise InputError(
+            f"--set methods={text}: write names, as in methods=MixStyle,ETTA, or a list, as in "
+            """'methods=[dict(type="MixStyle", prob=0.3), "ETTA"]'."""
+        ) from None
 
 
 def _value(text: str) -> Any:

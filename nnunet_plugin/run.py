@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from dfq_mm.core.contract.combined import Methods
 from dfq_mm.data.cases import CaseTable
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split, split_cases
@@ -21,7 +22,7 @@ from dfq_mm.metrics.results import CASES, SUMMARY, read_results, write_results
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
-from nnunet_plugin.block import with_settings
+from nnunet_plugin.block import Block, with_settings
 from nnunet_plugin.folders import Folders, read_json
 from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
 from nnunet_plugin.launch import run_command
@@ -86,6 +87,7 @@ class _Job:
     def __init__(self, data: Path, options: RunOptions, say: Callable[[str], None]) -> None:
         self.data, self.options, self.say = data, options, say
         self.trainer = _trainer(options.trainer)
+        self._warned: set[str] = set()
         if "cascade" in options.configuration:
             raise InputError(
                 "a cascade trains on the first stage's predictions from every fold, and this "
@@ -96,11 +98,12 @@ class _Job:
         block = with_settings({}, self.settings)
         self.table: CaseTable = load_cases(data)
         self.split: Split = split_cases(self.table, options.target_site)
-        if "ETTA" in self.trainer and len(self.split.source_sites) < 2:
-            raise InputError(
-                f"episodic training needs two source sites, and {data} leaves only "
-                f"{self.split.source_sites[0]}. Add a site, or use nnUNetTrainerRDWT."
+        with as_input_error(f"{self.trainer} on {data}: "):
+            Methods(Block.parse(block, "--set").methods_of(self.trainer)).batches(
+                len(self.split.source_sites), 2
             )
+        if "methods" in block and self.trainer != "nnUNetTrainerDG":
+            raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
         self.labels = options.labels or guess_labels(self.table)
         self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         self.folder = options.work_dir.resolve()
@@ -181,6 +184,11 @@ class _Job:
         run_command([str(word) for word in command], environment, log, self._relay_progress)
 
     def _relay_progress(self) -> None:
+        for line in (self.folder / "nnunet.log").read_text(errors="replace").splitlines():
+            warning = line.partition(": WARNING: ")[2].strip()
+            if warning and warning not in self._warned:
+                self._warned.add(warning)
+                self.say(f"  warning: {warning}")
         for name in (LOSSES, PROGRESS):
             source, copy = self.fold / name, self.folder / name
             if source.is_file() and not (copy.is_file() and copy.read_text() == source.read_text()):

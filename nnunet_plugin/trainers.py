@@ -1,140 +1,143 @@
 """The trainers that ``nnUNetv2_train -tr`` takes. None of them changes the planned network."""
 
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from dfq_mm.core import run_through
-from dfq_mm.data.errors import InputError
+from dfq_mm.core import MixedTasks
+from dfq_mm.core.augment import build_augmentations
+from dfq_mm.core.contract.combined import Methods, as_list
+from dfq_mm.core.contract.method import Terms
+from dfq_mm.data.errors import InputError, as_input_error
 from nnunet_plugin.base import BlockTrainer
+from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.loading import make_episodic
-from nnunet_plugin.objective import EncoderWhitening, EpisodicObjective, Scales, supervised_terms
+from nnunet_plugin.net import TrainerNet
 
 _GRADIENT_CLIP = 12  # nnU-Net's own, which it does not expose
-_EPISODE_TERMS = ("sample_alignment", "prototype_alignment", "meta_test")
-_WHITENING_TERMS = ("rdwt", "dwt")
+_RECORD = "dfq_mm_methods"
 
 
-class nnUNetTrainerDeepAll(BlockTrainer):
-    """The baseline: nnU-Net's own step on the pooled source sites, at the block's schedule."""
+class nnUNetTrainerDG(BlockTrainer):
+    """nnU-Net's step around the block's ``methods``."""
 
+    #: The trainer whose list this is, which a subclass of another name inherits.
+    spelling = "nnUNetTrainerDG"
+    #: What the checkpoint that is being continued says of its methods.
+    _saved: dict[str, Any] | None = None
+    tasks: MixedTasks | None = None
 
-class _AddedTermsTrainer(BlockTrainer):
-    """nnU-Net's step, around an objective that has further terms."""
-
-    whitening: EncoderWhitening | None = None
-
-    def bare_network(self) -> Any:
-        """The network without its DDP and torch.compile wrappers."""
-        network = self.network.module if self.is_ddp else self.network
-        return getattr(network, "_orig_mod", network)
+    def _mistakes(self) -> AbstractContextManager:
+        return as_input_error(f"{self.block_source}: ")
 
     def initialize(self) -> None:
+        with self._mistakes():
+            self.methods = Methods(self.block.methods_of(self.spelling), self._saved)
+        self.needs_sites = any(method.least_sites > 1 for method in self.methods.each)
         super().initialize()
-        network = self.bare_network()
-        if not (hasattr(network, "encoder") and hasattr(network.decoder, "seg_layers")):
+        second_order = any(method.second_order for method in self.methods.each)
+        if second_order and self.is_ddp and self.configuration_manager.batch_dice:
             raise InputError(
-                f"{type(self).__name__} needs a U-Net's encoder and decoder, which "
-                f"{type(network).__name__} lacks. Plan with nnU-Net's default or ResEnc planners."
+                f"{self.block_source}: nnU-Net's batch Dice has no second derivative across GPUs. "
+                "Set second_order to false, or train on one GPU."
             )
-        if "rdwt" in self.added_terms and self.block.whitening.active:
-            try:
-                self.block.whitening.chosen_stages(len(network.encoder.stages))
-            except ValueError as error:
-                raise InputError(f"{self.block_source}: whitening.{error}.") from error
-            self.whitening = EncoderWhitening(network.encoder, self.block.whitening)
+        self.augment = build_augmentations(as_list(self.block.augmentations))
+        self._attach()
+        self.optimizer.register_state_dict_post_hook(
+            lambda _, state: {**self.methods.without_own(state), _RECORD: self.methods.record()}
+        )
 
-    def objective(self, data: Tensor, target: Scales) -> tuple[Tensor, dict[str, Tensor]]:
-        """What to minimise, and the terms that add up to it."""
-        terms = supervised_terms(self.network, self.loss, self.whitening, data, target)
-        return torch.stack(list(terms.values())).sum(), terms
+    def _attach(self) -> None:
+        sites = sorted({self.sites[case] for case in self.do_split()[0]} if self.sites else ())
+        with self._mistakes():
+            self.tasks = self.methods.batches(max(len(sites), 1), self.batch_size)
+            self.net = TrainerNet(self, sites)
+            self.methods.attach(self.net, self.optimizer)
+
+    def _do_i_compile(self) -> bool:
+        # A compiled graph has no second derivative, and would not see weights that are swapped.
+        return not self.methods.owner and super()._do_i_compile()
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        """nnU-Net's own, and the methods in the form and the state that they were saved in."""
+        self._saved = load_checkpoint(Path(filename_or_checkpoint))["optimizer_state"].get(
+            _RECORD, {}
+        )
+        if not self.was_initialized:
+            self.initialize()
+        self.methods.detach()
+        super().load_checkpoint(filename_or_checkpoint)
+        with self._mistakes():
+            self.methods = Methods(self.block.methods_of(self.spelling), self._saved)
+        self._attach()
+        self.net.iteration = self.schedule.done_after(self.current_epoch)
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        training, validation = super().get_dataloaders()
+        if self.tasks:
+            make_episodic(training, self.sites, self.tasks)
+        return training, validation
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.methods:
+            self.print_to_log_file(self.methods.describe())
 
     def mixed_precision(self) -> AbstractContextManager:
         return torch.autocast("cuda") if self.device.type == "cuda" else nullcontext()
 
-    def optimize(self, batch: dict) -> dict:
-        target = batch["target"]
-        if isinstance(target, list):
-            target = [scale.to(self.device, non_blocking=True) for scale in target]
-        else:
-            target = target.to(self.device, non_blocking=True)
-        self.optimizer.zero_grad(set_to_none=True)
+    def terms(self, loaded: dict) -> Terms:
+        """What to minimise for a batch of nnU-Net's loader."""
+        batch = self.net.augmented(self.net.batch(loaded), self.augment)
+        # get_scale() would wait for the GPU.
+        self.net.loss_scale = self.grad_scaler and self.grad_scaler.scale(batch.inputs.new_ones(()))
         with self.mixed_precision():
-            total, terms = self.objective(batch["data"], target)
+            return self.methods.terms(batch, self.network)
+
+    def train_step(self, batch: dict) -> dict:
+        """Update the weights, and return nnU-Net's ``loss`` and the added terms."""
+        self.optimizer.zero_grad(set_to_none=True)
+        terms = self.terms(batch)
+        values = torch.stack([term.float() for term in terms.values()])
 
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
-        scaler.scale(total).backward()
+        scaler.scale(values.sum()).backward()
         scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.network.parameters(), _GRADIENT_CLIP)
+        trained = [*self.network.parameters(), *self.methods.parameters()]
+        torch.nn.utils.clip_grad_norm_(trained, _GRADIENT_CLIP)
         scaler.step(self.optimizer)
         scaler.update()
+        with self.mixed_precision():
+            self.methods.after_step(self.net.iteration + 1)
 
+        added = dict(zip(terms, values.tolist(), strict=True))
+        task = added.pop("task")
+        self.watchdog.losses(task - self.net.least_loss, added)
         # `loss` stays the segmentation loss, so that the plot's two curves remain comparable.
-        names = {"segmentation": "loss", "whitening": self.block.whitening.kind}
-        values = torch.stack([term.detach().float() for term in terms.values()]).tolist()
-        return {names.get(name, name): value for name, value in zip(terms, values, strict=True)}
+        return {"loss": task, **added}
 
 
-class nnUNetTrainerRDWT(_AddedTermsTrainer):
-    """Adds DFQ's whitening loss on the encoder's stages."""
+class nnUNetTrainerDeepAll(nnUNetTrainerDG):
+    """The baseline: nnU-Net's own step on the pooled source sites, at the block's schedule."""
 
-    added_terms = _WHITENING_TERMS
+    spelling = "nnUNetTrainerDeepAll"
 
 
-class nnUNetTrainerETTA(_AddedTermsTrainer):
-    """Episodic training with mixed task sampling. Each planned batch is one episode."""
+class nnUNetTrainerRDWT(nnUNetTrainerDG):
+    """``RDWT`` with the block's ``whitening``."""
 
-    added_terms: tuple[str, ...] = _EPISODE_TERMS
-    needs_sites = True
+    spelling = "nnUNetTrainerRDWT"
 
-    def _do_i_compile(self) -> bool:
-        # A compiled graph has no second derivative, and would not see weights that are swapped.
-        return False
 
-    def initialize(self) -> None:
-        super().initialize()
-        settings = self.block.episodes
-        if settings.second_order and self.is_ddp and self.configuration_manager.batch_dice:
-            raise InputError(
-                f"{self.block_source}: nnU-Net's batch Dice has no second derivative across GPUs. "
-                "Set episodes.second_order to false, or train on one GPU."
-            )
-        sites = sorted({self.sites[case] for case in self.do_split()[0]})
-        if len(sites) < 2:
-            raise InputError(
-                f"episodic training needs two source sites, but fold {self.fold} trains on "
-                f"{', '.join(sites)} alone. Add a site, or use nnUNetTrainerRDWT."
-            )
-        self.tasks = settings.tasks(len(sites), self.batch_size)
-        shape = self.tasks.shape
-        self.print_to_log_file(
-            f"Episodes: {shape.samples_per_site} patch(es) from each of {shape.train_sites} of the "
-            f"sites {', '.join(sites)}, and a meta-test of {shape.meta_test_size}."
-        )
+class nnUNetTrainerETTA(nnUNetTrainerDG):
+    """``ETTA`` with the block's ``episodes``. Each planned batch is one episode."""
 
-    def get_dataloaders(self) -> tuple[Any, Any]:
-        training, validation = super().get_dataloaders()
-        make_episodic(training, self.sites, self.tasks)
-        return training, validation
-
-    def objective(self, data: Tensor, target: Scales) -> tuple[Tensor, dict[str, Tensor]]:
-        episode = EpisodicObjective(
-            self.bare_network(),
-            self.loss,
-            self.whitening,
-            self.tasks.shape,
-            self.block.episodes,
-            self.label_manager.has_regions,
-            self.label_manager.ignore_label,
-        )
-        # get_scale() would wait for the GPU.
-        scale = self.grad_scaler.scale(data.new_ones(())) if self.grad_scaler else None
-        return run_through(self.network, lambda: episode(data, target, scale))
+    spelling = "nnUNetTrainerETTA"
 
 
 class nnUNetTrainerETTA_RDWT(nnUNetTrainerETTA):
-    """Episodic training whose meta-train loss includes the whitening term."""
+    """Both."""
 
-    added_terms = _EPISODE_TERMS + _WHITENING_TERMS
+    spelling = "nnUNetTrainerETTA_RDWT"

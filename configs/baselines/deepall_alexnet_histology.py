@@ -1,5 +1,11 @@
-# All source sites pooled, with as many images a step as ETTA-SE's episode has.
-_base_ = ["../etta/etta_alexnet_histology.py"]
+# All source sites pooled, with the settings of ETTA-SE's histology experiments.
+_base_ = [
+    "../_base_/models/alexnet.py",
+    "../_base_/datasets/histology.py",
+    "../_base_/schedules/etta.py",
+    "../_base_/runtime.py",
+]
 
-train_dataloader = dict(sampler=dict(type="SiteBalancedSampler"))
+model = dict(head=dict(num_classes=2))
+train_dataloader = dict(batch_size=360)
 train_cfg = dict(type="SiteTrainLoop")

@@ -1,5 +1,15 @@
-# All source sites pooled, with as many images a step as ETTA-SE's episode has.
-_base_ = ["../etta/etta_resnet18_histology.py"]
+# All source sites pooled, on timm's ImageNet ResNet-18.
+_base_ = ["./deepall_alexnet_histology.py"]
 
-train_dataloader = dict(sampler=dict(type="SiteBalancedSampler"))
-train_cfg = dict(type="SiteTrainLoop")
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="TIMMBackbone",
+        model_name="resnet18.a1_in1k",
+        pretrained=True,
+        features_only=True,
+        out_indices=[4],
+    ),
+    neck=dict(type="GlobalAveragePooling"),
+    head=dict(in_channels=512),
+)

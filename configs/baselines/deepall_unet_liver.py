@@ -1,5 +1,11 @@
-# All source sites pooled, with as many images a step as ETTA-SE's episode has.
-_base_ = ["../etta/etta_unet_liver.py"]
+# All source sites pooled, with the settings of ETTA-SE's liver experiments.
+_base_ = [
+    "../_base_/models/unet.py",
+    "../_base_/datasets/liver.py",
+    "../_base_/schedules/etta.py",
+    "../_base_/runtime.py",
+]
 
-train_dataloader = dict(sampler=dict(type="SiteBalancedSampler"))
-train_cfg = dict(type="SiteTrainLoop")
+model = dict(decode_head=dict(num_classes=2))
+train_dataloader = dict(batch_size=180)
+train_cfg = dict(type="SiteTrainLoop", augmentations=[dict(type="Flip", axes=[-1, -2])])

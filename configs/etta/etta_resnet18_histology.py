@@ -1,15 +1,5 @@
-# The paper's histology settings on timm's ImageNet ResNet-18.
-_base_ = ["./etta_alexnet_histology.py"]
+# ETTA-SE on the network and budget of deepall_resnet18_histology.
+_base_ = ["../baselines/deepall_resnet18_histology.py"]
 
-model = dict(
-    backbone=dict(
-        _delete_=True,
-        type="TIMMBackbone",
-        model_name="resnet18.a1_in1k",
-        pretrained=True,
-        features_only=True,
-        out_indices=[4],
-    ),
-    neck=dict(type="GlobalAveragePooling"),
-    head=dict(in_channels=512),
-)
+train_dataloader = dict(sampler=dict(type="MixedTaskSampler"))
+train_cfg = dict(type="EpisodicTrainLoop")

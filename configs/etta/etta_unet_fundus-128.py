@@ -8,7 +8,6 @@ _base_ = [
 
 model = dict(
     backbone=dict(base_channels=16, strides=(2, 1, 1, 1, 1)),
-    # Sigmoid regions: among softmax classes, sample alignment suppresses the small cup.
     decode_head=dict(
         _delete_=True,
         type="FusionHead",

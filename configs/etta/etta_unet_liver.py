@@ -1,12 +1,6 @@
-# ETTA-SE on liver CT, with the paper's settings.
-_base_ = [
-    "../_base_/models/unet.py",
-    "../_base_/datasets/liver.py",
-    "../_base_/schedules/etta.py",
-    "../_base_/runtime.py",
-]
+# ETTA-SE on liver CT, as the paper prints it. form="authors" is their released code.
+_base_ = ["../baselines/deepall_unet_liver.py"]
 
-model = dict(decode_head=dict(num_classes=2))
 # With three source sites, that is 60 from each meta-train site and 60 meta-test.
-train_dataloader = dict(batch_size=180, sampler=dict(type="MixedTaskSampler"))
-train_cfg = dict(augmentations=[dict(type="Flip", axes=[-1, -2])])
+train_dataloader = dict(sampler=dict(type="MixedTaskSampler"))
+train_cfg = dict(type="EpisodicTrainLoop", form="printed")

@@ -30,7 +30,7 @@ model = dict(
     test_cfg=dict(mode="whole"),
 )
 # Where left and right do not matter, add "Flip". For volumes use dict(type="BigAug", colour=False).
-# "EpisodicTrainLoop" here, with "MixedTaskSampler" below, is ETTA-SE.
+# Add methods=["ETTA"] here for ETTA-SE.
 train_cfg = dict(type="SiteTrainLoop", max_iters=4000, val_interval=250, augmentations=["BigAug"])
 train_dataloader = dict(
     batch_size=18,

@@ -9,6 +9,8 @@ from torch import Tensor
 from dfq_mm.core.precision import at_least_fp32, without_autocast
 
 EPSILON = 1e-5
+# The stages of MiT-B1 to B5, on which the paper chose its λ.
+_PAPER_WIDTHS = (64, 128, 320, 512)
 
 
 def _by_position(features: Tensor) -> Tensor:
@@ -20,6 +22,10 @@ def _by_position(features: Tensor) -> Tensor:
 def _check_reduction(reduction: str) -> None:
     if reduction not in ("sum", "mean"):
         raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}")
+
+
+def _pairs(channels: int) -> int:
+    return channels * (channels - 1) // 2
 
 
 def _gram(features: Tensor) -> Tensor:
@@ -48,8 +54,7 @@ def rdwt_loss(features: Tensor, reduction: str = "sum") -> Tensor:
     """
     _check_reduction(reduction)
     total = correlation(features).triu(1).abs().sum((1, 2)).mean()
-    channels = features.shape[1]
-    return total if reduction == "sum" else total / max(channels * (channels - 1) // 2, 1)
+    return total if reduction == "sum" else total / max(_pairs(features.shape[1]), 1)
 
 
 def dwt_loss(features: Tensor, reduction: str = "sum") -> Tensor:
@@ -78,7 +83,8 @@ class WhiteningSettings:
         weight: λ.
         stages: the stages that it acts on, counted from 0; ``None`` is all of them.
         kind: ``"rdwt"`` or ``"dwt"``.
-        reduction: ``"sum"`` or ``"mean"`` over channel pairs.
+        reduction: ``"sum"`` or ``"mean"`` over each stage's channel pairs. ``"scaled"`` is the sum
+            that a network would have if all its stages had as many pairs together as the paper's.
     """
 
     weight: float = 1e-4
@@ -91,7 +97,8 @@ class WhiteningSettings:
             raise ValueError(f"kind must be 'rdwt' or 'dwt', not {self.kind!r}")
         if not self.weight >= 0:
             raise ValueError(f"the whitening weight must not be negative, but is {self.weight}")
-        _check_reduction(self.reduction)
+        if self.reduction != "scaled":
+            _check_reduction(self.reduction)
         if isinstance(self.stages, int):
             object.__setattr__(self, "stages", (self.stages,))
 
@@ -113,6 +120,10 @@ class WhiteningSettings:
     def loss(self, features: Sequence[Tensor]) -> Tensor:
         """λ times the sum over the chosen stages of ``features``."""
         total = features[0].new_zeros((), dtype=torch.float32)
+        weight, reduction = self.weight, self.reduction
+        if reduction == "scaled":
+            pairs = sum(_pairs(stage.shape[1]) for stage in features if stage[0, 0].numel() > 1)
+            weight, reduction = weight * sum(map(_pairs, _PAPER_WIDTHS)) / max(pairs, 1), "sum"
         for stage in self.chosen_stages(len(features)):
-            total = total + _LOSSES[self.kind](features[stage], self.reduction)
-        return self.weight * total
+            total = total + _LOSSES[self.kind](features[stage], reduction)
+        return weight * total

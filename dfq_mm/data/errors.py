@@ -2,12 +2,26 @@
 
 from collections.abc import Collection
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """A file, option or config is wrong. The message names it and the remedy.
 
     The command line prints the message without a traceback and exits with status 2.
     """
+
+
+@contextmanager
+def as_input_error(prefix: str) -> Iterator[None]:
+    """A context in which a ``ValueError``, such as ``dfq_mm.core``'s, is the user's mistake."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{prefix}{str(error).rstrip('.')}.") from error
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

@@ -25,8 +25,8 @@ class FusionHead(BaseDecodeHead):
         num_classes: with the background.
         regions: for overlapping sigmoid outputs, the classes in each region, outermost first.
             Region k is painted as class k + 1. Disc and cup are ``[[1, 2], [2]]``.
-        embedding_channels: adds a linear layer of this width before the classifier, for ETTA-SE's
-            sample alignment on a small structure.
+        embedding_channels: adds a linear layer of this width before the classifier, which
+            ETTA-SE's printed form needs.
         **options: ``BaseDecodeHead``'s. The loss defaults to ``CrossEntropyDiceLoss``.
     """
 

@@ -38,10 +38,14 @@ class PlannedRun:
         """The settings in which the run on disk differs from this one."""
         if not self.folder.is_dir() or not any(self.folder.iterdir()):
             return []
-        recorded = read_record(self.folder / RUN_RECORD).get("settings")
+        record = read_record(self.folder / RUN_RECORD)
+        recorded = record.get("settings")
         if recorded is None:
             return ["its record of settings is missing"]
         pairs = paired_settings(recorded, self.settings, absent=...)
+        if record.get("planned_by") == "dfq-mm 0.1.0":
+            # That version had only ETTA-SE's printed form, and no setting to say so.
+            pairs = (pair for pair in pairs if pair != ("config.train_cfg.form", ..., "printed"))
         changed = [key for key, old, new in pairs if settings_digest(old) != settings_digest(new)]
         return changed or self._changed_meanwhile()
 

@@ -15,20 +15,21 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 BLOCK = {"whitening": {"weight": 0.01}, "episodes": {"meta_test_weight": 1}}
+LISTS = (["MixStyle", "ETTA", "RDWT"], [{"type": "ETTA", "form": "authors"}, "RDWT"])
 
 
-def train(name):
-    trainer = build(name, BLOCK, batch_size=2)
+def train(name, methods=None):
+    trainer = build(name, {**BLOCK, "methods": methods}, batch_size=2)
     trainer.device, trainer.grad_scaler = torch.device("cpu"), None
     with mock.patch.object(stock, "DDP", lambda network, **_: DistributedDataParallel(network)):
         trainer.initialize()
-    start = flat(trainer.network.parameters())
+    start = flat([*trainer.network.parameters(), *trainer.methods.parameters()])
     batches = trainer.get_dataloaders()[0]
     steps = [trainer.train_step(next(batches)) for _ in range(3)]
     trainer.on_train_epoch_end(steps)
     return {
         "start": start,
-        "end": flat(trainer.network.parameters()),
+        "end": flat([*trainer.network.parameters(), *trainer.methods.parameters()]),
         "own": [step["rdwt"] for step in steps],
         "logged": trainer.logger.get_value("loss_rdwt", 0),
     }
@@ -39,5 +40,6 @@ if __name__ == "__main__":
     distributed.init_process_group(
         "gloo", (folder / "group").as_uri(), timedelta(seconds=300), world_size=2, rank=rank
     )
-    torch.save([train("RDWT"), train("ETTA_RDWT")], folder / f"{rank}.pth")
+    lists = [train("DG", methods) for methods in LISTS]
+    torch.save([train("RDWT"), train("ETTA_RDWT"), *lists], folder / f"{rank}.pth")
     distributed.destroy_process_group()

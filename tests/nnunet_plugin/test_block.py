@@ -1,11 +1,10 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dfq_mm.core import MixedTasks
 from dfq_mm.data.errors import InputError
-from nnunet_plugin.augmentation import PatchAugmentation
-from nnunet_plugin.block import Block, Episodes, Schedule, with_settings
+from nnunet_plugin.block import Block, Schedule, with_settings
 
 
 @pytest.mark.parametrize(
@@ -20,16 +19,16 @@ from nnunet_plugin.block import Block, Episodes, Schedule, with_settings
     ],
 )
 def test_the_documented_episodes(batch, sites, expected):
-    shape = Episodes().tasks(sites, batch).shape
+    shape = MixedTasks.filling(sites, batch).shape
     assert (shape.train_sites, shape.samples_per_site, shape.meta_test_size) == expected
 
 
 @given(st.integers(2, 200), st.integers(2, 40), st.integers(1, 5))
 def test_an_episode_never_outgrows_the_planned_batch(batch, sites, chosen):
-    assert Episodes().tasks(sites, batch).shape.size == batch
+    assert MixedTasks.filling(sites, batch).shape.size == batch
     if chosen < batch:
-        assert Episodes(samples_per_site=chosen).tasks(sites, batch).shape.size == batch
-        shape = Episodes(meta_test_size=chosen).tasks(sites, batch).shape
+        assert MixedTasks.filling(sites, batch, samples_per_site=chosen).shape.size == batch
+        shape = MixedTasks.filling(sites, batch, meta_test_size=chosen).shape
         assert shape.meta_test_size == chosen
         assert shape.size <= batch
 
@@ -77,23 +76,29 @@ def test_settings_are_read_as_people_type_them():
     ("settings", "message"),
     [
         ("num_epochs", "write KEY=VALUE"),
-        ("num_epochs=0", "num_epochs must be a whole number from 1"),
-        ("num_epochs=2.5", "num_epochs must be a whole number"),
+        ("num_epochs=0", "num_epochs is 0, but should be greater than or equal to 1"),
+        ("num_epochs=2.5", "num_epochs is 2.5, but should be a valid integer"),
         ("num_epochs=2 max_iters=9", "keep one"),
         ("num_epochs=2 num_epochs.x=1", "num_epochs has no keys"),
         ("inner_lr=0.1", "Did you mean episodes.inner_lr"),
         ("episodes.inner_rl=0.1", "unknown key episodes.inner_rl. Did you mean episodes.inner_lr"),
-        ("episodes=3", "episodes must hold keys"),
-        ("episodes.second_order=no", "true or false"),
+        ("episodes=3", "episodes is 3, but should be a valid dictionary"),
+        (
+            "episodes.second_order=no",
+            "episodes.second_order is 'no', but should be a valid boolean",
+        ),
         ("episodes.held_out_share=2", "held_out_share must be"),
-        ("whitening.weight=much", 'whitening {"weight": "much"}'),
-        ("whitening.weight=NaN", 'whitening {"weight": "NaN"}'),
-        ("whitening.stages=all", "list of stage numbers"),
+        ("whitening.weight=much", "whitening.weight is 'much', but should be a valid number"),
+        ("whitening.weight=NaN", "whitening.weight is 'NaN'"),
+        ("whitening.stages=all", "whitening.stages is 'all'"),
         ("site_pattern=([", "not a regular expression"),
         ("site_pattern=abc", "needs a group"),
-        ("sites=[1]", "one name for each case"),
+        ("sites=[1]", r"sites is \[1\], but should be a valid dictionary"),
         ("augmentations=BigAug", "BigAug moves pixels"),
         ("augmentations=Gin", "is no augmentation"),
+        ("methods=[dict(type=", "write names, as in"),
+        ("methods=print(1)", "write names, as in"),
+        ("episodes.form=paper", "'projected', 'printed' or 'authors'"),
         ("format_version=2", "newer dfq-mm"),
     ],
 )
@@ -102,15 +107,23 @@ def test_a_wrong_setting_is_named(settings, message):
         with_settings({}, settings.split())
 
 
-@pytest.mark.parametrize("shape", [(4, 3, 12, 12), (2, 3, 6, 8, 8)])
-@pytest.mark.parametrize("kind", ["GIN", "Intensity", "Noise", "BiasField", "AmplitudeMix"])
-def test_augmentations_keep_the_range_and_a_cascades_mask(kind, shape):
-    torch.manual_seed(0)
-    data = torch.randn(shape) * 3 - 1
-    sites = ["A", "B"] * (len(data) // 2)
-    changed = PatchAugmentation([{"type": kind, "prob": 1}])(data, 1, sites)
-    assert (changed[:, 0] - data[:, 0]).abs().max() > 1e-2
-    assert data[:, 0].min() - 1e-4 <= changed[:, 0].min() < -3
-    assert torch.equal(changed[:, 1:], data[:, 1:])
-    unchanged = PatchAugmentation([{"type": kind, "prob": 0}])(data, 1, sites)
-    torch.testing.assert_close(unchanged, data, atol=1e-4, rtol=0)
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[dict(type="MixStyle"), dict(type="my.Own", on=True)]',
+        "[dict(type=MixStyle),dict(type=my.Own,on=True)]",
+        '[{"type": "MixStyle"}, {"type": "my.Own", "on": true}]',
+    ],
+)
+def test_methods_are_read_as_a_config_or_json_has_them_and_nothing_is_imported(text):
+    expected = [{"type": "MixStyle"}, {"type": "my.Own", "on": True}]
+    assert with_settings({}, [f"methods={text}"]) == {"methods": expected}
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [("MixStyle,ETTA", ["MixStyle", "ETTA"]), ("[DSU]", ["DSU"]), ("a.B", ["a.B"]), ("[]", [])],
+)
+def test_methods_may_be_bare_names(text, names):
+    block = Block.parse(with_settings({}, [f"methods={text}"]), "here")
+    assert block.methods_of("nnUNetTrainerDG") == names

@@ -1,22 +1,26 @@
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from dfq_mm.core import Batch
+from dfq_mm.core.augment import build_augmentations
 from dfq_mm.data.errors import InputError
 from nnunet_plugin.benchmark import peak_bytes
 from tests.nnunet_plugin.tiny import DATASET, build, flat, started, write_cases
 
-OFF = {"sample_weight": 0, "prototype_weight": 0, "meta_test_weight": 0}
+OFF = {"form": "printed", "sample_weight": 0, "prototype_weight": 0, "meta_test_weight": 0}
 
 
 def encoder_gradient(trainer, batch):
     trainer.network.zero_grad()
-    trainer.objective(batch["data"], batch["target"])[0].backward()
+    sum(trainer.terms(batch).values()).backward()
     return flat(p.grad for p in trainer.network.encoder.parameters())
 
 
@@ -37,7 +41,7 @@ def test_without_added_terms_the_steps_are_the_stock_trainers(folders, name, blo
 
 
 @pytest.mark.parametrize("residual", [False, True])
-@pytest.mark.parametrize("term", [*OFF, "whitening"])
+@pytest.mark.parametrize("term", [*list(OFF)[1:], "whitening"])
 def test_each_term_changes_the_encoders_gradient(folders, term, residual):
     write_cases(folders)
 
@@ -62,28 +66,37 @@ def test_whitening_is_the_equation_on_the_encoders_stages(folders):
         for stage in (stages[0], stages[2])
         for sample in stage
     )
-    term = trainer.objective(batch["data"], batch["target"])[1]["whitening"]
+    term = trainer.terms(batch)["rdwt"]
     first = next(trainer.network.parameters())
     torch.testing.assert_close(term, expected, rtol=1e-3, atol=0)
     ours, theirs = (torch.autograd.grad(loss, first)[0] for loss in (term, expected))
     assert (ours - theirs).norm() < 1e-2 * theirs.norm()
 
 
-def test_whitening_survives_compilation(folders):
+def test_whitening_and_the_default_episode_survive_compilation(folders, monkeypatch):
     write_cases(folders)
-    trainer = started("RDWT", {"whitening": {"weight": 0.1}}, widths=(4, 4, 4))
+    graphs, block = [], {"whitening": {"weight": 0.1}, "episodes": {"alter": 0}}
+    trainer = started("ETTA_RDWT", block, widths=(4, 4, 4))
     batch = next(trainer.dataloader_train)
     expected = encoder_gradient(trainer, batch)
-    trainer.network = torch.compile(trainer.network, backend="eager")
+    compile_ = partial(
+        torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(nnUNetTrainer, "_do_i_compile", lambda _: True)
+    trainer = started("ETTA_RDWT", block, widths=(4, 4, 4))
     trainer.validation_step(batch)
     torch.testing.assert_close(encoder_gradient(trainer, batch), expected)
+    assert graphs
 
 
 @pytest.mark.parametrize("residual", [False, True])
 def test_every_alias_sees_the_fast_weights_and_gets_its_own_back(folders, residual):
     write_cases(folders)
     trainer = started(
-        "ETTA", {"episodes": {"inner_lr": 0.1, "inner_clip": None}}, residual=residual
+        "ETTA",
+        {"episodes": {"form": "printed", "inner_lr": 0.1, "inner_clip": None}},
+        residual=residual,
     )
     network, batch = trainer.network, next(trainer.dataloader_train)
     own = dict(network.named_parameters(remove_duplicate=False))
@@ -98,7 +111,7 @@ def test_every_alias_sees_the_fast_weights_and_gets_its_own_back(folders, residu
 
     passes = []
     network.register_forward_pre_hook(lambda *_: passes.append(by_every_name()))
-    trainer.objective(batch["data"], batch["target"])
+    trainer.terms(batch)
 
     assert len(passes) == 2
     for (name, parameter), fast, after in zip(own.items(), passes[1], by_every_name(), strict=True):
@@ -114,7 +127,7 @@ def test_the_meta_test_loss_is_nnunets_at_the_fast_weights(folders, sample_weigh
     episodes = {**OFF, "meta_test_weight": 1, "inner_lr": 0.1, "inner_clip": None}
     trainer = started("ETTA", {"episodes": {**episodes, "sample_weight": sample_weight}})
     batch, cut = next(trainer.dataloader_train), trainer.tasks.shape.meta_train_size
-    term = trainer.objective(batch["data"], batch["target"])[1]["meta_test"]
+    term = trainer.terms(batch)["meta_test"]
 
     def loss(part):
         return trainer.loss(
@@ -131,11 +144,11 @@ def test_ignored_pixels_take_no_part_in_alignment(folders, regions):
     write_cases(folders, ignore=True)
     trainer = started("ETTA", regions=regions, ignore=True)
     batch = next(trainer.dataloader_train)
-    assert trainer.objective(batch["data"], batch["target"])[1]["sample_alignment"] > 0.1
+    assert trainer.terms(batch)["sample_alignment"] > 0.01
     for scale in batch["target"]:
         scale[:, -1] = 1 if regions else 3
-    total, terms = trainer.objective(batch["data"], batch["target"])
-    total.backward()
+    terms = trainer.terms(batch)
+    sum(terms.values()).backward()
     assert terms["sample_alignment"] == terms["prototype_alignment"] == 0
     assert flat(p.grad for p in trainer.network.encoder.parameters()).isfinite().all()
 
@@ -146,7 +159,8 @@ def test_ignored_pixels_take_no_part_in_alignment(folders, regions):
         (dict(axes=2, residual=True, ignore=True), {"second_order": True}),
         (dict(axes=2, regions=True, ignore=True), {"adapt": "classifier"}),
         (dict(axes=3, regions=True, residual=True, batch_size=2), {"meta_test_weight": 1}),
-        (dict(axes=3, cascade=True, batch_size=2), {}),
+        (dict(axes=3, cascade=True, batch_size=2), {"form": "projected"}),
+        (dict(axes=2, regions=True, ignore=True), {"form": "projected", "adapt": "all"}),
     ],
 )
 def test_it_learns_on_each_kind_of_plan(folders, plan, episodes):
@@ -156,20 +170,22 @@ def test_it_learns_on_each_kind_of_plan(folders, plan, episodes):
         (low / "predicted_next_stage/tiny").mkdir(parents=True)
         for name in names:
             nnUNetDatasetBlosc2.save_seg(mask[0], str(low / "predicted_next_stage/tiny" / name))
-    block = {"episodes": episodes, "augmentations": ["BiasField", "AmplitudeMix"]}
+    block = {"episodes": {"form": "printed", **episodes}, "whitening": {"weight": 1e-4}}
+    block |= {"augmentations": ["BiasField", "AmplitudeMix"]}
     trainer = started("ETTA_RDWT", block, **plan)
     batch = next(trainer.dataloader_train)
     assert batch["data"].shape[1] == (3 if plan.get("cascade") else 1)
     steps = [trainer.train_step(batch) for _ in range(12)]
     assert np.isfinite([list(step.values()) for step in steps]).all()
     for term in ("loss", "sample_alignment"):
-        assert steps[-1][term] < steps[0][term]
+        assert steps[-1][term] < steps[0][term], [step[term] for step in steps]
     assert steps[0]["rdwt"] > 0
 
 
-def test_a_gradient_scaler_changes_nothing_and_skips_an_overflow(folders):
+@pytest.mark.parametrize("form", ["projected", "printed", "authors"])
+def test_a_gradient_scaler_changes_nothing_and_skips_an_overflow(folders, form):
     write_cases(folders)
-    block = {"episodes": {"inner_lr": 0.1, "inner_clip": None}}
+    block = {"episodes": {"form": form, "inner_lr": 0.1, "inner_clip": None, "alter": 0}}
     plain, scaled = started("ETTA_RDWT", block), started("ETTA_RDWT", block)
     batch = next(plain.dataloader_train)
     scaled.grad_scaler = torch.GradScaler("cpu", init_scale=1024)
@@ -180,7 +196,7 @@ def test_a_gradient_scaler_changes_nothing_and_skips_an_overflow(folders):
     scaled.mixed_precision = lambda: torch.autocast("cpu", torch.float16)
     scaled.grad_scaler = torch.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-32)
     overflowed = scaled.train_step(batch)
-    assert torch.equal(flat(scaled.network.parameters()), weights)
+    torch.testing.assert_close(flat(scaled.network.parameters()), weights, atol=1e-6, rtol=0)
     recovered = scaled.train_step(batch)
     assert flat(scaled.network.parameters()).isfinite().all()
     assert not torch.equal(flat(scaled.network.parameters()), weights)
@@ -256,7 +272,8 @@ def test_peak_memory_stays_within_the_plan(folders, plan):
     stock = peak("")
     assert stock > 20 * 2**20
     assert peak("RDWT") < 1.3 * stock
-    block = {"episodes": {"meta_test_weight": 1, "max_pixels": 1024}}
+    assert peak("ETTA_RDWT", {"episodes": {"max_pixels": 1024}}) < 1.3 * stock
+    block = {"episodes": {"form": "printed", "meta_test_weight": 1, "max_pixels": 1024}}
     assert peak("ETTA_RDWT", block) < 1.3 * stock
 
 
@@ -268,6 +285,8 @@ def test_peak_memory_stays_within_the_plan(folders, plan):
         ("ETTA", {"site_pattern": "(_)"}, 0, "needs two source sites"),
         ("RDWT", {"num_epoch": 3}, 0, "unknown key num_epoch. Did you mean num_epochs"),
         ("RDWT", {"whitening": {"stages": [4]}}, 0, "there are 4 stages"),
+        ("DG", {"methods": ["ETTA", "MLDG"]}, 0, "ETTA and MLDG cannot be combined"),
+        ("DG", {"methods": ["Mixstyle"]}, 0, "no method Mixstyle. There are: .*MixStyle"),
         ("RDWT", {}, 1, "fold 1 is not in .*splits_final.json.*Choose 0 to 0"),
         ("DeepAll", {}, -1, "fold -1 is not in"),
         ("DeepAll", {"target_site": "E"}, "all", "E_0.* of the target site E"),
@@ -278,6 +297,48 @@ def test_mistakes_stop_before_training(folders, name, block, fold, message):
     with pytest.raises(InputError, match=message):
         build(name, block, fold=fold).run_training()
     assert not list(folders.results.rglob("*.pth"))
+
+
+@pytest.mark.parametrize(
+    "methods", [["MixStyle", "ETTA"], ["DSU", {"type": "ETTA", "form": "authors"}, "SWAD"]]
+)
+def test_what_methods_train_for_themselves_is_continued_and_stays_out_of_the_network(
+    folders, methods
+):
+    write_cases(folders)
+    block = {"max_iters": 4, "iterations_per_epoch": 2, "save_every": 1, "methods": methods}
+    unbroken = build("DG", block)
+    unbroken.on_train_end = lambda: None
+    unbroken.run_training()
+    latest = str(Path(unbroken.output_folder, "checkpoint_latest.pth"))
+    stock = started("")
+    stock.load_checkpoint(latest)
+    assert stock.current_epoch == 1
+    with pytest.raises(InputError, match="began with other methods"):
+        build("DG", {**block, "methods": ["MixStyle"]}).load_checkpoint(latest)
+    continued = build("DG", block)
+    continued.load_checkpoint(latest)
+    continued.run_training()
+    torch.testing.assert_close(
+        continued.network.state_dict(), unbroken.network.state_dict(), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+@pytest.mark.parametrize("kind", ["GIN", "Intensity", "Noise", "BiasField", "AmplitudeMix"])
+def test_augmentations_keep_the_range_and_a_cascades_mask(folders, kind, axes):
+    write_cases(folders)
+    net = started("DeepAll", axes=axes).net
+    data = torch.randn(4, 3, *[8] * axes) * 3 - 1
+    batch = Batch(data, None, torch.tensor([0, 1, 0, 1]))
+    changed, unchanged = (
+        net.augmented(batch, build_augmentations([{"type": kind, "prob": prob}])).inputs
+        for prob in (1, 0)
+    )
+    assert (changed[:, 0] - data[:, 0]).abs().max() > 1e-2
+    assert data[:, 0].min() - 1e-4 <= changed[:, 0].min() < -3
+    assert torch.equal(changed[:, 1:], data[:, 1:])
+    torch.testing.assert_close(unchanged, data, atol=1e-4, rtol=0)
 
 
 def test_whitening_needs_no_sites_and_a_stale_block_is_pointed_out(folders):

@@ -90,6 +90,7 @@ def build(
     side=16,
     widths=(4, 8, 8, 8),
     fold=0,
+    labels=CLASSES,
 ):
     """A trainer on the CPU, not yet initialised. ``name`` follows "nnUNetTrainer"."""
     plan = configuration(axes, residual, batch_size, side, widths)
@@ -102,7 +103,7 @@ def build(
     }
     description = {
         "channel_names": {"0": "intensity"},
-        "labels": {**(REGIONS if regions else CLASSES), **({"ignore": 3} if ignore else {})},
+        "labels": {**(REGIONS if regions else labels), **({"ignore": 3} if ignore else {})},
         **({"regions_class_order": [1, 2]} if regions else {}),
         "file_ending": ".nii.gz",
         "dfq_mm": {"site_pattern": "^([A-Z])_", "seed": 0, **copy.deepcopy(block or {})},

@@ -7,8 +7,7 @@ model = dict(
     backbone=dict(
         type="UNet", base_channels=64, norm_cfg=_norm, upsample_cfg=dict(type="InterpConv")
     ),
-    # A linear embedding before the classifier. Straight after a ReLU, sample alignment is least
-    # when every pixel is background.
+    # A linear embedding before the classifier, as ETTA-SE's liver network has.
     decode_head=dict(
         type="FCNHead",
         in_channels=64,

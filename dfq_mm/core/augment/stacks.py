@@ -33,6 +33,14 @@ class Stack:
                 images, masks = step(images, masks, sites)
         return images, masks
 
+    def within(
+        self, low: Tensor, high: Tensor, images: Tensor, masks: Tensor | None, sites: Tensor | None
+    ) -> Augmented:
+        """The same, for images that run from ``low`` to ``high`` instead of from 0 to 1."""
+        span = (high - low).clamp(min=1e-6)
+        changed, masks = self((images - low) / span, masks, sites)
+        return changed * span + low, masks
+
 
 @dataclass(frozen=True)
 class BigAug(Augmentation):

@@ -30,21 +30,46 @@ def _membership(labels: Tensor, classes: int) -> Tensor:
     return labels.unsqueeze(-2) == torch.arange(classes, device=labels.device).unsqueeze(-1)
 
 
-def _masked_mean(values: Tensor, keep: Tensor) -> Tensor:
+def masked_mean(values: Tensor, keep: Tensor) -> Tensor:
     return (values * keep).sum() / keep.sum().clamp(min=1)
 
 
-def sample_alignment_loss(embeddings: Tensor, labels: Tensor, prototypes: Tensor) -> Tensor:
+def class_balance(labels: Tensor, classes: int) -> Tensor:
+    """Weights ``[N]`` that add up to 1 in each class that is present, and are 0 outside them."""
+    members = _membership(labels, classes)
+    return (members / members.sum(1, keepdim=True).clamp(min=1)).sum(0)
+
+
+def symmetric_kl(first: Tensor, second: Tensor) -> Tensor:
+    """½(KL(a‖b) + KL(b‖a)) of the softmaxes over axis 1 of two sets of logits."""
+    log_a, log_b = first.log_softmax(1), second.log_softmax(1)
+    return 0.5 * ((log_a.exp() - log_b.exp()) * (log_a - log_b)).sum(1)
+
+
+def sample_alignment_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    prototypes: Tensor,
+    *,
+    hinge: bool = False,
+    balanced: bool = False,
+) -> Tensor:
     """Eq. 4: 1 − cos to the own class's prototype, plus the sum of cos to the others.
 
     Args:
         embeddings: ``[N, D]``.
         labels: ``[N]``. An embedding whose label is outside ``0..C-1`` takes no part.
         prototypes: ``[C, D]``, the classifier's weight vectors.
+        hinge: as the authors' code does, count only the largest other cosine, and only above 0.
+        balanced: give each class that is present the same total weight.
     """
     cosines = _cosines(prototypes, embeddings)
     own = _membership(labels, len(prototypes))
-    return _masked_mean(1 + torch.where(own, -cosines, cosines).sum(0), own.any(0))
+    if hinge:
+        costs = 1 - (cosines * own).sum(0) + cosines.masked_fill(own, 0).amax(0)
+    else:
+        costs = 1 + torch.where(own, -cosines, cosines).sum(0)
+    return masked_mean(costs, class_balance(labels, len(prototypes)) if balanced else own.any(0))
 
 
 def prototype_alignment_loss(
@@ -63,7 +88,7 @@ def prototype_alignment_loss(
         temperature: divides the cosines before the softmax.
         present: ``[K, C]`` booleans. A pair compares the classes that both of its sets have, and
             a pair with fewer than two such classes is left out of the mean.
-        valid: ``[N]`` booleans, the queries that take part.
+        valid: ``[N]`` booleans, the queries that take part, or their weights.
     """
     sets, classes, _ = prototype_sets.shape
     logits = _cosines(prototype_sets, queries) / temperature
@@ -73,12 +98,11 @@ def prototype_alignment_loss(
         valid = logits.new_ones(len(queries), dtype=torch.bool)
     first, second = torch.triu_indices(sets, sets, 1, device=logits.device)
     shared = present[first] & present[second]
-    log_a, log_b = (
-        logits.index_select(0, side).masked_fill(~shared.unsqueeze(-1), -1e9).log_softmax(1)
+    of_first, of_second = (
+        logits.index_select(0, side).masked_fill(~shared.unsqueeze(-1), -1e9)
         for side in (first, second)
     )
-    divergence = 0.5 * ((log_a.exp() - log_b.exp()) * (log_a - log_b)).sum(1)
-    return _masked_mean(divergence, (shared.sum(1, keepdim=True) > 1) & valid)
+    return masked_mean(symmetric_kl(of_first, of_second), (shared.sum(1, keepdim=True) > 1) * valid)
 
 
 def class_centroids(embeddings: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -91,3 +115,14 @@ def class_centroids(embeddings: Tensor, labels: Tensor, classes: int) -> tuple[T
     counts = members.sum(-1, keepdim=True)
     with without_autocast(embeddings):
         return members @ embeddings / counts.clamp(min=1), counts.squeeze(-1) > 0
+
+
+def with_site_centroids(
+    general: Tensor, embeddings: Tensor, labels: Tensor, sites: int
+) -> tuple[Tensor, Tensor]:
+    """Eq. 5's sets and what is present in them, from meta-train embeddings in equal blocks."""
+    centroids, present = class_centroids(
+        embeddings.unflatten(0, (sites, -1)), labels.unflatten(0, (sites, -1)), len(general)
+    )
+    sets = torch.cat([centroids, general.unsqueeze(0).to(centroids.dtype)])
+    return sets, torch.cat([present, torch.ones_like(present[:1])])

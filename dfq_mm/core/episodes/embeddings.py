@@ -1,6 +1,6 @@
 """From a classifier's input and weights to an episode's alignment losses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dfq_mm.core.episodes.alignment import (
-    class_centroids,
     prototype_alignment_loss,
     sample_alignment_loss,
+    with_site_centroids,
 )
 from dfq_mm.core.episodes.tasks import EpisodeShape
 from dfq_mm.core.precision import at_least_fp32
@@ -38,22 +38,18 @@ def check_classifier(classifier: nn.Module) -> None:
         )
 
 
+def embedded_by(classifier: nn.Module, given: Tensor) -> Embedded:
+    """A classifier's input, with the weights that it has now."""
+    channels_first = given.movedim(-1, 1) if isinstance(classifier, nn.Linear) else given
+    return Embedded(channels_first, classifier.weight.flatten(1))  # type: ignore[operator]
+
+
 @contextmanager
 def watching(classifier: nn.Module) -> Iterator[list[Embedded]]:
     """Record each call of ``classifier``, with the weights that it had at that call."""
     calls: list[Embedded] = []
-
-    def record(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        weight = module.weight
-        assert isinstance(weight, Tensor)
-        channels_first = inputs[0].movedim(-1, 1) if isinstance(module, nn.Linear) else inputs[0]
-        calls.append(Embedded(channels_first, weight.flatten(1)))
-
-    handle = classifier.register_forward_pre_hook(record)
-    try:
+    with classifier.register_forward_pre_hook(lambda m, x: calls.append(embedded_by(m, x[0]))):
         yield calls
-    finally:
-        handle.remove()
 
 
 def _at_centres(labels: Tensor, grid: torch.Size) -> Tensor:
@@ -69,6 +65,35 @@ def _at_centres(labels: Tensor, grid: torch.Size) -> Tensor:
     return labels
 
 
+def sampled_points(
+    embeddings: Tensor, labels: Tensor, sigmoid: bool, max_pixels: int | None
+) -> tuple[Tensor, Tensor]:
+    """Embeddings as ``[N, D]``, sample after sample, and their labels as ``[problems, N]``.
+
+    The arguments are those of ``alignment_losses``.
+    """
+    labels = _at_centres(labels if sigmoid else labels.unsqueeze(1), embeddings.shape[2:])
+    embeddings = embeddings.reshape(*embeddings.shape[:2], -1)
+    labels = labels.reshape(*labels.shape[:2], -1)
+    if max_pixels is not None and embeddings.shape[-1] > max_pixels:
+        chosen = torch.randint(embeddings.shape[-1], (max_pixels,), device=embeddings.device)
+        embeddings, labels = embeddings.index_select(2, chosen), labels.index_select(2, chosen)
+    return at_least_fp32(embeddings).mT.flatten(0, 1), labels.transpose(0, 1).flatten(1)
+
+
+def printed_alignment(
+    embeddings: Tensor, labels: Tensor, general: Tensor, shape: EpisodeShape, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Eq. 4 and 5, for embeddings ``[N, D]`` in the episode's order."""
+    cut = len(embeddings) // shape.size * shape.meta_train_size
+    sets, present = with_site_centroids(general, embeddings[:cut], labels[:cut], shape.train_sites)
+    valid = (labels[cut:] >= 0) & (labels[cut:] < len(general))
+    return (
+        sample_alignment_loss(embeddings, labels, general),
+        prototype_alignment_loss(embeddings[cut:], sets, temperature, present=present, valid=valid),
+    )
+
+
 def alignment_losses(
     embedded: Embedded,
     labels: Tensor,
@@ -77,6 +102,7 @@ def alignment_losses(
     sigmoid: bool = False,
     temperature: float = 0.1,
     max_pixels: int | None = None,
+    alignment: Callable[..., tuple[Tensor, Tensor]] = printed_alignment,
 ) -> tuple[Tensor, Tensor]:
     """An episode's sample alignment and prototype alignment, unweighted.
 
@@ -89,38 +115,14 @@ def alignment_losses(
             averaged over the outputs.
         temperature: of prototype alignment.
         max_pixels: use this many positions of each sample, drawn at random, to bound the memory.
+        alignment: gives both losses for one problem.
     """
-    embeddings, prototypes = embedded.embeddings, embedded.prototypes
-    labels = _at_centres(labels if sigmoid else labels.unsqueeze(1), embeddings.shape[2:])
-    embeddings = embeddings.reshape(*embeddings.shape[:2], -1)
-    labels = labels.reshape(*labels.shape[:2], -1)
-    positions = embeddings.shape[-1]
-    if max_pixels is not None and positions > max_pixels:
-        chosen = torch.randint(positions, (max_pixels,), device=embeddings.device)
-        embeddings, labels = embeddings.index_select(2, chosen), labels.index_select(2, chosen)
-        positions = max_pixels
-    flat = at_least_fp32(embeddings).transpose(0, 1).flatten(1).T
-    problems = (
-        [torch.stack([-weight, weight]) for weight in prototypes] if sigmoid else [prototypes]
-    )
-    cut = shape.meta_train_size * positions
-    train, test = flat.split([cut, len(flat) - cut])
-
-    sample_terms, prototype_terms = [], []
-    for general, classes in zip(problems, labels.transpose(0, 1).flatten(1), strict=True):
-        sample_terms.append(sample_alignment_loss(flat, classes, general))
-        centroids, present = class_centroids(
-            train.unflatten(0, (shape.train_sites, -1)),
-            classes[:cut].unflatten(0, (shape.train_sites, -1)),
-            len(general),
-        )
-        prototype_terms.append(
-            prototype_alignment_loss(
-                test,
-                torch.cat([centroids, general.unsqueeze(0).to(centroids.dtype)]),
-                temperature,
-                present=torch.cat([present, torch.ones_like(present[:1])]),
-                valid=(classes[cut:] >= 0) & (classes[cut:] < len(general)),
-            )
-        )
-    return torch.stack(sample_terms).mean(), torch.stack(prototype_terms).mean()
+    points, labels = sampled_points(embedded.embeddings, labels, sigmoid, max_pixels)
+    weights = embedded.prototypes
+    problems = [torch.stack([-weight, weight]) for weight in weights] if sigmoid else [weights]
+    terms = [
+        torch.stack(alignment(points, classes, general, shape, temperature))
+        for general, classes in zip(problems, labels, strict=True)
+    ]
+    sample, prototype = torch.stack(terms).mean(0)
+    return sample, prototype

@@ -1,6 +1,6 @@
 """The episodic step of ETTA-SE (Li et al., 2021), Eq. 1, 2 and 6, for any host."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +57,14 @@ class EpisodeSettings:
     def aligns(self) -> bool:
         return self.sample_weight > 0 or self.prototype_weight > 0
 
+    def weighted(self, sample: Tensor, prototype: Tensor) -> dict[str, Tensor]:
+        """The two alignment losses as terms, without one whose weight is 0."""
+        terms = {
+            "sample_alignment": (self.sample_weight, sample),
+            "prototype_alignment": (self.prototype_weight, prototype),
+        }
+        return {name: weight * loss for name, (weight, loss) in terms.items() if weight > 0}
+
     @property
     def task_weight_on_meta_test(self) -> float:
         if self.meta_test_weight is None:
@@ -94,7 +102,7 @@ def _unfused_attention() -> Any:
     return sdpa_kernel(SDPBackend.MATH)
 
 
-def _inner_gradients(
+def inner_gradients(
     loss: Tensor, parameters: Sequence[Tensor], keep_graph: bool, scale: Tensor | float | None
 ) -> dict[Tensor, Tensor]:
     with without_autocast(loss):
@@ -111,7 +119,7 @@ def _inner_gradients(
     }
 
 
-def _inner_step(gradients: Mapping[Tensor, Tensor], settings: EpisodeSettings) -> list[Tensor]:
+def inner_step(gradients: Mapping[Tensor, Tensor], settings: EpisodeSettings) -> list[Tensor]:
     """Eq. 1: θ − α·clip(g), in the parameters' own precision."""
     parameters, values = list(gradients), list(gradients.values())
     rate = values[0].new_full((), settings.inner_lr)
@@ -125,6 +133,7 @@ def _inner_step(gradients: Mapping[Tensor, Tensor], settings: EpisodeSettings) -
 
 def _adapt(
     loss: Tensor,
+    trained: Iterable[Tensor],
     network: nn.Module,
     classifier: nn.Module,
     settings: EpisodeSettings,
@@ -136,13 +145,12 @@ def _adapt(
     if not adapted:
         raise ValueError(f"adapt={settings.adapt!r}, but those parameters are all frozen")
     if settings.second_order:
-        gradients = _inner_gradients(loss, adapted, True, scale)
-        return loss, dict(zip(gradients, _inner_step(gradients, settings), strict=True))
-    trained = [p for p in network.parameters() if p.requires_grad]
-    gradients = _inner_gradients(loss, trained, False, scale)
+        gradients = inner_gradients(loss, adapted, True, scale)
+        return loss, dict(zip(gradients, inner_step(gradients, settings), strict=True))
+    gradients = inner_gradients(loss, [p for p in trained if p.requires_grad], False, scale)
     with torch.no_grad():
         moving = {p: gradients[p] for p in adapted if p in gradients}
-        moved = dict(zip(moving, _inner_step(moving, settings), strict=True))
+        moved = dict(zip(moving, inner_step(moving, settings), strict=True))
         values = [moved[p] if p in moved else p.clone() for p in gradients]
     loss, *fast = _FirstOrder.apply(loss.detach(), list(gradients.values()), values, *gradients)
     return loss, dict(zip(gradients, fast, strict=True))
@@ -159,6 +167,8 @@ def episodic_losses(
     settings: EpisodeSettings,
     sigmoid: bool = False,
     loss_scale: Tensor | float | None = None,
+    trained: Iterable[Tensor] | None = None,
+    align: Callable[..., tuple[Tensor, Tensor]] = alignment_losses,
 ) -> dict[str, Tensor]:
     """One episode's weighted loss terms. Their sum is the objective of Eq. 2.
 
@@ -176,6 +186,8 @@ def episodic_losses(
         sigmoid: whether each output is a sigmoid of its own.
         loss_scale: the fp16 gradient scaler's factor. It guards the inner gradient against
             underflow, and is divided out again before the inner step.
+        trained: all that the task loss depends on, if that is more than the network's parameters.
+        align: in place of ``alignment_losses``.
 
     Returns:
         ``task`` and, where their weights are not 0, ``sample_alignment``, ``prototype_alignment``
@@ -185,7 +197,8 @@ def episodic_losses(
         raise ValueError(f"the episode has {len(labels)} samples instead of {shape.size}")
     with _unfused_attention() if settings.second_order else nullcontext():
         loss = task_loss(slice(0, shape.meta_train_size))
-    loss, fast_weights = _adapt(loss, network, classifier, settings, loss_scale)
+    trained = network.parameters() if trained is None else trained
+    loss, fast_weights = _adapt(loss, trained, network, classifier, settings, loss_scale)
     terms = {"task": loss}
 
     if settings.aligns:
@@ -194,7 +207,7 @@ def episodic_losses(
             call_with(network, fast_weights, lambda: forward(slice(0, shape.size)))
         if not calls:
             raise ValueError(f"the forward pass never reached the classifier {classifier}")
-        sample, prototype = alignment_losses(
+        sample, prototype = align(
             calls[-1],
             labels,
             shape,
@@ -202,10 +215,7 @@ def episodic_losses(
             temperature=settings.temperature,
             max_pixels=settings.max_pixels,
         )
-        if settings.sample_weight > 0:
-            terms["sample_alignment"] = settings.sample_weight * sample
-        if settings.prototype_weight > 0:
-            terms["prototype_alignment"] = settings.prototype_weight * prototype
+        terms |= settings.weighted(sample, prototype)
     if settings.task_weight_on_meta_test > 0:
         meta_test = slice(shape.meta_train_size, shape.size)
         loss = call_with(network, fast_weights, lambda: task_loss(meta_test))

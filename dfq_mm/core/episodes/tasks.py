@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -46,8 +47,8 @@ class MixedTasks:
         num_sites: K, the number of source sites; two at least.
         samples_per_site: meta-train samples from each site that is not held out.
         meta_test_size: meta-test samples.
-        held_out_share: the held-out site's share of the meta-test: a number, or the bounds of a
-            uniform distribution. 1 is plain task sampling.
+        held_out_share: the held-out site's share of the meta-test: a number, the bounds of a
+            uniform distribution, or three or more to choose from. 1 is plain task sampling.
         max_train_sites: for a batch too small for K − 1 sites, the number drawn in each episode.
     """
 
@@ -63,7 +64,28 @@ class MixedTasks:
                 "episodic training holds out one source site in each step, so it needs two or "
                 f"more, but there is {self.num_sites}. Add a site, or train without episodes."
             )
-        _ = self.shape, self._share_bounds
+        _ = self.shape, self._shares
+
+    @classmethod
+    def filling(
+        cls,
+        num_sites: int,
+        batch_size: int,
+        held_out_share: float | Sequence[float] = (0.0, 1.0),
+        samples_per_site: int | None = None,
+        meta_test_size: int | None = None,
+    ) -> "MixedTasks":
+        """Episodes of ``batch_size`` samples, in which each site and the meta-test get about alike.
+
+        Where the batch is too small for every site, each episode draws as many as fit.
+        """
+        size = max(batch_size, 2)
+        room = max(size - (meta_test_size or 1), 1)
+        sites = max(min(num_sites - 1, room // (samples_per_site or 1)), 1)
+        share = room // sites if meta_test_size else round(size / (sites + 1))
+        per_site = samples_per_site or max(min(share, room // sites), 1)
+        meta_test = meta_test_size or max(size - sites * per_site, 1)
+        return cls(num_sites, per_site, meta_test, held_out_share, sites)
 
     @property
     def shape(self) -> EpisodeShape:
@@ -72,15 +94,16 @@ class MixedTasks:
         return EpisodeShape(train_sites, self.samples_per_site, self.meta_test_size)
 
     @property
-    def _share_bounds(self) -> tuple[float, float]:
+    def _shares(self) -> list[float]:
         share = self.held_out_share
         bounds = list(share) if isinstance(share, Sequence) else [share, share]
         numbers = all(isinstance(bound, int | float) for bound in bounds)
-        if len(bounds) != 2 or not numbers or not 0 <= bounds[0] <= bounds[1] <= 1:
+        if len(bounds) < 2 or not numbers or not all(a <= b for a, b in pairwise([0, *bounds, 1])):
             raise ValueError(
-                f"held_out_share must be a number from 0 to 1, or a pair (low, high), not {share!r}"
+                "held_out_share must be a number from 0 to 1, a pair (low, high), or a rising list "
+                f"of choices, not {share!r}"
             )
-        return bounds[0], bounds[1]
+        return bounds
 
     def episode(self, seed: int, number: int) -> Episode:
         """Eq. 3: which site each sample comes from."""
@@ -89,7 +112,9 @@ class MixedTasks:
         others = [site for site in range(self.num_sites) if site != held_out]
         train_sites = sorted(rng.sample(others, self.shape.train_sites))
         # Rounding at random keeps the mean share even in a meta-test of one sample.
-        expected = rng.uniform(*self._share_bounds) * self.meta_test_size
+        shares = self._shares
+        share = rng.uniform(*shares) if len(shares) == 2 else rng.choice(shares)
+        expected = share * self.meta_test_size
         from_held_out = int(expected + rng.random())
         proportions = [rng.expovariate(1) for _ in others]
         rest = rng.choices(others, proportions, k=self.meta_test_size - from_held_out)

@@ -107,6 +107,16 @@ def sites_seen(meta: Mapping[str, Any]) -> list[str]:
     return [*block.get("source_sites", []), *meta.get(STARTED_FROM, [])]
 
 
+def keep_embedding(model: Any, saved: Mapping[str, Any]) -> None:
+    """Give a head that leaves ``embedding_channels`` open the layer that a checkpoint has.
+
+    Version 0.1.0's ``etta_mit-b0_prostate-128`` had one, and its runs go by the same name.
+    """
+    head, kept = model.get("decode_head"), saved.get("model", {}).get("decode_head")
+    if isinstance(head, dict) and isinstance(kept, dict) and "embedding_channels" in kept:
+        head.setdefault("embedding_channels", kept["embedding_channels"])
+
+
 def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:
     """``KEY: saved → current`` wherever two sections differ, but for ``ignored`` prefixes."""
     pairs = paired_settings(saved, current, key, ignored=ignored)

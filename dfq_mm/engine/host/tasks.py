@@ -22,21 +22,6 @@ def unwrapped(model: Any) -> Any:
     return model.module if is_model_wrapper(model) else model
 
 
-def named_module(model: nn.Module, name: str) -> nn.Module:
-    """A submodule by its dotted name; a wrong name is answered with the nearby ones."""
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        names = [found for found, _ in model.named_modules() if found]
-        parent = name
-        while parent and parent not in names:
-            parent = parent.rpartition(".")[0]
-        nearby = [found for found in names if found.rpartition(".")[0] == parent]
-        raise InputError(
-            f"the model has no module {name!r}. It has: {', '.join(nearby or [parent])}"
-        ) from None
-
-
 @contextmanager
 def overriding(owner: object, name: str, value: object) -> Iterator[None]:
     """Shadow a method of one object for a while."""
@@ -109,7 +94,7 @@ class Task(ABC):
 
     def total_loss(self, losses: dict[str, Any]) -> dict[str, Tensor]:
         """The model's terms, and their sum as ``"loss"``."""
-        # mmpretrain calls its own term "loss", which would hide the sum among the logged values.
+        # mmpretrain 1.2 calls its own term "loss", which would hide the sum in the logged values.
         renamed = {"loss_task" if name == "loss" else name: v for name, v in losses.items()}
         return self.model.parse_losses(renamed)[1]
 

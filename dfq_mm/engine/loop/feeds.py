@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from dfq_mm.core import Batch, EpisodeShape
+from dfq_mm.core.contract.combined import Methods
+from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.datasets import MultiSiteDataset
 from dfq_mm.engine.host.tasks import Task
-from dfq_mm.engine.loop.samplers import SiteSampler, item_sites
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Normalised inputs, class indices, site numbers and, from a loader, the data samples."""
-
-    inputs: Tensor
-    labels: Tensor
-    sites: Tensor
-    samples: list[Any] | None = None
+from dfq_mm.engine.loop.samplers import MixedTaskSampler, SiteSampler, item_sites
 
 
 def reseed(*key: int) -> None:
@@ -38,12 +30,34 @@ def reseed(*key: int) -> None:
 
 
 class IndexBatches:
-    """The items of each iteration, without end. Starting late loads nothing that is skipped."""
+    """The items of each iteration, without end. Starting late loads nothing that is skipped.
 
-    def __init__(self, loader: DataLoader) -> None:
+    Where a method asks for episodes, they take the place of the loader's own sampler.
+    """
+
+    episode: EpisodeShape | None = None
+
+    def __init__(self, loader: DataLoader, methods: Methods, seed: int) -> None:
         self.loader = loader
         self.sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self.batch_size: int = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+        self.sites = int(item_sites(loader.dataset).max(initial=0)) + 1
+        tasks = methods.batches(self.sites, self.batch_size)
+        if tasks is None and isinstance(self.sampler, MixedTaskSampler):
+            raise InputError(
+                "MixedTaskSampler needs train_cfg.type='EpisodicTrainLoop', or an episodic method "
+                "in train_cfg.methods."
+            )
+        if tasks is not None:
+            if not isinstance(self.sampler, MixedTaskSampler):
+                shape = tasks.shape
+                self.sampler = MixedTaskSampler(
+                    loader.dataset, shape.samples_per_site, shape.meta_test_size, seed=seed
+                )
+                self.sampler.max_train_sites = tasks.max_train_sites
+            if self.sampler.held_out_share is None:
+                self.sampler.held_out_share = tasks.held_out_share
+            self.episode = self.sampler.tasks(self.batch_size).shape
 
     def __len__(self) -> int:
         """The iterations in an epoch."""

@@ -1,4 +1,4 @@
-"""The training loop: repeatable batches, batch augmentation and the fast path."""
+"""The training loop: repeatable batches, a list of methods, and the fast path."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,15 +12,19 @@ from mmengine.runner import BaseLoop
 from mmengine.runner.utils import calc_dynamic_intervals
 from torch.utils.data import DataLoader
 
+from dfq_mm.core import Batch
 from dfq_mm.core.augment import build_augmentations
-from dfq_mm.data.errors import InputError
+from dfq_mm.core.contract.combined import Methods, Spec, as_list
+from dfq_mm.core.contract.watchdog import Watchdog
+from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import steps
 from dfq_mm.engine.loop.fast import FastSettings, sped_up
-from dfq_mm.engine.loop.feeds import Batch, CacheFeed, IndexBatches, LoaderFeed, reseed
-from dfq_mm.engine.loop.loss_log import LossLog
+from dfq_mm.engine.loop.feeds import CacheFeed, IndexBatches, LoaderFeed, reseed
+from dfq_mm.engine.loop.loss_log import BackgroundHook, LossLog
+from dfq_mm.engine.loop.method_state import MethodStateHook, resumed_record
+from dfq_mm.engine.loop.net import ModelNet
 from dfq_mm.engine.loop.rehearsal import rehearse
-from dfq_mm.engine.loop.samplers import MixedTaskSampler
 
 
 @LOOPS.register_module()
@@ -36,6 +40,10 @@ class SiteTrainLoop(BaseLoop):
         val_begin, val_interval, dynamic_intervals: as in the stock loops, in the length's unit.
         augmentations: batch augmentations, as ``dfq_mm.core.augment.build_augmentations`` takes.
         fast: ``True``, ``False``, or some fields of ``FastSettings``.
+        methods: each a name, or ``dict(type=NAME, **settings)``. With none, training is plain.
+        classifier: for methods that need it, the name of the last Linear or 1×1 convolution, such
+            as ``"decode_head.conv_seg"``. Stock heads need none.
+        form: has no effect, so that ``type`` alone turns an episodic config into a plain one.
     """
 
     dataloader: DataLoader
@@ -51,6 +59,9 @@ class SiteTrainLoop(BaseLoop):
         dynamic_intervals: list[tuple[int, int]] | None = None,
         augmentations: Sequence[str | Mapping[str, Any]] | None = None,
         fast: bool | Mapping[str, Any] = True,
+        methods: Sequence[Spec] | None = None,
+        classifier: str | None = None,
+        form: str | None = None,
     ) -> None:
         length = max_epochs if max_iters is None else max_iters
         if not isinstance(length, int) or length < 1:
@@ -58,8 +69,10 @@ class SiteTrainLoop(BaseLoop):
         self.fast = FastSettings.from_config(fast)
         self.augment = build_augmentations(augmentations)
         super().__init__(runner, dataloader)
-        self.batches = IndexBatches(self.dataloader)
-        self._check_sampler()
+        self._specs, self._classifier = as_list(methods), classifier
+        with as_input_error("in train_cfg: "):
+            self.methods = Methods(self._specs)
+            self.batches = IndexBatches(self.dataloader, self.methods, runner.seed)
         # Hooks and schedulers read the length of an epoch, and the dataset, from here.
         self.dataloader = DataLoader(self.dataloader.dataset, batch_sampler=self.batches)
         self._epoch_length = len(self.batches)
@@ -70,6 +83,10 @@ class SiteTrainLoop(BaseLoop):
         self._milestones, self._intervals = calc_dynamic_intervals(val_interval, dynamic_intervals)
         self.stop_training = False
         self._seed_when_built = runner.seed
+        self._state = MethodStateHook()
+        self._watchdog = Watchdog(self._max_iters, runner.logger.warning)
+        runner.register_hook(self._state)
+        runner.register_hook(BackgroundHook(self._watchdog))
         if hasattr(self.dataloader.dataset, "metainfo"):
             runner.visualizer.dataset_meta = self.dataloader.dataset.metainfo
 
@@ -89,27 +106,53 @@ class SiteTrainLoop(BaseLoop):
     def epoch(self) -> int:
         return self._epoch
 
-    def _check_sampler(self) -> None:
-        if isinstance(self.batches.sampler, MixedTaskSampler):
-            raise InputError("MixedTaskSampler needs train_cfg.type='EpisodicTrainLoop'.")
+    def _attach_methods(self) -> None:
+        """Only now is it known whether the run resumes, and so which form each method has."""
+        runner = self.runner
+        with as_input_error("in train_cfg: "):
+            self.methods = self._state.methods = Methods(self._specs, resumed_record(runner))
+            self.net = ModelNet(self, self._classifier)
+            self._check_methods()
+            reseed(runner.seed)
+            self.methods.attach(self.net, runner.optim_wrapper.optimizer)
+        if self.methods:
+            runner.logger.info(self.methods.describe())
+
+    def _check_methods(self) -> None:
+        if self.fast.compile_blocks and any(method.second_order for method in self.methods.each):
+            raise InputError("compiled blocks have no second derivative: drop fast.compile_blocks.")
+        modules = self.task.model.modules()
+        recomputes = any(getattr(module, "with_cp", False) for module in modules)
+        if self.methods.owner and (recomputes or self.runner.cfg.get("activation_checkpointing")):
+            raise InputError(
+                f"activation checkpointing would recompute {self.methods.owner}'s passes without "
+                "their fast weights. Set with_cp=False and remove activation_checkpointing."
+            )
+        preprocessor = self.task.model.data_preprocessor
+        if self.batches.episode and getattr(preprocessor, "batch_augments", None):
+            raise InputError(
+                "Mixup and CutMix would blend an episode's sites and classes. "
+                "Set model.train_cfg=None."
+            )
 
     def augmented(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[Any]]:
         """The inputs, labels and data samples that the model gets."""
-        inputs, labels, samples = batch.inputs, batch.labels, batch.samples
-        if len(self.augment):
-            masks = labels if labels.dim() > 1 else None
-            images, masks = self.augment(self.task.denormalize(inputs), masks, batch.sites)
-            inputs = self.task.normalize(images)
-            if masks is not None and self.augment.moves_pixels:
-                labels, samples = masks, None
+        batch = self.net.augmented(batch, self.augment)
+        inputs = batch.inputs
         if self.fast.channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return inputs, labels, samples or self.task.samples(labels)
+        return inputs, batch.labels, batch.samples or self.task.samples(batch.labels)
 
     def objective(self, batch: Batch) -> steps.Losses:
         """The values to log for a batch; ``"loss"`` is the one to minimise."""
-        inputs, _, samples = self.augmented(batch)
-        return self.task.total_loss(self.runner.model(inputs, samples, mode="loss"))
+        inputs, labels, samples = self.augmented(batch)
+        scaler = getattr(self.runner.optim_wrapper, "loss_scaler", None)
+        self.net.loss_scale = None if scaler is None else scaler.scale(inputs.new_ones(()))
+        self.net.logged = {}
+        terms = self.methods.terms(Batch(inputs, labels, batch.sites, samples), self.runner.model)
+        added = {f"loss_{name}": term for name, term in terms.items() if name != "task"}
+        self._added.update(added)
+        return {**self.net.logged, **added, "loss": sum(added.values(), terms["task"])}
 
     def _build_step(self) -> Any:
         runner, fast = self.runner, self.fast
@@ -131,25 +174,29 @@ class SiteTrainLoop(BaseLoop):
             self.objective, runner.optim_wrapper, recorder, eager, bf16=bf16, probe=probe
         )
 
-    def _build_feed(self) -> CacheFeed | LoaderFeed:
+    def new_feed(self, start: int) -> CacheFeed | LoaderFeed:
+        """The batches from iteration ``start`` on."""
         # Resuming restores the first run's seed, but only after the sampler was built.
         if getattr(self.batches.sampler, "seed", None) == self._seed_when_built:
             self.batches.sampler.seed = self.runner.seed
         if self.fast.cache and CacheFeed.serves(self.batches.loader, self.task):
-            return CacheFeed(self.batches, self.task, self._iter)
-        return LoaderFeed(self.batches, self.task, self._iter, self.runner.seed, self.runner.rank)
+            return CacheFeed(self.batches, self.task, start)
+        return LoaderFeed(self.batches, self.task, start, self.runner.seed, self.runner.rank)
 
     def run(self) -> Any:
         runner = self.runner
         self.task = Task.of(runner.model)
         if hasattr(runner.optim_wrapper, "loss_scaler"):
             self.fast = replace(self.fast, bf16=False)
-        self._log = LossLog(runner.message_hub, hasattr(runner.optim_wrapper, "loss_scaler"))
+        scaled = hasattr(runner.optim_wrapper, "loss_scaler")
+        self._log = LossLog(runner.message_hub, scaled, self._watchdog)
+        self._added: set[str] = set()
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
         self.fast = rehearse(self.task, self.batches.loader, self.fast, runner.distributed)
+        self._attach_methods()
         runner.call_hook("before_train")
-        with sped_up(self.task, runner.optim_wrapper, self.fast):
-            self.feed, self.step = self._build_feed(), self._build_step()
+        with sped_up(self.task, runner.optim_wrapper, self.fast), self.net.undo:
+            self.feed, self.step = self.new_feed(self._iter), self._build_step()
             if self._iter > 0:
                 # A checkpoint is written before its iteration's end of epoch and validation.
                 self._close_iteration()
@@ -176,7 +223,10 @@ class SiteTrainLoop(BaseLoop):
         capturing = isinstance(self.step, steps.CapturedStep)
         if capturing and batch.samples and not self.task.labels_say_all(batch.samples):
             self.step.give_up("the data samples hold more than class indices")
-        outputs = self._log.outputs(self.step(batch), self._iter, self._losses_due(place))
+        losses = self.step(batch)
+        if runner.optim_wrapper.should_update():
+            self.methods.after_step(self._iter + 1)
+        outputs = self._log.outputs(losses, self._added, self._iter, self._losses_due(place))
         runner.call_hook(
             "after_train_iter", batch_idx=place, data_batch=data_batch, outputs=outputs
         )
@@ -203,5 +253,5 @@ class SiteTrainLoop(BaseLoop):
         passed = sum(milestone <= count + 1 for milestone in self._milestones)
         self.val_interval = self._intervals[passed - 1]
         scheduled = within == 0 and count >= self.val_begin and count % self.val_interval == 0
-        if self.runner.val_loop is not None and (scheduled or last):
+        if self.runner.val_loop is not None and (last or (scheduled and not self.methods.chooser)):
             self.runner.val_loop.run()

@@ -103,7 +103,7 @@ class SiteBalancedSampler(SiteSampler):
 
 @DATA_SAMPLERS.register_module()
 class MixedTaskSampler(SiteSampler):
-    """Draws the episodes of ETTA-SE (Eq. 3) for ``EpisodicTrainLoop``. Each rank has its own.
+    """Draws the episodes of ETTA-SE (Eq. 3) for an episodic method. Each rank has its own.
 
     Args:
         dataset: a multi-site dataset, or a ``ConcatDataset`` with one dataset for each site.
@@ -111,7 +111,7 @@ class MixedTaskSampler(SiteSampler):
             dataloader's ``batch_size`` is shared evenly between those sites and the meta-test.
         meta_test_size: by default the same as ``samples_per_site``.
         held_out_share: the held-out site's share of the meta-test: a number, or the bounds of a
-            uniform distribution. 1 is plain task sampling.
+            uniform distribution. 1 is plain task sampling. By default the method's.
         shuffle: only there because stock sampler configs have it; episodes are always random.
         seed: the runner passes its own.
     """
@@ -121,7 +121,7 @@ class MixedTaskSampler(SiteSampler):
         dataset: Any,
         samples_per_site: int | None = None,
         meta_test_size: int | None = None,
-        held_out_share: float | Sequence[float] = (0.0, 1.0),
+        held_out_share: float | Sequence[float] | None = None,
         shuffle: bool = True,
         seed: int | None = None,
     ) -> None:
@@ -129,6 +129,7 @@ class MixedTaskSampler(SiteSampler):
         self.samples_per_site = samples_per_site
         self.meta_test_size = meta_test_size
         self.held_out_share = held_out_share
+        self.max_train_sites: int | None = None
         self.tasks(1)
 
     def tasks(self, batch_size: int) -> MixedTasks:
@@ -137,8 +138,9 @@ class MixedTaskSampler(SiteSampler):
         if per_site is None:
             per_site = max(batch_size // len(self.members), 1)
         meta_test = per_site if self.meta_test_size is None else self.meta_test_size
+        share = (0.0, 1.0) if self.held_out_share is None else self.held_out_share
         try:
-            return MixedTasks(len(self.members), per_site, meta_test, self.held_out_share)
+            return MixedTasks(len(self.members), per_site, meta_test, share, self.max_train_sites)
         except ValueError as error:
             raise InputError(f"MixedTaskSampler: {error}") from None
 

@@ -9,8 +9,8 @@ from mmengine.logging import print_log
 from mmengine.optim import OptimWrapper
 from torch import Tensor
 
+from dfq_mm.core import Batch
 from dfq_mm.engine.loop.fast import can_fuse
-from dfq_mm.engine.loop.feeds import Batch
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 
 Losses = dict[str, Tensor]

@@ -1,109 +1,67 @@
-"""The whitening loss for any segmentor or classifier."""
+"""The whitening loss as a hook, for any loop and any model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from torch import Tensor, nn
 
-from dfq_mm.core import WhiteningSettings
-from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.tasks import named_module, unwrapped
+from dfq_mm.core.contract.hooks import Hooked
+from dfq_mm.core.contract.method import build_method
+from dfq_mm.core.methods.rdwt import RDWT
+from dfq_mm.data.errors import InputError, as_input_error
+from dfq_mm.engine.host.tasks import overriding, unwrapped
 
-
-def _feature_maps(output: Any) -> list[Tensor]:
-    """A module's outputs as ``[B, C, *spatial]``. Three axes are tokens, ``[B, N, C]``."""
-    if isinstance(output, Tensor):
-        if not output.is_floating_point():
-            return []
-        return [
-            output.unsqueeze(-1) if output.dim() < 3 else output.mT if output.dim() == 3 else output
-        ]
-    if isinstance(output, dict):
-        output = list(output.values())
-    if isinstance(output, list | tuple):
-        return [found for part in output for found in _feature_maps(part)]
-    return []
+_DEFAULTS = "dfq_mm_whitening_defaults"
 
 
 @HOOKS.register_module()
 class RDWTLossHook(Hook):
-    """Adds ``loss_rdwt`` to the losses that the model returns.
+    """Adds the ``RDWT`` method's term, as ``loss_rdwt``, to the losses that the model returns.
 
     The term is computed inside the model's own forward pass, so AMP, gradient accumulation and DDP
-    treat it as any other. Beside ``DFQHead`` it replaces the head's own term.
-
-    Args:
-        weight: λ.
-        stages: which of the feature maps, counted from 0; by default all.
-        modules: the names of the modules whose outputs are the feature maps, in order.
-        kind: ``"rdwt"`` or ``"dwt"``.
-        reduction: ``"sum"`` or ``"mean"`` over channel pairs.
+    treat it as any other. The arguments are that method's.
     """
 
     def __init__(
         self,
-        weight: float = 1e-4,
+        weight: float | None = None,
         stages: Sequence[int] | None = None,
         modules: str | Sequence[str] = ("backbone",),
         kind: str = "rdwt",
-        reduction: str = "sum",
+        reduction: str | None = None,
     ) -> None:
-        self.settings = WhiteningSettings(weight, stages, kind, reduction)
-        self.modules = [modules] if isinstance(modules, str) else list(dict.fromkeys(modules))
-        self._outputs: dict[str, Any] = {}
-        self._handles: list[Any] = []
-        self._replaced: dict[Any, WhiteningSettings] = {}
+        given = dict(weight=weight, stages=stages, modules=modules, kind=kind, reduction=reduction)
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self.method: Any = build_method(RDWT, self._given)
 
     def before_train(self, runner: Any) -> None:
-        if sum(isinstance(hook, RDWTLossHook) for hook in runner.hooks) > 1:
-            raise InputError("custom_hooks has two RDWTLossHooks. Give one hook all the modules.")
+        hooks = sum(isinstance(hook, RDWTLossHook) for hook in runner.hooks)
+        if hooks + ("RDWT" in getattr(runner.train_loop, "methods", ())) > 1:
+            raise InputError(
+                "the config has two RDWTLossHooks, or one beside the RDWT method. "
+                "Give one of them all the modules."
+            )
+        if runner.iter > 0:
+            kept = runner.message_hub.get_info(_DEFAULTS, RDWT.first_defaults)
+            self.method = build_method(RDWT, {**kept, **self._given})
+        runner.message_hub.update_info(_DEFAULTS, self.method.defaults_in_use)
         model = unwrapped(runner.model)
-        for head in model.modules():
-            own = getattr(head, "whitening", None)
-            if isinstance(own, WhiteningSettings) and own.active:
-                self._replaced[head], head.whitening = own, replace(own, weight=0)
-                runner.logger.info(f"RDWTLossHook replaces the term of {type(head).__name__}.")
-        if self.settings.active:
-            for name in self.modules:
-                self._handles.append(self._watch(name, named_module(model, name)))
-            self._handles.append(model.register_forward_hook(self._add_loss, with_kwargs=True))
+        self._net = Hooked(model)
+        with as_input_error("RDWTLossHook: "):
+            self.method.watch(self._net, self.method.names)
+        if self.method.settings.active:
+            forward = partial(self._forward, model.forward)
+            self._net.undo.enter_context(overriding(model, "forward", forward))
 
     def after_train(self, runner: Any) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        for head, own in self._replaced.items():
-            head.whitening = own
-        self._replaced.clear()
+        self._net.undo.close()
 
-    def _watch(self, name: str, module: nn.Module) -> Any:
-        def keep(_module: nn.Module, _inputs: Any, output: Any) -> None:
-            maps = _feature_maps(output)
-            # A later in-place ReLU or residual sum would change an inner module's output.
-            self._outputs[name] = maps if name == "backbone" else [part.clone() for part in maps]
-
-        return module.register_forward_hook(keep)
-
-    def _add_loss(self, _model: nn.Module, args: Any, kwargs: Any, losses: Any) -> Any:
-        outputs, self._outputs = self._outputs, {}
+    def _forward(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("mode", args[2] if len(args) > 2 else None) != "loss":
-            return None
-        silent = [name for name in self.modules if not outputs.get(name)]
-        if silent:
-            raise InputError(
-                f"RDWTLossHook: {', '.join(silent)} gave no features in the forward pass. "
-                "Name a module that is called, not a list of modules."
-            )
-        features = [part for name in self.modules for part in outputs[name]]
-        try:
-            chosen = self.settings.chosen_stages(len(features))
-        except ValueError as error:
-            raise InputError(f"RDWTLossHook: {error}") from None
-        if all(features[stage][0, 0].numel() == 1 for stage in chosen):
-            raise InputError(
-                f"RDWTLossHook: {', '.join(self.modules)} gives one vector for each sample, which "
-                "has no correlation to reduce. Set modules to layers that give feature maps."
-            )
-        return {**losses, "loss_rdwt": self.settings.loss(features)}
+            return stock(*args, **kwargs)
+        with self._net.stepping():
+            losses = stock(*args, **kwargs)
+            with as_input_error("RDWTLossHook: "):
+                return {**losses, "loss_rdwt": self.method.settings.loss(self.method.features())}

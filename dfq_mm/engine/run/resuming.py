@@ -8,7 +8,12 @@ from typing import Any
 from mmengine import Config
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.saved_config import WEIGHT_SOURCES, differences, saved_settings
+from dfq_mm.engine.host.saved_config import (
+    WEIGHT_SOURCES,
+    differences,
+    keep_embedding,
+    saved_settings,
+)
 from dfq_mm.engine.predicting.trained import read_checkpoint
 
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
@@ -27,6 +32,7 @@ def latest_checkpoint(folder: str | Path) -> Path | None:
 def check_same_training(cfg: Config, checkpoint: Path) -> None:
     """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
     saved = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
+    keep_embedding(cfg.model, saved)
     changes = [
         change
         for key in ("selection", "model", "optim_wrapper")

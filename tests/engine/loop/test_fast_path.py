@@ -16,6 +16,7 @@ from tests.runs import tiny_config, without_validation
 CAPTURE = "train_cfg.fast.capture=True"
 CLIP = "optim_wrapper.clip_grad.max_norm=0.5"
 EPISODIC = ("train_cfg.type=EpisodicTrainLoop", "train_dataloader.sampler.type=MixedTaskSampler")
+PRINTED = (*EPISODIC, "train_cfg.form=printed")
 
 
 @pytest.fixture
@@ -72,16 +73,26 @@ def test_the_fast_path_follows_the_plain_one_for_50_steps(build):
 
 
 @pytest.mark.usefixtures("_replaying")
-@pytest.mark.parametrize(("options", "iterations"), [((), 20), (EPISODIC, 8)])
-def test_replays_get_new_batches_rates_and_random_numbers(build, fallbacks, options, iterations):
+@pytest.mark.parametrize(
+    ("options", "iterations", "passes"),
+    [
+        ((), 20, 1),
+        (PRINTED, 8, 2),
+        ((*EPISODIC, "train_cfg.form=authors"), 6, 2),
+        (("train_cfg.methods=[MixStyle,DSU,ETTA]",), 8, 1),
+    ],
+)
+def test_replays_get_new_batches_rates_and_random_numbers(
+    build, fallbacks, options, iterations, passes
+):
     options = (*options, CLIP, "optim_wrapper.optimizer.eps=1e-4")
     eager_losses, eager_weights = trained(build(*options, iterations=iterations))
     captured, calls = build(*options, CAPTURE, iterations=iterations), []
-    captured.model.backbone.register_forward_hook(lambda *_: calls.append(1))
+    captured.model.backbone.register_forward_hook(lambda m, *_: calls.append(m.training))
     losses, weights = trained(captured)
     assert captured.train_loop.step.captured
     assert not fallbacks
-    assert len(calls) == 1 + 4 * (2 if EPISODIC[0] in options else 1)
+    assert sum(calls) == 4 * passes
     np.testing.assert_allclose(losses, eager_losses, rtol=1e-4)
     assert relative_error(weights, eager_weights) < 0.02
     assert isinstance(captured.optim_wrapper.optimizer.param_groups[0]["lr"], float)
@@ -111,8 +122,10 @@ def test_every_augmentation_and_weight_averaging_join_a_captured_dfq_episode(
 @pytest.mark.usefixtures("_replaying")
 def test_a_step_that_reads_a_value_falls_back_and_trains_the_same(build, fallbacks):
     expected = trained(build(iterations=6))[0]
-    runner = build(CAPTURE, iterations=6)
-    runner.model.backbone.register_forward_hook(lambda _m, _i, out: out[0].sum().item() and None)
+    runner, sums = build(CAPTURE, iterations=6), []
+    runner.model.backbone.register_forward_hook(
+        lambda _m, _i, out: sums.append(out[0].sum().item())
+    )
     np.testing.assert_allclose(trained(runner)[0], expected, rtol=1e-4)
     assert len(fallbacks) == 1
     assert "_local_scalar_dense" in fallbacks[0]
@@ -197,7 +210,7 @@ def test_compiled_blocks_follow_the_eager_ones_through_fast_weights(build, monke
         graphs.append(graph)
         return graph.forward
 
-    options = (*EPISODIC, "train_cfg.inner_lr=0.5")
+    options = (*PRINTED, "train_cfg.inner_lr=0.5")
     expected = trained(build(*options, iterations=2))[0]
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     found = trained(build(*options, "train_cfg.fast.compile_blocks=True", iterations=2))[0]

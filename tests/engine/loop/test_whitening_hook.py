@@ -39,7 +39,7 @@ def run(tiny_sites, tmp_path):
 )
 def test_beside_dfq_head_the_loss_counts_once(run, options):
     alone, own_log, _ = run(*options)
-    beside, log, _ = run(*options, hooks=[{}])
+    beside, log, _ = run(*options, hooks=[dict(weight=1e-4)])
     assert "decode.loss_rdwt" not in log
     assert log["loss_rdwt"] == pytest.approx(own_log["decode.loss_rdwt"], rel=1e-4)
     assert log["loss"] == pytest.approx(own_log["loss"], rel=1e-4)
@@ -60,7 +60,7 @@ def test_a_named_modules_tokens_are_whitened_by_channel_in_fp32_under_autocast(r
     block = "backbone.layers.1.1.0"
     _, log, seen = run(
         "train_cfg.fast.bf16=True",
-        hooks=[dict(modules=[block])],
+        hooks=[dict(modules=[block], reduction="sum")],
         watch=[block, "decode_head.conv_seg"],
         iterations=1,
     )

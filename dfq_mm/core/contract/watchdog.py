@@ -1,0 +1,60 @@
+"""Noticing that a run is not learning its task, and saying what to do about it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+_REMEDIES = {
+    "rdwt": "Lower the whitening weight, or leave out both weight and reduction",
+    "dwt": "Lower the whitening weight",
+    "sample_alignment": "Lower sample_weight, or use form='projected' with its own weights",
+    "prototype_alignment": "Lower prototype_weight, or use form='projected' with its own weights",
+}
+
+
+class Watchdog:
+    """Warns once of each trouble that has lasted a quarter of the run, or 1,000 steps.
+
+    Args:
+        iterations: the length of the run.
+        warn: takes each message.
+    """
+
+    def __init__(self, iterations: int, warn: Callable[[str], object]) -> None:
+        self.long = min(max(iterations // 4, 10), 1000)
+        self.warn = warn
+        self._first_loss: float | None = None
+        self._lasted: Counter[str] = Counter()
+        self._said: set[str] = set()
+
+    def _once(self, subject: str, message: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            self.warn(message)
+
+    def losses(self, task: float, added: Mapping[str, float]) -> None:
+        """Take one step's task loss, which is 0 for a perfect prediction, and its added terms."""
+        if not math.isfinite(task + sum(added.values())):
+            return
+        self._first_loss = first = self._first_loss or task
+        # A task that is being learned sinks below every term, so then only a huge one is trouble.
+        bar = task if task > first / 2 else 10 * first
+        for name, value in added.items():
+            self._lasted[name] = max(self._lasted[name] + (1 if value > bar else -1), 0)
+            if self._lasted[name] >= self.long:
+                self._once(
+                    name,
+                    f"loss_{name} has outweighed the task loss for {self.long} steps ({value:.3g} "
+                    f"against {task:.3g}), and may keep the network from learning the task. "
+                    f"{_REMEDIES.get(name, 'Lower its weight')}.",
+                )
+
+    def validated(self, iteration: int, background_only: bool) -> None:
+        """Take whether a validation found no foreground at all. An early one may well not."""
+        if background_only and iteration >= self.long:
+            self._once(
+                "background",
+                f"After {iteration} steps, validation predicts background only. Lower the weights "
+                "of added terms and compare with plain training. If that fails too, train longer, "
+                "and check the labels with `dfq-mm check`.",
+            )

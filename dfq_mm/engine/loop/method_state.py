@@ -1,0 +1,30 @@
+"""Keeping the methods' own state in mmengine's checkpoints."""
+
+from typing import Any
+
+from mmengine.hooks import Hook
+
+from dfq_mm.core.contract.combined import Methods
+
+_KEY = "dfq_mm_methods"
+
+
+def resumed_record(runner: Any) -> dict[str, Any] | None:
+    """What ``Methods`` takes as ``saved``."""
+    return runner.message_hub.pop_info(_KEY, {}) if runner.iter > 0 else None
+
+
+class MethodStateHook(Hook):
+    """Adds the methods' record to each checkpoint that can be resumed.
+
+    It goes among the message hub's runtime information, which every way of resuming restores.
+    """
+
+    priority = "HIGHEST"
+    methods: Methods | None = None
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        if self.methods is None or "optimizer" not in checkpoint:
+            return
+        checkpoint["optimizer"] = self.methods.without_own(checkpoint["optimizer"])
+        checkpoint["message_hub"]["runtime_info"][_KEY] = self.methods.record()
