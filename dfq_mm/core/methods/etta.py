@@ -33,7 +33,7 @@ class _Form:
 
 
 _FORMS = {
-    "projected": _Form(0.1, 0.05, "projection", alter=1.0),
+    "projected": _Form(0.1, 0.05, "projection", alter=0.5),
     "printed": _Form(1.0, 0.5, "all"),
     # They sum prototype alignment over 120 samples. As a mean it weighs 6, or 60 in a classifier.
     "authors": _Form(1.0, 6.0, "classifier", held_out_share=(0.0, 0.3, 0.5, 0.7, 1.0)),

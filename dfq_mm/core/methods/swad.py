@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
 from torch.optim.swa_utils import update_bn
 
 from dfq_mm.core.contract.method import Method
@@ -89,13 +88,13 @@ class SWAD(Method):
         if not net.validates:
             raise ValueError("it needs validation cases of the source sites. Set val_fraction")
         self.total: Tensor
-        self.register_buffer("total", torch.zeros_like(parameters_to_vector(_trained(net)).data))
+        self.register_buffer("total", torch.zeros_like(_as_vector(net)))
 
     @torch.no_grad()
     def after_step(self, net: Net) -> None:
         if self.valley.closed:
             return
-        self.total += parameters_to_vector(_trained(net))
+        self.total += _as_vector(net)
         self.steps += 1
         every = self.every or min(max(net.iterations // 20, 1), 100)
         if self.steps == every or net.iteration == net.iterations:
@@ -121,6 +120,10 @@ class SWAD(Method):
         # A host may have loaded its whole checkpoint to the device.
         self.valley.total = torch.as_tensor(self.valley.total).cpu()
         self.valley.waiting = [(total.cpu(), *rest) for total, *rest in self.valley.waiting]
+
+
+def _as_vector(net: Net) -> Tensor:
+    return torch.cat([parameter.detach().flatten() for parameter in _trained(net)])
 
 
 def _trained(net: Net) -> list[Tensor]:
