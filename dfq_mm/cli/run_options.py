@@ -1,6 +1,7 @@
 """The arguments and the closing lines that ``train`` and ``test`` share."""
 
 import argparse
+from dataclasses import fields
 from typing import Any
 
 from dfq_mm.cli.common import SETTINGS, console, say
@@ -15,6 +16,15 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     # torch.distributed.launch passes this, and torchrun does not.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+
+
+def read_options(args: argparse.Namespace) -> Any:
+    """The ``RunOptions`` among the parsed arguments."""
+    from dfq_mm.engine.run.configs import RunOptions
+
+    return RunOptions(
+        **{f.name: getattr(args, f.name) for f in fields(RunOptions) if f.name in args}
+    )
 
 
 def print_run(run: Any) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from dfq_mm.cli.run_options import add_shared_arguments, print_run
+from dfq_mm.cli.run_options import add_shared_arguments, print_run, read_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,15 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.run.configs import RunOptions
     from dfq_mm.engine.run.testing import score_checkpoint
 
-    options = RunOptions(
-        data_root=args.data_root,
-        target_site=args.target_site,
-        work_dir=args.work_dir,
-        cfg_options=args.cfg_options,
-        launcher=args.launcher,
-    )
-    print_run(score_checkpoint(args.config, args.checkpoint, options, args.protocol))
+    print_run(score_checkpoint(args.config, args.checkpoint, read_options(args), args.protocol))
     return 0

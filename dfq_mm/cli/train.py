@@ -1,9 +1,8 @@
 """``dfq-mm train`` and ``tools/train.py``."""
 
 import argparse
-from dataclasses import fields
 
-from dfq_mm.cli.run_options import add_shared_arguments, print_run
+from dfq_mm.cli.run_options import add_shared_arguments, print_run, read_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.run.configs import RunOptions, load_config
+    from dfq_mm.engine.run.configs import load_config
     from dfq_mm.engine.run.training import train
 
-    options = RunOptions(**{field.name: getattr(args, field.name) for field in fields(RunOptions)})
-    print_run(train(load_config(args.config, options)))
+    print_run(train(load_config(args.config, read_options(args))))
     return 0

@@ -1,31 +1,24 @@
 """Per-case segmentation scores on each case's original grid."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmseg.registry import METRICS
 
+from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.predictor import slice_classes
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.seg.regions import region_logits
 
-_ORIGIN = ("site", "case", "patient", "img_path", "mask_path", "num_slices")
-
-
-@dataclass
-class _Slices:
-    """The classes, on the scan's own grid, of the slices that have arrived for one case."""
-
-    origin: Mapping[str, Any]
-    shape: tuple[int, ...]
-    classes: dict[int, np.ndarray] = field(default_factory=dict)
+# A case with its number of slices, and the classes of those that have arrived, on its own grid.
+_Waiting = dict[tuple[Case, int], dict[int, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,7 @@ class CaseMetric(BaseCaseMetric):
         )
         self.structures = structures
         self.distance_unit: str | None = None
-        self._waiting: dict[tuple[str, str], _Slices] = {}
+        self._waiting: _Waiting = {}
         self._latest: Scan | None = None
 
     def _labels(self) -> LabelScheme:
@@ -85,63 +78,62 @@ class CaseMetric(BaseCaseMetric):
         return LabelScheme.from_dict({**settings, **chosen})
 
     def _score(
-        self, origin: Mapping[str, Any], prediction: np.ndarray, truth: np.ndarray, spacing: Any
+        self, case: Case, prediction: np.ndarray, truth: np.ndarray, spacing: Any
     ) -> _Scored:
         scores = score_structures(
             prediction, truth, self._labels().structures, self.protocol, spacing
         )
         rows = [
-            CaseScore(origin["site"], origin["case"], name, values, origin.get("patient", ""))
+            CaseScore(case.site, case.name, name, values, case.patient)
             for name, values in scores.items()
         ]
         return _Scored(rows, self.protocol.distance_unit(spacing))
 
-    def _scan(self, origin: Mapping[str, Any]) -> Scan:
-        if self._latest is None or self._latest.path != Path(origin["img_path"]):
-            self._latest = read_scan(origin["img_path"])
+    def _scan(self, case: Case) -> Scan:
+        if self._latest is None or self._latest.path != case.image:
+            self._latest = read_scan(case.image)
         return self._latest
 
-    def _score_if_whole(self, key: tuple[str, str]) -> list[_Scored]:
-        case = self._waiting[key]
-        if len(case.classes) < case.origin["num_slices"]:
+    def _add(self, case: Case, length: int, arrived: dict[int, np.ndarray]) -> list[_Scored]:
+        """Collect slices, and score their case once it is whole."""
+        slices = self._waiting.setdefault((case, length), {})
+        slices.update(arrived)
+        if len(slices) < length:
             return []
-        del self._waiting[key]
-        scan, mask = self._scan(case.origin), Path(case.origin["mask_path"])
-        truth = self._labels().for_site(case.origin["site"]).decode(read_mask(mask, scan), mask)
-        prediction = np.stack([case.classes.pop(place) for place in sorted(case.classes)])
-        return [self._score(case.origin, prediction.reshape(case.shape), truth, scan.spacing)]
+        del self._waiting[case, length]
+        scan = self._scan(case)
+        prediction = np.stack([slices.pop(place) for place in range(length)]).reshape(scan.shape)
+        return [self._score(case, prediction, self._labels().read(case, scan), scan.spacing)]
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
             logits, regions = _logits(sample)
+            site, image = sample.get("site", "all"), Path(str(sample["img_path"]))
             if "num_slices" in sample:
-                key = sample["site"], sample["case"]
-                if key not in self._waiting:
-                    origin = {name: sample[name] for name in _ORIGIN}
-                    self._waiting[key] = _Slices(origin, self._scan(origin).shape)
-                case = self._waiting[key]
-                classes = slice_classes(logits, case.shape[-2:], self.protocol, regions=regions)
-                case.classes[sample["slice_index"]] = classes
-                self.results += self._score_if_whole(key)
+                mask = Path(sample["mask_path"])
+                case = Case(site, sample["case"], image, mask, patient=sample["patient"])
+                # A shuffled loader must not read the scan again for each slice.
+                earlier = self._waiting.get((case, sample["num_slices"]), {}).values()
+                shape = (next(iter(earlier)) if earlier else self._scan(case)).shape[-2:]
+                classes = slice_classes(logits, shape, self.protocol, regions=regions)
+                arrived = {sample["slice_index"]: classes}
+                self.results += self._add(case, sample["num_slices"], arrived)
             else:
-                origin = {"site": sample.get("site", "all"), "case": str(sample["img_path"])}
+                case = Case(site, str(sample["img_path"]), image)
                 prediction = classes_from_logits(logits, self.protocol, regions=regions)
                 truth = sample["gt_sem_seg"]["data"][0].cpu().numpy()
-                self.results.append(self._score(origin, prediction, truth, None))
+                self.results.append(self._score(case, prediction, truth, None))
 
     def evaluate(self, size: int) -> dict[str, float]:
         # Ranks share a volume's slices between them.
-        self.results += self._waiting.values()
+        self.results += [(*key, slices) for key, slices in self._waiting.items()]
         self._waiting = {}
         return super().evaluate(size)
 
     def finish(self, results: Sequence[Any]) -> list[CaseScore]:
-        scored = [result for result in results if isinstance(result, _Scored)]
+        scored: list[_Scored] = []
         for result in results:
-            if isinstance(result, _Slices):
-                key = result.origin["site"], result.origin["case"]
-                self._waiting.setdefault(key, result).classes.update(result.classes)
-                scored += self._score_if_whole(key)
+            scored += [result] if isinstance(result, _Scored) else self._add(*result)
         # What still waits is the distributed sampler's padding.
         self._waiting, self._latest = {}, None
         self.distance_unit = " and ".join(sorted({case.distance_unit for case in scored})) or None

@@ -218,13 +218,11 @@ def _check_data_fit(
     method: Method, settings: "RunSettings", sites: Sequence[str], data_root: Path
 ) -> None:
     """Refuse a method that could train for no site. A fault of only some runs stops just those."""
-    from dfq_mm.engine.run import preflight
-
     errors = []
     for site in sites:
         trial = settings.with_split(data_root=str(data_root), target_site=site)
         try:
-            return preflight.check_data(trial, *preflight.read_table(trial))
+            return trial.check_data(*trial.read_table())
         except InputError as error:
             errors.append(error)
     raise InputError(f"{method.name} cannot train on {data_root}: {errors[0]}")

@@ -1,4 +1,4 @@
-"""Scoring a runner's model on one part of the case table, and writing the run's results."""
+"""Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +8,12 @@ from mmengine.dist import barrier, is_main_process
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
+from dfq_mm.engine.host.saved_config import sites_seen
 from dfq_mm.engine.host.tasks import unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import load_all_weights, read_checkpoint
 from dfq_mm.engine.run.runner import scoring_loop
+from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
 from dfq_mm.metrics.results import write_results
 from dfq_mm.metrics.run_records import RunFacts
@@ -28,7 +30,7 @@ class FinishedRun:
     summary: dict[str, Any] | None
 
 
-def load_weights(runner: Any, path: Path) -> dict[str, Any]:
+def _load_weights(runner: Any, path: Path) -> dict[str, Any]:
     """Give the model, and any weight average, exactly these weights. Returns the file's meta."""
     barrier()
     checkpoint = read_checkpoint(path)
@@ -39,7 +41,7 @@ def load_weights(runner: Any, path: Path) -> dict[str, Any]:
     return checkpoint.get("meta", {})
 
 
-def score_part(runner: Any, part: str) -> BaseCaseMetric:
+def _score_part(runner: Any, part: str) -> BaseCaseMetric:
     """Run the config's test loader and evaluator on a part, and return their ``CaseMetric``."""
     # Hooks look the loader up through the runner's own loop.
     loop = runner._test_loop = scoring_loop(runner, part)
@@ -52,16 +54,33 @@ def score_part(runner: Any, part: str) -> BaseCaseMetric:
 
 
 def score_run(
-    runner: Any, settings: RunSettings, table: CaseTable, split: Split, facts: RunFacts, **more: Any
-) -> dict[str, Any] | None:
-    """Score the split's validation and test cases. Rank 0 writes the files and gets the summary."""
-    source = score_part(runner, "val") if split.val else None
-    target = score_part(runner, "test") if split.test else None
+    runner: Any,
+    settings: RunSettings,
+    table: CaseTable,
+    split: Split,
+    checkpoint: Path,
+    selection: str,
+    more: dict[str, Any],
+) -> FinishedRun:
+    """Score the split's validation and test cases. ``more`` goes into the summary."""
+    meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
+    source = _score_part(runner, "val") if split.val else None
+    target = _score_part(runner, "test") if split.test else None
     if not is_main_process():
-        return None
+        return FinishedRun(work_dir, checkpoint, None)
+    facts = RunFacts(
+        method=settings.method,
+        data_root=settings.split.data_root,
+        target_site=split.target_site,
+        source_sites=split.source_sites,
+        seed=meta.get("seed"),
+        selection=SELECTIONS.get(selection, "as given"),
+        checkpoint=checkpoint.name,
+        iteration=meta.get("iter"),
+    )
     protocol = getattr(target or source, "protocol", None)
-    return write_results(
-        runner.work_dir,
+    summary = write_results(
+        work_dir,
         target.rows if target else [],
         task=settings.task,
         protocol=protocol.name if protocol else "strict",
@@ -69,6 +88,7 @@ def score_run(
         run={
             **facts.describe(table, _PACKAGES),
             **more,
+            "target_was_seen": split.target_site in sites_seen(meta),
             "config": settings.config,
             "intra_site": bool(settings.split.intra_site),
             "distance_unit": getattr(target or source, "distance_unit", None),
@@ -76,3 +96,4 @@ def score_run(
             "fill_holes": protocol.fill_holes if protocol else None,
         },
     )
+    return FinishedRun(work_dir, checkpoint, summary)

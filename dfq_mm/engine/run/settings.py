@@ -1,12 +1,18 @@
-"""What a run needs to know of its config, read once. Code below this edge takes no config."""
+"""What a run needs of its config, read once, and checked against the data before it starts."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
+from mmengine.logging import print_log
 
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.checks import check_cases
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import data_settings, task_of
 from dfq_mm.engine.host.datasets import SplitSettings
 
@@ -46,3 +52,30 @@ class RunSettings:
 
     def with_split(self, **changes: Any) -> "RunSettings":
         return replace(self, split=replace(self.split, **changes))
+
+    def read_table(self) -> tuple[CaseTable, Split]:
+        """The run's case table and split. Missing data is answered with where to get it."""
+        root = self.split.data_root
+        if not Path(root).exists():
+            lines = (
+                f"there is no data at {root}.",
+                self.data_source,
+                "Put it there, or pass --data-root DIR. To try the method without data, run: "
+                "dfq-mm demo",
+            )
+            raise InputError("\n".join(line for line in lines if line))
+        table = load_cases(root)
+        return table, self.split.apply(table)
+
+    def check_data(self, table: CaseTable, split: Split) -> None:
+        """Run ``dfq-mm check``'s checks on the run's cases, and match the classes to the head."""
+        labels, outputs = self.labels, self.head_classes
+        if outputs not in (None, len(labels.classes)):
+            raise InputError(
+                f"the head has num_classes={outputs}, but data.labels names {len(labels.classes)} "
+                f"classes: {', '.join(labels.classes)}. Make them agree."
+            )
+        report = check_cases(table, labels, split, task=self.task)
+        report.raise_errors()
+        for warning in report.warnings:
+            print_log(warning, level=30)

@@ -12,22 +12,26 @@ from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import case_metric, data_settings, set_data
 from dfq_mm.engine.host.datasets import SplitSettings
-from dfq_mm.engine.host.saved_config import WEIGHT_SOURCES, differences, saved_settings, sites_seen
+from dfq_mm.engine.host.saved_config import (
+    WEIGHT_SOURCES,
+    differences,
+    keep_embedding,
+    saved_settings,
+    sites_seen,
+)
 from dfq_mm.engine.predicting.trained import read_checkpoint
-from dfq_mm.engine.run import preflight
 from dfq_mm.engine.run.configs import RunOptions, load_config
-from dfq_mm.engine.run.evaluation import FinishedRun, load_weights, score_run
+from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.run_folder import check_work_dir, holds_a_run
 from dfq_mm.engine.run.runner import build_runner
-from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
-from dfq_mm.metrics.run_records import RunFacts
 
 _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
 
 
 def _check_same_network(cfg: Config, meta: Any, stated: set[str], checkpoint: Path) -> None:
     """Settings such as ``decoupled_stages`` change what the weights compute, but not their keys."""
+    keep_embedding(cfg.model, saved_settings(meta))
     saved = saved_settings(meta).get("model", cfg.model)
     found = differences(saved, cfg.model, _NO_EFFECT_ON_PREDICTIONS, "model")
     unasked = [change for change in found if change.partition(":")[0] not in stated]
@@ -71,11 +75,10 @@ def score_checkpoint(
         data |= {"target_site": options.target_site, "source_sites": None}
     set_data(cfg, {**data, "test_only": True})
     settings = RunSettings.read(cfg)
-    table, split = preflight.read_table(settings)
+    table, split = settings.read_table()
     if not split.test:
         raise InputError(f"{checkpoint} was trained on every site. Name one with --target-site.")
-    seen = split.target_site in sites_seen(meta)
-    if seen and not trained.get("intra_site"):
+    if split.target_site in sites_seen(meta) and not trained.get("intra_site"):
         print_log(f"{split.target_site} was a source site: this is no unseen score.", level=30)
 
     metric = case_metric(cfg)
@@ -88,23 +91,13 @@ def score_checkpoint(
         work_dir /= default.name
     cfg.work_dir = str(work_dir)
     check_work_dir(work_dir, table)
-    split = Split((), (), split.test, (), split.target_site)
-    preflight.check_data(settings, table, split)
+    settings.check_data(table, Split((), (), split.test, (), split.target_site))
+    split = Split((), (), split.test, tuple(block.get("source_sites", ())), split.target_site)
 
     rule = saved_settings(meta).get("selection") if "best_score" in meta else None
-    facts = RunFacts(
-        method=settings.method,
-        data_root=settings.split.data_root,
-        target_site=split.target_site,
-        source_sites=block.get("source_sites", []),
-        seed=meta.get("seed"),
-        selection=SELECTIONS.get(str(rule), "as given"),
-        checkpoint=str(checkpoint.resolve()),
-        iteration=meta.get("iter"),
-    )
     runner = build_runner(cfg)
     runner.call_hook("before_run")
-    load_weights(runner, checkpoint)
-    summary = score_run(runner, settings, table, split, facts, target_was_seen=seen)
+    more = {"checkpoint": str(checkpoint.resolve())}
+    run = score_run(runner, settings, table, split, checkpoint, str(rule), more)
     runner.call_hook("after_run")
-    return FinishedRun(work_dir, checkpoint, summary)
+    return run

@@ -10,15 +10,13 @@ from mmengine import Config
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import data_settings, site_datasets
-from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.run import preflight
-from dfq_mm.engine.run.evaluation import FinishedRun, load_weights, score_run
+from dfq_mm.engine.host.saved_config import STARTED_FROM
+from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import check_same_training, latest_checkpoint
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir
 from dfq_mm.engine.run.runner import build_runner
-from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights
+from dfq_mm.engine.run.selection import BEST, LAST, save_weights
 from dfq_mm.engine.run.settings import RunSettings
-from dfq_mm.metrics.run_records import RunFacts
 
 
 def _plan_selection(cfg: Config, split: Split) -> str:
@@ -45,6 +43,7 @@ def _start(cfg: Config, as_given: Config) -> Any:
     latest = latest_checkpoint(cfg.work_dir) if cfg.resume else None
     if latest is not None:
         check_same_training(cfg, latest)
+        as_given.model = copy.deepcopy(cfg.model)
     runner = build_runner(cfg)
     # Without this folder's own settings, the saved config can start another run.
     for key in ("work_dir", "resume", "launcher"):
@@ -64,35 +63,21 @@ def train(cfg: Config) -> FinishedRun:
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
     settings = RunSettings.read(cfg)
-    table, split = preflight.read_table(settings)
+    table, split = settings.read_table()
     cfg.setdefault("work_dir", str(default_dir / folder_name(split.target_site)))
     work_dir = Path(cfg.work_dir)
     check_work_dir(work_dir, table)
-    preflight.check_data(settings, table, split)
+    settings.check_data(table, split)
     selection = _plan_selection(cfg, split)
     started = time.monotonic()
     runner = _start(cfg, as_given)
-    seconds = time.monotonic() - started
+    more = {"train_seconds": time.monotonic() - started, "max_iters": runner.max_iters}
 
     if selection == "last":
         save_weights(runner, LAST)
     checkpoint = work_dir / (LAST if selection == "last" else BEST)
-    meta = load_weights(runner, checkpoint)
     if split.target_site in runner.message_hub.get_info(STARTED_FROM, []):
         runner.logger.warning(
             f"The starting weights were trained on {split.target_site}: this is no unseen score."
         )
-    facts = RunFacts(
-        method=settings.method,
-        data_root=settings.split.data_root,
-        target_site=split.target_site,
-        source_sites=split.source_sites,
-        seed=runner.seed,
-        selection=SELECTIONS[selection],
-        checkpoint=checkpoint.name,
-        iteration=meta["iter"],
-    )
-    seen = split.target_site in sites_seen(meta)
-    more = {"train_seconds": seconds, "max_iters": runner.max_iters, "target_was_seen": seen}
-    summary = score_run(runner, settings, table, split, facts, **more)
-    return FinishedRun(work_dir, checkpoint, summary)
+    return score_run(runner, settings, table, split, checkpoint, selection, more)
