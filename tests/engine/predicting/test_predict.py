@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import nibabel
@@ -15,40 +14,13 @@ from scipy import special
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.labels import FUNDUS, LabelScheme
-from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.labels import FUNDUS
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.engine.predicting import predict as module
 from dfq_mm.engine.predicting.predict import predict
-from dfq_mm.metrics.protocols import Protocol, get_protocol
+from dfq_mm.metrics.protocols import get_protocol
 from tests.data.scan_files import assert_same_grid, noise, save_picture, save_series, save_volume
-
-
-@dataclass
-class Brightness:
-    """Calls a pixel foreground if its first channel is bright, unless it is in the top row."""
-
-    task: str = "segmentation"
-    preprocessing: Preprocessing = field(default_factory=lambda: Preprocessing((6, 8), slices=3))
-    labels: LabelScheme = field(default_factory=lambda: LabelScheme(("dark", "bright")))
-    regions: bool = False
-    protocol: Protocol = field(default_factory=get_protocol)
-    calls: list = field(default_factory=list)
-
-    def logits(self, images, batch_size, flips):
-        self.calls.append((len(images), flips))
-        score = 10 * (images[:, 0] - 0.5)
-        if self.task == "classification":
-            score = score.mean(axis=(1, 2))
-        else:
-            score[:, 0] = -5
-        return np.stack([score + 2, score - 2] if self.regions else [0 * score, score], axis=1)
-
-
-def spot(column=2):
-    array = np.zeros((6, 8), np.uint8)
-    array[2:5, column : column + 2] = 255
-    return array
+from tests.engine.predicting.stand_in import Brightness, spot
 
 
 @pytest.fixture(autouse=True)
