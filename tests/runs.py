@@ -11,7 +11,7 @@ from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 
 # mmengine lays the config out with yapf for each log and checkpoint: most of a tiny run's time.
-mmengine.config.config.FormatCode = lambda text, **_: (text, False)
+mmengine.config.config.FormatCode = lambda text, **_: (text + "\n", False)
 
 ROOT = Path(__file__).parents[1]
 QUIET = ("log_level=ERROR", "visualizer.vis_backends=None")

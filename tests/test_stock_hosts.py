@@ -2,8 +2,12 @@
 
 import importlib.util
 import json
+import os
+import runpy
 import shutil
+import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +15,7 @@ import torch
 from PIL import Image
 
 import dfq_mm.engine  # noqa: F401
+from tests.processes import run_here
 from tests.runs import assert_same_weights, python, weights
 
 SEGFORMER = "mmseg::segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py"
@@ -35,10 +40,18 @@ SEG_SMALL = (
 )
 
 
-def stock_train(host, config, work_dir, *options, resume=False):
+def command(host, config, work_dir, *options, resume=False):
     tool = Path(importlib.util.find_spec(host).origin).parent / ".mim" / "tools" / "train.py"
     flags = ["--resume"] if resume else []
-    return python(tool, config, "--work-dir", work_dir, *flags, "--cfg-options", *options).stdout
+    return [*map(str, (tool, config, "--work-dir", work_dir)), *flags, "--cfg-options", *options]
+
+
+def train_here(*words):
+    """Importing a host takes seconds, so only each host's first run gets a process of its own."""
+    # Runners in one process would share the visualiser of one name, and its folder.
+    argv = [*words, f"visualizer.name=run-{uuid.uuid4()}"]
+    with mock.patch.dict(os.environ):
+        assert run_here(argv, lambda: runpy.run_path(argv[0], run_name="__main__")) == 0
 
 
 def logged(work_dir):
@@ -79,19 +92,20 @@ del _site
         "randomness.seed=0",
         *(f"model.{r}=0" for r in rates),
     )
-    stock_train("mmseg", config, tmp_path, *options)
+    python(*command("mmseg", config, tmp_path, *options))
     first, unbroken = logged(tmp_path)[0], weights(tmp_path / "iter_4.pth")
     assert first["loss"] == pytest.approx(first["decode.loss_ce"] + first["loss_rdwt"])
 
     (tmp_path / "iter_4.pth").unlink()
     (tmp_path / "last_checkpoint").write_text(str(tmp_path / "iter_2.pth"))
-    stock_train("mmseg", config, tmp_path, *options, resume=True)
+    next(tmp_path.glob("*/vis_data/scalars.json")).unlink()
+    train_here(*command("mmseg", config, tmp_path, *options, resume=True))
     assert [line["iter"] for line in logged(tmp_path)] == [3, 4]
     assert_same_weights(weights(tmp_path / "iter_4.pth"), unbroken)
 
 
 def test_a_stock_mmsegmentation_config_trains_episodically(stock_sites, tmp_path):
-    config = tmp_path / "mine.py"
+    config = tmp_path / "episodic.py"
     config.write_text(f"""
 _base_ = [{SEGFORMER!r}]
 custom_imports = dict(imports=["dfq_mm.seg"])
@@ -104,8 +118,8 @@ train_dataloader = dict(
 train_cfg = dict(type="EpisodicTrainLoop", max_iters=2)
 del _site
 """)
-    output = stock_train("mmseg", config, tmp_path, *SEG_SMALL)
-    assert "each of 2 meta-train sites" in output
+    train_here(*command("mmseg", config, tmp_path, *SEG_SMALL))
+    assert "each of 2 meta-train sites" in next(tmp_path.glob("*/*.log")).read_text()
     last = logged(tmp_path)[-1]
     terms = ("decode.loss_ce", "loss_sample_alignment", "loss_prototype_alignment")
     assert last["loss"] == pytest.approx(sum(last[term] for term in terms))
@@ -138,7 +152,7 @@ custom_hooks = [dict(type="RDWTLossHook")]
         "train_dataloader.batch_size=12",
     )
     small += ("train_dataloader.num_workers=1", "param_scheduler.milestones=[1]")
-    stock_train("mmpretrain", config, tmp_path, *small, *SEG_SMALL[-3:])
+    python(*command("mmpretrain", config, tmp_path, *small, *SEG_SMALL[-3:]))
     lines = logged(tmp_path)
     assert [(line["epoch"], line["iter"]) for line in lines] == [(1, 2), (2, 4)]
     assert [line["lr"] for line in lines] == pytest.approx([0.1, 0.01])

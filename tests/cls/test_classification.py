@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import pytest
 from mmengine.registry import MODELS
@@ -7,6 +8,7 @@ from torch import nn
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
 from dfq_mm.engine.run.training import build_runner, train
 from dfq_mm.metrics.results import read_results
 from tests.runs import tiny_config, without_validation
@@ -46,11 +48,12 @@ def test_predict_writes_the_table_that_the_run_scored(flips, tiny_sites, tmp_pat
     site, out = tiny_sites("histology") / "Site2", tmp_path / "out"
     assert main(["predict", str(run.checkpoint), str(site), "--out", str(out)]) == 0
     with next(out.glob("*.csv")).open() as file:
-        rows = list(csv.DictReader(file))
-    truth = [any("/stroma/" in cell for cell in row.values()) for row in rows]
-    stroma = [float(row["p_stroma"]) for row in rows]
-    scored = [row.scores["p_stroma"] for row in read_results(run.work_dir).rows]
-    assert sorted(stroma) == pytest.approx(sorted(scored), abs=1e-4)
+        predicted = {Path(row["input"]): float(row["p_stroma"]) for row in csv.DictReader(file)}
+    paths = {case.name: case.image for case in load_cases(site.parent).of_site("Site2")}
+    scored = {paths[row.case]: row.scores["p_stroma"] for row in read_results(run.work_dir).rows}
+    assert predicted == pytest.approx(scored, abs=1e-4)
+    # The table's six digits could tie two cases that the scores rank.
+    truth, stroma = [path.parent.name == "stroma" for path in scored], list(scored.values())
     assert run.summary["sites"]["Site2"]["mean"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, [p > 0.5 for p in stroma]),

@@ -15,8 +15,10 @@ REGIONS = dict(num_classes=3, regions=[[1, 2], [2]])
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_in_mmseg():
     torch.manual_seed(0)
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        yield
 
 
 def stages(height=13, width=18):
@@ -29,8 +31,7 @@ def segmentor(backbone, head):
     model = dict(
         type="EncoderDecoder", backbone=backbone, decode_head=head, test_cfg=dict(mode="whole")
     )
-    with DefaultScope.overwrite_default_scope("mmseg"):
-        return MODELS.build(ConfigDict(model))
+    return MODELS.build(ConfigDict(model))
 
 
 def test_the_head_on_mit_b3_has_the_authors_size():

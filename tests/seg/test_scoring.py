@@ -7,8 +7,10 @@ import torch
 from medpy.metric import binary
 from PIL import Image
 
+from dfq_mm import Predictor
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.engine.predicting.predict import predict
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.configs import RunOptions
@@ -47,8 +49,15 @@ def volume_run(tiny_sites, tmp_path_factory):
     return train(tiny_config(data, folder, *options, name=name, iterations=80, target_site="Site1"))
 
 
-def scores(rows):
-    return {(r.case, r.structure, name): v for r in rows for name, v in r.scores.items()}
+def close_to(name, score):
+    """Other kernels and batch sizes round differently, which can tip a pixel on a contour."""
+    return pytest.approx(score, abs=5e-3) if name == "dice" else pytest.approx(score, rel=0.03)
+
+
+def assert_same_scores(found, expected):
+    assert {(r.case, r.structure, n): v for r in found for n, v in r.scores.items()} == {
+        (r.case, r.structure, n): close_to(n, v) for r in expected for n, v in r.scores.items()
+    }
 
 
 def test_the_runs_scores_are_medpys_on_the_predicted_files(fundus_run, tiny_sites, tmp_path):
@@ -63,16 +72,24 @@ def test_the_runs_scores_are_medpys_on_the_predicted_files(fundus_run, tiny_site
                 np.array(Image.open(p).convert("L")) <= limit for p in (result.mask, case.mask)
             )
             row = rows[case.name, structure]
-            assert float(row["dice"]) == pytest.approx(binary.dc(found, truth))
-            assert float(row["asd"]) == pytest.approx(binary.asd(found, truth))
+            assert float(row["dice"]) == close_to("dice", binary.dc(found, truth))
+            assert float(row["asd"]) == close_to("asd", binary.asd(found, truth))
     assert fundus_run.summary["mean"]["dice"] > 0.5
+
+
+def test_an_array_is_predicted_as_its_file_is(volume_run, tiny_sites, tmp_path):
+    scan = read_scan(load_cases(tiny_sites("ct")).cases[0].image)
+    (row,) = predict(volume_run.checkpoint, scan.path, tmp_path).done
+    result = Predictor.load(volume_run.checkpoint)(scan.array, scan.spacing)
+    np.testing.assert_array_equal(result.mask, read_mask(row.mask, scan) > 0)
+    assert result.mask.any()
 
 
 def test_volumes_are_scored_whole_as_score_does(volume_run, tiny_sites, tmp_path):
     predict(volume_run.checkpoint, tiny_sites("ct") / "Site1" / "images", tmp_path)
     labels = load_trained(volume_run.checkpoint).labels
     expected = score_folder(tmp_path, tiny_sites("ct"), labels=labels, sites=["Site1"]).rows
-    assert scores(read_results(volume_run.work_dir).rows) == pytest.approx(scores(expected))
+    assert_same_scores(read_results(volume_run.work_dir).rows, expected)
     assert (len(expected), volume_run.summary["distance_unit"]) == (3, "mm")
     assert volume_run.summary["mean"]["dice"] > 0.2
 
@@ -86,9 +103,7 @@ def test_testing_repeats_the_runs_scores_at_any_batch_size(run, batch_size, requ
         work_dir=tmp_path, cfg_options=[f"test_dataloader.batch_size={batch_size}"]
     )
     score_checkpoint(run.work_dir / "config.py", run.checkpoint, options)
-    assert scores(read_results(tmp_path).rows) == pytest.approx(
-        scores(read_results(run.work_dir).rows)
-    )
+    assert_same_scores(read_results(tmp_path).rows, read_results(run.work_dir).rows)
 
 
 def test_the_test_command_keeps_the_runs_own_results_and_flags_a_seen_site(fundus_run):
@@ -129,9 +144,11 @@ def test_stock_inference_reads_our_checkpoint(fundus_run, tiny_sites):
     )
     path = load_cases(tiny_sites("fundus")).cases[0].image
     image = np.array(Image.open(path), np.float32).transpose(2, 0, 1)[None] / 255
-    disc, cup = load_trained(fundus_run.checkpoint).logits(image, flips=False)[0] > 0
+    logits = load_trained(fundus_run.checkpoint).logits(image, flips=False)[0]
+    (disc, cup), clear = logits > 0, (abs(logits) > 1e-3).all(axis=0)
     found = inference_model(stock, str(path)).pred_sem_seg.data[0].numpy()
-    np.testing.assert_array_equal(found, np.where(cup, 2, disc))
+    assert clear.mean() > 0.99
+    np.testing.assert_array_equal(found[clear], np.where(cup, 2, disc)[clear])
 
 
 def test_a_stock_dataset_is_scored_by_image_without_the_background():

@@ -1,7 +1,9 @@
 import functools
 import http.server
 import os
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -10,9 +12,10 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host import compat
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.training import train
-from tests.runs import python, tiny_config
+from tests.runs import tiny_config
 
 
 class Calls:
@@ -99,17 +102,16 @@ def test_a_failed_download_names_the_remedy(served, tiny_sites, tmp_path):
     assert not list((tmp_path / "run").glob("*.pth"))
 
 
-def test_a_missing_operator_says_so_and_a_compiled_mmcv_is_left_alone():
+def test_a_missing_operator_says_so_and_a_compiled_mmcv_is_left_alone(monkeypatch):
     import mmcv.ops
 
     if not hasattr(mmcv.ops.bbox.ext_module, "__file__"):
         with pytest.raises(InputError, match="bbox_overlaps"):
             mmcv.ops.bbox_overlaps(torch.ones(1, 4), torch.ones(1, 4))
-    python(
-        "-c",
-        "import sys, types; own = sys.modules['mmcv._ext'] = types.ModuleType('compiled');"
-        "import dfq_mm.engine; assert sys.modules['mmcv._ext'] is own",
-    )
+    own = types.ModuleType("compiled")
+    monkeypatch.setitem(sys.modules, "mmcv._ext", own)
+    compat._stand_in_for_compiled_ops()
+    assert sys.modules["mmcv._ext"] is own
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions have no list of safe globals")
