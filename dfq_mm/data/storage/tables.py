@@ -119,7 +119,8 @@ def _read_text(path: Path) -> tuple[str, str]:
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", _LEGACY])
     text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
     # A few accented letters are too little to tell any other code page from the rest.
-    if decoded.contains_replacement_characters or not encoding.startswith(("utf", _LEGACY)):
+    known = encoding.startswith(("utf", _LEGACY)) and not decoded.contains_replacement_characters
+    if text and not known:
         raise InputError(f'{path} is not text in a known encoding. Save it as "CSV UTF-8".')
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
         raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
