@@ -11,6 +11,10 @@ from rich.table import Table
 from dfq_mm.cli.common import console
 from dfq_mm.data.errors import InputError
 
+QUICK: dict[str, Any] = dict(
+    backbone="b0", size=64, batch_size=6, warm_up=5, blocks=5, block_steps=3, predicted_images=16
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -56,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
             workload, warm_up=2, blocks=3, block_steps=1, predicted_images=16, workers=1
         )
     if args.quick:
-        small = dict(size=64, batch_size=6, warm_up=5, blocks=5, block_steps=3, predicted_images=16)
-        workload = replace(workload, backbone="b0", **small)  # type: ignore[arg-type]
+        workload = replace(workload, **QUICK)
     chosen = {name: getattr(args, name) for name in ("backbone", "size", "batch_size")}
     workload = replace(workload, **{name: v for name, v in chosen.items() if v is not None})
     if workload.size < 32 or workload.batch_size < 3:

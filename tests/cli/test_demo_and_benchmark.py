@@ -1,17 +1,30 @@
 import json
+import runpy
 import shutil
 import zipfile
+from functools import partial
 
 import pytest
 
+from dfq_mm.cli import benchmark
+from dfq_mm.cli.main import main
+from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.run.configs import shipped_configs
 from dfq_mm.engine.run.training import train
 from dfq_mm.study.demo import DEMOS
+from tests.processes import jobs_here, run_here
 from tests.runs import ROOT, python, tiny_config
 
 
-def test_the_demo_ends_in_scores_contours_and_a_report(tmp_path):
-    printed = python("-m", "dfq_mm", "demo", "--max-iters", "2", cwd=tmp_path).stdout
+def test_the_demo_ends_in_scores_contours_and_a_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    jobs_here(monkeypatch)
+    monkeypatch.setattr(
+        "dfq_mm.cli.demo.make_sites", partial(make_sites, cases_per_site=24, size=48)
+    )
+    monkeypatch.setattr("dfq_mm.study.report.figures.model_figures._PIXELS_A_CLASS_AND_CASE", 1)
+    assert main(["demo", "--max-iters", "2"]) == 0
+    printed = capsys.readouterr().out.partition("\nDeepAll\n")[2]
     folder = tmp_path / "demo" / "fundus"
     summaries = [json.loads(path.read_text()) for path in folder.rglob("summary.json")]
     assert {summary["method"] for summary in summaries} == {"DeepAll", "DFQ"}
@@ -31,8 +44,13 @@ def test_the_other_demos_train_episodically(kind, tiny_sites, tmp_path):
     assert "loss_prototype_alignment" in (tmp_path / "losses.jsonl").read_text()
 
 
-def test_the_quick_benchmark_prints_only_json_whose_ratios_are_its_timings():
-    result = json.loads(python(ROOT / "tools" / "benchmark.py", "--quick", "--json").stdout)
+def test_the_quick_benchmark_prints_only_json_whose_ratios_are_its_timings(monkeypatch, capfd):
+    fewer = dict(warm_up=2, blocks=2, block_steps=1, predicted_images=2)
+    monkeypatch.setattr(benchmark, "QUICK", benchmark.QUICK | fewer)
+    script = str(ROOT / "tools" / "benchmark.py")
+    start = partial(runpy.run_path, script, run_name="__main__")
+    assert run_here([script, "--quick", "--json"], start) == 0
+    result = json.loads(capfd.readouterr().out)
     ms = {name: run["ms_per_iteration"] for name, run in result["training"].items()}
     assert result["train_speedup"] == pytest.approx(ms[result["baseline"]] / ms["dfq"])
     assert result["episode_ratio"] == pytest.approx(ms["dfq_episodic"] / ms["dfq"])

@@ -13,13 +13,11 @@ import shlex
 import socket
 import subprocess
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 from unittest import mock
 
-import torch
-
 from dfq_mm.cli.main import main
+from tests.processes import nnunet_here, run_here
 from tests.runs import QUIET, ROOT, TINY_MIT
 
 SMALL = ("data.preprocessing.size=64", "train_dataloader.batch_size=6")
@@ -29,8 +27,8 @@ ON_CPU = ("-device", "cpu")
 NNUNET = {
     "nnUNetv2_plan_and_preprocess": ("-c", "3d_fullres", "-npfp", "1", "-np", "1"),
     "nnUNetv2_train": ON_CPU,
-    "nnUNetv2_predict": (*ON_CPU, "-npp", "0", "-nps", "0"),
-    "nnUNetv2_predict_from_modelfolder": (*ON_CPU, "-npp", "1", "-nps", "1"),
+    "nnUNetv2_predict": (*ON_CPU, "--disable_tta", "-npp", "0", "-nps", "0"),
+    "nnUNetv2_predict_from_modelfolder": (*ON_CPU, "--disable_tta", "-npp", "1", "-nps", "1"),
 }
 OUTPUTS = ("--out", "--work-dir", "--sheet", "-o")
 
@@ -60,16 +58,15 @@ def _options(words):
     return []
 
 
-def _with_arguments(words, function):
-    threads = torch.get_num_threads()
-    with mock.patch.object(sys, "argv", words):
-        try:
-            function()
-        except SystemExit as end:
-            return end.code
-        finally:
-            torch.set_num_threads(threads)
-    return 0
+def nnunet_command(command, environment, log, on_poll=lambda: None):
+    """Takes the place of the process that `dfq-mm nnunet run` starts for each stage."""
+    with (
+        log.open("a") as out,
+        contextlib.redirect_stdout(out),
+        mock.patch.dict(os.environ, environment),
+    ):
+        nnunet_here(*command)
+    on_poll()
 
 
 def _launch(words, variables):
@@ -89,12 +86,10 @@ def _status(words, variables):
             return main([*rest, *_options(rest)])
         case ["python", script, *rest]:
             arguments = [script, *rest, *_options([Path(script).stem, *rest])]
-            return _with_arguments(arguments, lambda: runpy.run_path(script, run_name="__main__"))
+            return run_here(arguments, lambda: runpy.run_path(script, run_name="__main__"))
         case [program, *_] if program in NNUNET:
-            entry = distribution("nnunetv2").entry_points[program].load()
-            workers = {"nnUNet_n_proc_DA": "1"} if "plan" in program else {}
-            with mock.patch.dict(os.environ, workers):
-                return _with_arguments([*words, *NNUNET[program]], entry)
+            nnunet_here(*words, *NNUNET[program])
+            return 0
         case [program, *_] if (ROOT / program).suffix == ".sh":
             return _launch(words, variables)
     raise AssertionError(f"there is no short form of: {shlex.join(words)}")

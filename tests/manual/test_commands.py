@@ -1,18 +1,17 @@
 """Every shell command of the manual runs, page by page and in order, on small synthetic sites."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
-from dfq_mm.cli.main import main
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.run.configs import find_config
-from dfq_mm.study.executors import Dispatcher
 from nnunet_plugin import install
 from tests.manual import short_form
 from tests.manual.pages import PAGES, commands, page_name
+from tests.processes import jobs_here, stand_in_programs
 from tests.runs import ROOT
 
 # These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
@@ -36,10 +35,18 @@ def sites(kind, folder, names=(), cases=3):
     return root
 
 
+@pytest.fixture(scope="module")
+def benchmark_data(tmp_path_factory):
+    """Made once, so that all pages also share what is checked and prepared from it."""
+    root = tmp_path_factory.mktemp("benchmarks")
+    sites("fundus", root / "fundus")
+    sites("ct", root / "prostate", PROSTATE_SITES)
+    sites("histology", root / "histology", cases=8)
+    return root
+
+
 def benchmarks():
-    sites("fundus", "data/fundus")
-    sites("ct", "data/prostate", PROSTATE_SITES)
-    sites("histology", "data/histology", cases=8)
+    Path(".benchmarks").rename("data")
 
 
 def for_readme():
@@ -75,24 +82,28 @@ GIVEN = {
 }
 
 
+def _leave_empty_file(figure, target, **options):
+    if isinstance(target, str | Path):
+        Path(target).touch()
+
+
 @pytest.fixture
-def checkout(tmp_path, monkeypatch):
+def checkout(tmp_path, monkeypatch, benchmark_data):
     """A working folder with the repository's scripts and configs, and a cluster's programs."""
     monkeypatch.chdir(tmp_path)
     for name in ("configs", "tools"):
         Path(name).symlink_to(ROOT / name)
-    Path("bin").mkdir()
-    for name, body in CLUSTER.items():
-        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
-        Path("bin", name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    Path(".benchmarks").symlink_to(benchmark_data)
+    stand_in_programs(tmp_path / "bin", monkeypatch, **CLUSTER)
     monkeypatch.setenv("nnUNet_n_proc_DA", "0")
     monkeypatch.setenv("nnUNet_def_n_proc", "1")
     # The environment's own nnU-Net stays as it is.
     monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
     monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
-    # A study's jobs run in this process too: each command follows `python -m dfq_mm`.
-    monkeypatch.setattr(Dispatcher, "_start_here", lambda _, job, *__: main(job.command[3:]))
+    monkeypatch.setattr("nnunet_plugin.run.run_command", short_form.nnunet_command)
+    jobs_here(monkeypatch)
+    # Rendering is half the time of a study here. The report's and the check's own tests do it.
+    monkeypatch.setattr(Figure, "savefig", _leave_empty_file)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=page_name)

@@ -5,9 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from importlib.metadata import distribution
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +19,7 @@ from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import read_results
 from nnunet_plugin.inspection import load_run
 from nnunet_plugin.install import DISCOVERY_FOLDER
+from tests.processes import nnunet_here
 
 TRAINER = "nnUNetTrainerETTA_RDWT"
 # Importing the plugin fails in this process, as it would where the plugin is not installed.
@@ -38,14 +37,6 @@ def call(*command):
 
 def nnunet(name, *arguments):
     return call(shutil.which(f"nnUNetv2_{name}", path=Path(sys.executable).parent), *arguments)
-
-
-def nnunet_here(name, *arguments):
-    """The command's entry point in this process, which saves importing torch once more."""
-    threads = torch.get_num_threads()
-    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
-        distribution("nnunetv2").entry_points[f"nnUNetv2_{name}"].load()()
-    torch.set_num_threads(threads)
 
 
 def dfq_mm(*arguments):
@@ -66,7 +57,9 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
     )
     with monkeypatch.context() as patch:
         patch.setenv("nnUNet_n_proc_DA", "1")
-        nnunet_here("plan_and_preprocess", "-d", 3, "-c", "3d_fullres", "-npfp", 1, "-np", 1)
+        nnunet_here(
+            "nnUNetv2_plan_and_preprocess", "-d", 3, "-c", "3d_fullres", "-npfp", 1, "-np", 1
+        )
     fingerprint = read(folders.preprocessed / "Dataset003_ct/dataset_fingerprint.json")
     assert len(fingerprint["spacings"]) == 6
 
@@ -83,7 +76,7 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
         *("-i", folders.raw / "Dataset003_ct/imagesTs", "-d", 3, "-c", "3d_fullres", "-f", 0),
         *("-device", "cpu", "-npp", 0, "-nps", 0, "--save_probabilities"),
     ]
-    nnunet_here("predict", *predict, "-tr", TRAINER, "-o", ours)
+    nnunet_here("nnUNetv2_predict", *predict, "-tr", TRAINER, "-o", ours)
     capsys.readouterr()
     assert dfq_mm("score", ours, data, "--json") == 0
     scored = json.loads(capsys.readouterr().out)

@@ -10,6 +10,7 @@ from dfq_mm.data.storage.records import read_record
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.study import Method, Slurm, run_study
 from dfq_mm.study.records import JOB_RECORD
+from tests.processes import stand_in_programs
 
 pytest.importorskip("nnunetv2")
 
@@ -23,17 +24,12 @@ ON_CPU = ("--executor", "slurm", "--gpus", "0", "--cpus", "1")
 def scripted_slurm(tmp_path, monkeypatch):
     """An sbatch that keeps its script and runs nothing, and an squeue that prints a file."""
     folder = tmp_path / "bin"
-    folder.mkdir()
     scripts = {
         "sbatch": f'cat "$1" >> {folder}/submitted; echo Submitted batch job 7',
         "squeue": f"cat {folder}/queue",
         "srun": "exit 1",
     }
-    for name, body in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
-        (folder / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    return folder
+    return stand_in_programs(folder, monkeypatch, **scripts)
 
 
 def test_one_array_and_no_second_job_for_a_queued_run(bench, scripted_slurm, capsys):
@@ -63,8 +59,8 @@ def test_a_job_that_vanishes_has_failed(bench, scripted_slurm):
     assert "cancelled" in run.detail
 
 
-def test_a_refusal_is_passed_on(bench, scripted_slurm, capsys):
-    (scripted_slurm / "sbatch").write_text("#!/bin/sh\necho invalid partition >&2; exit 1\n")
+def test_a_refusal_is_passed_on(bench, scripted_slurm, monkeypatch, capsys):
+    stand_in_programs(scripted_slurm, monkeypatch, sbatch="echo invalid partition >&2; exit 1")
     assert main(bench.arguments("--executor", "slurm")) == 2
     assert "invalid partition" in capsys.readouterr().err
 

@@ -24,10 +24,11 @@ from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import model_figures
 from dfq_mm.study.report.figures.probes import open_probe, true_classes
 from dfq_mm.study.runner import plan_study
+from tests.runs import QUIET
 
 pytest.importorskip("mmengine")
 
-TINY = ("data.preprocessing.size=64", "train_dataloader.batch_size=6", "unseen_gap=True")
+TINY = ("data.preprocessing.size=64", "train_dataloader.batch_size=6", "unseen_gap=True", *QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -113,15 +114,15 @@ def test_contours_show_the_prediction_that_was_scored(trained):
     (run,) = collect_runs(trained / "study").runs
     table = load_cases(trained / "data")
     probe, dice = open_probe(run, table), case_means(run, "dice")
-    worst = next(case for case in table.of_site(run.site) if case.name == min(dice, key=dice.get))
-    scan = read_scan(worst.image)
-    masks = probe.predict(worst, scan), true_classes(worst, scan, probe.labels)
-    scores = score_structures(*masks, probe.labels.structures, get_protocol())
-    assert dice[worst.name] > 0
-    assert np.mean([s["dice"] for s in scores.values()]) == pytest.approx(
-        dice[worst.name], abs=2e-3
-    )
-    assert f"worst, {worst.name}" in model_figures.contour_panels(run, probe, table)[2].caption
+    assert max(dice.values()) > 0
+    for case in (case for case in table.of_site(run.site) if case.name in dice):
+        scan = read_scan(case.image)
+        masks = probe.predict(case, scan), true_classes(case, scan, probe.labels)
+        scores = score_structures(*masks, probe.labels.structures, get_protocol())
+        drawn = np.mean([structure["dice"] for structure in scores.values()])
+        assert drawn == pytest.approx(dice[case.name], abs=2e-3)
+    worst = min(dice, key=dice.get)
+    assert f"worst, {worst}" in model_figures.contour_panels(run, probe, table)[2].caption
 
 
 def test_correlations_are_numpys_on_the_unseen_site(trained):
@@ -135,7 +136,8 @@ def test_correlations_are_numpys_on_the_unseen_site(trained):
     assert (set(sample.sites), set(sample.classes)) == (set(table.sites), {0, 1, 2})
 
 
-def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path):
+def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_figures, "_PIXELS_A_CLASS_AND_CASE", 1)
     page = write_report(trained / "study", out=tmp_path).read_text(encoding="utf-8")
     kinds = {path.name.split("_v1")[0] for path in (tmp_path / "figures").iterdir()}
     assert {

@@ -1,0 +1,51 @@
+"""Other programs, without their start-up: a new Python spends longer importing than working."""
+
+import multiprocessing
+import os
+import sys
+from importlib.metadata import distribution
+from multiprocessing.pool import ThreadPool
+from unittest import mock
+
+import pytest
+
+
+def stand_in_programs(folder, monkeypatch, **scripts):
+    """Put shell scripts of these names first on PATH."""
+    folder.mkdir(exist_ok=True)
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    return folder
+
+
+def run_here(words, function):
+    """Call a program's entry point with these words as ``sys.argv``, and return its status."""
+    with mock.patch.object(sys, "argv", list(map(str, words))):
+        try:
+            function()
+        except SystemExit as end:
+            return end.code or 0
+    return 0
+
+
+def nnunet_here(program, *arguments):
+    """Run one of nnU-Net's commands in this process, with its workers forked and not spawned."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(multiprocessing, "get_context", lambda method=None: context)
+        # It starts a dozen processes to list a folder.
+        patch.setattr("nnunetv2.utilities.utils.Pool", lambda processes: ThreadPool(1))
+        # OpenMP's threads would not survive a fork.
+        patch.setattr("torch.set_num_threads", lambda count: None)
+        entry = distribution("nnunetv2").entry_points[program].load()
+        assert run_here([program, *arguments], entry) == 0, program
+
+
+def jobs_here(monkeypatch):
+    """Make a study run its jobs in this process. Each command follows ``python -m dfq_mm``."""
+    from dfq_mm.cli.main import main
+    from dfq_mm.study.executors import Dispatcher
+
+    monkeypatch.setattr(Dispatcher, "_start_here", lambda _, job, *__: main(job.command[3:]))
