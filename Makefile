@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test check lint clean
 
 demo: .venv/.ready
 	$(BIN)/dfq-mm demo --out demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadscope -q
+
+check: lint
+	$(BIN)/pytest -n 2 --dist loadscope -q tests/core tests/data tests/metrics tests/released/test_surface.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ Spec = str | type | Mapping[str, Any]
 """A method's name or class, or ``dict(type=NAME, **settings)``."""
 
 
-def as_list(specs: Sequence[Spec] | Spec | None) -> list[Spec]:
+def as_list(specs: Sequence[Spec] | Spec | None) -> list[Any]:
     """A list, from one method alone too, and from names joined by commas."""
     if isinstance(specs, str):
         return [name.strip() for name in specs.strip("[]").split(",") if name.strip()]

@@ -119,7 +119,7 @@ class SWAD(Method):
         self.steps, self.valley = state["steps"], Valley(**state["valley"])
         # A host may have loaded its whole checkpoint to the device.
         self.valley.total = torch.as_tensor(self.valley.total).cpu()
-        self.valley.waiting = [(total.cpu(), *rest) for total, *rest in self.valley.waiting]
+        self.valley.waiting = [(total.cpu(), n, loss) for total, n, loss in self.valley.waiting]
 
 
 def _as_vector(net: Net) -> Tensor:

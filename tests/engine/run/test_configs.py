@@ -95,7 +95,8 @@ def test_amp_on_a_cpu_says_so_and_trains_in_fp32(capsys):
         (["--cfg-options", "data.val_fractoin=0.2"], ["val_fractoin"]),
         (["--cfg-options", "data.labels.label_map=None"], ["128", ".png"]),
         (["--cfg-options", "train_cfg.fast.graph=True"], ["capture"]),
-        (["--cfg-options", "train_cfg.type=EpisodicTrainLoop"], ["MixedTaskSampler"]),
+        (["--cfg-options", "train_dataloader.sampler.type=MixedTaskSampler"], ["Episodic"]),
+        (["--cfg-options", "train_cfg.methods=[ETTA,MLDG]"], ["ETTA and MLDG"]),
         (["--cfg-options", "val_dataloader.dataset.split_seed=1"], ["split the cases differently"]),
     ],
 )

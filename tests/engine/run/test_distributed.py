@@ -12,6 +12,8 @@ EXACT = (
     "model.decode_head.norm_cfg=None",
     "train_cfg.augmentations=None",
     "train_cfg.inner_lr=0.1",
+    "train_cfg.alter=0",
+    "train_cfg.adapt=all",
     "param_scheduler=None",
     "optim_wrapper.optimizer.eps=1e-3",
     "optim_wrapper.optimizer.lr=1e-2",
@@ -30,6 +32,12 @@ def ranks(tiny_sites, tmp_path_factory):
         order: episodic(tiny_sites("fundus"), folder / order, order, iterations=3)
         for order in ("first", "second")
     }
+    configs["list"] = tiny_config(
+        tiny_sites("fundus"),
+        folder / "list",
+        "train_cfg.methods=[MixStyle,ETTA,SWAD]",
+        name="deepall_mit-b0_fundus-128",
+    )
     configs["plain"] = tiny_config(
         tiny_sites("ct"),
         folder / "plain",
@@ -47,16 +55,19 @@ def ranks(tiny_sites, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["plain", "first", "second"])
+@pytest.mark.parametrize("name", ["plain", "first", "second", "list"])
 def test_two_ranks_end_with_equal_weights(ranks, name):
     assert_same_weights(weights(ranks / name / "rank0.pth"), weights(ranks / name / "rank1.pth"))
 
 
 @pytest.mark.parametrize("order", ["first", "second"])
 def test_two_ranks_match_one_process_on_the_same_episodes(ranks, order, tiny_sites, tmp_path):
-    both = "optim_wrapper.accumulative_counts=2"
-    alone = train(episodic(tiny_sites("fundus"), tmp_path, order, both, iterations=6))
-    assert_same_weights(weights(ranks / order / "rank1.pth"), weights(alone.checkpoint), 2e-5)
+    twice = "optim_wrapper.accumulative_counts=2"
+    alone = train(episodic(tiny_sites("fundus"), tmp_path, order, twice, iterations=6))
+    both = weights(ranks / order / "rank1.pth")
+    network = {name: tensor for name, tensor in both.items() if not name.startswith("ETTA.")}
+    assert len(network) == len(both) - 2
+    assert_same_weights(network, weights(alone.checkpoint), 2e-5)
 
 
 def test_ranks_that_share_a_volumes_slices_score_it_whole(ranks, tmp_path):

@@ -49,6 +49,7 @@ def outcome(folder):
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tiny_sites, tmp_path):
     options = ("train_cfg.val_interval=10", "default_hooks.checkpoint.interval=10")
+    options += ("train_cfg.methods=[MixStyle,ETTA]",)
     cfg = tiny_config(tiny_sites("fundus"), tmp_path / "whole", *options, iterations=40)
     cfg.dump(str(tmp_path / "tiny.py"))
     assert main(["train", str(tmp_path / "tiny.py")]) == 0
@@ -65,13 +66,15 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tiny_sites, tmp_
     assert outcome(broken) == outcome(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("variant", ["episodic", "workers", "stock sampler", "weight average"])
+@pytest.mark.parametrize("variant", ["episodic", "methods", "workers", "stock sampler", "weight average"])
 def test_resuming_repeats_an_unbroken_run(variant, tiny_sites, tmp_path):
     def run(folder, *hooks, **settings):
         options = EPISODIC if variant == "episodic" else ()
         cfg = tiny_config(tiny_sites("fundus"), tmp_path / folder, *OFTEN, *options, **settings)
         cfg.custom_hooks = list(hooks)
-        if variant == "workers":
+        if variant == "methods":
+            cfg.train_cfg.methods = ["MixStyle", dict(type="ETTA", form="authors"), "SWAD"]
+        elif variant == "workers":
             steps = ("PhotoMetricDistortion", "PackSegInputs")
             cfg.train_dataloader.dataset.pipeline = [dict(type=step) for step in steps]
             cfg.train_dataloader.num_workers = 2 if folder == "broken" else 0

@@ -15,7 +15,8 @@ from dfq_mm.engine.run.training import train
 class SavesEachRank(Hook):
     def after_train(self, runner):
         path = Path(runner.work_dir, f"rank{runner.rank}.pth")
-        torch.save({"state_dict": dict(runner.model.module.named_parameters())}, path)
+        trained = [*runner.model.module.named_parameters(), *runner.train_loop.methods.named_parameters()]
+        torch.save({"state_dict": dict(trained)}, path)
 
 
 if __name__ == "__main__":

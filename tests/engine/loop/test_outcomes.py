@@ -1,0 +1,88 @@
+"""Whether each method learns, in mmsegmentation and in mmpretrain, scored on an unseen site."""
+
+import functools
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dfq_mm.engine.run.training import train
+from tests.outcomes import MARGIN, METHODS, PRINTED, SIDE, SITES, spot
+from tests.runs import tiny_config
+
+STAGES = dict(strides=(1, 1, 1), enc_num_convs=(1, 1, 1), enc_dilations=(1, 1, 1))
+DECODER = dict(dec_num_convs=(1, 1), downsamples=(True, True), dec_dilations=(1, 1))
+
+
+def write_sites(root, task):
+    rng = np.random.default_rng(0)
+    for site in SITES:
+        for number in range(20):
+            dark = task == "classification" and number % 2
+            image, mask = spot(site, rng, -1 if dark else 1)
+            parts = {"images": image, "masks": mask / 255}
+            if task == "classification":
+                parts = {"dark" if dark else "bright": image}
+            for folder, array in parts.items():
+                (root / site / folder).mkdir(parents=True, exist_ok=True)
+                picture = Image.fromarray((array * 255).round().astype(np.uint8))
+                picture.save(root / site / folder / f"{site}{number}.png")
+    return root
+
+
+def config(task, data, folder):
+    options = (f"data.preprocessing.size={SIDE}", "data.test_fraction=0")
+    name = "deepall_unet_liver" if task == "segmentation" else "deepall_resnet18_histology"
+    cfg = tiny_config(data, folder, *options, name=name, target_site="D", iterations=100)
+    cfg.train_dataloader.batch_size, cfg.optim_wrapper.optimizer.lr = 9, 1e-2
+    cfg.param_scheduler = [dict(type="PolyLR", by_epoch=False)]
+    if task == "segmentation":
+        cfg.data.preprocessing, cfg.optim_wrapper.optimizer.lr = dict(size=SIDE), 4e-2
+        cfg.data.labels = dict(classes=["background", "rim", "core"], structures=dict(disc=[1, 2], core=[2]))
+        cfg.model.data_preprocessor.update(mean=[116.0] * 3, std=[58.0] * 3)
+        cfg.model.backbone.update(base_channels=8, num_stages=3, **STAGES, **DECODER)
+        # As in most stock heads, the classifier reads a ReLU's output.
+        cfg.model.decode_head = dict(
+            type="FusionHead", in_channels=[8], in_index=[-1], channels=16, num_classes=3, regions=[[1, 2], [2]]
+        )
+    else:
+        cfg.data.labels = dict(classes=["bright", "dark"])
+        sizes = dict(stem_channels=16, base_channels=16, num_stages=1, out_indices=(0,))
+        cfg.model.backbone = dict(type="ResNet_CIFAR", depth=18, strides=(2,), dilations=(1,), **sizes)
+        cfg.model.neck = dict(type="GeneralizedMeanPooling", p=8.0, p_trainable=False)
+        cfg.model.head.update(in_channels=16, width=16)
+    return cfg
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    data = functools.cache(lambda task: write_sites(tmp_path_factory.mktemp(task), task))
+
+    def run(task, *methods):
+        cfg = config(task, data(task), tmp_path_factory.mktemp("run"))
+        cfg.train_cfg.methods, cfg.log_level = list(methods), "WARNING"
+        finished = train(cfg)
+        (log,) = finished.work_dir.glob("*/*.log")
+        return next(iter(finished.summary["mean"].values())), log.read_text()
+
+    run.plain = functools.cache(lambda task: run(task)[0])
+    return run
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+@pytest.mark.parametrize("name", METHODS)
+def test_each_method_learns_about_as_well_as_plain_training(outcome, name, task):
+    assert outcome.plain(task) > 0.85
+    assert outcome(task, METHODS[name])[0] > outcome.plain(task) - MARGIN
+
+
+def test_the_printed_form_fails_that_test(outcome):
+    assert outcome("segmentation", PRINTED)[0] < outcome.plain("segmentation") - MARGIN
+
+
+def test_a_run_warns_of_an_overpowering_term_and_of_empty_masks_and_the_default_does_not(outcome):
+    warnings = ("loss_sample_alignment has outweighed", "background only")
+    dice, log = outcome("segmentation", dict(PRINTED, sample_weight=100))
+    assert dice == 0
+    assert all(warning in log for warning in warnings)
+    assert not any(warning in outcome("segmentation", "ETTA")[1] for warning in warnings)
