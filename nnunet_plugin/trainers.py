@@ -11,10 +11,10 @@ from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.contract.combined import Methods, as_list
 from dfq_mm.core.contract.method import Terms
 from dfq_mm.data.errors import InputError, as_input_error
-from nnunet_plugin.base import BlockTrainer
 from nnunet_plugin.checkpoints import load_checkpoint
-from nnunet_plugin.loading import make_episodic
-from nnunet_plugin.net import TrainerNet
+from nnunet_plugin.training.base import BlockTrainer
+from nnunet_plugin.training.loading import make_episodic
+from nnunet_plugin.training.net import TrainerNet
 
 _GRADIENT_CLIP = 12  # nnU-Net's own, which it does not expose
 _RECORD = "dfq_mm_methods"

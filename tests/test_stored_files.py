@@ -76,7 +76,7 @@ PLANS_NAMING_CODE = [
 @pytest.mark.parametrize(("key", "value"), PLANS_NAMING_CODE)
 def test_plans_may_name_only_nnunets_own_parts(key, value):
     from dfq_mm.data.layouts import load_cases
-    from nnunet_plugin.inspection import load_run
+    from nnunet_plugin.runs.inspection import load_run
 
     change("finished/nnunet" / FOLD.parent / "plans.json", key, value)
     table = load_cases("fundus")
@@ -103,7 +103,7 @@ def commands(monkeypatch):
         started.append(command[0])
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("nnunet_plugin.run.run_command", start)
+    monkeypatch.setattr("nnunet_plugin.runs.run.run_command", start)
     return started
 
 
@@ -158,7 +158,7 @@ def test_nnunet_run_refuses_a_case_that_holds_more_than_arrays(suffix, linked, c
 
 def test_the_command_line_may_name_a_method_of_ones_own():
     from nnunet_plugin.folders import Folders
-    from nnunet_plugin.stored_files import check_run
+    from nnunet_plugin.runs.stored_files import check_run
 
     methods = [{"type": f"{MODULE}.Method"}, "ETTA"]
     change("half/nnunet" / PREPROCESSED / "dataset.json", "dfq_mm.methods", methods)

@@ -107,7 +107,7 @@ def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from nnunet_plugin.prepare import PrepareOptions, prepare
+    from nnunet_plugin.datasets.prepare import PrepareOptions, prepare
 
     folders = Folders.from_environment()
     options = from_arguments(PrepareOptions, args, labels=read_labels(args))
@@ -147,7 +147,7 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from dfq_mm.metrics.results import CASES, results_table
-    from nnunet_plugin.run import RunOptions, run
+    from nnunet_plugin.runs.run import RunOptions, run
 
     options = from_arguments(RunOptions, args, labels=read_labels(args))
     summary = run(args.data, options, lambda line: print(line, flush=True))
@@ -161,7 +161,7 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from nnunet_plugin.export import export_model
+    from nnunet_plugin.runs.export import export_model
 
     for path in export_model(args.model, args.out):
         print(path)

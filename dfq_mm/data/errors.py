@@ -1,8 +1,6 @@
 """The error for mistakes that the user can put right."""
 
-from collections.abc import Collection
-
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 

@@ -72,7 +72,9 @@ def test_predict_writes_the_table_that_the_run_scored(flips, tiny_sites, tmp_pat
     ],
 )
 def test_the_rows_of_table_3_log_their_own_terms(options, terms, tiny_sites, tmp_path):
-    runner = build_runner(without_validation(config(tiny_sites, tmp_path, "train_cfg.form=printed", *options)))
+    runner = build_runner(
+        without_validation(config(tiny_sites, tmp_path, "train_cfg.form=printed", *options))
+    )
     runner.train()
     logged = {
         key.removeprefix("train/loss_") for key in runner.message_hub.log_scalars if "loss_" in key

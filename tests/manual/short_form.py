@@ -107,7 +107,10 @@ def run(line, monkeypatch):
     words = [os.path.expandvars(word) for word in shlex.split(line, comments=True)]
     if words[0] == "export":
         for assignment in words[1:]:
-            monkeypatch.setenv(*assignment.split("=", 1))
+            name, value = assignment.split("=", 1)
+            monkeypatch.setenv(name, value)
+            if name == "PYTHONPATH":
+                monkeypatch.syspath_prepend(value)
         return
     variables = {}
     while "=" in words[0]:

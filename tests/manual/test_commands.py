@@ -1,5 +1,6 @@
 """Every shell command of the manual runs, page by page and in order, on small synthetic sites."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.runs import ROOT
 
 # These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
 RUN_ELSEWHERE = (
-    *("make test", "pip install", "source .venv/bin/activate"),
+    *("make test", "make check", "pip install", "source .venv/bin/activate"),
     *("make demo", "python tools/benchmark.py"),
 )
 OWN_SITES = ("Leeds", "Lyon", "Oslo", "Porto")
@@ -65,11 +66,11 @@ def for_predicting():
     short_form.run(command, None)
 
 
-def for_results():
+def for_own_method():
     benchmarks()
-    for site in sites("histology", "slices", cases=8).glob("Site*"):
-        (site / "stroma").rename(site / "none")
-        (site / "epithelium").rename(site / "gland")
+    page = (ROOT / "docs" / "own-method.md").read_text(encoding="utf-8")
+    Path("my_methods").mkdir()
+    Path("my_methods/steady.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
 
 
 # What each page takes its reader to have already.
@@ -78,7 +79,7 @@ GIVEN = {
     "docs/data.md": for_own_data,
     "docs/predict.md": for_predicting,
     "docs/nnunet.md": lambda: sites("ct", "DATA", PROSTATE_SITES, cases=2),
-    "docs/results.md": for_results,
+    "docs/own-method.md": for_own_method,
 }
 
 
@@ -100,20 +101,26 @@ def checkout(tmp_path, monkeypatch, benchmark_data):
     # The environment's own nnU-Net stays as it is.
     monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
     monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
-    monkeypatch.setattr("nnunet_plugin.run.run_command", short_form.nnunet_command)
+    monkeypatch.setattr("nnunet_plugin.runs.run.run_command", short_form.nnunet_command)
     jobs_here(monkeypatch)
     # Rendering is half the time of a study here. The report's and the check's own tests do it.
     monkeypatch.setattr(Figure, "savefig", _leave_empty_file)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=page_name)
+def to_run(page):
+    return [line for line in commands(page) if not line.startswith(RUN_ELSEWHERE)]
+
+
+@pytest.mark.parametrize("page", list(filter(to_run, PAGES)), ids=page_name)
 def test_the_commands_run(page, checkout, monkeypatch):
     GIVEN.get(page_name(page), benchmarks)()
-    lines = [line for line in commands(page) if not line.startswith(RUN_ELSEWHERE)]
-    assert lines
+    lines = to_run(page)
     for line in lines:
         short_form.run(line, monkeypatch)
     assert Path("bin/submitted").exists() == any("--executor slurm" in line for line in lines)
+    if page.name == "own-method.md":
+        logs = [log for log in Path().rglob("losses.jsonl") if "loss_steady" in log.read_text()]
+        assert {log.parts[0] for log in logs} == {"steady_run", "steady_study", "steady_nnunet"}
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_scan
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import read_results
-from nnunet_plugin.inspection import load_run
 from nnunet_plugin.install import DISCOVERY_FOLDER
+from nnunet_plugin.runs.inspection import load_run
 from tests.processes import nnunet_here
 
 TRAINER = "nnUNetTrainerETTA_RDWT"
@@ -107,7 +107,8 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     data = make_sites("fundus", tmp_path / "eyes", cases_per_site=3, size=16)
     work = tmp_path / "work"
     command = [
-        *("nnunet", "run", data, "--trainer", "nnUNetTrainerETTA", "--configuration", "2d"),
+        *("nnunet", "run", data, "--trainer", "nnUNetTrainerDG", "--configuration", "2d"),
+        *("--set", 'methods=[dict(type="MixStyle"), dict(type="ETTA")]'),
         *("--target-site", "Domain2", "--work-dir", work, "--device", "cpu", "--regions"),
         *("--set", "iterations_per_epoch=10", "--max-iters", 25),
     ]
@@ -156,7 +157,9 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     ("arguments", "message"),
     [
         (["--set", "epochs=1"], "unknown key epochs"),
-        (["--max-iters", "0"], "max_iters must be"),
+        (["--max-iters", "0"], "max_iters is 0"),
+        (["--set", "methods=DSU"], "Use --trainer nnUNetTrainerDG"),
+        (["--trainer", "nnUNetTrainerDG", "--set", "methods=ETTA,MLDG"], "cannot be combined"),
         (["--configuration", "3d_cascade_fullres"], "nnU-Net's own commands"),
         ([], "cases.csv is not from this run"),
     ],

@@ -10,7 +10,7 @@ from PIL import Image
 from dfq_mm.cli.main import main
 from dfq_mm.data.cases import Case
 from dfq_mm.data.synthetic import make_sites
-from nnunet_plugin.raw_cases import identifiers
+from nnunet_plugin.datasets.raw_cases import identifiers
 
 
 def prepare(*arguments, number=1):

@@ -174,7 +174,7 @@ def _write_predictions():
 
 
 def _write_nnunet_runs():
-    from nnunet_plugin.run import _Job
+    from nnunet_plugin.runs.run import _Job
 
     stock_plan = _Job._plan
 

@@ -85,13 +85,14 @@ def test_a_registered_name_keeps_its_arguments(name):
 
 @pytest.mark.parametrize("key", RELEASED["block"])
 def test_the_nnunet_block_takes_a_key(key):
+    from dfq_mm.core.methods.rdwt import RDWT
     from nnunet_plugin.block import Block
 
     def value_in(block):
-        value = Block.parse(block, "the test")
-        for part in key.split("."):
-            value = value[part] if isinstance(value, dict) else getattr(value, part)
-        return surface.plain(value)
+        value = getattr(Block.parse(block, "the test"), group)
+        if group == "whitening":
+            value = vars(RDWT(**value).settings)
+        return surface.plain(value[inner] if inner else value)
 
     value = RELEASED["block"][key]
     group, _, inner = key.partition(".")

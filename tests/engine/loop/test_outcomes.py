@@ -38,17 +38,26 @@ def config(task, data, folder):
     cfg.param_scheduler = [dict(type="PolyLR", by_epoch=False)]
     if task == "segmentation":
         cfg.data.preprocessing, cfg.optim_wrapper.optimizer.lr = dict(size=SIDE), 4e-2
-        cfg.data.labels = dict(classes=["background", "rim", "core"], structures=dict(disc=[1, 2], core=[2]))
+        cfg.data.labels = dict(
+            classes=["background", "rim", "core"], structures=dict(disc=[1, 2], core=[2])
+        )
         cfg.model.data_preprocessor.update(mean=[116.0] * 3, std=[58.0] * 3)
         cfg.model.backbone.update(base_channels=8, num_stages=3, **STAGES, **DECODER)
         # As in most stock heads, the classifier reads a ReLU's output.
         cfg.model.decode_head = dict(
-            type="FusionHead", in_channels=[8], in_index=[-1], channels=16, num_classes=3, regions=[[1, 2], [2]]
+            type="FusionHead",
+            in_channels=[8],
+            in_index=[-1],
+            channels=16,
+            num_classes=3,
+            regions=[[1, 2], [2]],
         )
     else:
         cfg.data.labels = dict(classes=["bright", "dark"])
         sizes = dict(stem_channels=16, base_channels=16, num_stages=1, out_indices=(0,))
-        cfg.model.backbone = dict(type="ResNet_CIFAR", depth=18, strides=(2,), dilations=(1,), **sizes)
+        cfg.model.backbone = dict(
+            type="ResNet_CIFAR", depth=18, strides=(2,), dilations=(1,), **sizes
+        )
         cfg.model.neck = dict(type="GeneralizedMeanPooling", p=8.0, p_trainable=False)
         cfg.model.head.update(in_channels=16, width=16)
     return cfg

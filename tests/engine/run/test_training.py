@@ -66,7 +66,9 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tiny_sites, tmp_
     assert outcome(broken) == outcome(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("variant", ["episodic", "methods", "workers", "stock sampler", "weight average"])
+@pytest.mark.parametrize(
+    "variant", ["episodic", "methods", "workers", "stock sampler", "weight average"]
+)
 def test_resuming_repeats_an_unbroken_run(variant, tiny_sites, tmp_path):
     def run(folder, *hooks, **settings):
         options = EPISODIC if variant == "episodic" else ()

@@ -15,7 +15,10 @@ from dfq_mm.engine.run.training import train
 class SavesEachRank(Hook):
     def after_train(self, runner):
         path = Path(runner.work_dir, f"rank{runner.rank}.pth")
-        trained = [*runner.model.module.named_parameters(), *runner.train_loop.methods.named_parameters()]
+        trained = [
+            *runner.model.module.named_parameters(),
+            *runner.train_loop.methods.named_parameters(),
+        ]
         torch.save({"state_dict": dict(trained)}, path)
 
 

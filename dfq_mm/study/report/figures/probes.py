@@ -29,7 +29,7 @@ class Probe(Protocol):
 
 def open_probe(run: Run, table: CaseTable) -> Probe:
     if run.summary.get("host") == "nnunet":
-        from nnunet_plugin.inspection import load_run
+        from nnunet_plugin.runs.inspection import load_run
 
         return load_run(run.folder, table)
     return _CheckpointProbe(run)

@@ -18,10 +18,10 @@ from dfq_mm.data.scans import Scan, read_mask
 from dfq_mm.data.splits import split_cases
 from dfq_mm.metrics.results import SUMMARY
 from nnunet_plugin.checkpoints import load_checkpoint
+from nnunet_plugin.datasets.raw_cases import CaseWriter, identifiers
 from nnunet_plugin.folders import read_json
-from nnunet_plugin.raw_cases import CaseWriter, identifiers
-from nnunet_plugin.run import PREDICTIONS, STATE
-from nnunet_plugin.stored_files import read_checked
+from nnunet_plugin.runs.run import PREDICTIONS, STATE
+from nnunet_plugin.runs.stored_files import read_checked
 
 
 class InspectedRun:

@@ -18,10 +18,10 @@ from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
-from nnunet_plugin.existing import is_raw_dataset, raw_cases, read_description, read_sites
+from nnunet_plugin.datasets.existing import is_raw_dataset, raw_cases, read_description, read_sites
+from nnunet_plugin.datasets.folds import SPLITS, make_folds, replace_folds, review_folds
+from nnunet_plugin.datasets.raw_cases import CaseWriter, describe, identifiers
 from nnunet_plugin.folders import Folders, new_folder, read_json
-from nnunet_plugin.folds import SPLITS, make_folds, replace_folds, review_folds
-from nnunet_plugin.raw_cases import CaseWriter, describe, identifiers
 
 Description = dict[str, Any]
 

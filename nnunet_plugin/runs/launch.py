@@ -25,7 +25,7 @@ def run_command(
     with (
         log.open("ab") as output,
         subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_plugin.launch", *command],
+            [sys.executable, "-u", "-m", "nnunet_plugin.runs.launch", *command],
             env={**os.environ, **environment},
             stdin=subprocess.PIPE,
             stdout=output,

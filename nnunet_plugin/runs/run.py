@@ -23,12 +23,12 @@ from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.block import Block, with_settings
+from nnunet_plugin.datasets.prepare import PrepareOptions, prepare
+from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import Folders, read_json
 from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
-from nnunet_plugin.launch import run_command
-from nnunet_plugin.prepare import PrepareOptions, prepare
-from nnunet_plugin.raw_cases import identifiers
-from nnunet_plugin.stored_files import check_run
+from nnunet_plugin.runs.launch import run_command
+from nnunet_plugin.runs.stored_files import check_run
 
 STATE = "nnunet_run.json"
 PREDICTIONS = "predictions"

@@ -1,0 +1,1 @@
+"""Writing nnU-Net's raw data sets and folds."""

@@ -1,0 +1,1 @@
+"""A whole run in one folder, and what reads one."""
