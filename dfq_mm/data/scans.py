@@ -36,6 +36,8 @@ class Scan:
     grid: Grid | None = None
     #: The EXIF orientation that has been applied to a picture.
     orientation: int = 1
+    #: Further channels, such as ADC beside T2, each of ``shape``.
+    others: tuple[np.ndarray, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
