@@ -29,3 +29,11 @@ def console() -> Console:
 def say(text: str, style: str = "", *, heading: tuple[str, str] = ("", "")) -> None:
     """Print a line unbroken, so that a path in it can be copied. ``heading`` has its own style."""
     console().print(Text.assemble(heading, (printable(text), style)), soft_wrap=True)
+
+
+def add_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget",
+        choices=["quick", "full"],
+        help="for auto: minutes on two cores (default), or as much as the device allows",
+    )

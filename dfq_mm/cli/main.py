@@ -12,6 +12,7 @@ from dfq_mm.data.errors import InputError
 COMMANDS = {
     "demo": "train and score on synthetic sites, and write a report",
     "check": "describe a data set by site and list its problems",
+    "plan": "write the config that `train auto` would run on a data set",
     "train": "train on the source sites and score the unseen one",
     "test": "score a checkpoint on a site",
     "predict": "write masks or classes for new scans",

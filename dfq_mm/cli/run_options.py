@@ -9,7 +9,9 @@ from dfq_mm.cli.common import SETTINGS, console, say
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-root", metavar="DIR", help="a data folder, or a cases.csv")
-    parser.add_argument("--target-site", metavar="NAME", help="the site to score")
+    parser.add_argument(
+        "--target-site", metavar="NAME|none", help="the site to score; none trains on every site"
+    )
     parser.add_argument("--work-dir", metavar="DIR", help="where the results go")
     example = "train_dataloader.batch_size=8"
     parser.add_argument("--cfg-options", **SETTINGS, help=f"change the config, such as {example}")

@@ -2,12 +2,16 @@
 
 import argparse
 
+from dfq_mm.cli.common import add_budget
 from dfq_mm.cli.run_options import add_shared_arguments, print_run, read_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="a path, or a shipped name such as dfq_mit-b3_fundus")
+    parser.add_argument(
+        "config", help="auto, a config's path, or a shipped name such as dfq_mit-b3_fundus"
+    )
     add_shared_arguments(parser)
+    add_budget(parser)
     parser.add_argument(
         "--pretrained", metavar="PATH|none", help="the backbone's weights; none trains from scratch"
     )

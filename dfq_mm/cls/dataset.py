@@ -6,6 +6,7 @@ import numpy as np
 from mmpretrain.registry import DATASETS
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.tiles import Origin
 from dfq_mm.engine.host.datasets import MultiSiteDataset
 
 
@@ -32,12 +33,12 @@ class MultiSiteClsDataset(MultiSiteDataset):
         self._classes = self._classes[self.prepared.case_index]
         return items
 
-    def label(self, index: int) -> np.ndarray:
-        return np.asarray(self._classes[index])
+    def _label(self, item: int, origin: Origin) -> np.ndarray:
+        return np.asarray(self._classes[item])
 
-    def annotations(self, index: int) -> dict[str, Any]:
-        return {"gt_label": int(self._classes[index])}
+    def annotations(self, label: np.ndarray) -> dict[str, Any]:
+        return {"gt_label": int(label)}
 
     def get_cat_ids(self, idx: int) -> list[int]:
         """For mmengine's ``ClassBalancedDataset``."""
-        return [int(self._classes[idx])]
+        return [int(self._classes[self._places[idx][0]])]

@@ -22,12 +22,11 @@ class CaseMetric(BaseCaseMetric):
             name = sample.get("case") or sample.get("img_path") or sample["sample_idx"]
             case = sample.get("site", "all"), str(name), sample.get("patient", "")
             probabilities = sample["pred_score"].double().cpu().numpy()
-            self.results.append(
-                (case, int(sample["gt_label"]), sample.get("slice_index", 0), probabilities)
-            )
+            place = sample.get("slice_index"), sample.get("tile_origin")
+            self.results.append((case, int(sample["gt_label"]), place, probabilities))
 
     def finish(self, results: Sequence[Any]) -> list[CaseScore]:
-        slices: dict[Any, dict[int, np.ndarray]] = defaultdict(dict)
+        slices: dict[Any, dict[Any, np.ndarray]] = defaultdict(dict)
         for case, label, place, probabilities in results:
             slices[case, label][place] = probabilities
         rows = []

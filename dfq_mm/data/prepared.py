@@ -21,6 +21,7 @@ from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files
 from dfq_mm.data.storage.records import digest
+from dfq_mm.data.tiles import Origin, cut
 
 #: Raise this whenever the records, or what a reader or the preprocessing gives, change.
 FORMAT_VERSION = 1
@@ -32,10 +33,13 @@ _OPEN_MAPS = 32
 class PreparedSet:
     """The pictures or slices of some cases, in case order. Make one with ``prepare_cases``.
 
+    A place in it is an item and a tile's origin.
+
     Attributes:
         case_index: for each item, its place in ``cases``.
         slice_index: for each item, its slice in the canonical volume; 0 for a picture.
         foreground: for each item, whether its mask holds a class other than the background.
+        grids: for each case, the shape of its planes.
     """
 
     def __init__(
@@ -52,10 +56,15 @@ class PreparedSet:
         }
         self._keys = [digest([settings[case.site], self._stamps(case)], 32) for case in self.cases]
 
+        self._slices_of_class: dict[int, dict[int, np.ndarray]] = {}
+        self.grids: list[tuple[int, ...]] = []
+
         flags, problems = [], []
         for index in range(len(self.cases)):
             try:
-                flags.append(np.array(self._open(index)["foreground"]))
+                records = self._open(index)
+                flags.append(np.array(records["foreground"]))
+                self.grids.append(records["planes"].shape[2:])
             except _CacheError:
                 raise
             except InputError as error:
@@ -73,16 +82,47 @@ class PreparedSet:
     def __len__(self) -> int:
         return len(self.case_index)
 
-    def image(self, item: int) -> np.ndarray:
+    def image(self, item: int, origin: Origin = (0, 0)) -> np.ndarray:
         """float32 ``[C, H, W]`` in 0..1, as ``Preprocessing.images`` gives it."""
-        planes = self._records(int(self.case_index[item]))["planes"]
-        return self.preprocessing.item(planes, int(self.slice_index[item]))
+        records = self._records(int(self.case_index[item]))
+        stride = records["stride"][0] if self.preprocessing.slice_distance else 1.0
+        return self.preprocessing.item(records["planes"], self.slice_index[item], origin, stride)
 
-    def mask(self, item: int) -> np.ndarray:
-        """uint8 ``[H, W]`` of class indices, as ``Preprocessing.masks`` gives it."""
+    def mask(self, item: int, origin: Origin = (0, 0)) -> np.ndarray:
+        """uint8 ``[H, W]`` of class indices. What lies beyond the plane is ignored."""
         if self.labels is None:
             raise ValueError("These cases were prepared without masks.")
-        return self._records(int(self.case_index[item]))["mask"][self.slice_index[item]].copy()
+        plane = self._records(int(self.case_index[item]))["mask"][self.slice_index[item]]
+        return cut(plane, origin, self.preprocessing.size, IGNORE).copy()
+
+    def patch(
+        self, item: int, foreground_share: float, random: np.random.RandomState
+    ) -> tuple[int, Origin]:
+        """A random place in an item, or with that chance one on a structure of the item's case.
+
+        Each of the case's classes is as likely as any other, however small.
+        """
+        case, size = int(self.case_index[item]), np.array(self.preprocessing.size)
+        spare = np.subtract(self.grids[case], size)
+        centre = random.randint(self.grids[case])
+        classes = self._classes(case) if random.rand() < foreground_share else {}
+        if classes:
+            kind = random.choice(list(classes))
+            place = random.choice(classes[kind])
+            item += place - self.slice_index[item]
+            pixels = np.argwhere(self._records(case)["mask"][place] == kind)
+            centre = pixels[random.randint(len(pixels))] + random.randint(-size, size + 1) // 4
+        row, column = np.where(spare < 0, spare // 2, (centre - size // 2).clip(0, spare)).tolist()
+        return int(item), (row, column)
+
+    def _classes(self, case: int) -> dict[int, np.ndarray]:
+        """The slices of each foreground class that a case has."""
+        if self.labels is not None and case not in self._slices_of_class:
+            masks = self._records(case)["mask"]
+            held = np.array([np.bincount(mask.ravel(), minlength=256) for mask in masks])
+            kinds = np.flatnonzero(held[:, 1:IGNORE].any(axis=0)) + 1
+            self._slices_of_class[case] = {kind: np.flatnonzero(held[:, kind]) for kind in kinds}
+        return self._slices_of_class.get(case, {})
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled map would carry its pixels along.
@@ -131,6 +171,8 @@ class PreparedSet:
         scan = read_scan(case.image)
         columns = {"planes": self.preprocessing.planes(scan)}
         columns["foreground"] = np.zeros(len(columns["planes"]), bool)
+        if self.preprocessing.slice_distance:
+            columns["stride"] = np.full(len(columns["planes"]), self.preprocessing.stride(scan))
         if self.labels is not None:
             masks = columns["mask"] = self.preprocessing.masks(self.labels.read(case, scan), scan)
             columns["foreground"] = ((masks != 0) & (masks != IGNORE)).any(axis=(1, 2))

@@ -1,35 +1,49 @@
 """From a scan to what the network takes, and from the network's scores back to the scan."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from dfq_mm.data import tiles
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import Scan
 
 NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SCALING = ("normalization", "percentiles", "window")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     """The one definition of a network's input. It is saved with the checkpoint.
 
+    With ``spacing``, ``long_side`` or ``zoom``, a plane keeps its aspect ratio and the network sees
+    tiles of it. With none of them, each plane is squeezed into one input.
+
     Attributes:
-        size: (height, width) that every picture or slice is resized to; one number for a square.
-        channels: 1 or 3. Grey is repeated, and RGB made grey, as needed.
-        slices: 1, or 3 for a volume's neighbouring slices as the channels.
+        size: (height, width) of the network's input; one number for a square.
+        channels: of the network's input. With 1 or 3, grey is repeated and RGB made grey as needed.
+            Otherwise it is ``slices`` times the scan's channels.
+        slices: an odd number of a volume's neighbouring slices, which become channels.
         normalization: how a whole picture or volume is brought to 0..1. ``auto`` divides 8-bit
             pictures by 255 and is otherwise ``minmax``; ``percentile`` and ``window`` clip.
         percentiles: the two that become 0 and 1 under ``percentile``.
         window: the two values, such as Hounsfield units, that become 0 and 1 under ``window``.
+        spacing: the millimetres between rows and between columns, for scans that state theirs.
+        long_side: for other scans, the pixels along the longer side.
+        zoom: or else the factor by which they are enlarged.
+        slice_distance: the millimetres between neighbouring ``slices``; by default the scan's own.
+        others: for each further channel of a scan, its ``normalization``, ``percentiles`` and
+            ``window``.
+        channel_names: of the scan's channels, by which ``predict`` finds their files.
     """
 
     size: tuple[int, int]
@@ -38,17 +52,16 @@ class Preprocessing:
     normalization: str = "auto"
     percentiles: tuple[float, float] = (0.5, 99.5)
     window: tuple[float, float] | None = None
+    spacing: tuple[float, float] | None = None
+    long_side: int | None = None
+    zoom: float | None = None
+    slice_distance: float | None = None
+    others: tuple[Mapping[str, Any], ...] = ()
+    channel_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        size: Any = (self.size,) * 2 if isinstance(self.size, Integral) else self.size
-        if not _is_pair(size, Integral) or not all(1 <= side <= MAX_SIDE for side in size):
-            raise _wrong("size", self.size, f"a number, or (height, width), from 1 to {MAX_SIDE}")
-        object.__setattr__(self, "size", (int(size[0]), int(size[1])))
-        for name in ("channels", "slices"):
-            if getattr(self, name) not in (1, 3):
-                raise _wrong(name, getattr(self, name), "1 or 3")
-        if self.slices > self.channels:
-            raise _wrong("channels", self.channels, "3, since the 3 slices are the channels")
+        self._check_geometry()
+        self._check_channels()
         if self.normalization not in NORMALIZATIONS:
             raise _wrong("normalization", self.normalization, " or ".join(NORMALIZATIONS))
         object.__setattr__(self, "percentiles", _interval("percentiles", self.percentiles))
@@ -58,6 +71,44 @@ class Preprocessing:
             object.__setattr__(self, "window", _interval("window", self.window))
         if self.normalization == "auto" and self.window is not None:
             object.__setattr__(self, "normalization", "window")
+
+    def _check_geometry(self) -> None:
+        size: Any = (self.size,) * 2 if isinstance(self.size, Integral) else self.size
+        if not _is_pair(size, Integral) or not all(1 <= side <= MAX_SIDE for side in size):
+            raise _wrong("size", self.size, f"a number, or (height, width), from 1 to {MAX_SIDE}")
+        object.__setattr__(self, "size", (int(size[0]), int(size[1])))
+        if self.spacing is not None:
+            steps: Any = (self.spacing,) * 2 if isinstance(self.spacing, Real) else self.spacing
+            if not _is_pair(steps, Real) or not all(map(_is_positive, steps)):
+                raise _wrong("spacing", self.spacing, "one or two positive numbers, in mm")
+            object.__setattr__(self, "spacing", (float(steps[0]), float(steps[1])))
+        for name in ("long_side", "zoom", "slice_distance"):
+            if getattr(self, name) is not None and not _is_positive(getattr(self, name)):
+                raise _wrong(name, getattr(self, name), "a positive number, or None")
+
+    def _check_channels(self) -> None:
+        if not isinstance(self.slices, int) or self.slices < 1 or self.slices % 2 == 0:
+            raise _wrong("slices", self.slices, "1 or 3, or another odd number")
+        if not isinstance(self.others, list | tuple) or not all(
+            isinstance(other, Mapping) and other.keys() <= set(_SCALING) for other in self.others
+        ):
+            raise _wrong("others", self.others, f"a list of dicts with {', '.join(_SCALING)}")
+        object.__setattr__(self, "others", tuple(map(dict, self.others)))
+        object.__setattr__(self, "channel_names", tuple(map(str, self.channel_names)))
+        count = self.slices * (1 + len(self._other_scalings))
+        if count == 1 and self.channels not in (1, 3):
+            raise _wrong(
+                "channels", self.channels, "1 or 3, or give each further channel in others"
+            )
+        if count > 1 and self.channels != count:
+            parts = f"{self.slices} slices" + f" of {1 + len(self.others)} scans" * bool(
+                self.others
+            )
+            raise _wrong("channels", self.channels, f"{count}, since the {parts} are the channels")
+
+    @property
+    def _other_scalings(self) -> list["Preprocessing"]:
+        return [Preprocessing(self.size, **other) for other in self.others]
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "Preprocessing":
@@ -71,58 +122,113 @@ class Preprocessing:
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in asdict(self).items()
-        }
+        """Plain data. Settings that version 0.1.0 lacks are left out unless they are used."""
+        settings = json.loads(json.dumps(asdict(self)))
+        return {name: value for name, value in settings.items() if value or name == "window"}
+
+    @property
+    def tiled(self) -> bool:
+        return bool(self.spacing or self.long_side or self.zoom)
+
+    def grid(self, scan: Scan) -> tuple[int, int]:
+        """The shape of a scan's planes, once they are resampled.
+
+        Raises:
+            InputError: The scan has other channels than the network takes, or would be too large.
+        """
+        if len(scan.others) != len(self.others):
+            names = f" ({', '.join(self.channel_names)})" * bool(self.channel_names)
+            raise InputError(
+                f"The model takes {1 + len(self.others)} images a case{names}, and {scan.path} "
+                f"comes as {1 + len(scan.others)}. Give it the channels that it was set up for."
+            )
+        if not self.tiled:
+            return self.size
+        sides = np.multiply(scan.shape[-2:], (scan.spacing or (1.0, 1.0))[-2:])
+        if self.spacing and scan.spacing:
+            sides = sides / self.spacing
+        elif self.long_side:
+            sides = sides * self.long_side / sides.max()
+        else:
+            sides = sides * (self.zoom or 1) / min((scan.spacing or (1.0,))[-2:])
+        height, width = (max(round(side), 1) for side in sides)
+        if max(height, width) > MAX_SIDE:
+            raise InputError(
+                f"{scan.path} would be {width} × {height} pixels at the model's resolution, and "
+                f"the limit is {MAX_SIDE}. Check the spacing in its header, or crop it."
+            )
+        return height, width
+
+    def stride(self, scan: Scan) -> float:
+        """How many of the scan's slices lie between two neighbours."""
+        if self.slice_distance and scan.is_volume and scan.spacing:
+            return self.slice_distance / scan.spacing[0]
+        return 1.0
+
+    def inputs(self, scan: Scan) -> Iterator[np.ndarray]:
+        """float32 ``[C, H, W]`` in 0..1 for each tile of each slice in turn."""
+        planes, stride = self.planes(scan), self.stride(scan)
+        for index in range(len(planes)):
+            for origin in tiles.origins(planes.shape[2:], self.size):
+                yield self.item(planes, index, origin, stride)
 
     def images(self, scan: Scan) -> np.ndarray:
-        """float32 ``[N, C, H, W]`` in 0..1: one item for a picture, one a slice for a volume."""
-        planes = self.planes(scan)
-        images = np.empty((len(planes), self.channels, *self.size), np.float32)
-        for index in range(len(planes)):
-            images[index] = self.item(planes, index)
-        return images
+        """``inputs``, as ``[N, C, H, W]``."""
+        return np.fromiter(self.inputs(scan), np.dtype((np.float32, (self.channels, *self.size))))
 
     def masks(self, classes: np.ndarray, scan: Scan) -> np.ndarray:
-        """uint8 ``[N, H, W]``: the class under the centre of each pixel of ``images``."""
+        """uint8 ``[N, H, W]``: the class under the centre of each pixel of ``planes``."""
         stack = classes if scan.is_volume else classes[None]
         rows, columns = (
             (2 * np.arange(new) + 1) * old // (2 * new)
-            for new, old in zip(self.size, stack.shape[1:], strict=True)
+            for new, old in zip(self.grid(scan), stack.shape[1:], strict=True)
         )
         return np.ascontiguousarray(stack[:, rows[:, None], columns], dtype=np.uint8)
 
     def planes(self, scan: Scan) -> np.ndarray:
-        """The compact form of ``images``: uint8 or uint16 ``[N, 1 or 3, H, W]``, no repeats."""
+        """The resampled scan: uint8 or uint16 ``[N, its channels, H, W]``, one N for each slice."""
+        grid = self.grid(scan)
+        if not self.others:
+            return self._scaled(scan, grid, grey=self.channels != 3)
+        scans = [scan, *(replace(scan, array=array) for array in scan.others)]
+        parts = [
+            scaling._scaled(channel, grid, grey=True)
+            for scaling, channel in zip([self, *self._other_scalings], scans, strict=True)
+        ]
+        return np.hstack([p * np.uint16(257) if p.dtype == np.uint8 else p for p in parts])
+
+    def _scaled(self, scan: Scan, grid: tuple[int, int], *, grey: bool) -> np.ndarray:
         if self.normalization == "auto" and _is_8_bit_picture(scan):
             picture = Image.fromarray(scan.array)
-            picture = picture.convert("L") if self.channels == 1 else picture
-            resized = np.asarray(picture.resize(self.size[::-1], Image.Resampling.BILINEAR))
+            picture = picture.convert("L") if grey else picture
+            resized = np.asarray(picture.resize(grid[::-1], Image.Resampling.BILINEAR))
             return np.atleast_3d(resized).transpose(2, 0, 1)[None]
 
         low, high = self.intensity_range(scan)
         if scan.is_volume:
             source = scan.array[:, None]
-        elif scan.array.ndim == 3 and self.channels == 1:
-            source = (scan.array @ _LUMA)[None, None]
+        elif scan.array.ndim == 3 and grey:
+            source = (scan.array @ LUMA)[None, None]
         else:
             source = np.atleast_3d(scan.array).transpose(2, 0, 1)[None]
-        planes = np.empty((*source.shape[:2], *self.size), np.uint16)
+        planes = np.empty((*source.shape[:2], *grid), np.uint16)
         # A plane at a time, so that no floating-point copy of a whole volume is made.
         for index in np.ndindex(source.shape[:2]):
             scaled = (source[index].astype(np.float64) - low) / ((high - low) or 1.0)
-            planes[index] = np.rint(resize_plane(scaled.clip(0, 1), self.size) * 65535)
+            planes[index] = np.rint(resize_plane(scaled.clip(0, 1), grid) * 65535)
         return planes
 
-    def item(self, planes: np.ndarray, index: int) -> np.ndarray:
+    def item(
+        self, planes: np.ndarray, index: int, origin: tiles.Origin = (0, 0), stride: float = 1.0
+    ) -> np.ndarray:
         """One float32 ``[C, H, W]`` from ``planes``. An end slice is its own missing neighbour."""
-        if self.slices == 3 and planes.shape[1] == 1:
-            chosen = planes[[max(index - 1, 0), index, min(index + 1, len(planes) - 1)], 0]
-        else:
-            chosen = planes[index]
+        reach = self.slices // 2 if planes.shape[1] == 1 + len(self.others) else 0
+        steps = np.rint(np.arange(-reach, reach + 1) * max(stride, 1)).astype(int)
+        near = [planes[place] for place in (index + steps).clip(0, len(planes) - 1)]
+        chosen = np.stack([tiles.cut(plane, origin, self.size) for plane in near], axis=1)
         image = np.empty((self.channels, *self.size), np.float32)
-        return np.divide(chosen, np.float32(np.iinfo(planes.dtype).max), out=image)
+        largest = np.float32(np.iinfo(planes.dtype).max)
+        return np.divide(chosen.reshape(-1, *self.size), largest, out=image)
 
     def intensity_range(self, scan: Scan) -> tuple[float, float]:
         """The stored values that become 0 and 1."""
@@ -153,6 +259,10 @@ def _is_8_bit_picture(scan: Scan) -> bool:
 def _is_widened_picture(scan: Scan) -> bool:
     """Whether an editor saved an 8-bit picture at 16 bits, which multiplies it by 257."""
     return not scan.is_volume and scan.array.dtype == np.uint16 and not (scan.array % 257).any()
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
 def _is_pair(value: Any, kind: type) -> bool:

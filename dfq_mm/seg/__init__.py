@@ -8,6 +8,7 @@ from dfq_mm.seg.fusion_head import FusionHead
 from dfq_mm.seg.losses import CrossEntropyDiceLoss
 from dfq_mm.seg.metric import CaseMetric
 from dfq_mm.seg.task import SegmentationTask
+from dfq_mm.seg.unet_head import UNetHead
 
 __all__ = [
     "CaseMetric",
@@ -16,4 +17,5 @@ __all__ = [
     "FusionHead",
     "MultiSiteSegDataset",
     "SegmentationTask",
+    "UNetHead",
 ]

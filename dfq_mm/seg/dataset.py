@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from mmseg.registry import DATASETS
 
+from dfq_mm.data.tiles import Origin
 from dfq_mm.engine.host.datasets import MultiSiteDataset
 
 
@@ -20,8 +21,8 @@ class MultiSiteSegDataset(MultiSiteDataset):
         colours = colormaps["tab10"](np.arange(len(self.labels.classes) - 1) % 10, bytes=True)
         return {**super()._describe(), "palette": [[0, 0, 0], *colours[:, :3].tolist()]}
 
-    def label(self, index: int) -> np.ndarray:
-        return self.prepared.mask(int(self.items[index]))
+    def _label(self, item: int, origin: Origin) -> np.ndarray:
+        return self.prepared.mask(item, origin)
 
-    def annotations(self, index: int) -> dict[str, Any]:
-        return {"gt_seg_map": np.array(self.label(index)), "seg_fields": ["gt_seg_map"]}
+    def annotations(self, label: np.ndarray) -> dict[str, Any]:
+        return {"gt_seg_map": label, "seg_fields": ["gt_seg_map"]}

@@ -53,9 +53,7 @@ class FusionHead(BaseDecodeHead):
         if self.regions:
             self._check_regions(self.regions, options["loss_decode"])
             self.conv_seg = nn.Conv2d(channels, len(self.regions), 1)
-        self.fusion = ConvModule(
-            sum(in_channels), channels, 1, norm_cfg=self.norm_cfg, act_cfg=self.act_cfg
-        )
+        self._build_fusion()
         self.embedding: nn.Module = nn.Identity()
         if embedding_channels is not None:
             if not isinstance(embedding_channels, int) or embedding_channels < 1:
@@ -64,6 +62,11 @@ class FusionHead(BaseDecodeHead):
                 )
             self.embedding = nn.Conv2d(channels, embedding_channels, 1)
             self.conv_seg = nn.Conv2d(embedding_channels, self.conv_seg.out_channels, 1)
+
+    def _build_fusion(self) -> None:
+        self.fusion = ConvModule(
+            sum(self.in_channels), self.channels, 1, norm_cfg=self.norm_cfg, act_cfg=self.act_cfg
+        )
 
     def _check_regions(self, regions: list[list[int]], losses: Any) -> None:
         paints_own_class = all(k in region for k, region in enumerate(regions, start=1))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from mmseg.registry import METRICS
@@ -11,6 +11,7 @@ from mmseg.registry import METRICS
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.tiles import Origin, blend, origins
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.predictor import slice_classes
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
@@ -19,6 +20,17 @@ from dfq_mm.seg.regions import region_logits
 
 # A case with its number of slices, and the classes of those that have arrived, on its own grid.
 _Waiting = dict[tuple[Case, int], dict[int, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One of the ``length`` slices of a case, and the grid and kind of its tiles' logits."""
+
+    case: Case
+    length: int
+    index: int
+    grid: tuple[int, ...]
+    regions: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,8 @@ class CaseMetric(BaseCaseMetric):
 
     Args:
         protocol: ``"strict"``, or ``"paper"`` to compare with published tables.
-        largest_component, fill_holes: ``None`` keeps the protocol's rule.
+        largest_component, fill_holes: ``None`` keeps the protocol's rule. With
+            ``largest_component="validated"``, ``dfq-mm train`` decides on source validation.
         structures: the classes in each scored structure; by default the dataset's.
         prefix: of the logged names.
     """
@@ -57,18 +70,18 @@ class CaseMetric(BaseCaseMetric):
     def __init__(
         self,
         protocol: str = "strict",
-        largest_component: bool | None = None,
+        largest_component: bool | Literal["validated"] | None = None,
         fill_holes: bool | None = None,
         structures: Mapping[str, Sequence[int]] | None = None,
         prefix: str | None = None,
     ) -> None:
         super().__init__(prefix)
-        self.protocol = get_protocol(
-            protocol, largest_component=largest_component, fill_holes=fill_holes
-        )
+        largest = False if isinstance(largest_component, str) else largest_component
+        self.protocol = get_protocol(protocol, largest_component=largest, fill_holes=fill_holes)
         self.structures = structures
         self.distance_unit: str | None = None
         self._waiting: _Waiting = {}
+        self._tiles: dict[_Slice, dict[Origin, np.ndarray]] = {}
         self._latest: Scan | None = None
 
     def _labels(self) -> LabelScheme:
@@ -105,6 +118,24 @@ class CaseMetric(BaseCaseMetric):
         prediction = np.stack([slices.pop(place) for place in range(length)]).reshape(scan.shape)
         return [self._score(case, prediction, self._labels().read(case, scan), scan.spacing)]
 
+    def _add_tiles(self, own: _Slice, arrived: dict[Origin, np.ndarray]) -> list[_Scored]:
+        """Collect a slice's tiles, and pass it on once it is whole."""
+        tiles = self._tiles.setdefault(own, {})
+        tiles.update(arrived)
+        size = self.dataset_meta["dfq_mm"]["preprocessing"]["size"]
+        places = origins(own.grid, size)
+        if len(tiles) < len(places):
+            return []
+        del self._tiles[own]
+        # Host transforms may have resized an untiled plane.
+        untiled = own.grid == tuple(size)
+        logits = tiles[0, 0] if untiled else blend((tiles[at] for at in places), own.grid, size)
+        # A shuffled loader must not read the scan again for each slice.
+        earlier = self._waiting.get((own.case, own.length), {}).values()
+        shape = (next(iter(earlier)) if earlier else self._scan(own.case)).shape[-2:]
+        classes = slice_classes(logits, shape, self.protocol, regions=own.regions)
+        return self._add(own.case, own.length, {own.index: classes})
+
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
             logits, regions = _logits(sample)
@@ -112,12 +143,9 @@ class CaseMetric(BaseCaseMetric):
             if "num_slices" in sample:
                 mask = Path(sample["mask_path"])
                 case = Case(site, sample["case"], image, mask, patient=sample["patient"])
-                # A shuffled loader must not read the scan again for each slice.
-                earlier = self._waiting.get((case, sample["num_slices"]), {}).values()
-                shape = (next(iter(earlier)) if earlier else self._scan(case)).shape[-2:]
-                classes = slice_classes(logits, shape, self.protocol, regions=regions)
-                arrived = {sample["slice_index"]: classes}
-                self.results += self._add(case, sample["num_slices"], arrived)
+                length, index = sample["num_slices"], sample["slice_index"]
+                own = _Slice(case, length, index, sample["plane_shape"], regions)
+                self.results += self._add_tiles(own, {sample["tile_origin"]: logits})
             else:
                 case = Case(site, str(sample["img_path"]), image)
                 prediction = classes_from_logits(logits, self.protocol, regions=regions)
@@ -125,16 +153,20 @@ class CaseMetric(BaseCaseMetric):
                 self.results.append(self._score(case, prediction, truth, None))
 
     def evaluate(self, size: int) -> dict[str, float]:
-        # Ranks share a volume's slices between them.
+        # Ranks share a volume's slices, and a slice's tiles, between them.
         self.results += [(*key, slices) for key, slices in self._waiting.items()]
-        self._waiting = {}
+        self.results += self._tiles.items()
+        self._waiting, self._tiles = {}, {}
         return super().evaluate(size)
 
     def finish(self, results: Sequence[Any]) -> list[CaseScore]:
         scored: list[_Scored] = []
         for result in results:
-            scored += [result] if isinstance(result, _Scored) else self._add(*result)
+            if isinstance(result, _Scored):
+                scored.append(result)
+            else:
+                scored += (self._add_tiles if isinstance(result[0], _Slice) else self._add)(*result)
         # What still waits is the distributed sampler's padding.
-        self._waiting, self._latest = {}, None
+        self._waiting, self._tiles, self._latest = {}, {}, None
         self.distance_unit = " and ".join(sorted({case.distance_unit for case in scored})) or None
         return [row for case in scored for row in case.rows]

@@ -36,7 +36,7 @@ def test_the_list_of_configs_is_complete():
 def test_every_ablation_option_changes_the_loss(tiny_sites, tmp_path):
     page = (ROOT / "docs" / "reproducing.md").read_text(encoding="utf-8")
     options = re.findall(r"`((?:model|train_cfg)\.\S+=[^`]+)`", page)
-    assert len(options) == 7
+    assert len(options) == 8
 
     def first_loss(*changes):
         name = "etta-dfq_mit-b0_fundus-128"

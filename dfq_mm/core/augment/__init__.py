@@ -1,6 +1,14 @@
 """Batched augmentations for 2D and 3D, with fixed shapes and no host synchronisation."""
 
-from dfq_mm.core.augment.appearance import GIN, AmplitudeMix, BiasField, Intensity, Noise, Sharpness
+from dfq_mm.core.augment.appearance import (
+    GIN,
+    AmplitudeMix,
+    BiasField,
+    Intensity,
+    Noise,
+    Sharpness,
+    StainJitter,
+)
 from dfq_mm.core.augment.base import Augmentation
 from dfq_mm.core.augment.geometric import EnlargeAndCrop, Flip, Warp
 from dfq_mm.core.augment.stacks import BigAug, Stack, build_augmentations
@@ -17,6 +25,7 @@ __all__ = [
     "Noise",
     "Sharpness",
     "Stack",
+    "StainJitter",
     "Warp",
     "build_augmentations",
 ]

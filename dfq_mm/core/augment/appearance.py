@@ -9,6 +9,10 @@ from torch.nn import functional as F
 
 from dfq_mm.core.augment.base import Augmentation, Augmented, convolve, smooth_field, uniform
 
+# Each stain's optical density in red, green and blue (Ruifrok and Johnston 2001).
+_STAINS = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
+_TO_STAINS = torch.linalg.inv(torch.tensor(_STAINS, dtype=torch.float64)).tolist()
+
 
 def _per_sample(images: Tensor) -> tuple[int, ...]:
     return tuple(range(1, images.dim()))
@@ -81,6 +85,32 @@ class BiasField(Augmentation):
 
     def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
         return (images * (self.strength * smooth_field(images, 1, self.knots)).exp()).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class StainJitter(Augmentation):
+    """Changes the amounts of haematoxylin, eosin and DAB in RGB pictures (Tellez et al. 2018).
+
+    Attributes:
+        strength: each stain's density is scaled by 1 ± this, and shifted by ± this.
+    """
+
+    strength: float = 0.05
+
+    def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
+        if images.shape[1] != 3:
+            raise ValueError(f"StainJitter needs RGB images, not {images.shape[1]} channels")
+        density = -(images + 2).log()
+        scale, shift = (uniform(images, -self.strength, self.strength, 3) for _ in range(2))
+        change = _mixed(_mixed(density, _TO_STAINS) * scale + shift, _STAINS)
+        return ((-density - change).exp() - 2).clamp(0, 1)
+
+
+def _mixed(images: Tensor, matrix: list[list[float]]) -> Tensor:
+    """Each pixel's row vector times a matrix. Plain numbers need no copy to the device."""
+    channels = images.unbind(1)
+    columns = zip(*matrix, strict=True)
+    return torch.stack([sum(map(torch.mul, channels, column)) for column in columns], 1)  # type: ignore[arg-type, misc]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from dfq_mm.core.augment.appearance import GIN, AmplitudeMix, BiasField, Intensity, Noise, Sharpness
+from dfq_mm.core.augment.appearance import (
+    GIN,
+    AmplitudeMix,
+    BiasField,
+    Intensity,
+    Noise,
+    Sharpness,
+    StainJitter,
+)
 from dfq_mm.core.augment.base import Augmentation, Augmented
 from dfq_mm.core.augment.geometric import EnlargeAndCrop, Flip, Warp
 from dfq_mm.core.precision import without_autocast
@@ -71,6 +79,7 @@ _KINDS = (
     Intensity,
     Noise,
     Sharpness,
+    StainJitter,
     Warp,
 )
 

@@ -15,6 +15,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split, scored_cases, split_cases
+from dfq_mm.data.tiles import Origin, origins
 
 FORMAT_VERSION = 1
 _FILE_LOADERS = ("LoadImageFromFile", "LoadAnnotations")
@@ -60,8 +61,11 @@ class SplitSettings:
         return cls(**{**chosen, "data_root": str(chosen["data_root"])})
 
     def apply(self, table: CaseTable) -> Split:
-        if self.test_only and self.target_site is not None and not self.intra_site:
-            site = table.find_site(str(self.target_site))
+        target = None if self.target_site is None else str(self.target_site)
+        if str(target).lower() == "none" and target not in table.sites:
+            target = None
+        if self.test_only and target is not None and not self.intra_site:
+            site = table.find_site(target)
             cases = scored_cases(
                 table, site, test_fraction=self.test_fraction, seed=self.split_seed
             )
@@ -72,7 +76,7 @@ class SplitSettings:
             sources = [sources]
         return split_cases(
             table,
-            None if self.target_site is None else str(self.target_site),
+            target,
             source_sites=None if sources is None else [str(site) for site in sources],
             val_fraction=self.val_fraction,
             test_fraction=self.test_fraction,
@@ -84,6 +88,7 @@ class SplitSettings:
 class MultiSiteDataset(BaseDataset):
     """One part of a case table, read from the prepared cache. An item is a picture or a slice.
 
+    Where the preprocessing tiles, a training item is a random patch, and any other item a tile.
     Images enter the pipeline as the hosts' loaders give them: BGR, from 0 to 255.
 
     Args:
@@ -92,6 +97,7 @@ class MultiSiteDataset(BaseDataset):
         labels: the fields of ``dfq_mm.data.labels.LabelScheme``.
         pipeline: host transforms. The files are already loaded, so steps that load are skipped.
         empty_slices: off trains only on items whose mask has some foreground.
+        foreground_share: of the patches, those that are moved on to a structure.
         test_mode, lazy_init: as in ``BaseDataset``.
         **split: the fields of ``SplitSettings``, the same for all three parts.
     """
@@ -108,6 +114,7 @@ class MultiSiteDataset(BaseDataset):
         empty_slices: bool = True,
         test_mode: bool = False,
         lazy_init: bool = False,
+        foreground_share: float = 0.5,
         **split: Any,
     ) -> None:
         if part not in ("train", "val", "test"):
@@ -118,10 +125,13 @@ class MultiSiteDataset(BaseDataset):
                 f"{type(self).__name__} has no setting {', '.join(sorted(unknown))}. Check the "
                 "spelling; to replace a stock dataset, add _delete_=True."
             )
-        self.part, self.empty_slices = part, empty_slices
+        if not 0 <= foreground_share <= 1:
+            raise InputError(f"foreground_share must be from 0 to 1, not {foreground_share}.")
+        self.part, self.empty_slices, self.foreground_share = part, empty_slices, foreground_share
         self.settings = SplitSettings.among(split)
         self.preprocessing = Preprocessing.from_dict(plain(preprocessing))
         self.labels = LabelScheme.from_dict(plain(labels))
+        self.draws_patches = part == "train" and self.preprocessing.tiled
         self.split = self.settings.apply(load_cases(self.settings.data_root))
         steps = own_steps(pipeline or [dict(self.packer)])
         self.only_packs = len(steps) == 1
@@ -152,11 +162,14 @@ class MultiSiteDataset(BaseDataset):
     def load_data_list(self) -> list[dict[str, Any]]:
         masks = self.labels if self.task == "segmentation" else None
         self.prepared = prepare_cases(self.cases, self.preprocessing, masks)
-        self.items = np.arange(len(self.prepared))
+        items = np.arange(len(self.prepared))
         if not self.empty_slices and self.part == "train" and masks is not None:
-            self.items = self.items[self.prepared.foreground]
-        counts = np.bincount(self.prepared.case_index)
-        cases = self.cases
+            items = items[self.prepared.foreground]
+        tiles = [origins(grid, self.preprocessing.size) for grid in self.prepared.grids]
+        tiles = [own[len(own) // 2 :][:1] for own in tiles] if self.draws_patches else tiles
+        cases, case_of = self.cases, self.prepared.case_index.tolist()
+        counts = np.bincount(case_of).tolist()
+        self._places = [(item, origin) for item in items for origin in tiles[case_of[item]]]
         return [
             {
                 "site": cases[number].site,
@@ -164,14 +177,13 @@ class MultiSiteDataset(BaseDataset):
                 "patient": cases[number].patient,
                 "img_path": str(cases[number].image),
                 "mask_path": str(cases[number].mask),
-                "slice_index": int(place),
-                "num_slices": int(counts[number]),
+                "slice_index": int(self.prepared.slice_index[item]),
+                "num_slices": counts[number],
+                "tile_origin": origin,
+                "plane_shape": self.prepared.grids[number],
             }
-            for number, place in zip(
-                self.prepared.case_index[self.items],
-                self.prepared.slice_index[self.items],
-                strict=True,
-            )
+            for item, origin in self._places
+            for number in [case_of[item]]
         ]
 
     @property
@@ -180,24 +192,30 @@ class MultiSiteDataset(BaseDataset):
         self.full_init()
         return [item["site"] for item in self.data_list]
 
-    def image(self, index: int) -> np.ndarray:
-        """An item as float32 ``[C, H, W]``, RGB in 0..1."""
-        return self.prepared.image(int(self.items[index]))
+    def sample(self, index: int, random: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """An item as float32 ``[C, H, W]``, RGB in 0..1, and its class index or mask of them.
 
-    def label(self, index: int) -> np.ndarray:
-        """An item's class index, or its mask of them."""
+        With ``random``, a ``RandomState``, a patch is drawn. Without, it is the same each time.
+        """
+        item, origin = self._places[index]
+        if self.draws_patches and random is not None:
+            item, origin = self.prepared.patch(item, self.foreground_share, random)
+        return self.prepared.image(item, origin), self._label(item, origin)
+
+    def _label(self, item: int, origin: Origin) -> np.ndarray:
         raise NotImplementedError
 
-    def annotations(self, index: int) -> dict[str, Any]:
-        """The label, under the keys that the host's transforms expect."""
+    def annotations(self, label: np.ndarray) -> dict[str, Any]:
+        """A label, under the keys that the host's transforms expect."""
         raise NotImplementedError
 
     def prepare_data(self, idx: int) -> Any:
         origin = self.data_list[idx]
-        image = np.ascontiguousarray(self.image(idx)[::-1].transpose(1, 2, 0)) * 255
+        image, label = self.sample(idx, np.random)
+        image = np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
         shape = image.shape[:2]
         results = {"img": image, "img_shape": shape, "ori_shape": shape, "sample_idx": idx}
-        packed = self.pipeline({**origin, **results, **self.annotations(idx)})
+        packed = self.pipeline({**origin, **results, **self.annotations(label)})
         if packed is not None and "data_samples" in packed:
             samples = packed["data_samples"]
             for sample in samples if isinstance(samples, list) else [samples]:

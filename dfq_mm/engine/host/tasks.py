@@ -130,13 +130,16 @@ class Task(ABC):
     def normalize(self, images: Tensor) -> Tensor:
         """RGB images in 0..1, as the data preprocessor would have passed them to the network."""
         mean, std = self._statistics()
-        return ((images if self.swaps_channels else images.flip(1)) * 255 - mean) / std
+        return (self._reordered(images) * 255 - mean) / std
 
     def denormalize(self, inputs: Tensor) -> Tensor:
         """The inverse of ``normalize``."""
         mean, std = self._statistics()
-        images = (inputs * std + mean) / 255
-        return images if self.swaps_channels else images.flip(1)
+        return self._reordered((inputs * std + mean) / 255)
+
+    def _reordered(self, images: Tensor) -> Tensor:
+        """Datasets reverse any channels, and the hosts swap them back only if there are three."""
+        return images if self.swaps_channels and images.shape[1] == 3 else images.flip(1)
 
 
 def mean_over_flips(function: Any, inputs: Tensor, axes: Sequence[int], spatial: bool) -> Tensor:

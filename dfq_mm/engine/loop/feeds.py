@@ -19,9 +19,13 @@ from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop.samplers import MixedTaskSampler, SiteSampler, item_sites
 
 
+def _seed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
 def reseed(*key: int) -> None:
     """Set the generators of Python, numpy and torch to a function of ``key``."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed = _seed(*key)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -141,16 +145,23 @@ class CacheFeed:
     """Batches straight from the prepared cache, with no loader and no work for each sample.
 
     With ``resident``, the whole set lies on the device. Otherwise each batch is read from the
-    memory map, through pinned memory for a GPU.
+    memory map, through pinned memory for a GPU. ``key`` is the seed and the rank, from which
+    patches are drawn just as ``LoaderFeed`` draws them.
     """
 
     def __init__(
-        self, batches: IndexBatches, task: Task, start: int, resident: bool | None = None
+        self,
+        batches: IndexBatches,
+        task: Task,
+        start: int,
+        resident: bool | None = None,
+        *,
+        key: tuple[int, ...] = (),
     ) -> None:
-        self.task = task
+        self.task, self._key = task, key
         self._dataset: Any = batches.loader.dataset
         self._device = next(task.model.parameters()).device
-        self._indices = batches.starting_at(start)
+        self._indices = enumerate(batches.starting_at(start), start)
         self._sites = item_sites(self._dataset)
         self._resident: list[Tensor] = []
         if self._fits() if resident is None else resident:
@@ -164,19 +175,25 @@ class CacheFeed:
             return False
         if getattr(task.model.data_preprocessor, "batch_augments", None):
             return False
+        np.random.seed(0)
         inputs = task.model.data_preprocessor(loader.collate_fn([dataset[0]]), True)["inputs"]
-        direct = task.normalize(torch.from_numpy(dataset.image(0)[None]).to(inputs.device))
+        image, _ = dataset.sample(0, np.random.RandomState(0))
+        direct = task.normalize(torch.from_numpy(image[None]).to(inputs.device))
         return direct.shape == inputs.shape and torch.allclose(direct, inputs, atol=1e-4)
 
     def _fits(self) -> bool:
-        if self._device.type != "cuda":
+        if self._device.type != "cuda" or self._dataset.draws_patches:
             return False
-        size = len(self._dataset) * (self._dataset.image(0).nbytes + self._dataset.label(0).nbytes)
+        size = len(self._dataset) * sum(part.nbytes for part in self._dataset.sample(0))
         return size < torch.cuda.mem_get_info(self._device)[0] / 8
 
-    def _read(self, indices: list[int]) -> list[Tensor]:
-        images = np.stack([self._dataset.image(index) for index in indices])
-        labels = np.stack([self._dataset.label(index) for index in indices])
+    def _read(self, indices: list[int], iteration: int = 0) -> list[Tensor]:
+        samples, random = [], np.random.RandomState(0) if self._dataset.draws_patches else None
+        for place, index in enumerate(indices, start=1):
+            if random is not None:
+                random.seed(_seed(*self._key, iteration, place))
+            samples.append(self._dataset.sample(index, random))
+        images, labels = map(np.stack, zip(*samples, strict=True))
         return [_to_device(array, self._device) for array in (images, labels, self._sites[indices])]
 
     def _load_all(self) -> None:
@@ -187,16 +204,17 @@ class CacheFeed:
             for whole, part in zip(self._resident, self._read(indices), strict=True):
                 whole[start : start + 256] = part
 
-    def batch(self, indices: list[int]) -> Batch:
+    def batch(self, indices: list[int], iteration: int = 0) -> Batch:
         if self._resident:
             chosen = _to_device(np.array(indices), self._device)
             images, labels, sites = (whole.index_select(0, chosen) for whole in self._resident)
         else:
-            images, labels, sites = self._read(indices)
+            images, labels, sites = self._read(indices, iteration)
         return Batch(self.task.normalize(images), labels.long(), sites)
 
     def __next__(self) -> Batch:
-        return self.batch(next(self._indices))
+        iteration, indices = next(self._indices)
+        return self.batch(indices, iteration)
 
     def tensors(self, data: Batch) -> Batch:
         return data

@@ -70,13 +70,9 @@ class UnseenGapHook(Hook):
     @torch.no_grad()
     def _losses(self, task: Task, items: list[tuple[Any, int]]) -> dict[str, float]:
         device, shape = next(task.model.parameters()).device, self._tasks.shape
-        images = torch.from_numpy(np.stack([dataset.image(i) for dataset, i in items])).to(device)
-        labels = torch.from_numpy(np.stack([dataset.label(i) for dataset, i in items]))
-        inputs, labels, cut = (
-            task.normalize(images),
-            labels.to(device).long(),
-            shape.meta_train_size,
-        )
+        samples = zip(*(dataset.sample(index) for dataset, index in items), strict=True)
+        images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in samples)
+        inputs, labels, cut = task.normalize(images), labels.long(), shape.meta_train_size
         terms = task.total_loss(task.model.loss(inputs[cut:], task.samples(labels[cut:])))
         with watching(task.classifier()) as calls:
             task.model(inputs, mode="tensor")

@@ -179,16 +179,17 @@ class SiteTrainLoop(BaseLoop):
         # Resuming restores the first run's seed, but only after the sampler was built.
         if getattr(self.batches.sampler, "seed", None) == self._seed_when_built:
             self.batches.sampler.seed = self.runner.seed
+        key = self.runner.seed, self.runner.rank
         if self.fast.cache and CacheFeed.serves(self.batches.loader, self.task):
-            return CacheFeed(self.batches, self.task, start)
-        return LoaderFeed(self.batches, self.task, start, self.runner.seed, self.runner.rank)
+            return CacheFeed(self.batches, self.task, start, key=key)
+        return LoaderFeed(self.batches, self.task, start, *key)
 
     def run(self) -> Any:
         runner = self.runner
         self.task = Task.of(runner.model)
-        if hasattr(runner.optim_wrapper, "loss_scaler"):
-            self.fast = replace(self.fast, bf16=False)
         scaled = hasattr(runner.optim_wrapper, "loss_scaler")
+        if scaled:
+            self.fast = replace(self.fast, bf16=False)
         self._log = LossLog(runner.message_hub, scaled, self._watchdog)
         self._added: set[str] = set()
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]

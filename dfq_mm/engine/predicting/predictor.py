@@ -2,14 +2,14 @@
 
 Logits never outlive their slab: each slice becomes a byte a pixel as soon as it leaves the network.
 Validation and testing let the host's loop run the network, so that its hooks and other metrics
-work, and take the same way from there: ``slab_size``, ``slice_classes`` and the protocol's
-cleaning.
+work, and take the same way from there: ``slab_size``, ``blend``, ``slice_classes`` and the
+protocol's cleaning.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from scipy import special
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import Preprocessing, resize_plane
 from dfq_mm.data.scans import Scan, scan_from_array
+from dfq_mm.data.tiles import blend, origins
 from dfq_mm.engine.predicting.trained import TrainedModel, load_trained
 from dfq_mm.metrics.protocols import Protocol, classes_from_logits, clean_classes
 
@@ -125,9 +126,29 @@ class Predictor:
     ) -> Iterator[tuple[Scan, Result | InputError]]:
         """Each scan with its result, or with why it has none. Small scans share a batch."""
         for group in self._groups(scans):
-            logits = self._logits(group)
-            for scan in group:
-                yield scan, self._result(scan, islice(logits, _length(scan)), probabilities)
+            grids = [self._grid(scan) for scan in group]
+            fitting = (s for s, g in zip(group, grids, strict=True) if isinstance(g, tuple))
+            logits = self._logits(fitting)
+            for scan, grid in zip(group, grids, strict=True):
+                if isinstance(grid, InputError):
+                    yield scan, grid
+                else:
+                    yield scan, self._result(scan, self._own(scan, grid, logits), probabilities)
+
+    def _grid(self, scan: Scan) -> tuple[int, int] | InputError:
+        try:
+            return self.model.preprocessing.grid(scan)
+        except InputError as error:
+            return error
+
+    def _own(
+        self, scan: Scan, grid: tuple[int, int], logits: Iterator[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """A scan's share of the tiles' logits; a segmentor's are blended into slices."""
+        size = self.model.preprocessing.size
+        for _ in range(_length(scan)):
+            tiles = islice(logits, len(origins(grid, size)))
+            yield from [blend(tiles, grid, size)] if self.segments else tiles
 
     def _groups(self, scans: Iterable[Scan]) -> Iterator[list[Scan]]:
         """Runs of scans that together fill a batch."""
@@ -142,13 +163,8 @@ class Predictor:
             yield group
 
     def _logits(self, scans: Iterable[Scan]) -> Iterator[np.ndarray]:
-        """Each picture's or slice's logits in turn, ``[K, h, w]`` or ``[K]``."""
-        preprocessing = self.model.preprocessing
-        items = (
-            preprocessing.item(planes, index)
-            for planes in map(preprocessing.planes, scans)
-            for index in range(len(planes))
-        )
+        """Each tile's logits in turn, ``[K, h, w]`` or ``[K]``."""
+        items = chain.from_iterable(map(self.model.preprocessing.inputs, scans))
         while batch := list(islice(items, self.batch_size)):
             yield from self.model.logits(np.stack(batch), self.batch_size, self.flips)
 

@@ -25,6 +25,9 @@ from dfq_mm.engine.host.saved_config import build_saved_model, saved_settings
 from dfq_mm.engine.host.tasks import SCOPES, Task
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
+#: ``CaseMetric``'s setting, which as ``VALIDATED`` stands for the checkpoint's entry of that name.
+CLEANING, VALIDATED = "largest_component", "validated"
+
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """Open a checkpoint without running anything in it."""
@@ -157,6 +160,8 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
         raise InputError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
     metric = case_metric(settings)
     cleaning = {key: metric.get(key) for key in ("largest_component", "fill_holes")}
+    if cleaning[CLEANING] == VALIDATED:
+        cleaning[CLEANING] = bool(meta.get(CLEANING))
     hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
     return TrainedModel(
         model.eval(),

@@ -2,11 +2,11 @@
 
 import argparse
 import difflib
+import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from mmengine import Config, DictAction
@@ -14,6 +14,9 @@ from mmengine.logging import print_log
 
 import dfq_mm
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.files import write_text
+from dfq_mm.engine.auto.duration import expected_duration
+from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.host.data_block import data_settings, set_data
 from dfq_mm.engine.host.pretrained import set_pretrained
 from dfq_mm.engine.run.run_length import set_length
@@ -35,6 +38,7 @@ class RunOptions:
     cfg_options: Sequence[str] = ()
     selection: str | None = None
     launcher: str = "none"
+    budget: str | None = None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -89,6 +93,27 @@ def _merge(cfg: Config, options: Sequence[str]) -> None:
             raise InputError(f"--cfg-options {option}: {error}") from None
 
 
+def planned(options: RunOptions) -> Planned:
+    """The config that ``auto`` stands for. Options that change the split or labels reach it."""
+    stated = Config({"data": {}})
+    _merge(stated, [option for option in options.cfg_options if option.startswith("data.")])
+    data = {**stated.data, **_data_options(options)}
+    return plan_config(data, options.budget or "quick", download=options.pretrained is None)
+
+
+def _data_options(options: RunOptions) -> dict[str, str]:
+    changes = {"data_root": options.data_root, "target_site": options.target_site}
+    return {key: str(value) for key, value in changes.items() if value is not None}
+
+
+def _read_planned(options: RunOptions) -> Config:
+    plan = planned(options)
+    print_log("\n".join(plan.lines))
+    with tempfile.TemporaryDirectory() as folder:
+        write_text(Path(folder, f"{AUTO}.py"), plan.text)
+        return _read(Path(folder, f"{AUTO}.py"))
+
+
 def _set_amp(cfg: Config) -> None:
     if not torch.cuda.is_available():
         print_log("--amp needs a GPU, and there is none: training in fp32.", level=30)
@@ -97,13 +122,17 @@ def _set_amp(cfg: Config) -> None:
 
 
 def load_config(config: str | Path, options: RunOptions | None = None) -> Config:
-    """The resolved config of a run. Loading a dump of the result gives the same config."""
-    options, path = options or RunOptions(), find_config(config)
-    cfg = _read(path)
+    """The resolved config of a run. Loading a dump of the result gives the same config.
+
+    ``"auto"`` is planned from the source sites.
+    """
+    options, path = options or RunOptions(), Path(AUTO) if config == AUTO else find_config(config)
+    if options.budget and config != AUTO:
+        raise InputError(f"--budget is for {AUTO}. Give {path.stem} --max-iters instead.")
+    cfg = _read_planned(options) if config == AUTO else _read(path)
     _merge(cfg, options.cfg_options)
     cfg.setdefault("method", path.stem)
-    changes: dict[str, Any] = {"data_root": options.data_root, "target_site": options.target_site}
-    changes = {key: str(value) for key, value in changes.items() if value is not None}
+    changes = _data_options(options)
     if changes and data_settings(cfg) is None:
         raise InputError(
             f"--data-root and --target-site need a multi-site dataset; {path} has none."
@@ -126,4 +155,6 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
         cfg.work_dir = str(options.work_dir)
     cfg.resume = options.resume or cfg.get("resume", False)
     cfg.launcher = options.launcher
+    if config == AUTO:
+        print_log(expected_duration(cfg))
     return cfg

@@ -8,10 +8,12 @@ from mmengine.dist import barrier, is_main_process
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
+from dfq_mm.engine.host.data_block import case_metric
 from dfq_mm.engine.host.saved_config import sites_seen
 from dfq_mm.engine.host.tasks import unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.engine.predicting.trained import load_all_weights, read_checkpoint
+from dfq_mm.engine.predicting.trained import CLEANING, VALIDATED, load_all_weights, read_checkpoint
+from dfq_mm.engine.run.cleaning import decide_cleaning
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
@@ -64,6 +66,9 @@ def score_run(
 ) -> FinishedRun:
     """Score the split's validation and test cases. ``more`` goes into the summary."""
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
+    if case_metric(runner.cfg).get(CLEANING) == VALIDATED:
+        keep = decide_cleaning(runner, checkpoint) if split.val else bool(meta.get(CLEANING))
+        case_metric(runner.cfg)[CLEANING] = keep
     source = _score_part(runner, "val") if split.val else None
     target = _score_part(runner, "test") if split.test else None
     if not is_main_process():

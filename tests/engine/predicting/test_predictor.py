@@ -135,8 +135,10 @@ def test_scoring_holds_a_slab_and_not_the_volume(tmp_path):
     path = tmp_path / "case.nii"
     write_mask(path, VOLUME, scan_from_array(VOLUME))
     metric = CaseMetric(structures={"first": [1], "last": [CLASSES - 1]})
-    metric.dataset_meta = {"classes": LABELS.classes}
+    block = {"labels": LABELS.to_dict(), "preprocessing": Preprocessing(SIDE).to_dict()}
+    metric.dataset_meta = {"classes": LABELS.classes, "dfq_mm": block}
     case = dict(site="A", case="a", patient="a", img_path=path, mask_path=path, num_slices=SLICES)
+    case |= dict(plane_shape=(SIDE, SIDE), tile_origin=(0, 0))
 
     def process(places):
         for place in places:

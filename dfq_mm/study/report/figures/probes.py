@@ -9,6 +9,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.tiles import cut, origins
 from dfq_mm.study.report.collect import Run
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
@@ -69,6 +70,9 @@ class _CheckpointProbe:
             truth = np.array(self.labels.classes.index(str(case.label)) if known else IGNORE)
         else:
             masks = preprocessing.masks(true_classes(case, scan, self.labels), scan)
+            size = preprocessing.size
+            places = origins(masks.shape[1:], size)
+            masks = np.stack([cut(mask, at, size, IGNORE) for mask in masks for at in places])
             index = int(((masks > 0) & (masks != IGNORE)).sum(axis=(1, 2)).argmax())
             truth = masks[index]
         stages, embedding = self._model.features(images[index : index + 1])

@@ -1,0 +1,38 @@
+"""``dfq-mm plan``."""
+
+import argparse
+from pathlib import Path
+
+from dfq_mm.cli.common import SETTINGS, add_budget, say
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.files import write_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data_root", metavar="DATA", help="the data set's folder, or its cases.csv")
+    parser.add_argument("--out", type=Path, required=True, metavar="CONFIG.py")
+    parser.add_argument(
+        "--target-site", metavar="NAME|none", help="the site to leave unseen (default: none)"
+    )
+    add_budget(parser)
+    parser.add_argument("--pretrained", choices=["none"], help="plan without pretrained weights")
+    example = "data.val_fraction=0.2"
+    parser.add_argument("--cfg-options", **SETTINGS, help=f"the split or labels, such as {example}")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dfq_mm.cli.run_options import read_options
+    from dfq_mm.engine.auto.duration import expected_duration
+    from dfq_mm.engine.run.configs import load_config, planned
+
+    if args.out.suffix != ".py":
+        raise InputError(f"--out {args.out} must end in .py, as a config does.")
+    if other := [option for option in args.cfg_options if not option.startswith("data.")]:
+        raise InputError(f"plan takes options under data. only. Put {other[0]} in the config.")
+    plan = planned(read_options(args))
+    if args.out.exists() and args.out.read_bytes() != plan.text.encode():
+        raise InputError(f"{args.out} holds another config. Remove it, or choose another --out.")
+    write_text(args.out, plan.text)
+    say("\n".join(plan.lines))
+    say(f"{expected_duration(load_config(args.out))}\nRun it with: dfq-mm train {args.out}")
+    return 0

@@ -1,0 +1,1 @@
+"""The source sites' fingerprint, and the general rules that turn it into a plan."""

@@ -1,0 +1,91 @@
+"""The resolution and the size of the network's input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
+
+# An input spans this many of the largest structure, unless the thinnest then has too few pixels.
+_CONTEXT = 2.4
+_THINNEST = 4.0
+# Four halvings, and two positions left for instance norm.
+_MULTIPLE, _SMALLEST = 16, 32
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """``settings`` are ``Preprocessing``'s. ``thin`` means that structures are a few pixels wide."""
+
+    settings: dict[str, Any]
+    reason: str
+    thin: bool = False
+
+
+def _sides(case: Measured) -> np.ndarray:
+    return np.multiply(case.shape, (case.spacing or (1.0, 1.0))[-2:])
+
+
+def _pixel(case: Measured) -> float:
+    return min((case.spacing or (1.0,))[-2:])
+
+
+def _spread(values: Sequence[float]) -> float:
+    return float(np.log(values).std())
+
+
+def _shares_field_of_view(found: Fingerprint) -> bool:
+    """Of pictures with no spacing: whether structures grow with the picture, as between cameras.
+
+    Otherwise they keep their pixels, as in crops from one microscope.
+    """
+    own = max(found.shapes().values(), key=len, default=[])
+    widths = [shape.thickness / _pixel(case) for case, shape in own]
+    sides = [max(case.shape) for case, _ in own]
+    return not own or _spread(np.divide(widths, sides).tolist()) <= _spread(widths) + 0.05
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def choose_geometry(found: Fingerprint, side: int) -> Geometry:
+    """The coarsest grid that keeps the structures, for an input of about ``side``² pixels."""
+    cases = found.cases
+    in_mm = found.task == "segmentation" and all(case.spacing for case in cases)
+    whole = not in_mm and _shares_field_of_view(found)
+
+    def unit(case: Measured) -> float:
+        """Of the case's lengths, in the lengths that the cases share."""
+        return 1.0 if in_mm else 1 / _sides(case).max() if whole else 1 / _pixel(case)
+
+    field = np.median([_sides(case) * unit(case) for case in cases], axis=0)
+    stored = float(np.median([_pixel(case) * unit(case) for case in cases]))
+    shapes = found.shapes().values()
+    extents = [np.percentile([s.extent * unit(c) for c, s in own], 75) for own in shapes]
+    widths = [np.median([s.thickness * unit(c) for c, s in own]) for own in shapes]
+    view = min(_CONTEXT * max(extents, default=math.inf), field.max())
+    thinnest = min(widths, default=math.inf)
+    step = max(min(view / side, thinnest / _THINNEST), stored)
+
+    pixels = np.rint(field / step)
+    size = [int(np.clip(math.ceil(n / _MULTIPLE) * _MULTIPLE, _SMALLEST, side)) for n in pixels]
+    settings: dict[str, Any] = {"size": tuple(size)}
+    if in_mm:
+        settings["spacing"] = _rounded(step)
+        scale = f"{settings['spacing']:g} mm a pixel"
+    else:
+        scale = f"{pixels.max():.0f} pixels along the longer side" if whole else "one magnification"
+    # Also for a scan at the next site whose file states no spacing.
+    settings |= {"long_side": int(pixels.max())} if in_mm or whole else {"zoom": _rounded(1 / step)}
+    part = "whole" if all(pixels <= size) else "in overlapping tiles, and patches in training,"
+    reason = f"Scans are seen {part} at {scale}, as {size[1]} × {size[0]} inputs."
+    if widths:
+        reason += (
+            f" There the largest structure spans {max(extents) / step:.0f} pixels, and the thinnest"
+            f" is {thinnest / step:.0f} wide."
+        )
+    return Geometry(settings, reason, thin=thinnest / step < 1.5 * _THINNEST)

@@ -1,0 +1,75 @@
+"""The size, thinness, position and nesting of the structures in one mask."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from dfq_mm.data.labels import IGNORE
+
+# A structure lies within a class that makes up this share of what borders on it.
+_ENCLOSED = 0.8
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One class in one case. Lengths are in the plane, in the unit of the spacing.
+
+    Attributes:
+        share: of the scan's pixels.
+        extent: the longer side of the box around it.
+        thickness: the width of a strip whose pixels lie as deep as its own, on its largest slice.
+        centre: (row, column), from -0.5 to 0.5 of the scan's sides.
+        largest_piece: the share of its pixels that are in its largest connected part.
+        within: the class that surrounds it, or 0.
+    """
+
+    share: float
+    extent: float
+    thickness: float
+    centre: tuple[float, float]
+    largest_piece: float
+    within: int
+
+
+def _surrounding(box: np.ndarray, kind: int) -> int:
+    own = box == kind
+    border = box[ndimage.binary_dilation(own, np.ones((1, 3, 3), bool)) & ~own]
+    counts = np.bincount(border, minlength=1)
+    # The inner edge of a ring borders on what it holds, so only the outer edge counts.
+    if counts.argmax() and not own.all():
+        filled = np.array([ndimage.binary_fill_holes(plane) for plane in own])
+        border = box[ndimage.binary_dilation(filled, np.ones((1, 3, 3), bool)) & ~filled]
+        counts = np.bincount(border, minlength=1)
+    return int(counts.argmax()) if counts.max() >= _ENCLOSED * len(border) else 0
+
+
+def _boxes(classes: np.ndarray) -> Iterator[tuple[int, tuple[slice, ...]]]:
+    """Each class with its box, a pixel wider all round."""
+    for kind, box in enumerate(ndimage.find_objects(classes, IGNORE - 1), start=1):
+        if box is not None:
+            yield kind, tuple(slice(max(span.start - 1, 0), span.stop + 1) for span in box)
+
+
+def measure_shapes(classes: np.ndarray, spacing: Sequence[float]) -> dict[int, Shape]:
+    """Of each foreground class in ``[Z, Y, X]``. A class counts with those that it surrounds."""
+    boxes = dict(_boxes(classes))
+    within = {kind: _surrounding(classes[box], kind) % IGNORE for kind, box in boxes.items()}
+    shapes = {}
+    for kind, box in boxes.items():
+        own = np.isin(classes[box], [kind, *(inner for inner in boxes if within[inner] == kind)])
+        plane = np.pad(own[own.sum(axis=(1, 2)).argmax()], 1)
+        depth = ndimage.distance_transform_edt(plane, spacing)[plane].mean() - min(spacing) / 2
+        pieces = np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own])
+        centre = np.add(ndimage.center_of_mass(own), [span.start + 0.5 for span in box])
+        row, column = (centre / classes.shape - 0.5)[1:].tolist()
+        shapes[kind] = Shape(
+            share=float(own.sum() / classes.size),
+            extent=float(np.multiply(own.shape[1:], spacing).max()),
+            thickness=float(4 * depth),
+            centre=(row, column),
+            largest_piece=float(pieces.max() / pieces.sum()),
+            within=within[kind],
+        )
+    return shapes

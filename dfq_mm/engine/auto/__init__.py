@@ -1,0 +1,1 @@
+"""``auto``: a plan of the source sites, as an ordinary config."""

@@ -1,0 +1,34 @@
+"""How long a planned run should take on this machine."""
+
+import math
+import time
+
+import torch
+from mmengine import Config
+
+from dfq_mm.engine.host.data_block import task_of
+from dfq_mm.engine.host.datasets import plain
+from dfq_mm.engine.host.saved_config import build_saved_model
+from dfq_mm.engine.host.tasks import SCOPES, Task
+
+# Loading, augmentation, the loss, the optimiser and scoring, on top of the network's passes.
+_OVERHEAD = 1.4
+
+
+def expected_duration(cfg: Config) -> str:
+    """A sentence, from timing the config's network on a few random batches."""
+    task, device = task_of(cfg), "cuda" if torch.cuda.is_available() else "cpu"
+    Task.load_host(task)
+    model = build_saved_model(plain(cfg.model), SCOPES[task]).to(device)
+    data = cfg.data.preprocessing
+    size = [data.size] * 2 if isinstance(data.size, int) else data.size
+    inputs = torch.randn(cfg.train_dataloader.batch_size, data.channels, *size, device=device)
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        model(inputs, mode="tensor").mean().backward()
+        next(model.parameters()).grad.sum().item()  # A GPU has finished only when it is read.
+        seconds.append(time.perf_counter() - started)
+    minutes = math.ceil(min(seconds) * _OVERHEAD * cfg.train_cfg.max_iters / 60)
+    length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} min"
+    return f"Training should take about {length} on this {'GPU' if device == 'cuda' else 'CPU'}."

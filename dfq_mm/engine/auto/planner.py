@@ -1,0 +1,73 @@
+"""Planning for this machine: its device, and the pretrained weights that it can get."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from dfq_mm.data.checks import check_cases
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.planning.fingerprint import fingerprint, source_table
+from dfq_mm.data.planning.rules import effort, make_plan
+from dfq_mm.engine.auto.config_text import config_text
+from dfq_mm.engine.host.datasets import SplitSettings, plain
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A config's ``text``, and the ``lines`` that say what was chosen and why."""
+
+    text: str
+    lines: tuple[str, ...]
+
+
+def _why_no_weights(encoder: str) -> str | None:
+    import timm
+
+    try:
+        timm.create_model(encoder, pretrained=True)
+    except Exception as error:  # The hub's client has no base class of errors.
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def plan_config(data: Mapping[str, Any], budget: str, *, download: bool = True) -> Planned:
+    """Plan from the source sites alone.
+
+    Args:
+        data: a config's ``data`` block: the split's settings, and any ``labels``.
+        download: whether to look for pretrained weights.
+    """
+    gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+    bought, settings = effort(budget, gpu), SplitSettings.among(data)
+    table = load_cases(settings.data_root)
+    if table.sites == (settings.target_site,) and not settings.intra_site:
+        raise InputError(
+            f"{table.sites[0]} is the only site, so none can be unseen. Leave out --target-site, "
+            "or name each case's site in a cases.csv."
+        )
+    split = settings.apply(table)
+    sources = source_table(table, split)
+    labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
+    check_cases(sources, labels).raise_errors()
+    found = fingerprint(sources, labels)
+    plan, notes = make_plan(found, bought, pretrained=download), []
+    if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
+        plan = make_plan(found, bought, pretrained=False)
+        notes.append(
+            f"The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker model. "
+            "Download it elsewhere, and pass --pretrained PATH."
+        )
+    if split.target_site is None:
+        notes.append("Every site is trained on, so no unseen score exists.")
+    root = os.path.abspath(os.path.expanduser(settings.data_root))
+    settings = replace(settings, target_site=split.target_site, data_root=root)
+    heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
+    lines = (heading, *(f"  {reason}" for reason in plan.reasons.values()), *notes)
+    return Planned(config_text(plan, settings, sources.sites, budget), lines)
