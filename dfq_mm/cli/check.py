@@ -70,7 +70,11 @@ def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
             [str(site["cases"]), *_counts(patients | site["splits"])],
             [_extent(site["shape"])],
             *[[_extent(site["spacing"])]] * spaced,
-            [intensity, *site["pixel_types"]],
+            [
+                intensity,
+                *site["pixel_types"],
+                *(f"{n} channels" for n in site["channels"] if n > 1),
+            ],
             [list_values(site["label_values"])] if masked else _counts(site["classes"]),
         ]
         table.add_row(*map("\n".join, cells))
@@ -81,6 +85,8 @@ def _print_report(table: CaseTable, report: CheckReport, sheet: Path | None, mos
     say(f"{table.root} (layout: {table.layout}; cases: {len(table.cases):,})")
     if report.sites:
         console().print(_sites_table(report.sites, table.task))
+    if table.channel_names:
+        say(f"Channels: {', '.join(table.channel_names)}")
     if report.labels and table.task == "segmentation":
         say(f"Labels: {json.dumps(report.labels.to_dict(), ensure_ascii=False)}")
     if sheet:
@@ -100,7 +106,7 @@ def _sheet_path(args: argparse.Namespace, table: CaseTable) -> Path | None:
         return cache_root() / "sheets" / f"{key}.png" if wanted else None
     if args.sheet.suffix.lower() not in (".png", ".pdf"):
         raise InputError(f"--sheet {args.sheet} needs a file name that ends in .png or .pdf.")
-    files = (path for case in table.cases for path in (case.image, case.mask) if path)
+    files = (path for case in table.cases for path in (*case.images, case.mask) if path)
     if args.sheet.exists() and any(path.exists() and args.sheet.samefile(path) for path in files):
         raise InputError(f"--sheet {args.sheet} is part of the data set. Choose another name.")
     return args.sheet
@@ -129,7 +135,7 @@ def run(args: argparse.Namespace) -> int:
             print(json.dumps(CheckReport({}, (str(error),)).to_dict(), indent=2))
         raise
     if args.json:
-        about = {"layout": table.layout, "task": table.task}
+        about = {"layout": table.layout, "task": table.task, "channel_names": table.channel_names}
         print(json.dumps(report.to_dict() | about, indent=2))
     else:
         _print_report(table, report, sheet, len(report.errors) if args.all else _MOST_SHOWN)

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import fold, natural_key, squeeze
@@ -44,7 +46,8 @@ class Case:
     """One picture or volume with its mask or class.
 
     ``image`` is a file or a DICOM folder; ``mask`` is a file or a folder of slices. ``name`` and
-    ``patient`` mean something within their site only.
+    ``patient`` mean something within their site only. ``channels`` are the files of further
+    channels, after ``image``.
     """
 
     site: str
@@ -54,10 +57,16 @@ class Case:
     label: str | None = None
     patient: str = ""
     split: str | None = None
+    channels: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.patient:
             object.__setattr__(self, "patient", self.name)
+
+    @property
+    def images(self) -> tuple[Path, ...]:
+        """The file of each channel."""
+        return (self.image, *self.channels)
 
     def __str__(self) -> str:
         return f"{self.site}/{self.name}"
@@ -71,6 +80,10 @@ class CaseTable:
     layout: str
     cases: tuple[Case, ...]
     notes: tuple[str, ...] = ()
+    #: A name for each of a case's ``images``; empty for one unnamed file, even a 4D one.
+    channel_names: tuple[str, ...] = ()
+    #: What the data set says of its own masks, as the settings of a label scheme.
+    stated_labels: Mapping[str, Any] | None = field(default=None, hash=False)
 
     @cached_property
     def sites(self) -> tuple[str, ...]:
@@ -119,7 +132,7 @@ class CaseTable:
             for case in sorted(self.cases, key=lambda case: (case.site, case.name)):
                 contents = [
                     memo.get([path], partial(content_digest, path)) if path else None
-                    for path in (case.image, case.mask)
+                    for path in (case.image, case.mask, *case.channels)
                 ]
                 row = [case.site, case.name, case.label, case.patient, case.split, *contents]
                 digest.update(json.dumps(row).encode())

@@ -11,8 +11,10 @@ from more_itertools import map_reduce
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.cases_csv import read_case_table
+from dfq_mm.data.finding.channels import common_channels
 from dfq_mm.data.finding.inputs import BESIDE_INPUT
 from dfq_mm.data.finding.listing import Entry, list_scans
+from dfq_mm.data.finding.nnunet_raw import raw_description, read_raw_dataset
 from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
 from dfq_mm.data.storage.formats import VOLUME_SUFFIXES, children, split_suffix
@@ -21,6 +23,8 @@ LAYOUTS = """\
   a table         cases.csv with the columns site, image, and mask or label
   folders         SITE/images/NAME.png and SITE/masks/NAME.png (any picture or volume format)
   side by side    SITE/Case00.nii.gz and SITE/Case00_segmentation.nii.gz (the prostate benchmark)
+  channels        SITE/CASE/{t2,adc,label}.nii.gz, or images/NAME_0000.*, NAME_0001.* and so on
+  nnU-Net         a raw data set, with its dataset.json
   fundus          SITE/{train,test}/ROIs/{image,mask}/NAME.png
   liver           CHAOS, 3D-IRCADb, BTCV and LiTS, each unzipped into a SITE folder
   classification  SITE/CLASS/NAME.png"""
@@ -64,6 +68,7 @@ def _cases(site: str, entries: list[Entry], *, labelled: bool) -> list[Case]:
             # A folder inside an images or a class folder holds one patient's pictures.
             next(iter(entry.folders[2:] if labelled else entry.inner), ""),
             entry.split,
+            entry.channels,
         )
         for name, entry in zip(names, entries, strict=True)
     ]
@@ -138,8 +143,14 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     }
     notes += _left_out(root, pairing.spare_masks, "masks that have no image") + _ungrouped(sites)
     cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=False)]
-    layout = _layout_name([entry for own in sites.values() for entry in own])
-    return CaseTable(root, layout, tuple(cases), tuple(notes))
+    used = [entry for own in sites.values() for entry in own]
+    channels = map_reduce(
+        (entry for entry in used if entry.mask),
+        lambda entry: entry.channel_names,
+        lambda entry: str(entry.path.relative_to(root)),
+    )
+    names = common_channels(root, channels)
+    return CaseTable(root, _layout_name(used), tuple(cases), tuple(notes), names)
 
 
 def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
@@ -183,6 +194,8 @@ def load_cases(data: str | Path) -> CaseTable:
     for child in sorted(path.iterdir(), reverse=True):
         if fold(child.name) == "cases.csv":
             return read_case_table(child)
+    if description := raw_description(path):
+        return read_raw_dataset(path, description)
     # `dfq-mm predict` ends a mask's name so when it writes among the images.
     entries = [entry for entry in list_scans(path) if not entry.stem.endswith(BESIDE_INPUT)]
     table = _segmentation_table(path, entries) or _classification_table(path, entries)

@@ -1,17 +1,19 @@
 """Reading any image or mask into one form, and writing masks back on the image's own grid."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import nifti, pictures
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.grids import Grid, is_usable
-from dfq_mm.data.readers.limits import format_size
+from dfq_mm.data.readers.grids import Grid, Stored, is_usable
+from dfq_mm.data.readers.limits import check_channels, format_size
+from dfq_mm.data.readers.resampling import resample
 from dfq_mm.data.storage import formats
 from dfq_mm.data.storage.files import atomic_path
 
@@ -36,7 +38,7 @@ class Scan:
     grid: Grid | None = None
     #: The EXIF orientation that has been applied to a picture.
     orientation: int = 1
-    #: Further channels, such as ADC beside T2, each of ``shape``.
+    #: Further channels, such as ADC beside T2, each of ``shape``. ``array`` is then not RGB.
     others: tuple[np.ndarray, ...] = ()
 
     @property
@@ -45,41 +47,49 @@ class Scan:
         return self.array.shape if self.is_volume else self.array.shape[:2]
 
 
-def read_scan(path: str | Path) -> Scan:
-    """Read a picture, a volume or a DICOM folder.
+def read_scan(path: str | Path, channels: Sequence[str | Path] = ()) -> Scan:
+    """Read a picture, a volume or a DICOM folder, and the files of its further ``channels``.
 
-    Raises ``InputError`` if it is missing, damaged or too large, or holds NaN or infinity.
+    A channel on another grid is resampled on to the first. Raises ``InputError`` if a file is
+    missing, damaged or too large, holds NaN or infinity, or does not overlap the first.
     """
-    path = Path(path)
-    with reading(path):
-        if formats.is_picture(path):
-            array, orientation = pictures.read_picture(path)
-            return Scan(path, _checked(array, path), False, orientation=orientation)
-        stored, grid = _read_volume(path, mask=False)
-        if stored.ndim == 4:
-            if len(stored) > 1:
-                raise InputError(f"{path} is a colour volume or a film. Save one grey channel.")
-            spacing = tuple(grid.voxel_size[1::-1].tolist()) if grid.measured else None
-            return Scan(path, _checked(stored[0], path), False, spacing)
-        return Scan(path, _checked(grid.to_canonical(stored), path), True, grid.spacing, grid)
+    scan = _read_file(Path(path))
+    if not channels:
+        return scan
+    scan = _one_channel(scan)
+    check_channels(scan.path, scan.shape, 1 + len(channels))
+    others = (_aligned(_one_channel(_read_file(Path(file))), scan) for file in channels)
+    return replace(scan, others=tuple(others))
+
+
+def read_case(case: Case) -> Scan:
+    """Read a case's image with all its channels."""
+    return read_scan(case.image, case.channels)
 
 
 def scan_from_array(array: np.ndarray, spacing: Sequence[float] | None = None) -> Scan:
     """A copy of an array that is laid out as ``Scan`` says, with millimetres along its axes.
 
-    A last axis of up to four is taken for colour, unless ``spacing`` has three numbers.
+    The last of three axes is two channels or RGB if it is up to four long, unless ``spacing`` has
+    three numbers. The last of four axes is always the channels.
     """
     array, name = np.array(array), Path("the array")
     millimetres = None if spacing is None else tuple(np.ravel(spacing).astype(float).tolist())
-    is_volume = array.ndim == 3 and (array.shape[2] > 4 or len(millimetres or ()) == 3)
-    if not array.size or not (is_volume or array.ndim == 2 or array.shape[2:] == (3,)):
+    deep = array.ndim == 3 and (array.shape[2] > 4 or len(millimetres or ()) == 3)
+    is_volume = deep or array.ndim == 4
+    if not array.size or not (is_volume or array.ndim == 2 or array.shape[2:] in ((2,), (3,))):
         raise InputError(
-            f"An array of shape {array.shape} is no scan. Give [H, W], RGB [H, W, 3] or [Z, Y, X]."
+            f"An array of shape {array.shape} is no scan. Give [H, W], RGB [H, W, 3], [Z, Y, X] "
+            "or [Z, Y, X, C]."
         )
     axes = 3 if is_volume else 2
     if millimetres is not None and [0 < side < np.inf for side in millimetres] != [True] * axes:
         raise InputError(f"The spacing is {spacing}. Give {axes} positive numbers, one an axis.")
-    return Scan(name, _checked(array, name), is_volume, millimetres)
+    split = array.ndim == 4 or (not is_volume and array.shape[2:] == (2,))
+    if split:
+        check_channels(name, array.shape[:-1], array.shape[-1])
+    first, *others = (_checked(a, name) for a in (np.moveaxis(array, -1, 0) if split else [array]))
+    return Scan(name, first, is_volume, millimetres, others=tuple(others))
 
 
 def read_mask(path: str | Path, like: Scan) -> np.ndarray:
@@ -146,25 +156,66 @@ def _grid_of(scan: Scan) -> Grid:
     return scan.grid or Grid(scan.shape[::-1], np.diag([*(scan.spacing or (1, 1, 1))[::-1], 1.0]))
 
 
-def _read_volume(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
-    """The stored array, ``[k, j, i]`` or in colour ``[k, j, i, 3]``, and its grid."""
+def _read_file(path: Path) -> Scan:
+    with reading(path):
+        if formats.is_picture(path):
+            array, orientation = pictures.read_picture(path)
+            return Scan(path, _checked(array, path), False, orientation=orientation)
+        stored = _read_volume(path, mask=False)
+        array, grid = stored.array, stored.grid
+        if stored.colour:
+            if len(array) > 1:
+                raise InputError(f"{path} is a colour volume or a film. Save one grey channel.")
+            spacing = tuple(grid.voxel_size[1::-1].tolist()) if grid.measured else None
+            return Scan(path, _checked(array[0], path), False, spacing)
+        channels = np.moveaxis(array, -1, 0) if array.ndim == 4 else [array]
+        first, *others = (_checked(grid.to_canonical(channel), path) for channel in channels)
+        return Scan(path, first, True, grid.spacing, grid, others=tuple(others))
+
+
+def _one_channel(scan: Scan) -> Scan:
+    """A file that is one of several channels; grey may have been saved as RGB."""
+    colour = scan.array.ndim > len(scan.shape)
+    if scan.others or (colour and (scan.array != scan.array[..., :1]).any()):
+        raise InputError(
+            f"{scan.path} is one channel of a case, but has several of its own. Save each as a "
+            "grey file, or all as one 4D volume."
+        )
+    return replace(scan, array=np.ascontiguousarray(scan.array[..., 0])) if colour else scan
+
+
+def _aligned(channel: Scan, first: Scan) -> np.ndarray:
+    if channel.grid and first.grid:
+        stored = resample(channel.grid.to_stored(channel.array), channel.grid, first.grid)
+        if stored is not None:
+            return np.ascontiguousarray(first.grid.to_canonical(stored))
+    elif channel.shape == first.shape:
+        return channel.array
+    its, own = (scan.grid or _pixels(scan.shape) for scan in (channel, first))
+    raise InputError(
+        f"The channel {channel.path} ({its}) does not overlap {first.path} ({own}) as the same "
+        "case would. Check that they belong together; if so, register one to the other."
+    )
+
+
+def _read_volume(path: Path, *, mask: bool) -> Stored:
     suffix = formats.split_suffix(path)[1]
     if path.is_dir() or formats.is_dicom_file(path):
         from dfq_mm.data.readers.dicom import read_dicom
 
-        stored, grid = read_dicom(path, mask=mask)
+        stored = read_dicom(path, mask=mask)
     elif suffix in formats.NIFTI_SUFFIXES:
-        stored, grid = nifti.read_nifti(path)
+        stored = nifti.read_nifti(path)
     elif suffix in formats.ITK_SUFFIXES:
         from dfq_mm.data.readers.itk import read_itk
 
-        stored, grid = read_itk(path)
+        stored = read_itk(path)
     else:
         known = ", ".join(formats.SCAN_SUFFIXES)
         raise InputError(f"{path} is not in a known format. Use {known} or DICOM.")
-    if not is_usable(grid.affine):
+    if not is_usable(stored.grid.affine):
         raise InputError(f"{path} has no usable spacing or direction. Repair its header.")
-    return stored, grid
+    return stored
 
 
 def _checked(array: np.ndarray, path: Path) -> np.ndarray:
@@ -233,7 +284,8 @@ def _read_stack(path: Path, like: Scan) -> np.ndarray:
 
 
 def _read_volume_mask(path: Path, like: Scan) -> np.ndarray:
-    stored, grid = _read_volume(path, mask=True)
+    volume = _read_volume(path, mask=True)
+    stored, grid = volume.array, volume.grid
     if stored.ndim == 4:
         raise InputError(f"{path} has several values a voxel. Save it as one label map.")
     if not like.is_volume:

@@ -1,60 +1,28 @@
 """Reading a raw data set that the user already has, and the table that names its sites."""
 
-import os
-import re
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.nnunet_raw import REQUIRED
 from dfq_mm.data.names import examples
 from dfq_mm.data.storage.tables import read_sheet
 from nnunet_plugin.folders import read_json
-
-_REQUIRED = ("channel_names", "labels", "file_ending")
-
-
-@dataclass(frozen=True)
-class RawCase:
-    images: tuple[Path, ...]
-    label: Path
 
 
 def is_raw_dataset(folder: Path) -> bool:
     path = folder / "dataset.json"
     content = read_json(path) if path.is_file() else None
-    return isinstance(content, dict) and all(key in content for key in _REQUIRED)
+    return isinstance(content, dict) and all(key in content for key in REQUIRED)
 
 
 def read_description(folder: Path) -> dict[str, Any]:
     if not is_raw_dataset(folder):
         raise InputError(
-            f"{folder} has no dataset.json with {', '.join(_REQUIRED)}. Add one, or choose another "
+            f"{folder} has no dataset.json with {', '.join(REQUIRED)}. Add one, or choose another "
             "--dataset-id."
         )
     return read_json(folder / "dataset.json")
-
-
-def raw_cases(folder: Path, description: dict[str, Any], part: str = "Tr") -> dict[str, RawCase]:
-    """The cases of imagesTr or imagesTs, or those that dataset.json lists instead."""
-    if part == "Tr" and "dataset" in description:
-        return {
-            name: RawCase(
-                tuple(folder / os.path.expandvars(image) for image in files["images"]),
-                folder / os.path.expandvars(files["label"]),
-            )
-            for name, files in description["dataset"].items()
-        }
-    ending = description["file_ending"]
-    images = defaultdict(list)
-    for path in sorted(folder.glob(f"images{part}/*")):
-        if match := re.fullmatch(rf"([^.].*)_\d{{4}}{re.escape(ending)}", path.name):
-            images[match[1]].append(path)
-    return {
-        name: RawCase(tuple(paths), folder / f"labels{part}" / f"{name}{ending}")
-        for name, paths in images.items()
-    }
 
 
 def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, str]]:

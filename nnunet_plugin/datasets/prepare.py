@@ -11,14 +11,15 @@ from typing import Any
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.nnunet_raw import raw_cases
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.names import examples
+from dfq_mm.data.names import examples, fold
 from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
-from nnunet_plugin.datasets.existing import is_raw_dataset, raw_cases, read_description, read_sites
+from nnunet_plugin.datasets.existing import is_raw_dataset, read_description, read_sites
 from nnunet_plugin.datasets.folds import SPLITS, make_folds, replace_folds, review_folds
 from nnunet_plugin.datasets.raw_cases import CaseWriter, describe, identifiers
 from nnunet_plugin.folders import Folders, new_folder, read_json
@@ -141,7 +142,14 @@ def _create(
     notes = _checked(table, labels, split)
     folds = make_folds({case: names[case] for case in sources}, options.folds, options.split_seed)
     description = {
-        **describe(sources, split.test, labels, regions=options.regions, modality=options.modality),
+        **describe(
+            sources,
+            split.test,
+            labels,
+            regions=options.regions,
+            modality=options.modality,
+            channel_names=table.channel_names,
+        ),
         "numTraining": len(sources),
         KEY: block,
     }
@@ -232,6 +240,14 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
         raise InputError(
             f"{folder / 'dataset.json'} lists its files itself. Add the cases to that list, or "
             "give that folder as DATA with a new --dataset-id first."
+        )
+    own, new_names = [*description["channel_names"].values()], table.channel_names
+    if [*map(fold, own)] != [*map(fold, new_names)] and {*map(fold, own)} == {
+        *map(fold, new_names)
+    }:
+        raise InputError(
+            f"{table.root} has the channels {', '.join(new_names)} and {folder} has "
+            f"{', '.join(own)}. List them in that order in a cases.csv."
         )
     labels = options.labels or guess_labels(table)
     known = {

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.scans import Scan, read_scan, to_sitk
+from dfq_mm.data.scans import Scan, read_case, to_sitk
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
 _PICTURE_ENDINGS = (".png", ".tif")
@@ -35,12 +36,26 @@ def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, 
 
 
 def _read(case: Case, labels: LabelScheme) -> tuple[Scan, np.ndarray | None]:
-    scan = read_scan(case.image)
+    scan = read_case(case)
     return scan, labels.read(case, scan) if case.mask else None
 
 
 def _fits_png(scan: Scan) -> bool:
-    return scan.array.dtype == np.uint8 or (scan.array.dtype == np.uint16 and scan.array.ndim == 2)
+    arrays = (scan.array, *scan.others)
+    return all(a.dtype == np.uint8 or (a.dtype == np.uint16 and a.ndim == 2) for a in arrays)
+
+
+def _channel_names(own: Sequence[str], with_air: Sequence[bool], modality: str | None) -> list[str]:
+    """nnU-Net normalises each channel by its name."""
+    if modality:
+        names = modality.split(",") if len(with_air) > 1 else [modality]
+        if len(names) not in (1, len(with_air)):
+            raise InputError(f"--modality needs one name, or {len(with_air)} joined by commas.")
+        return names * (len(with_air) // len(names))
+    return [
+        "CT" if air else name if name and not name.isdecimal() else "intensity"
+        for air, name in zip_longest(with_air, own)
+    ]
 
 
 def describe(
@@ -50,21 +65,22 @@ def describe(
     *,
     regions: bool,
     modality: str | None,
+    channel_names: Sequence[str] = (),
 ) -> dict[str, Any]:
     """nnU-Net's keys of dataset.json. The unseen cases decide only the lossless file format."""
-    colour, ignores, png, with_air = False, False, True, 0
+    colour, ignores, png, with_air = False, False, True, []
     for case in sources:
         scan, classes = _read(case, labels)
         colour |= scan.array.ndim > len(scan.shape)
         ignores |= classes is not None and bool((classes == IGNORE).any())
         png &= _fits_png(scan)
-        with_air += scan.is_volume and bool(scan.array.min() < _AIR)
+        with_air.append([scan.is_volume and a.min() < _AIR for a in (scan.array, *scan.others)])
     volumes = scan.is_volume
-    png = png and not volumes and all(_fits_png(read_scan(case.image)) for case in unseen)
+    png = png and not volumes and all(_fits_png(read_case(case)) for case in unseen)
     channels = (
         [modality or channel for channel in "RGB"]
         if colour
-        else [modality or ("CT" if 2 * with_air > len(sources) else "intensity")]
+        else _channel_names(channel_names, list(np.mean(with_air, axis=0) > 0.5), modality)
     )
     description = {
         "channel_names": {str(index): name for index, name in enumerate(channels)},
@@ -124,7 +140,8 @@ class CaseWriter:
         scan, classes = _read(case, self.labels)
         ending = self.description["file_ending"]
         self._check(scan, ending)
-        self._save(self._channels(scan), scan, f"images{part}/{identifier}_0000{ending}")
+        for index, array in enumerate(self._channels(scan)):
+            self._save(array, scan, f"images{part}/{identifier}_{index:04d}{ending}")
         if classes is None:
             return
         ignored = classes == IGNORE
@@ -137,27 +154,29 @@ class CaseWriter:
         self._save(stored, scan, f"labels{part}/{identifier}{ending}")
 
     def _check(self, scan: Scan, ending: str) -> None:
-        channels = len(self.description["channel_names"])
+        channels, own = len(self.description["channel_names"]), 1 + len(scan.others)
         if scan.is_volume:
-            fits = ending in _VOLUME_ENDINGS and channels == 1
+            fits = ending in _VOLUME_ENDINGS and channels == own
         else:
-            fits = ending in _PICTURE_ENDINGS and channels in (1, 3)
+            fits = ending in _PICTURE_ENDINGS and channels in ((own,) if scan.others else (1, 3))
             fits = fits and (ending != ".png" or _fits_png(scan))
         if not fits:
             kind = "volume" if scan.is_volume else f"{scan.array.dtype} picture"
             raise InputError(
-                f"{scan.path} is a {kind}, which does not go into a data set of {ending} files "
-                f"with {channels} channel(s). Give such cases a data set of their own."
+                f"{scan.path} is a {kind} with {own} channel(s), which does not go into a data set "
+                f"of {ending} files with {channels} channel(s). Give such cases a data set of "
+                "their own."
             )
 
-    def _channels(self, scan: Scan) -> np.ndarray:
+    def _channels(self, scan: Scan) -> list[np.ndarray]:
+        """The array of each file. Colour stays in one."""
         array, colour = scan.array, scan.array.ndim > len(scan.shape)
-        if colour == (len(self.description["channel_names"]) == 3):
-            return array
+        if scan.others or colour == (len(self.description["channel_names"]) == 3):
+            return [array, *scan.others]
         if colour:
             grey = array @ _LUMA
-            return (grey if array.dtype.kind == "f" else np.rint(grey)).astype(array.dtype)
-        return np.repeat(array[..., None], 3, -1)
+            return [(grey if array.dtype.kind == "f" else np.rint(grey)).astype(array.dtype)]
+        return [np.repeat(array[..., None], 3, -1)]
 
     def _save(self, array: np.ndarray, like: Scan, name: str) -> None:
         path = self.folder / name

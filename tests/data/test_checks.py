@@ -37,6 +37,7 @@ def test_the_description_of_a_site(tmp_path):
         "splits": {},
         "shape": {"min": [2, 16, 16], "max": [3, 16, 16]},
         "spacing": {"min": [2, 0.5, 0.5], "max": [3, 0.5, 0.5]},
+        "channels": [1],
         "pixel_types": ["int16"],
         "intensity": [-90, 100],
         "label_values": [0, 1, 2],
@@ -162,8 +163,10 @@ def test_class_names_are_checked(tmp_path):
 
 def test_only_changed_files_are_read_again(tmp_path, monkeypatch):
     first = check(picture_sites(tmp_path))
-    opened, read_scan = [], facts.read_scan
-    monkeypatch.setattr(facts, "read_scan", lambda path: opened.append(path) or read_scan(path))
+    opened, read_case = [], facts.read_case
+    monkeypatch.setattr(
+        facts, "read_case", lambda case: opened.append(case.image) or read_case(case)
+    )
     assert check(tmp_path) == first
     assert opened == []
     save(tmp_path / "B/masks/1.png", square(3))

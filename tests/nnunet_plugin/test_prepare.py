@@ -9,8 +9,11 @@ from PIL import Image
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.cases import Case
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.scans import read_case
 from dfq_mm.data.synthetic import make_sites
 from nnunet_plugin.datasets.raw_cases import identifiers
+from tests.data.scan_files import noise, save_volume
 
 
 def prepare(*arguments, number=1):
@@ -245,3 +248,17 @@ def test_cases_that_do_not_fit_are_not_added(own, ct, capsys):
     assert prepare(ct, "--add", "--site-pattern", "^(.)_") == 2
     assert "with 2 channel(s)" in capsys.readouterr().err
     assert contents(own[0]) == before
+
+
+def test_each_channel_gets_a_file_and_the_result_reads_as_a_data_set(folders, tmp_path):
+    for seed, case in enumerate(f"{site}/{number}" for site in "AB" for number in range(2)):
+        image = noise((4, 6, 5), seed=seed)
+        for name, array in (("ct", image - 1000), ("pet", image * 2), ("label", image % 2)):
+            save_volume(tmp_path / "data" / case / f"{name}.nii.gz", array)
+    assert prepare(tmp_path / "data", "--target-site", "B") == 0
+    dataset = folders.raw / "Dataset001_data"
+    assert read(dataset / "dataset.json")["channel_names"] == {"0": "CT", "1": "pet"}
+    table = load_cases(dataset)
+    assert [str(case) for case in table.cases] == ["A/0", "A/1", "B/0", "B/1"]
+    assert table.cases[-1].channels == (dataset / "imagesTs/B_1_0001.nii.gz",)
+    np.testing.assert_array_equal(read_case(table.cases[-1]).others, [image * 2])

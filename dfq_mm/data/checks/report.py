@@ -98,8 +98,8 @@ def _check_mask_files(facts: Mapping[Case, Facts], found: _Findings) -> None:
             found.errors.append(
                 f"{case.image} has no mask. Add one, or take the image out of the data set."
             )
-        elif case.mask == case.image:
-            found.errors.append(f"{case.image} is given as its own mask. Correct its row.")
+        elif case.mask in case.images:
+            found.errors.append(f"{case.mask} is given as its own mask. Correct its row.")
         else:
             users[case.mask].append(case)
     shared = [
@@ -163,6 +163,7 @@ def _describe_site(facts: Mapping[Case, Facts], found: _Findings) -> dict[str, A
         "splits": {part: splits[part] for part in SPLITS if splits[part]},
         "shape": _span([own.shape for own in read]),
         "spacing": _span([own.spacing for own in read if own.spacing]),
+        "channels": sorted({own.channels for own in read}),
         "pixel_types": sorted({own.pixel_type for own in read}),
         "intensity": [min(ends), max(ends)] if ends else None,
         "label_values": sorted({value for own in read for value in own.values}),
@@ -176,6 +177,10 @@ def _check_settings(
     kinds = {len(own.shape): case for case, own in facts.items() if own.shape}
     if len(kinds) > 1:
         found.warnings.append(f"Pictures ({kinds[2]}) and volumes ({kinds[3]}) are mixed.")
+    counts = map_reduce((case for case in facts if facts[case].shape), lambda c: facts[c].channels)
+    if len(counts) > 1:
+        listed = "; ".join(f"{count} in {examples(cases)}" for count, cases in counts.items())
+        found.errors.append(f"Cases differ in their channels: {listed}. Give each the same ones.")
     known = {fold(site) for site in table.sites}
     if stray := [s for s in (labels.site_label_maps if labels else ()) if fold(s) not in known]:
         found.warnings.append(

@@ -10,8 +10,9 @@ from pathlib import Path
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, natural_key, squeeze, unique_names
-from dfq_mm.data.storage.formats import SCAN_SUFFIXES, split_suffix
-from dfq_mm.data.storage.tables import SEPARATORS, read_sheet
+from dfq_mm.data.readers.limits import MAX_CHANNELS
+from dfq_mm.data.storage.formats import DICOM_SUFFIXES, SCAN_SUFFIXES, split_suffix
+from dfq_mm.data.storage.tables import SEPARATORS, Sheet, read_sheet
 
 # Each column's own name, then what else people call it, in order of preference.
 _COLUMNS = {
@@ -31,16 +32,59 @@ _EXAMPLE = (
     "A case table starts like this, with label in place of mask for classification:\n"
     "  site,image,mask\n  Leeds,leeds/001.nii.gz,leeds/001_mask.nii.gz"
 )
+# A column for one of several channels: image_t2, "T2 image", image2 or channel_2.
+_CHANNEL = re.compile(
+    r"(?:image|img|scan|channel)(?:[\W_]+|(?=[0-9]))(.+?)(?:[\W_]+(?:path|file))?"
+    r"|(.+?)[\W_]+(?:image|img|scan|channel)(?:[\W_]+(?:path|file))?",
+    re.IGNORECASE,
+)
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
 _AUTOCORRECTED = str.maketrans("‘’“”–—", "''\"\"--")
 
 Row = dict[str, str]
 
 
-def _read_rows(path: Path, problems: list[str], notes: list[str]) -> dict[int, Row]:
-    """The rows, by the line on which each starts."""
-    sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE)
+def _channel_columns(sheet: Sheet, root: Path) -> dict[int, str]:
+    """The name of each channel, by its column. Beside a plain image column only numbers count."""
+    plain = sheet.columns.get("image")
+    channels = {} if plain is None else {plain: "1"}
+    for index, heading in enumerate(sheet.header):
+        match = _CHANNEL.fullmatch(heading)
+        if match is None or index in sheet.columns.values():
+            continue
+        name = fold(match[1] or match[2])
+        cells = (cells[index] for cells in sheet.lines.values() if any(cells[index : index + 1]))
+        holds_files = any(_is_scan(cell) or _is_dicom(cell, root) for cell in cells)
+        if holds_files and (plain is None or name.isdecimal()):
+            channels[index] = name
+    numbered = all(name.isdecimal() for name in channels.values())
+    if numbered and plain is not None and len(channels) > 1:
+        channels[plain] = str(min(int(n[:9]) for i, n in channels.items() if i != plain) - 1)
+    order = sorted(channels, key=lambda i: (i != plain, natural_key(channels[i] * numbered), i))
+    return {index: channels[index] for index in order}
+
+
+def _is_dicom(cell: str, root: Path) -> bool:
+    return split_suffix(cell)[1] in DICOM_SUFFIXES or os.path.isdir(_locate(cell, root))
+
+
+def _read_rows(
+    path: Path, problems: list[str], notes: list[str]
+) -> tuple[dict[int, Row], tuple[str, ...]]:
+    """The rows, by the line on which each starts, and the names of their channels.
+
+    A row has its first channel under "image", and the others under "image NAME".
+    """
+    sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
     header, columns = sheet.header, sheet.columns
+    channels = _channel_columns(sheet, path.parent)
+    if not 0 < len(channels) <= MAX_CHANNELS:
+        raise InputError(
+            f"{path} has {len(channels)} columns of image files, and needs 1 to {MAX_CHANNELS}. "
+            f"Its header is: {', '.join(header)[:200]}. {_EXAMPLE}"
+        )
+    for place, (index, name) in enumerate(channels.items()):
+        columns[f"image {name}" if place else "image"] = index
     if not sheet.encoding.startswith("utf"):
         notes.append(
             f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
@@ -74,7 +118,9 @@ def _read_rows(path: Path, problems: list[str], notes: list[str]) -> dict[int, R
             problems.append(f'line {line} runs on into the next rows: look for an unclosed "')
     if unused := [cell for i, cell in enumerate(header) if cell and i not in columns.values()]:
         notes.append(f"Columns of {path.name} that are not used: {examples(unused, 8)}.")
-    return rows
+        if len(channels) == 1 and any(map(_CHANNEL.fullmatch, unused)):
+            notes[-1] += " For several channels, name each one's column, as in image_t2,image_adc."
+    return rows, tuple(channels.values()) if len(channels) > 1 else ()
 
 
 def _swallows_rows(cells: list[str], width: int) -> bool:
@@ -97,10 +143,16 @@ def _locate(cell: str, root: Path) -> Path:
     return Path(path)
 
 
+def _image_columns(row: Row) -> list[str]:
+    return ["image", *(column for column in row if column.startswith("image "))]
+
+
 def _row_problems(row: Row) -> Iterator[str]:
-    if empty := [column for column in ("site", "image") if not row[column]]:
+    images = _image_columns(row)
+    empty = [] if row["site"] else ["site"]
+    if empty := empty + [column for column in images if fold(row[column]) in _NOTHING]:
         yield f"has no {' and no '.join(empty)}: fill it in, or delete the row"
-    for column in ("image", "mask"):
+    for column in (*images, "mask"):
         if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]", row.get(column, "")):
             yield f"has the Windows path {row[column]}: write it relative to the table's folder"
     split = row.get("split", "")
@@ -150,6 +202,7 @@ def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]
                 row.get("label") or None,
                 row.get("patient", ""),
                 split_of_word(row.get("split", "")),
+                tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))
@@ -159,7 +212,7 @@ def read_case_table(path: Path) -> CaseTable:
     """The table in the file ``path``, whose own folder is the start of relative paths."""
     problems: list[str] = []
     notes: list[str] = []
-    rows = _read_rows(path, problems, notes)
+    rows, channel_names = _read_rows(path, problems, notes)
     # MONAI and the Medical Segmentation Decathlon call a mask file the label.
     if any(_is_scan(row.get("label", "")) and "mask" not in row for row in rows.values()):
         for row in rows.values():
@@ -181,4 +234,4 @@ def read_case_table(path: Path) -> CaseTable:
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
     if not cases:
         raise InputError(f"{path} has a header and no cases. Add a row for each image.")
-    return CaseTable(path.parent, "csv", tuple(cases), tuple(notes))
+    return CaseTable(path.parent, "csv", tuple(cases), tuple(notes), channel_names)

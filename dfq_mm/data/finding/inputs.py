@@ -5,14 +5,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.finding.channels import channel_of, numbered_channels
 from dfq_mm.data.finding.listing import IMAGE_FOLDER, MASK_FOLDER
+from dfq_mm.data.finding.nnunet_raw import raw_description
 from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
-from dfq_mm.data.names import fold, natural_key, squeeze
+from dfq_mm.data.names import examples, fold, natural_key, squeeze
 from dfq_mm.data.storage import formats
 
 #: Ends the name of a mask that is written into a folder of inputs.
@@ -31,12 +34,15 @@ class FoundScans:
     Attributes:
         scans: each file or DICOM folder, with a relative stem that no other has.
         masks: the masks and mask folders that lay among the images, and were passed over.
-        problems: a message for each path that is missing, unreadable or without scans.
+        problems: a message for each path that is missing, unreadable or without scans, or
+            that lacks one of its channels.
+        channels: for each scan that has further channels in other files, those files.
     """
 
     scans: list[tuple[Path, str]] = field(default_factory=list)
     masks: list[Path] = field(default_factory=list)
     problems: dict[Path, str] = field(default_factory=dict)
+    channels: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
 
 
 class Names:
@@ -53,11 +59,17 @@ class Names:
         return name
 
 
-def find_scans(inputs: Sequence[str | Path], skip: Sequence[Path] = ()) -> FoundScans:
+def find_scans(
+    inputs: Sequence[str | Path], skip: Sequence[Path] = (), channel_names: Sequence[str] = ()
+) -> FoundScans:
     """Take files and DICOM folders as they are, and search other folders to any depth.
 
     Stems mirror the searched folders. Where two would be the same, they gain their parents'
     names, or else their suffixes. The search does not enter the folders in ``skip``.
+
+    With several ``channel_names``, ``CASE/{t2,adc}``, ``CASE_{t2,adc}`` and ``CASE_{0000,0001}``
+    are each one scan. For a model whose channels have no names, give ``numbered_channels(count)``.
+    Otherwise only an nnU-Net data set's files are grouped, as numbers may well be cases' own.
     """
     found = FoundScans()
     inside: dict[Path, list[Path]] = {}
@@ -84,12 +96,61 @@ def find_scans(inputs: Sequence[str | Path], skip: Sequence[Path] = ()) -> Found
                 parts += [*scan.relative_to(root).parts[:-1], _stem(scan)]
             stems.setdefault(_location(scan), (scan, "/".join(parts) or _stem(scan)))
 
-    uses, names = Counter(fold(stem) for _, stem in stems.values()), Names()
-    for scan, stem in stems.values():
+    cases = _group_channels(list(stems.values()), channel_names, found)
+    uses, names = Counter(fold(stem) for _, stem in cases), Names()
+    for scan, stem in cases:
         if uses[fold(stem)] > 1:
             stem += _suffix_as_word(scan)
         found.scans.append((scan, names.claim(stem)))
     return found
+
+
+def _group_channels(
+    scans: list[tuple[Path, str]], channel_names: Sequence[str], found: FoundScans
+) -> list[tuple[Path, str]]:
+    """``scans`` with each case's channels as one, under the case's own stem."""
+
+    @cache
+    def names_in(folder: Path) -> Sequence[str]:
+        if len(channel_names) < 2 and folder.name in ("imagesTr", "imagesTs"):
+            stated = (raw_description(folder.parent) or {}).get("channel_names")
+            return numbered_channels(len(stated)) if isinstance(stated, dict) else ()
+        return channel_names
+
+    groups: dict[tuple[Path, str], list[tuple[int, Path]]] = defaultdict(list)
+    for scan, _ in scans:
+        names = names_in(folder := _location(scan).parent)
+        if len(names) > 1 and (channel := channel_of(_stem(scan), names)):
+            groups[folder, channel[0]].append((channel[1], scan))
+
+    stems = dict(scans)
+    for (folder, case), group in groups.items():
+        places, paths = zip(*sorted(group), strict=True)
+        names = names_in(folder)
+        # A numbered file on its own may be in colour, or hold all the channels.
+        if len(paths) == 1 and re.search("_[0-9]{4}$", _stem(paths[0])):
+            continue
+        parents = stems[paths[0]].split("/")[:-1]
+        for path in paths[1:]:
+            del stems[path]
+        if places == tuple(range(len(names))):
+            stems[paths[0]] = "/".join(filter(None, [*parents, case])) or folder.name
+            found.channels[paths[0]] = paths[1:]
+        else:
+            del stems[paths[0]]
+            found.problems[paths[0]] = (
+                f"{examples(paths, 8)}: a case needs one file for each of the channels "
+                f"{', '.join(names)}. Add the missing ones, or move the spare ones out."
+            )
+    # In CASE/{t2,adc,label}, the mask's name is that of no image.
+    folders = {_location(path).parent for path in found.channels}
+    for path in [path for path in stems if path not in found.channels]:
+        stem, folder = _stem(path), _location(path).parent
+        case = without_mask_affix(stem).removesuffix(BESIDE_INPUT)
+        if folder in folders and case != stem and (folder, case) in groups:
+            found.masks.append(path)
+            del stems[path]
+    return list(stems.items())
 
 
 def _location(path: Path) -> Path:

@@ -31,6 +31,8 @@ class Entry:
     split: str | None = None
     benchmark: str | None = None
     mask: Path | None = None  # where a benchmark's layout fixes it
+    channels: tuple[Path, ...] = ()  # further files, after ``path``
+    channel_names: tuple[str, ...] = ()
 
 
 def _subfolder(folder: Path | None, name: str) -> Path | None:

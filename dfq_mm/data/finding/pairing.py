@@ -1,13 +1,16 @@
 """Pairing images with their masks by name."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.finding.channels import in_order
 from dfq_mm.data.finding.listing import Entry
 from dfq_mm.data.names import fold
+from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import is_picture
 
 
@@ -86,6 +89,48 @@ def _match(
     return pairs
 
 
+def _owners(image: Entry) -> Iterator[tuple[Entry, str]]:
+    """Each case that the image may be a channel of, with the channel's name."""
+    for match in re.finditer(r"[-_. ]+(?=.)", image.stem):
+        yield replace(image, stem=image.stem[: match.start()]), image.stem[match.end() :]
+    yield replace(image, stem=""), without_image_affix(image.stem)
+    if image.inner:
+        yield replace(image, stem=image.inner[-1], inner=image.inner[:-1]), image.stem
+
+
+def _with_channels(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Entry]]:
+    """Cases whose images add a channel to the name of a mask, with the entries that they use up.
+
+    That is ``07/{t2,adc,label}``, ``07_{t2,adc,seg}``, or ``07_0000`` and ``07_0001``.
+    """
+    by_key = map_reduce(masks, lambda mask: _place(mask, without_mask_affix))
+    groups: dict[Entry, list[tuple[str, Entry, Entry]]] = defaultdict(list)
+    for image in images if masks else ():
+        owners = [(case, name) for case, name in _owners(image) if _place(case, str) in by_key]
+        if owners:
+            case, name = max(owners, key=lambda owner: len(owner[0].stem))
+            if len(own := by_key[_place(case, str)]) == 1:
+                groups[own[0]].append((fold(name), case, image))
+    cases = {}
+    for mask, group in groups.items():
+        named = {name: image for name, _, image in group}
+        # A picture beside volumes is a preview, and many files are not one case's channels.
+        alike = len({is_picture(image.path) for image in named.values()}) == 1
+        if alike and len(named) == len(group) <= MAX_CHANNELS:
+            names = in_order(list(named))
+            first, *further = (named[name].path for name in names)
+            case = replace(group[0][1], path=first, mask=mask.path)
+            if further:
+                case = replace(case, channels=tuple(further), channel_names=tuple(names))
+            cases[case] = [mask, *named.values()]
+    # Among the many pictures of a classification set, a few may be named so by chance.
+    pictures = {image for image in images if is_picture(image.path) and not image.role}
+    covered = {entry for used in cases.values() for entry in used}
+    if 2 * len(covered & pictures) <= len(pictures):
+        return {case: used for case, used in cases.items() if used[1] not in pictures}
+    return cases
+
+
 def pair_masks(entries: list[Entry]) -> Pairing:
     """Pair by the same name first, then by the name without words such as ``_mask``."""
     images: list[Entry] = []
@@ -108,6 +153,18 @@ def pair_masks(entries: list[Entry]) -> Pairing:
             pairs |= _match(volumes, _slice_folders(masks), image_key, mask_key, problems)
         used = {mask.path for mask in pairs.values()}
         masks = [mask for mask in masks if mask.path not in used and mask.path.parent not in used]
+    # A lone NAME_0000 has found its mask by now, and may yet have further channels.
+    numbered = {
+        image: mask
+        for image, mask in pairs.items()
+        if image.stem.endswith("_0000") and "_0000" not in mask.stem
+    }
+    single = [i for i in images if not i.mask and (i not in pairs or i in numbered)]
+    grouped = _with_channels(single, [*masks, *numbered.values()])
+    grouped = {case: own for case, own in grouped.items() if case.channels or own[1] not in pairs}
+    taken = {entry for own in grouped.values() for entry in own}
+    images = [*(image for image in images if image not in taken), *grouped]
+    masks = [mask for mask in masks if mask not in taken]
     paired = [
         replace(image, mask=pairs[image].path) if image in pairs else image for image in images
     ]

@@ -13,7 +13,7 @@ from pydicom.pixels import apply_color_lut
 
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.dicom_series import Frame, arrange, find_frames
-from dfq_mm.data.readers.grids import Grid
+from dfq_mm.data.readers.grids import Stored
 
 # pydicom needs a plug-in for these, and lossless JPEG is what many archives send.
 _DECODERS = {
@@ -25,8 +25,8 @@ _DECODERS = {
 }
 
 
-def read_dicom(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
-    """Return a file's or a folder's slices, ``[k, j, i]`` or ``[k, j, i, 3]``, and their grid.
+def read_dicom(path: Path, *, mask: bool) -> Stored:
+    """Read a file's or a folder's slices.
 
     An image is rescaled, to Hounsfield units for CT. A mask keeps its stored values, since its
     header is usually a copy of the image's.
@@ -43,7 +43,8 @@ def read_dicom(path: Path, *, mask: bool) -> tuple[np.ndarray, Grid]:
                 for frame in members:
                     plane = pixels[frame.index]
                     slices[frame] = plane if mask else _real_values(plane, frame, dataset)
-    return np.stack([slices[frame] for frame in frames]), grid
+    array = np.stack([slices[frame] for frame in frames])
+    return Stored(array, grid, colour=array.ndim == 4)
 
 
 def _decode(dataset: pydicom.Dataset) -> np.ndarray:

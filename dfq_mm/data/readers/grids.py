@@ -120,3 +120,13 @@ class Grid:
             f"{format_size(self.size)} voxels, spacing {numbers(self.voxel_size)}, "
             f"origin {numbers(self.affine[:3, 3])}, direction {numbers(direction)}"
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """What a reader gives: ``array`` is ``[k, j, i]``, or ``[k, j, i, channels]``."""
+
+    array: np.ndarray
+    grid: Grid
+    #: Whether the channels are red, green and blue.
+    colour: bool = False

@@ -1,5 +1,6 @@
 """NRRD and MetaImage, through SimpleITK."""
 
+import math
 import re
 import shutil
 import tempfile
@@ -12,16 +13,16 @@ import numpy as np
 import SimpleITK as sitk
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.readers.grids import Grid
-from dfq_mm.data.readers.limits import check_volume_size, format_size
+from dfq_mm.data.readers.grids import Grid, Stored
+from dfq_mm.data.readers.limits import check_channels
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
 
 _CHUNK = 1 << 16
 
 
-def read_itk(path: Path) -> tuple[np.ndarray, Grid]:
-    """Return the stored array, ``[k, j, i]`` or in colour ``[1, j, i, 3]``, and its grid."""
+def read_itk(path: Path) -> Stored:
+    """Read the voxels. Channels may be the components of a voxel, or a fourth axis."""
     for file in source_files(path):
         if not file.is_file():
             raise InputError(f"{path} keeps its voxels in {file}, which is missing. Copy it too.")
@@ -34,13 +35,7 @@ def read_itk(path: Path) -> tuple[np.ndarray, Grid]:
             reader.ReadImageInformation()
             size, components = (*reader.GetSize(), 1)[:3], reader.GetNumberOfComponents()
             colour = components in (3, 4) and size[2] == 1
-            if max(reader.GetSize()[3:], default=1) > 1 or (components > 1 and not colour):
-                raise InputError(
-                    f"{path} has several values a voxel (it is "
-                    f"{format_size((*reader.GetSize(), components))}). Save one channel or time "
-                    "point as a 3D volume, and overlapping segments as one label map."
-                )
-            check_volume_size(path, size)
+            check_channels(path, size, components * math.prod(reader.GetSize()[3:]))
             if meta:
                 _check_packed_voxels(path)
             array = sitk.GetArrayFromImage(reader.Execute())
@@ -54,8 +49,9 @@ def read_itk(path: Path) -> tuple[np.ndarray, Grid]:
     affine = np.eye(4)
     affine[:spatial, :spatial] = steps[:spatial, :spatial]
     affine[:spatial, 3] = reader.GetOrigin()[:spatial]
-    array = array.reshape(*size[::-1], components)
-    return array[..., :3] if colour else array[..., 0], Grid(size, affine, flat=rank == 2)
+    array = np.moveaxis(array.reshape(-1, *size[::-1], components), 0, 3).reshape(*size[::-1], -1)
+    array = array[..., 0] if array.shape[3] == 1 else array[..., :3] if colour else array
+    return Stored(array, Grid(size, affine, flat=rank == 2), colour)
 
 
 def as_image(stored: np.ndarray, grid: Grid) -> sitk.Image:

@@ -8,6 +8,7 @@ from dfq_mm.data.errors import InputError
 
 MAX_PIXELS = 150_000_000
 MAX_VOXELS = 1024**3
+MAX_CHANNELS = 8
 
 
 def picture_too_large(path: Path) -> InputError:
@@ -26,6 +27,16 @@ def check_volume_size(path: Path, size: Sequence[int]) -> None:
         )
     if min(size) < 1:
         raise InputError(f"{path} holds no voxels. Export it again.")
+
+
+def check_channels(path: Path, size: Sequence[int], channels: int) -> None:
+    """Refuse what is a time series by its length, or too large with all its channels."""
+    if channels > MAX_CHANNELS:
+        raise InputError(
+            f"{path} has {channels} values a voxel, and a scan may have {MAX_CHANNELS} channels. "
+            "If it is a time series, save the time points to use."
+        )
+    check_volume_size(path, (*size, channels) if channels != 1 else size)
 
 
 def format_size(size: Sequence[int]) -> str:

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.readers.grids import Grid, is_usable
-from dfq_mm.data.readers.limits import check_volume_size, format_size
+from dfq_mm.data.readers.grids import Grid, Stored, is_usable
+from dfq_mm.data.readers.limits import check_channels
 
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES_OF_UNIT = {1: 1000.0, 3: 0.001}
@@ -25,8 +24,8 @@ _GEOMETRY_FIELDS = (
 )
 
 
-def read_nifti(path: Path) -> tuple[np.ndarray, Grid]:
-    """Return the stored array, with the header's scaling applied, and its grid."""
+def read_nifti(path: Path) -> Stored:
+    """Read the voxels, with the header's scaling applied."""
     import nibabel
 
     with path.open("rb") as file:
@@ -38,23 +37,23 @@ def read_nifti(path: Path) -> tuple[np.ndarray, Grid]:
         kind = nibabel.Nifti2Image if second_version else nibabel.Nifti1Image
         image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)
         size = (*image.shape, 1, 1)[:3]
-        if any(length != 1 for length in image.shape[3:]) or image.get_data_dtype().names:
-            raise InputError(
-                f"{path} has several values a voxel (it is {format_size(image.shape)}). "
-                "Save one channel or time point as a 3D volume."
-            )
-        check_volume_size(path, size)
+        channels = math.prod(image.shape[3:])
+        check_channels(path, size, channels)
         # nibabel fills a buffer of the promised size, maybe gigabytes, before it finds that out.
         room = path.stat().st_size * (_DEFLATE_MAX_RATIO if packed else 1)
-        if math.prod(size) * image.get_data_dtype().itemsize > room:
+        if math.prod(image.shape) * image.get_data_dtype().itemsize > room:
             raise EOFError("the file ends before its voxels do")
-        array = np.asanyarray(image.dataobj).reshape(size, order="F").T
+        array = np.asanyarray(image.dataobj).reshape((*size, channels), order="F")
         # gzip compares its checksum only on reaching the end.
         stream.read(1 << 16)
 
+    if colour := bool(array.dtype.names):
+        array = np.concatenate([array[name] for name in "RGB"], axis=-1)
+    array = array.transpose(2, 1, 0, 3)
     affine, *others = _affines(image.header)
     second = others[0] if others else None
-    return array, Grid(size, affine, nifti_header=image.header, second_affine=second)
+    grid = Grid(size, affine, nifti_header=image.header, second_affine=second)
+    return Stored(array if array.shape[3] > 1 else array[..., 0], grid, colour and size[2] == 1)
 
 
 def _affines(header: Any) -> list[np.ndarray]:
@@ -86,7 +85,9 @@ def write_nifti(path: Path, stored: np.ndarray, grid: Grid) -> None:
         # the free text may name a patient.
         second_version = isinstance(source, nibabel.Nifti2Header)
         kind = nibabel.Nifti2Image if second_version else nibabel.Nifti1Image
-        array = stored.T.reshape(source.get_data_shape()) if stored.ndim == 3 else stored.T
+        shape = source.get_data_shape()
+        shape = shape if math.prod(shape) == stored.size else shape[:3]
+        array = stored.T.reshape(shape) if stored.ndim == 3 else stored.T
         image = kind(array, None, dtype=stored.dtype)
         for field in _GEOMETRY_FIELDS:
             image.header[field] = source[field]

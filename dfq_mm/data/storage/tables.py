@@ -75,7 +75,11 @@ class Sheet:
 
 
 def read_sheet(
-    path: Path, spellings: Mapping[str, Sequence[str]], required: Sequence[str], example: str
+    path: Path,
+    spellings: Mapping[str, Sequence[str]],
+    required: Sequence[str],
+    example: str,
+    stand_ins: Mapping[str, re.Pattern[str]] | None = None,
 ) -> Sheet:
     """Read a table from its header on. The separator is the one that reveals a header.
 
@@ -83,6 +87,7 @@ def read_sheet(
         spellings: for each column, the squeezed headings that stand for it, the preferred first.
         required: the columns that make a row the header.
         example: ends the message if there is no such row.
+        stand_ins: other headings that will do for a required column, and are left to the caller.
     """
     text, encoding = _read_text(path)
     nearest: tuple[int, list[str]] = (0, [])
@@ -93,7 +98,8 @@ def read_sheet(
                 places = {squeeze(cell): index for index, cell in enumerate(cells)}
                 found = {c: [places[w] for w in own if w in places] for c, own in spellings.items()}
                 columns = {column: own[0] for column, own in found.items() if own}
-                if columns.keys() >= set(required):
+                others = {c for c, p in (stand_ins or {}).items() if any(map(p.fullmatch, cells))}
+                if columns.keys() | others >= set(required):
                     return Sheet(cells, columns, dict(rows), encoding)
                 if len(columns) > nearest[0]:
                     nearest = len(columns), cells

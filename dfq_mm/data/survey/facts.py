@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,14 @@ import numpy as np
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels.maps import distinct_values
-from dfq_mm.data.scans import Scan, read_mask, read_scan
+from dfq_mm.data.scans import Scan, read_case, read_mask, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.survey.lookalikes import signature
 
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 1
+_FACTS_VERSION = 2
 _MOST_VALUES = 512
 
 
@@ -31,6 +32,7 @@ class Facts:
     shape: list[int] = field(default_factory=list)
     spacing: list[float] | None = None
     pixel_type: str = ""
+    channels: int = 1  # colour counts as one
     intensity: list[float] = field(default_factory=list)  # least and greatest
     digest: str = ""  # of the pixels, so the same in any lossless format
     signature: str = ""
@@ -62,6 +64,7 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
         "shape": list(scan.shape),
         "spacing": scan.spacing and [float(step) for step in scan.spacing],
         "pixel_type": f"{'RGB ' * colour}{array.dtype}",
+        "channels": 1 + len(scan.others),
         "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
     }
     if all(low == high for low, high in ranges):
@@ -82,19 +85,30 @@ class _UnreadableError(Exception):
     """Carries facts past the memo: a failure may pass, as with a share that was not mounted."""
 
 
-def _read_facts(image: Path, mask: Path | None) -> dict[str, Any]:
+def _channel_hint(case: Case, mask: Path) -> str:
+    """A mask may have been drawn on a further channel, which then has to be the first."""
+    for channel in case.channels:
+        with suppress(InputError):
+            read_mask(mask, read_scan(channel))
+            return f" It fits {channel}: make that the first channel, in a cases.csv."
+    return ""
+
+
+def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
     try:
-        scan = read_scan(image)
+        scan = read_case(case)
     except InputError as error:
         errors = [str(error)]
         if mask and not mask.exists():
             errors.append(f"{mask} does not exist. Check the path.")
         raise _UnreadableError({"errors": errors}) from error
     facts = _image_facts(scan)
+    if mask is None:
+        return facts
     try:
-        return facts | (_mask_facts(read_mask(mask, scan)) if mask else {})
+        return facts | _mask_facts(read_mask(mask, scan))
     except InputError as error:
-        errors = [*facts.get("errors", ()), str(error)]
+        errors = [*facts.get("errors", ()), f"{error}{_channel_hint(case, mask)}"]
         raise _UnreadableError(facts | {"errors": errors}) from error
 
 
@@ -106,9 +120,9 @@ def survey_cases(
     with FileMemo("surveys", root) as memo:
         for case in progress(cases):
             mask = case.mask if masks else None
-            paths = [case.image, mask] if mask else [case.image]
+            paths = [*case.images, mask] if mask else [*case.images]
             try:
-                facts = memo.get(paths, partial(_read_facts, case.image, mask), _FACTS_VERSION)
+                facts = memo.get(paths, partial(_read_facts, case, mask), [_FACTS_VERSION, masks])
             except _UnreadableError as unreadable:
                 facts = unreadable.args[0]
             found[case] = Facts(**facts)

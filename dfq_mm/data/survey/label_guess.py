@@ -67,9 +67,11 @@ def guess_classes(table: CaseTable) -> LabelScheme:
 
 
 def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) -> LabelScheme:
-    """A benchmark's own scheme, or else one class for each value. Nothing is ever ignored."""
+    """The data set's or the benchmark's own scheme, or else one class for each value."""
     if table.task == "classification":
         return guess_classes(table)
+    if table.stated_labels:
+        return LabelScheme.from_dict(table.stated_labels)
     if table.layout == "fundus":
         return FUNDUS
     if facts is None:

@@ -216,14 +216,6 @@ def test_odd_niftis_read_as_itk_reads_them(tmp_path, variant):
     assert scan.spacing == pytest.approx(expected.GetSpacing()[::-1])
 
 
-@pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd"])
-def test_several_channels_are_refused_and_not_cut_to_the_first(tmp_path, suffix):
-    image = sitk.GetImageFromArray(noise((2, 4, 6, 5)), isVector=False)
-    sitk.WriteImage(image, tmp_path / f"a{suffix}")
-    with pytest.raises(InputError, match="several values a voxel"):
-        read_scan(tmp_path / f"a{suffix}")
-
-
 def test_a_lone_sagittal_slice_stays_one_slice(tmp_path):
     scan = read_scan(save_volume(tmp_path / "a.mha", noise((6, 5, 1)), "PIL"))
     assert scan.shape[0] == 1
