@@ -31,7 +31,7 @@ def say(text: str, style: str = "", *, heading: tuple[str, str] = ("", "")) -> N
     console().print(Text.assemble(heading, (printable(text), style)), soft_wrap=True)
 
 
-def add_budget(parser: argparse.ArgumentParser) -> None:
+def add_budget(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--budget",
         choices=["quick", "full"],

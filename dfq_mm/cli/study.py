@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.live import Live
 
-from dfq_mm.cli.common import SETTINGS, console, from_arguments, say
+from dfq_mm.cli.common import SETTINGS, add_budget, console, from_arguments, say
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
 from dfq_mm.study.executors import Local, Slurm
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "configs",
         nargs="*",
         metavar="CONFIG",
-        help="a config's path or shipped name, or nnunet:TRAINER:CONFIGURATION",
+        help="a config's path or shipped name, auto, or nnunet:TRAINER:CONFIGURATION",
     )
     add("--data-root", type=Path, required=True, metavar="DIR", help="the data set")
     add("--out", type=Path, required=True, metavar="DIR", help="the study's folder")
@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dry-run", action="store_true", help="print what would run, and write nothing")
 
-    add = parser.add_argument_group("training").add_argument
+    training = parser.add_argument_group("training")
+    add_budget(training)
+    add = training.add_argument
     add("--max-iters", type=int, metavar="N", help="the length of every run")
     add("--pretrained", metavar="PATH|none", help="the backbones' weights")
     add("--amp", action="store_true", help="train in mixed precision")

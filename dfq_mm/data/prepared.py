@@ -16,7 +16,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import bullets
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import read_scan
+from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files
@@ -130,7 +130,7 @@ class PreparedSet:
 
     def _stamps(self, case: Case) -> list[object]:
         stamps: list[object] = []
-        for source in (case.image, case.mask if self.labels is not None else None):
+        for source in (case.image, case.mask if self.labels is not None else None, *case.channels):
             try:
                 for file in source_files(source) if source else ():
                     status = file.stat()
@@ -168,7 +168,7 @@ class PreparedSet:
         return records
 
     def _build(self, case: Case) -> np.ndarray:
-        scan = read_scan(case.image)
+        scan = read_case(case)
         columns = {"planes": self.preprocessing.planes(scan)}
         columns["foreground"] = np.zeros(len(columns["planes"]), bool)
         if self.preprocessing.slice_distance:

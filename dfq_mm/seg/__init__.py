@@ -8,6 +8,7 @@ from dfq_mm.seg.fusion_head import FusionHead
 from dfq_mm.seg.losses import CrossEntropyDiceLoss
 from dfq_mm.seg.metric import CaseMetric
 from dfq_mm.seg.task import SegmentationTask
+from dfq_mm.seg.transforms import PreparePicture
 from dfq_mm.seg.unet_head import UNetHead
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "DFQHead",
     "FusionHead",
     "MultiSiteSegDataset",
+    "PreparePicture",
     "SegmentationTask",
     "UNetHead",
 ]

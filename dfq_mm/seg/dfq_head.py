@@ -29,7 +29,7 @@ class DFQHead(FusionHead):
     It takes any backbone with two or more feature maps, and any input size.
 
     Args:
-        in_channels: of each stage, finest first.
+        in_channels: of each stage. Other settings count the stages from the finest.
         decoupled_stages: the stages, counted from 0, that are standardised and whitened (Table 5);
             by default all. ``[]`` leaves the feature queries alone (Table 4).
         rdwt_weight: λ. An ``RDWTLossHook`` replaces this term.
@@ -58,7 +58,7 @@ class DFQHead(FusionHead):
         **options: Any,
     ) -> None:
         super().__init__(in_channels, channels, **options)
-        shallow, *deep = in_channels
+        shallow, *deep = self.in_channels
         num_heads = num_heads or _default_heads(deep)
         pool_ratios = pool_ratios or [2 ** (stage + 1) for stage in range(len(deep))]
         if not deep or not len(deep) == len(num_heads) == len(pool_ratios):

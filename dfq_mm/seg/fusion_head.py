@@ -1,6 +1,7 @@
 """The linear decoder that DFQ builds on, and that is its baseline."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from mmcv.cnn import ConvModule
@@ -9,6 +10,8 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dfq_mm.core.contract.stages import finest_first
+from dfq_mm.data.errors import InputError
 from dfq_mm.seg.losses import head_losses
 from dfq_mm.seg.regions import class_scores
 
@@ -20,13 +23,15 @@ class FusionHead(BaseDecodeHead):
     That is Eq. 13 of DFQ, and the first row of its Table 4.
 
     Args:
-        in_channels: of each stage, finest first.
+        in_channels: of each stage, in the backbone's order or finest first.
         channels: of the fused features.
         num_classes: with the background.
         regions: for overlapping sigmoid outputs, the classes in each region, outermost first.
             Region k is painted as class k + 1. Disc and cup are ``[[1, 2], [2]]``.
         embedding_channels: adds a linear layer of this width before the classifier, which
             ETTA-SE's printed form needs.
+        sort_stages: take the stages finest first, whatever the backbone's order. ``in_channels``
+            that only fall are then read as deepest first.
         **options: ``BaseDecodeHead``'s. The loss defaults to ``CrossEntropyDiceLoss``.
     """
 
@@ -38,6 +43,7 @@ class FusionHead(BaseDecodeHead):
         num_classes: int,
         regions: Sequence[Sequence[int]] | None = None,
         embedding_channels: int | None = None,
+        sort_stages: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(in_channels, Sequence):
@@ -48,7 +54,10 @@ class FusionHead(BaseDecodeHead):
         options.setdefault("norm_cfg", {"type": "BN"})
         options.setdefault("loss_decode", {"type": "CrossEntropyDiceLoss"})
         options["input_transform"] = "multiple_select"
+        if sort_stages and all(wide >= narrow for wide, narrow in pairwise(in_channels)):
+            in_channels = in_channels[::-1]
         super().__init__(in_channels, channels, num_classes=num_classes, **options)
+        self.sort_stages = sort_stages
         self.regions = [list(region) for region in regions] if regions else None
         if self.regions:
             self._check_regions(self.regions, options["loss_decode"])
@@ -81,6 +90,18 @@ class FusionHead(BaseDecodeHead):
                     "regions overlap, so a softmax loss is wrong for them. Set "
                     "loss_decode=dict(_delete_=True, type='CrossEntropyDiceLoss')"
                 )
+
+    def _transform_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        stages = super()._transform_inputs(inputs)
+        if not self.sort_stages:
+            return stages
+        stages = finest_first(stages)
+        if (found := [stage.shape[1] for stage in stages]) != list(self.in_channels):
+            raise InputError(
+                f"the backbone's stages have {found} channels, finest first, and the head expects "
+                f"{list(self.in_channels)}. Correct in_channels, or set sort_stages=False."
+            )
+        return stages
 
     def fuse(self, stages: Sequence[Tensor]) -> Tensor:
         """A 1×1 convolution commutes with bilinear resizing, so each stage is projected small."""

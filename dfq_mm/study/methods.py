@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.study.records import safe_name, settings_digest
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from dfq_mm.engine.run.settings import RunSettings
 
 PROGRAM = (sys.executable, "-m", "dfq_mm")
-_NNUNET = "nnunet:"
+_AUTO, _NNUNET = "auto", "nnunet:"
 # Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
 _NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions")
 _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
@@ -27,7 +28,7 @@ _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
 
 @dataclass(frozen=True)
 class Method:
-    """A config's path or shipped name, or ``nnunet:TRAINER:CONFIGURATION``.
+    """A config's path or shipped name, ``auto``, or ``nnunet:TRAINER:CONFIGURATION``.
 
     ``label`` names it in the report. ``options`` are KEY=VALUE overrides for this method alone.
     """
@@ -64,6 +65,7 @@ class StudyOptions:
     selection: str | None = None
     amp: bool = False
     baseline: str | None = None
+    budget: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def resolve_methods(
     return [
         _nnunet_recipe(method, options, task)
         if method.is_nnunet
+        else _auto_recipe(method, options)
+        if method.config == _AUTO
         else _config_recipe(method, options, sites)
         for method in methods
     ]
@@ -108,6 +112,8 @@ def _check(methods: Sequence[Method], options: StudyOptions) -> None:
                 f"The option {option!r} is not KEY=VALUE. If it is a CONFIG, put it before the "
                 "first --option."
             )
+    if options.budget and all(method.config != _AUTO for method in methods):
+        raise InputError("--budget is for auto, which is no method here. Use --max-iters.")
     kinds = {method.is_nnunet for method in methods}
     if options.nnunet_options and True not in kinds:
         raise InputError("--nnunet-options apply to no method here. Use --cfg-options.")
@@ -157,6 +163,24 @@ def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
 
     with_settings({}, settings)  # Refuses an unknown key now, and not in every job.
     return [*arguments, "--set", *settings]
+
+
+def _auto_recipe(method: Method, options: StudyOptions) -> Recipe:
+    """Each job plans for itself, from its own source sites."""
+    given = {
+        "budget": options.budget or "quick",
+        "max-iters": options.max_iters,
+        "pretrained": _weights(options.pretrained),
+        "selection": options.selection,
+    }
+    overrides = [*options.cfg_options, *method.options]
+    command = [*PROGRAM, "train", _AUTO, f"--data-root={options.data_root}", "--resume"]
+    command += [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+    command += ["--amp"] if options.amp else []
+    command += ["--cfg-options", *overrides] if overrides else []
+    stated = {**given, "pretrained": given["pretrained"] and str(given["pretrained"])}
+    settings = {_AUTO: _portable(stated), "set": overrides, "rules": __version__}
+    return Recipe(method.name, tuple(command), {**settings, "amp": options.amp})
 
 
 def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) -> Recipe:

@@ -42,7 +42,8 @@ class PlannedRun:
         recorded = record.get("settings")
         if recorded is None:
             return ["its record of settings is missing"]
-        pairs = paired_settings(recorded, self.settings, absent=...)
+        # No run reads a top-level test_pipeline.
+        pairs = paired_settings(recorded, self.settings, absent=..., ignored=("test_pipeline",))
         if record.get("planned_by") == "dfq-mm 0.1.0":
             # That version had only ETTA-SE's printed form, and no setting to say so.
             pairs = (pair for pair in pairs if pair != ("config.train_cfg.form", ..., "printed"))

@@ -44,6 +44,8 @@ def _options(words):
     match words:
         case ["train", *_]:
             return [*ONE_STEP, *_shrunk(words)]
+        case ["plan", *_]:
+            return ["--pretrained", "none"]
         case ["test", *_]:
             return _shrunk(words)
         case ["study", *_]:

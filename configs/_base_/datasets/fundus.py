@@ -14,9 +14,8 @@ data_source = (
     "The fundus benchmark (Wang et al. 2020) is published at https://github.com/emma-sjwang/Dofe. "
     "Its layout is Domain1..Domain4/{train,test}/ROIs/{image,mask}/."
 )
-# Only mmseg.apis.inference_model reads this.
 test_pipeline = [
     dict(type="LoadImageFromFile"),
-    dict(type="Resize", scale=(256, 256)),
+    dict(type="PreparePicture", scale=(256, 256)),
     dict(type="PackSegInputs"),
 ]

@@ -13,3 +13,7 @@ test_dataloader = dict(dataset=dict(type="MultiSiteSegDataset", part="test"), **
 val_evaluator = dict(type="CaseMetric")
 test_evaluator = dict(type="CaseMetric")
 del _in_order
+# For mmseg.apis.inference_model. The config.py in a run's folder has the settings filled in.
+test_pipeline = [
+    dict(type=name) for name in ("LoadImageFromFile", "PreparePicture", "PackSegInputs")
+]

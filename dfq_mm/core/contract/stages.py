@@ -1,6 +1,6 @@
 """Finding modules and feature maps in a network that we did not write."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +40,11 @@ def feature_maps(output: Any) -> list[Tensor]:
         output = list(output.values())
     parts = output if isinstance(output, list | tuple) else ()
     return [found for part in parts for found in feature_maps(part)]
+
+
+def finest_first(maps: Iterable[Tensor]) -> list[Tensor]:
+    """Feature maps by resolution. A U-Net's backbone gives them deepest first."""
+    return sorted(maps, key=lambda features: -features.shape[2:].numel())
 
 
 def _positions(value: Any) -> int:

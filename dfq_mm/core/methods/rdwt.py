@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from dfq_mm.core.contract.hooks import Hooked
 from dfq_mm.core.contract.method import Method, Terms
 from dfq_mm.core.contract.net import Batch, Net
-from dfq_mm.core.contract.stages import feature_maps, named_module
+from dfq_mm.core.contract.stages import feature_maps, finest_first, named_module
 from dfq_mm.core.settings import checked
 from dfq_mm.core.whitening import WhiteningSettings
 
@@ -83,7 +83,7 @@ class RDWT(Method):
                 f"{', '.join(silent)} gave no features in the forward pass. "
                 "Name a module that is called, not a list of modules"
             )
-        features = [stage for stages in maps.values() for stage in stages]
+        features = [stage for stages in maps.values() for stage in finest_first(stages)]
         chosen = self.settings.chosen_stages(len(features))
         if self.settings.active and all(features[i][0, 0].numel() == 1 for i in chosen):
             raise ValueError(

@@ -11,7 +11,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.planning.shapes import Shape, measure_shapes
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.splits import Split
 from dfq_mm.data.survey.label_guess import guess_labels
 
@@ -116,7 +116,7 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
         sources.task,
         labels,
         sources.sites,
-        getattr(sources, "channel_names", ()),
+        sources.channel_names,
         Counter(case.label for case in sources.cases if case.label and not masks),
-        tuple(_measure(case, read_scan(case.image), masks) for case in chosen),
+        tuple(_measure(case, read_case(case), masks) for case in chosen),
     )

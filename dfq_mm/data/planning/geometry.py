@@ -18,7 +18,7 @@ _MULTIPLE, _SMALLEST = 16, 32
 
 @dataclass(frozen=True)
 class Geometry:
-    """``settings`` are ``Preprocessing``'s. ``thin`` means that structures are a few pixels wide."""
+    """``settings`` are ``Preprocessing``'s. ``thin`` structures are a few pixels wide."""
 
     settings: dict[str, Any]
     reason: str

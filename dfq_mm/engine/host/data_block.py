@@ -7,6 +7,7 @@ from mmengine import Config
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.datasets import SplitSettings, plain
+from dfq_mm.engine.host.type_names import type_name
 
 PARTS = ("train", "val", "test")
 
@@ -50,6 +51,15 @@ def set_data(cfg: Config, changes: Mapping[str, Any]) -> None:
         for _, dataset in site_datasets(cfg):
             if key in dataset or "data" not in cfg:
                 dataset[key] = value
+
+
+def fill_test_pipeline(cfg: Config) -> None:
+    """Give ``inference_model`` the preprocessing of this run, unless a user set its pipeline."""
+    data, steps = data_settings(cfg), ["LoadImageFromFile", "PreparePicture", "PackSegInputs"]
+    stated = [type_name(step) for step in cfg.get("test_pipeline", ())]
+    if data and task_of(cfg) == "segmentation" and stated in ([], steps):
+        cfg.test_pipeline = [{"type": name} for name in steps]
+        cfg.test_pipeline[1]["preprocessing"] = data.get("preprocessing")
 
 
 def share_data(cfg: Config) -> None:

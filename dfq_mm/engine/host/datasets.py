@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from mmengine.dataset import BaseDataset
 
+from dfq_mm import __version__
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
@@ -16,6 +17,7 @@ from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split, scored_cases, split_cases
 from dfq_mm.data.tiles import Origin, origins
+from dfq_mm.engine.host.type_names import type_name
 
 FORMAT_VERSION = 1
 _FILE_LOADERS = ("LoadImageFromFile", "LoadAnnotations")
@@ -32,7 +34,12 @@ def plain(value: Any) -> Any:
 
 def own_steps(pipeline: Sequence[Any]) -> list[Any]:
     """A pipeline without the steps that load files, which the prepared cache has replaced."""
-    return [s for s in pipeline if not (isinstance(s, Mapping) and s.get("type") in _FILE_LOADERS)]
+    return [step for step in pipeline if type_name(step) not in _FILE_LOADERS]
+
+
+def as_loaded(image: np.ndarray) -> np.ndarray:
+    """RGB ``[C, H, W]`` in 0..1 as the hosts' loaders give it: BGR ``[H, W, C]`` in 0..255."""
+    return np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
 
 
 @dataclass(frozen=True)
@@ -147,6 +154,7 @@ class MultiSiteDataset(BaseDataset):
         """mmengine saves this in every checkpoint, which is how ``predict`` needs no config."""
         block = {
             "format_version": FORMAT_VERSION,
+            "written_by": __version__,
             "task": self.task,
             "preprocessing": plain(self.preprocessing.to_dict()),
             "labels": plain(self.labels.to_dict()),
@@ -212,7 +220,7 @@ class MultiSiteDataset(BaseDataset):
     def prepare_data(self, idx: int) -> Any:
         origin = self.data_list[idx]
         image, label = self.sample(idx, np.random)
-        image = np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
+        image = as_loaded(image)
         shape = image.shape[:2]
         results = {"img": image, "img_shape": shape, "ori_shape": shape, "sample_idx": idx}
         packed = self.pipeline({**origin, **results, **self.annotations(label)})

@@ -70,6 +70,14 @@ def _tensors(weights: Any) -> Mapping[str, Tensor]:
     return weights if isinstance(weights, Mapping) else {}
 
 
+def _for_inputs(weight: Any, own: Tensor) -> Any:
+    """An RGB stem for another number of channels, which still gives grey the same response."""
+    is_stem = torch.is_tensor(weight) and weight.dim() == own.dim() == 4 and weight.shape[1] == 3
+    if not is_stem or own.shape[1] == 3:
+        return weight
+    return (weight.sum(1, keepdim=True) / own.shape[1]).repeat(1, own.shape[1], 1, 1)
+
+
 def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None) -> Any:
     """Load a backbone's own file, or the backbone in a whole model's checkpoint. Returns its meta.
 
@@ -83,7 +91,7 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     own = target.state_dict()
 
     def fitting(start: str) -> dict[str, Tensor]:
-        found = {name: weights.get(start + name) for name in own}
+        found = {name: _for_inputs(weights.get(start + name), own[name]) for name in own}
         return {n: v for n, v in found.items() if torch.is_tensor(v) and v.shape == own[n].shape}
 
     starts: tuple[str, ...] = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)

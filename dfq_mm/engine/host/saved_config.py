@@ -11,6 +11,8 @@ from mmengine.registry import MODELS, Registry
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.engine.host.datasets import plain
+from dfq_mm.engine.host.tasks import SCOPES
+from dfq_mm.engine.host.type_names import imported, with_names
 
 STARTED_FROM = "sites_of_starting_weights"
 WEIGHT_SOURCES = ("init_cfg", "pretrained", "checkpoint_path", "architecture")
@@ -46,7 +48,8 @@ def saved_settings(meta: Mapping[str, Any]) -> dict[str, Any]:
             if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
                 with suppress(TypeError, ValueError):
                     settings[statement.targets[0].id] = _literal(statement.value)
-    return settings
+    task = "segmentation" if "decode_head" in settings.get("model", ()) else "classification"
+    return with_names(settings, task, SCOPES[task])
 
 
 def _for_inference(model: Any) -> Any:
@@ -83,6 +86,8 @@ def _registered_names_only(scope: str) -> Iterator[None]:
             each.import_from_location()
             if name in each.module_dict:
                 return each.module_dict[name]
+            if any(entry is imported(name) for entry in each.module_dict.values()):
+                return imported(name)
         raise InputError(
             f"its model uses {key!r}, which {scope} has not registered. If that is a "
             "module of your own, import it in Python before you load the checkpoint."
@@ -107,14 +112,20 @@ def sites_seen(meta: Mapping[str, Any]) -> list[str]:
     return [*block.get("source_sites", []), *meta.get(STARTED_FROM, [])]
 
 
-def keep_embedding(model: Any, saved: Mapping[str, Any]) -> None:
-    """Give a head that leaves ``embedding_channels`` open the layer that a checkpoint has.
+def keep_head(model: Any, meta: Mapping[str, Any]) -> None:
+    """Give a head the settings that it leaves open, and that a checkpoint's weights need.
 
-    Version 0.1.0's ``etta_mit-b0_prostate-128`` had one, and its runs go by the same name.
+    Version 0.1.0 took stages in the backbone's order, and its ``etta_mit-b0_prostate-128`` had an
+    embedding. Its runs go by the same configs.
     """
-    head, kept = model.get("decode_head"), saved.get("model", {}).get("decode_head")
-    if isinstance(head, dict) and isinstance(kept, dict) and "embedding_channels" in kept:
-        head.setdefault("embedding_channels", kept["embedding_channels"])
+    head, kept = model.get("decode_head"), saved_settings(meta).get("model", {}).get("decode_head")
+    if not isinstance(head, dict) or not isinstance(kept, dict):
+        return
+    block = (meta.get("dataset_meta") or {}).get("dfq_mm", {"written_by": None})
+    if "written_by" not in block and kept.get("type") in ("DFQHead", "FusionHead"):
+        kept["sort_stages"] = False
+    for name in {"embedding_channels", "sort_stages"} & kept.keys():
+        head.setdefault(name, kept[name])
 
 
 def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,8 @@ class OutputFolder:
             ) from error
         self.root = root
         self._stems = dict(found.scans)
-        files = {name for path in self._stems for name in _real_names(path)}
+        inputs = chain(self._stems, *found.channels.values())
+        files = {name for path in inputs for name in _real_names(path)}
         self._input_folders = set(map(os.path.dirname, files))
         # A mask that was passed over is safe too, unless it is a prediction from an earlier run.
         masks = [mask for mask in found.masks if f"{BESIDE_INPUT}." not in mask.name]

@@ -8,6 +8,7 @@ import numpy as np
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.channels import numbered_channels
 from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
@@ -79,9 +80,6 @@ def predict(
         InputError: there is no input at all, or the checkpoint or ``out`` cannot be used.
     """
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
-    found = find_scans(paths, skip=own_folders(Path(out)))
-    if not found.scans:
-        raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
     is_path = isinstance(checkpoint, str | Path)
     predictor = Predictor(
         load_trained(checkpoint, device) if isinstance(checkpoint, str | Path) else checkpoint,
@@ -90,6 +88,11 @@ def predict(
         fill_holes=fill_holes,
         batch_size=batch_size,
     )
+    taken = predictor.model.preprocessing
+    names = taken.channel_names or numbered_channels(1 + len(taken.others))
+    found = find_scans(paths, own_folders(Path(out)), names)
+    if not found.scans:
+        raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
     if not predictor.segments and (overlays or largest_component or fill_holes):
         raise InputError(
             "This checkpoint classifies, so there are no masks to draw or clean. "
@@ -110,7 +113,7 @@ def predict(
         for path, _ in found.scans:
             report()
             try:
-                yield read_scan(path)
+                yield read_scan(path, found.channels.get(path, ()))
             except InputError as error:
                 failed[path] = str(error)
 

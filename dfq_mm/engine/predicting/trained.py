@@ -21,7 +21,7 @@ from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import check_version
 from dfq_mm.engine.host.data_block import case_metric, site_datasets
 from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
-from dfq_mm.engine.host.saved_config import build_saved_model, saved_settings
+from dfq_mm.engine.host.saved_config import build_saved_model, keep_head, saved_settings
 from dfq_mm.engine.host.tasks import SCOPES, Task
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
@@ -149,6 +149,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
             )
     scope = SCOPES[block["task"]]
     Task.load_host(block["task"])
+    keep_head(settings["model"], meta)
     try:
         model = revert_sync_batchnorm(build_saved_model(settings["model"], scope))
     except InputError as error:

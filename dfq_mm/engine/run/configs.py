@@ -17,8 +17,10 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
-from dfq_mm.engine.host.data_block import data_settings, set_data
+from dfq_mm.engine.host.data_block import data_settings, set_data, task_of
 from dfq_mm.engine.host.pretrained import set_pretrained
+from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
+from dfq_mm.engine.host.type_names import with_names
 from dfq_mm.engine.run.run_length import set_length
 from dfq_mm.engine.run.selection import SELECTIONS
 
@@ -62,12 +64,23 @@ def find_config(config: str | Path) -> Path:
     raise InputError(f"there is no config {config}. Shipped ones include: {', '.join(close)}")
 
 
+def _in_names(cfg: Config) -> Config:
+    """A config in mmengine's pure-Python style, as the same config in names."""
+    task = task_of(cfg)
+    # Reading a value imports it, where to_dict would leave its dotted name.
+    settings = with_names({key: cfg[key] for key in cfg.to_dict()}, task, SCOPES[task])
+    settings["default_scope"] = settings.get("default_scope") or SCOPES[task]
+    settings.setdefault("custom_imports", {"imports": [PACKAGES[task]]})
+    return Config(settings, filename=cfg.filename, cfg_text=cfg.text)
+
+
 def _read(path: Path) -> Config:
     try:
         with warnings.catch_warnings():
             # mmengine up to 0.10.7 finds an "mmseg::" base with it, and setuptools 67.5 on warns.
             warnings.filterwarnings("ignore", "pkg_resources is deprecated")
-            return Config.fromfile(str(path))
+            cfg = Config.fromfile(str(path))
+        return _in_names(cfg) if getattr(cfg, "_imported_names", None) else cfg
     except ModuleNotFoundError as error:
         if error.name != "pkg_resources":
             raise InputError(f"{path} imports {error.name}, which is not installed.") from None

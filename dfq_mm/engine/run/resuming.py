@@ -11,7 +11,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.saved_config import (
     WEIGHT_SOURCES,
     differences,
-    keep_embedding,
+    keep_head,
     saved_settings,
 )
 from dfq_mm.engine.predicting.trained import read_checkpoint
@@ -31,13 +31,14 @@ def latest_checkpoint(folder: str | Path) -> Path | None:
 
 def check_same_training(cfg: Config, checkpoint: Path) -> None:
     """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
-    saved = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
-    keep_embedding(cfg.model, saved)
+    meta = read_checkpoint(checkpoint).get("meta", {})
+    keep_head(cfg.model, meta)
+    saved, ignored = saved_settings(meta), (*WEIGHT_SOURCES, "clip_grad", "sort_stages")
     changes = [
         change
         for key in ("selection", "model", "optim_wrapper")
         if key in saved
-        for change in differences(saved[key], cfg.get(key), (*WEIGHT_SOURCES, "clip_grad"), key)
+        for change in differences(saved[key], cfg.get(key), ignored, key)
     ]
     if changes:
         raise InputError(

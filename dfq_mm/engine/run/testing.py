@@ -15,7 +15,7 @@ from dfq_mm.engine.host.datasets import SplitSettings
 from dfq_mm.engine.host.saved_config import (
     WEIGHT_SOURCES,
     differences,
-    keep_embedding,
+    keep_head,
     saved_settings,
     sites_seen,
 )
@@ -31,9 +31,9 @@ _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cf
 
 def _check_same_network(cfg: Config, meta: Any, stated: set[str], checkpoint: Path) -> None:
     """Settings such as ``decoupled_stages`` change what the weights compute, but not their keys."""
-    keep_embedding(cfg.model, saved_settings(meta))
+    keep_head(cfg.model, meta)
     saved = saved_settings(meta).get("model", cfg.model)
-    found = differences(saved, cfg.model, _NO_EFFECT_ON_PREDICTIONS, "model")
+    found = differences(saved, cfg.model, (*_NO_EFFECT_ON_PREDICTIONS, "sort_stages"), "model")
     unasked = [change for change in found if change.partition(":")[0] not in stated]
     if unasked:
         raise InputError(

@@ -9,7 +9,7 @@ from mmengine import Config
 
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
-from dfq_mm.engine.host.data_block import data_settings, site_datasets
+from dfq_mm.engine.host.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.host.saved_config import STARTED_FROM
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import check_same_training, latest_checkpoint
@@ -48,6 +48,7 @@ def _start(cfg: Config, as_given: Config) -> Any:
     # Without this folder's own settings, the saved config can start another run.
     for key in ("work_dir", "resume", "launcher"):
         as_given.pop(key, None)
+    fill_test_pipeline(as_given)
     runner.register_hook(RunFolderHook(as_given.pretty_text))
     runner.train()
     return runner

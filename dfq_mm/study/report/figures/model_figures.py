@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.overlays import draw_contours
-from dfq_mm.data.scans import read_scan
+from dfq_mm.data.scans import read_case
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means, site_rows
 from dfq_mm.study.report.figures import drawing
@@ -38,7 +38,7 @@ def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
     panels = []
     for rank, place in (("best", -1), ("median", (len(ranked) - 1) // 2), ("worst", 0)):
         case = cases[ranked[place]]
-        scan = read_scan(case.image)
+        scan = read_case(case)
         prediction, truth = probe.predict(case, scan), true_classes(case, scan, probe.labels)
         label = "synthetic data" if run.summary.get("synthetic") else ""
         picture = draw_contours(scan, probe.labels.structures, prediction, truth, label)

@@ -8,7 +8,7 @@ import numpy as np
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.tiles import cut, origins
 from dfq_mm.study.report.collect import Run
 
@@ -61,7 +61,7 @@ class _CheckpointProbe:
         return np.asarray(self._predictor(scan).mask)
 
     def features(self, case: Case) -> Features:
-        scan = read_scan(case.image)
+        scan = read_case(case)
         preprocessing = self._model.preprocessing
         images = preprocessing.images(scan)
         if self._model.task == "classification":
