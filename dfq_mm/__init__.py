@@ -13,4 +13,4 @@ __version__ = "0.2.0"
 def __getattr__(name: str) -> Any:
     if name != "Predictor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("dfq_mm.engine.predicting.predictor").Predictor
+    return importlib.import_module("dfq_mm.inference.predictor").Predictor

@@ -115,6 +115,12 @@ class Block(BaseModel):
         sections = _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
         return [{"type": _SECTIONS[section], **getattr(self, section)} for section in sections]
 
+    def unused_by(self, trainer: str) -> list[str]:
+        """The keys about methods that are set, and that a trainer passes over."""
+        listed = trainer not in _SECTIONS_OF_TRAINER and self.methods is not None
+        used = ("methods",) if listed else _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
+        return [key for key in ("methods", *_SECTIONS) if getattr(self, key) and key not in used]
+
     @property
     def names_sites(self) -> bool:
         return bool(self.sites or self.site_pattern or self.target_site)

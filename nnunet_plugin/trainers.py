@@ -72,6 +72,7 @@ class nnUNetTrainerDG(BlockTrainer):
         with self._mistakes():
             self.methods = Methods(self.block.methods_of(self.spelling), self._saved)
         self._attach()
+        self.watchdog.resumed = True
         self.net.iteration = self.schedule.done_after(self.current_epoch)
 
     def get_dataloaders(self) -> tuple[Any, Any]:
@@ -84,6 +85,8 @@ class nnUNetTrainerDG(BlockTrainer):
         super().on_train_start()
         if self.methods:
             self.print_to_log_file(self.methods.describe())
+        if unused := self.block.unused_by(self.spelling):
+            self.print_to_log_file(f"WARNING: {self.spelling} does not read {', '.join(unused)}.")
 
     def mixed_precision(self) -> AbstractContextManager:
         return torch.autocast("cuda") if self.device.type == "cuda" else nullcontext()

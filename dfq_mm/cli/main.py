@@ -16,6 +16,8 @@ COMMANDS = {
     "train": "train on the source sites and score the unseen one",
     "test": "score a checkpoint on a site",
     "predict": "write masks or classes for new scans",
+    "finetune": "improve a checkpoint on a few labelled cases of a new site",
+    "export": "write a checkpoint as ONNX",
     "score": "score masks from any tool against a data set",
     "study": "run configs × target sites × seeds",
     "report": "write the tables and figures of a study or a run",
@@ -26,6 +28,7 @@ COMMANDS = {
 _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
     "nnunetv2": "nnunet",
+    **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
     "transformers": "hf",
 }
 

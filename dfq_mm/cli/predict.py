@@ -9,7 +9,12 @@ from dfq_mm.data.names import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a .pth file that training wrote")
+    add(
+        "checkpoint",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="a .pth file that training wrote, or a folder that nnU-Net trained",
+    )
     add(
         "inputs",
         type=Path,
@@ -18,6 +23,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="pictures, volumes, DICOM folders, or folders to search for them",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    add(
+        "--with",
+        dest="others",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="CHECKPOINT",
+        help="further models to average with",
+    )
+    add("--adapt", action="store_true", help="first adapt to these scans, without labels")
+    add(
+        "--adapt-by",
+        choices=["consistency", "statistics"],
+        help="consistency between views (default), or the scans' own BatchNorm statistics",
+    )
+    add("--dicom-seg", action="store_true", help="also write a DICOM SEG for each DICOM series")
+    add("--no-review", action="store_true", help="leave out confidence, flags and the review page")
     add("--probabilities", action="store_true", help="also write probability maps")
     add("--overlays", action="store_true", help="also draw the contours on each scan")
     add(
@@ -43,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from dfq_mm.engine.predicting.predict import predict
+    from dfq_mm.inference.predict import predict
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -69,6 +92,10 @@ def run(args: argparse.Namespace) -> int:
             batch_size=args.batch_size,
             device=args.device,
             progress=show,
+            others=args.others,
+            adapt=args.adapt_by or ("consistency" if args.adapt else None),
+            dicom_seg=args.dicom_seg,
+            review=not args.no_review,
         )
 
     for message in result.failed.values():
@@ -78,4 +105,13 @@ def run(args: argparse.Namespace) -> int:
         print(f"Passed over as masks: {first}" + (f" and {more} more." if more else "."))
     done, total = len(result.done), len(result.done) + len(result.failed)
     print(f"Predicted {done} of {total} inputs: {printable(result.table or args.out)}")
+    if result.shelf:
+        print(f"Earlier files that would have been mixed in or lost: {printable(result.shelf)}")
+    if result.unchecked:
+        print(f"This model does not record enough to check {', '.join(result.unchecked)}.")
+    if result.review:
+        flagged = sum(bool(row.flags) for row in result.done)
+        print(
+            f"Flagged {flagged} of {done} as unlike the training data: {printable(result.review)}"
+        )
     return 2 if result.failed else 0

@@ -16,7 +16,10 @@ from dfq_mm.data.scans import Scan
 
 NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+#: Only CT, in Hounsfield units, reaches below this.
+AIR = -800
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 _SCALING = ("normalization", "percentiles", "window")
 
@@ -165,25 +168,21 @@ class Preprocessing:
             return self.slice_distance / scan.spacing[0]
         return 1.0
 
-    def inputs(self, scan: Scan) -> Iterator[np.ndarray]:
+    def inputs(self, planes: np.ndarray, stride: float) -> Iterator[np.ndarray]:
         """float32 ``[C, H, W]`` in 0..1 for each tile of each slice in turn."""
-        planes, stride = self.planes(scan), self.stride(scan)
         for index in range(len(planes)):
             for origin in tiles.origins(planes.shape[2:], self.size):
                 yield self.item(planes, index, origin, stride)
 
     def images(self, scan: Scan) -> np.ndarray:
         """``inputs``, as ``[N, C, H, W]``."""
-        return np.fromiter(self.inputs(scan), np.dtype((np.float32, (self.channels, *self.size))))
+        inputs = self.inputs(self.planes(scan), self.stride(scan))
+        return np.fromiter(inputs, np.dtype((np.float32, (self.channels, *self.size))))
 
     def masks(self, classes: np.ndarray, scan: Scan) -> np.ndarray:
         """uint8 ``[N, H, W]``: the class under the centre of each pixel of ``planes``."""
         stack = classes if scan.is_volume else classes[None]
-        rows, columns = (
-            (2 * np.arange(new) + 1) * old // (2 * new)
-            for new, old in zip(self.grid(scan), stack.shape[1:], strict=True)
-        )
-        return np.ascontiguousarray(stack[:, rows[:, None], columns], dtype=np.uint8)
+        return np.ascontiguousarray(nearest(stack, self.grid(scan)), dtype=np.uint8)
 
     def planes(self, scan: Scan) -> np.ndarray:
         """The resampled scan: uint8 or uint16 ``[N, its channels, H, W]``, one N for each slice."""
@@ -208,7 +207,7 @@ class Preprocessing:
         if scan.is_volume:
             source = scan.array[:, None]
         elif scan.array.ndim == 3 and grey:
-            source = (scan.array @ LUMA)[None, None]
+            source = (scan.array @ _LUMA)[None, None]
         else:
             source = np.atleast_3d(scan.array).transpose(2, 0, 1)[None]
         planes = np.empty((*source.shape[:2], *grid), np.uint16)
@@ -250,6 +249,15 @@ def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Bilinear, with pixel centres aligned, and smoothed against aliasing when it shrinks."""
     image = Image.fromarray(np.ascontiguousarray(plane, dtype=np.float32))
     return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
+
+
+def nearest(planes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The last two axes at another size: the value under the centre of each new pixel."""
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for new, old in zip(shape, planes.shape[-2:], strict=True)
+    )
+    return planes[..., rows[:, None], columns]
 
 
 def _is_8_bit_picture(scan: Scan) -> bool:

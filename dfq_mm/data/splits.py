@@ -158,6 +158,17 @@ def split_cases(
     return Split(tuple(train), tuple(val), test, tuple(sources), target)
 
 
+def spread_over_sites(cases: Sequence[Case], count: int) -> list[Case]:
+    """About ``count`` cases at most: equally many of each site, evenly spread over its own."""
+    sites = map_reduce(cases, lambda case: case.site).values()
+    return [
+        own[place * len(own) // share]
+        for own in sites
+        for share in [min(len(own), max(count // len(sites), 2))]
+        for place in range(share)
+    ]
+
+
 def patient_folds(
     cases: Sequence[Case], folds: int, seed: int = 0
 ) -> list[tuple[tuple[Case, ...], tuple[Case, ...]]]:

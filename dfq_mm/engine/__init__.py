@@ -22,7 +22,6 @@ for _moved in (
     "host.tasks",
     "loop.episodic_loop",
     "loop.loops",
-    "predicting.predict",
     "predicting.trained",
     "run.configs",
     "run.testing",
@@ -30,6 +29,7 @@ for _moved in (
 ):
     _name, _module = _moved.partition(".")[2], importlib.import_module(f"{__name__}.{_moved}")
     globals()[_name] = sys.modules[f"{__name__}.{_name}"] = _module
+predict = sys.modules[f"{__name__}.predict"] = importlib.import_module("dfq_mm.inference.predict")
 
 __all__ = [
     "EpisodicTrainLoop",

@@ -13,7 +13,7 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.tiles import Origin, blend, origins
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.engine.predicting.predictor import slice_classes
+from dfq_mm.inference.predictor import slice_classes
 from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.seg.regions import region_logits

@@ -61,7 +61,7 @@ DEMOS = {
 
 def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
     """Draw the prediction and the truth on the first cases of a synthetic target site."""
-    from dfq_mm.engine.predicting.predictor import Predictor
+    from dfq_mm.inference.predictor import Predictor
 
     predictor = Predictor.load(checkpoint)
     labels = predictor.labels

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
-from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from dfq_mm.core.episodes.embeddings import watching
@@ -22,6 +21,7 @@ from nnunet_plugin.datasets.raw_cases import CaseWriter, identifiers
 from nnunet_plugin.folders import read_json
 from nnunet_plugin.runs.run import PREDICTIONS, STATE
 from nnunet_plugin.runs.stored_files import read_checked
+from nnunet_plugin.runs.trained import build_network
 
 
 class InspectedRun:
@@ -53,15 +53,7 @@ class InspectedRun:
 
     @cached_property
     def _network(self) -> Any:
-        network = get_network_from_plans(
-            self._configuration.network_arch_class_name,
-            self._configuration.network_arch_init_kwargs,
-            self._configuration.network_arch_init_kwargs_req_import,
-            len(self._description["channel_names"]),
-            self._plans.get_label_manager(self._description).num_segmentation_heads,
-            allow_init=False,
-            deep_supervision=False,
-        )
+        network = build_network(self._plans, self._configuration, self._description)
         network.load_state_dict(load_checkpoint(self._checkpoint)["network_weights"])
         return network.eval()
 

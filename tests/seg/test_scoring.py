@@ -11,11 +11,11 @@ from dfq_mm import Predictor
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_mask, read_scan
-from dfq_mm.engine.predicting.predict import predict
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.configs import RunOptions
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train
+from dfq_mm.inference.predict import predict
 from dfq_mm.metrics.results import read_results
 from dfq_mm.metrics.scoring import score_folder
 from dfq_mm.seg import CaseMetric

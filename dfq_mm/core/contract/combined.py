@@ -11,6 +11,7 @@ from dfq_mm.core.contract.net import Batch, Net
 from dfq_mm.core.episodes.fast_weights import run_through
 from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.ranks import average_over_ranks, is_distributed
+from dfq_mm.core.settings import keys_of
 
 FORMAT_VERSION = 1
 Spec = str | type | Mapping[str, Any]
@@ -36,6 +37,9 @@ def _build(spec: Spec, saved: Mapping[str, Any] | None) -> Method:
         kept = saved["defaults"].get(kind.__name__, {})
     else:
         kept = kind.first_defaults
+    # A subclass may fix what its parent takes as a setting.
+    keys = keys_of(kind)
+    kept = {key: value for key, value in kept.items() if keys is None or key in keys}
     stated = {key: value for key, value in settings.items() if key not in kept or value is not None}
     return build_method(kind, {**kept, **stated})
 
@@ -57,6 +61,11 @@ class Methods(nn.ModuleDict):
             if type(method).__name__ in self:
                 raise ValueError(f"{type(method).__name__} is among the methods twice. Keep one")
             self[type(method).__name__] = method
+        if saved and list(saved["defaults"]) != list(self):
+            raise ValueError(
+                f"the run began with the methods {list(saved['defaults'])}, not {list(self)}. "
+                "Repeat the first run's settings, or start a new run"
+            )
         self.owner = self._only("decide how the network is run", lambda m: m.owns_passes)
         self.chooser = self._only("set the final weights", lambda m: m.chooses_weights)
 
@@ -141,8 +150,8 @@ class Methods(nn.ModuleDict):
         if odd := state.keys() ^ self.state_dict().keys():
             name = min(odd).partition(".")[0]
             raise ValueError(
-                f"the run began with other methods, or with {name} in another form. Repeat the "
-                "first run's settings, or start a new run"
+                f"the run began with {name} in another form, or its checkpoint was saved without "
+                "the optimiser. Repeat the first run's settings, or start a new run"
             )
         self.load_state_dict(state)
         for parameter, kept in zip(self._own, moments, strict=True):
@@ -206,7 +215,8 @@ class _Objective:
     def __call__(self, batch: Batch) -> Terms:
         terms = {"task": self.net.task_loss(batch.inputs, batch.labels, batch.samples)}
         for method in self.methods.each:
-            added = method.losses(self.net, batch)
+            with self.net.keeping_taps():
+                added = method.losses(self.net, batch)
             if twice := added.keys() & terms.keys():
                 raise ValueError(f"{type(method).__name__} adds a second term called {min(twice)}")
             terms |= added

@@ -57,6 +57,14 @@ class Hooked:
         return tap
 
     @contextmanager
+    def keeping_taps(self) -> Iterator[None]:
+        """A context after which the taps hold what they held before, whatever passes it makes."""
+        kept = [(tap, tap.input, tap.output) for tap in self._taps]
+        yield
+        for tap, given, output in kept:
+            tap.input, tap.output = given, output
+
+    @contextmanager
     def stepping(self) -> Iterator[None]:
         """A context in which the hooks act. Nothing that they kept outlives it."""
         self._stepping = True

@@ -29,7 +29,7 @@ class SecondAdam(nn.Module):
         self._passes = self._trained[0].new_zeros(())
 
     def minimise(self, loss: Tensor, scale: Tensor | None) -> None:
-        """In ``passes``: note the gradient of ``loss``. Return it detached, for the log."""
+        """In ``passes``: note the gradient of ``loss``, which the host must then get detached."""
         factor = 1.0 if scale is None else scale
         with without_autocast(loss):
             found = torch.autograd.grad(

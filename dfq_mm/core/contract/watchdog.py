@@ -20,6 +20,9 @@ class Watchdog:
         warn: takes each message.
     """
 
+    #: Whether the first loss that it sees is already that of a trained network.
+    resumed = False
+
     def __init__(self, iterations: int, warn: Callable[[str], object]) -> None:
         self.long = min(max(iterations // 4, 10), 1000)
         self.warn = warn
@@ -38,7 +41,7 @@ class Watchdog:
             return
         self._first_loss = first = self._first_loss or task
         # A task that is being learned sinks below every term, so then only a huge one is trouble.
-        bar = task if task > first / 2 else 10 * first
+        bar = task if task > first / 2 and not self.resumed else 10 * first
         for name, value in added.items():
             self._lasted[name] = max(self._lasted[name] + (1 if abs(value) > bar else -1), 0)
             if self._lasted[name] >= self.long:

@@ -95,6 +95,8 @@ class ETTA(Method):
         super().__init__()
         self.form = form or "projected"
         usual = _FORMS[self.form]
+        if adapt == "projection" and meta_test_weight is not None:
+            raise ValueError("meta_test_weight needs an adapted network: leave out adapt")
         adapt = adapt or usual.adapt
         if adapt == "projection" and self.form != "projected":
             raise ValueError(f"the {self.form} form has no projection to adapt")
@@ -117,6 +119,7 @@ class ETTA(Method):
         self.alter, self.meta_lr = usual.alter if alter is None else alter, meta_lr
         share = usual.held_out_share if held_out_share is None else held_out_share
         self._composition = share, samples_per_site, meta_test_size
+        self.states_sizes = bool(samples_per_site or meta_test_size)
         self.batches(2, 2)
 
     @property

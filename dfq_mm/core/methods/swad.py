@@ -110,7 +110,12 @@ class SWAD(Method):
         for parameter, mean in zip(trained, means, strict=True):
             parameter.copy_(mean.view(parameter.shape))
         count = min(self.norm_batches, max(net.iterations // 10, 5))
+        # update_bn resets frozen layers too, which no batch then fills again.
+        frozen = [m for m in net.module.train().modules() if not m.training]
+        kept = [(buffer, buffer.clone()) for m in frozen for buffer in m.buffers(recurse=False)]
         update_bn((b.inputs for b in itertools.islice(net.batches("train"), count)), net.module)
+        for buffer, value in kept:
+            buffer.copy_(value)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"steps": self.steps, "valley": asdict(self.valley)}

@@ -1,7 +1,7 @@
 """What the source sites' scans and masks are like. No other site is opened."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +10,13 @@ from more_itertools import map_reduce
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.planning.shapes import Shape, measure_shapes
-from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.preprocessing import AIR, Preprocessing
 from dfq_mm.data.scans import Scan, read_case
-from dfq_mm.data.splits import Split
+from dfq_mm.data.splits import Split, spread_over_sites
 from dfq_mm.data.survey.label_guess import guess_labels
 
-#: Of each site, evenly spread over its cases.
-CASES_PER_SITE = 48
+_CASES = 144
 _THUMBNAIL = 12
-_AIR = -800
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +63,7 @@ class Fingerprint:
 
 def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float, float]:
     has_structures = structures is not None and structures.any()
-    low, high = np.percentile(array[structures if has_structures else array > _AIR], (0.5, 99.5))
+    low, high = np.percentile(array[structures if has_structures else array > AIR], (0.5, 99.5))
     return float(low), float(high)
 
 
@@ -88,18 +86,13 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
         hounsfield={
             channel: _hounsfield(array, structures)
             for channel, array in enumerate((scan.array, *scan.others))
-            if array.min() < _AIR < array.max()
+            if array.min() < AIR < array.max()
         },
         thumbnail=(thumbnail - thumbnail.mean()) / (thumbnail.std() + 1e-6),
         shapes={}
         if classes is None
         else measure_shapes(classes.reshape(-1, *scan.shape[-2:]), steps),
     )
-
-
-def _spread(cases: Sequence[Case]) -> list[Case]:
-    places = np.linspace(0, len(cases) - 1, min(len(cases), CASES_PER_SITE))
-    return [cases[round(place)] for place in places]
 
 
 def source_table(table: CaseTable, split: Split) -> CaseTable:
@@ -111,7 +104,7 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
     """Measure a ``source_table``. Without ``labels``, they are guessed as ``check`` does."""
     labels = labels or guess_labels(sources)
     masks = labels if sources.task == "segmentation" else None
-    chosen = [case for site in sources.sites for case in _spread(sources.of_site(site))]
+    chosen = spread_over_sites(sources.cases, _CASES)
     return Fingerprint(
         sources.task,
         labels,

@@ -74,9 +74,8 @@ def _align_optimizer(optimizer: Any, fused: bool) -> None:
 @contextmanager
 def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[None]:
     """A context in which the model and optimiser run as ``fast`` says. Checkpoint keys stay."""
-    wrappers = optim_wrapper.values() if hasattr(optim_wrapper, "values") else [optim_wrapper]
-    for optimizer in (wrapper.optimizer for wrapper in wrappers):
-        _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
+    optimizer = optim_wrapper.optimizer
+    _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
     with ExitStack() as stack:
         stack.enter_context(task.fast_modules(fused_attention=fast.fused_attention))
         if fast.compile_blocks:

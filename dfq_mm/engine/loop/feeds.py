@@ -53,10 +53,12 @@ class IndexBatches:
                 "in train_cfg.methods."
             )
         if tasks is not None:
-            if not isinstance(self.sampler, MixedTaskSampler):
+            stated = any(getattr(method, "states_sizes", False) for method in methods.each)
+            if stated or not isinstance(self.sampler, MixedTaskSampler):
+                share = getattr(self.sampler, "held_out_share", None)
                 shape = tasks.shape
                 self.sampler = MixedTaskSampler(
-                    loader.dataset, shape.samples_per_site, shape.meta_test_size, seed=seed
+                    loader.dataset, shape.samples_per_site, shape.meta_test_size, share, seed=seed
                 )
                 self.sampler.max_train_sites = tasks.max_train_sites
             if self.sampler.held_out_share is None:

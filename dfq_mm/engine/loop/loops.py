@@ -72,6 +72,8 @@ class SiteTrainLoop(BaseLoop):
         self._specs, self._classifier = as_list(methods), classifier
         with as_input_error("in train_cfg: "):
             self.methods = Methods(self._specs)
+            if form and "ETTA" in self.methods:
+                raise ValueError(f"set form in the method, as dict(type='ETTA', form={form!r})")
             self.batches = IndexBatches(self.dataloader, self.methods, runner.seed)
         # Hooks and schedulers read the length of an epoch, and the dataset, from here.
         self.dataloader = DataLoader(self.dataloader.dataset, batch_sampler=self.batches)
@@ -123,10 +125,11 @@ class SiteTrainLoop(BaseLoop):
             raise InputError("compiled blocks have no second derivative: drop fast.compile_blocks.")
         modules = self.task.model.modules()
         recomputes = any(getattr(module, "with_cp", False) for module in modules)
-        if self.methods.owner and (recomputes or self.runner.cfg.get("activation_checkpointing")):
+        wraps = self.runner.cfg.get("activation_checkpointing")
+        if (self.methods.owner and recomputes) or (self.methods and wraps):
             raise InputError(
-                f"activation checkpointing would recompute {self.methods.owner}'s passes without "
-                "their fast weights. Set with_cp=False and remove activation_checkpointing."
+                "activation checkpointing would recompute passes without the methods' hooks and "
+                "fast weights. Set with_cp=False and remove activation_checkpointing."
             )
         preprocessor = self.task.model.data_preprocessor
         if self.batches.episode and getattr(preprocessor, "batch_augments", None):
@@ -195,6 +198,7 @@ class SiteTrainLoop(BaseLoop):
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
         self.fast = rehearse(self.task, self.batches.loader, self.fast, runner.distributed)
         self._attach_methods()
+        self._watchdog.resumed = self._iter > 0
         runner.call_hook("before_train")
         with sped_up(self.task, runner.optim_wrapper, self.fast), self.net.undo:
             self.feed, self.step = self.new_feed(self._iter), self._build_step()

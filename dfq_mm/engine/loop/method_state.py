@@ -15,7 +15,7 @@ def resumed_record(runner: Any) -> dict[str, Any] | None:
 
 
 class MethodStateHook(Hook):
-    """Adds the methods' record to each checkpoint that can be resumed.
+    """Adds the methods' record to each checkpoint, with their state if it can be resumed.
 
     It goes among the message hub's runtime information, which every way of resuming restores.
     """
@@ -24,7 +24,12 @@ class MethodStateHook(Hook):
     methods: Methods | None = None
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if self.methods is None or "optimizer" not in checkpoint:
+        if self.methods is None:
             return
-        checkpoint["optimizer"] = self.methods.without_own(checkpoint["optimizer"])
-        checkpoint["message_hub"]["runtime_info"][_KEY] = self.methods.record()
+        record = self.methods.record()
+        if "optimizer" in checkpoint:
+            checkpoint["optimizer"] = self.methods.without_own(checkpoint["optimizer"])
+        else:
+            # With no record at all it would pass for a checkpoint of version 0.1.0.
+            record |= {"state": {}, "moments": []}
+        checkpoint["message_hub"]["runtime_info"][_KEY] = record

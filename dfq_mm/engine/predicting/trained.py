@@ -1,8 +1,8 @@
 """A trained model, from its checkpoint alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,29 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.runner import CheckpointLoader
 from torch import Tensor
 
+from dfq_mm.core.contract.stages import feature_maps
 from dfq_mm.core.episodes.embeddings import watching
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.scans import Scan
 from dfq_mm.data.splits import Split
+from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
 from dfq_mm.engine.host.data_block import case_metric, site_datasets
 from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
 from dfq_mm.engine.host.saved_config import build_saved_model, keep_head, saved_settings
 from dfq_mm.engine.host.tasks import SCOPES, Task
+from dfq_mm.engine.predicting.adaptation import adapted
+from dfq_mm.inference.models import TiledModel
+from dfq_mm.inference.networks import chosen_device, weights_digest
+from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
 #: ``CaseMetric``'s setting, which as ``VALIDATED`` stands for the checkpoint's entry of that name.
 CLEANING, VALIDATED = "largest_component", "validated"
+REFERENCE = "dfq_mm_reference"
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -55,13 +63,14 @@ def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Pa
 
 
 @dataclass(frozen=True, eq=False)
-class TrainedModel:
+class TrainedModel(TiledModel):
     """A network with the preprocessing, labels and protocol that it was trained with.
 
     Attributes:
         task: ``"segmentation"`` or ``"classification"``.
         data: the settings of its split.
         flip_axes: those that its run averaged over.
+        augmentations: those of its training loop.
     """
 
     model: Any
@@ -71,15 +80,20 @@ class TrainedModel:
     data: Mapping[str, Any]
     protocol: Protocol
     flip_axes: tuple[int, ...]
+    augmentations: Sequence[Any] = ()
+    reference: Reference = field(default_factory=Reference)
 
     @property
     def _host(self) -> Task:
         return Task.of(self.model)
 
     @property
-    def regions(self) -> bool:
-        """Whether ``logits`` are overlapping sigmoids rather than a softmax's."""
+    def regions(self) -> bool:  # type: ignore[override]
         return self._host.sigmoid
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        return weights_digest(self.model.state_dict())
 
     def _inputs(self, images: np.ndarray) -> Tensor:
         device = next(self.model.parameters()).device
@@ -115,6 +129,15 @@ class TrainedModel:
             self.model(self._inputs(images), mode="tensor")
         maps = [stage.cpu().numpy() for stage in stages if stage.dim() == 4]
         return maps, calls[-1].embeddings.cpu().numpy()
+
+    @torch.inference_mode()
+    def pooled_features(self, images: np.ndarray) -> np.ndarray:
+        with self._host.fast_modules(fused_attention=True):
+            maps = feature_maps(self.model.backbone(self._inputs(images)))
+        return torch.cat([stage.flatten(2).mean(2) for stage in maps], 1).cpu().numpy()
+
+    def adapted(self, scans: Iterable[Scan], count: int, by: str) -> "TrainedModel":
+        return adapted(self, scans, count, by)
 
     def split(self, data_root: str | Path | None = None) -> Split:
         """The split that it was trained with, of the data where it was or at ``data_root``."""
@@ -155,10 +178,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
     except InputError as error:
         raise InputError(f"{checkpoint} is refused: {error}") from None
     load_all_weights(model, content["state_dict"], checkpoint)
-    try:
-        model.to(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
+    model.to(chosen_device(device))
     metric = case_metric(settings)
     cleaning = {key: metric.get(key) for key in ("largest_component", "fill_holes")}
     if cleaning[CLEANING] == VALIDATED:
@@ -172,4 +192,14 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
         block["data"],
         get_protocol(metric.get("protocol", "strict"), **cleaning),
         tuple(hooks[0].get("axes", (-1,))) if hooks else (),
+        (settings.get("train_cfg") or {}).get("augmentations") or (),
+        Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
     )
+
+
+def amend_checkpoint(checkpoint: Path, meta: Mapping[str, Any]) -> None:
+    """Add to what a checkpoint says of itself."""
+    content = read_checkpoint(checkpoint)
+    content["meta"].update(meta)
+    with atomic_path(checkpoint) as temporary:
+        torch.save(content, temporary)

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.dist import barrier, is_main_process
 
-from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.engine.host.data_block import case_metric
-from dfq_mm.engine.predicting.trained import CLEANING, read_checkpoint
+from dfq_mm.engine.predicting.trained import CLEANING, amend_checkpoint
 from dfq_mm.engine.run.runner import scoring_loop
 
 
@@ -30,9 +28,6 @@ def decide_cleaning(runner: Any, checkpoint: Path) -> bool:
         f"{100 * without:.2f} with all, so {'the largest is' if keep else 'all are'} kept."
     )
     if is_main_process():
-        content = read_checkpoint(checkpoint)
-        content["meta"][CLEANING] = keep
-        with atomic_path(checkpoint) as temporary:
-            torch.save(content, temporary)
+        amend_checkpoint(checkpoint, {CLEANING: keep})
     barrier()
     return keep

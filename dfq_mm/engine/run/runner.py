@@ -30,8 +30,8 @@ from dfq_mm.engine.host.pretrained import (
 )
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.host.tasks import Task, unwrapped
-from dfq_mm.engine.predicting.predictor import slab_size
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume
+from dfq_mm.inference.models import slab_size
 
 _RUNNERS_BUILT = itertools.count()
 

@@ -16,8 +16,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
-from dfq_mm.engine.predicting.predict import predict
 from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.inference.predict import predict
 from dfq_mm.seg.benchmark.contenders import Workload
 
 

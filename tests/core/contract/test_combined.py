@@ -6,6 +6,7 @@ from torch import nn
 
 from dfq_mm.core import Method
 from dfq_mm.core.contract.combined import Methods
+from dfq_mm.core.methods.etta import ETTA
 from tests.core.toy import ToyRun, toy_batch
 
 
@@ -45,7 +46,29 @@ def test_a_resumed_run_keeps_its_form_and_one_with_no_record_has_the_first():
         methods = ToyRun(["ETTA", "RDWT"], saved=saved).methods
         assert (methods["ETTA"].form, methods["RDWT"].settings.reduction) == expected
         with pytest.raises(ValueError, match="ETTA in another form"):
-            ToyRun([dict(type="ETTA", form="projected")], saved=saved)
+            ToyRun([dict(type="ETTA", form="projected"), "RDWT"], saved=saved)
+    with pytest.raises(ValueError, match="began with the methods"):
+        ToyRun(["ETTA", "DSU"], saved=authors)
+
+
+def test_a_subclass_that_fixes_a_setting_resumes():
+    class Printed(ETTA):
+        def __init__(self):
+            super().__init__("printed")
+
+    assert ToyRun([Printed], saved=ToyRun([Printed]).methods.record()).methods.owner == "Printed"
+
+
+def test_one_methods_own_pass_does_not_change_what_the_next_one_sees():
+    class LooksElsewhere(Method):
+        def losses(self, net, batch):
+            net.logits(-batch.inputs)
+            return {}
+
+    alone, after = (
+        ToyRun(specs).terms(toy_batch()) for specs in (["RDWT"], [LooksElsewhere, "RDWT"])
+    )
+    assert after["rdwt"] == alone["rdwt"]
 
 
 @pytest.mark.parametrize(

@@ -45,3 +45,16 @@ def test_the_run_ends_with_the_mean_of_every_step_inside_and_fresh_statistics():
     convolution, norm, _ = run.network.encoder[0]
     inputs = torch.cat([b.inputs for b in itertools.islice(run.net.batches("train"), 3)])
     torch.testing.assert_close(norm.running_mean, convolution(inputs).mean((0, 2, 3)))
+
+
+def test_frozen_batch_norm_keeps_its_statistics():
+    class Frozen(torch.nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    run = ToyRun(["SWAD"], toy_network(Frozen), iterations=2)
+    norm = run.network.train().encoder[0][1]
+    norm.running_mean.fill_(3)
+    for seed in range(2):
+        run.step(toy_batch(seed))
+    assert norm.running_mean.tolist() == [3] * 4

@@ -11,9 +11,9 @@ import torch
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
-from dfq_mm.engine.predicting.predictor import Predictor
 from dfq_mm.engine.run.configs import RunOptions, load_config, planned
 from dfq_mm.engine.run.training import train
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.results import read_results
 from tests.runs import QUIET, assert_same_weights, weights
 

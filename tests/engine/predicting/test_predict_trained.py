@@ -9,7 +9,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
-from dfq_mm.engine.predicting.predict import predict
+from dfq_mm.inference.predict import predict
 
 
 def train(tmp_path, config, kind, *options):

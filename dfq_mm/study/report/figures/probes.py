@@ -8,8 +8,10 @@ import numpy as np
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.preprocessing import nearest
 from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.tiles import cut, origins
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.study.report.collect import Run
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
@@ -49,13 +51,13 @@ class _CheckpointProbe:
         path = run.folder / run.summary["checkpoint"]
         if not path.is_file():
             raise InputError(f"its checkpoint {path.name} is gone.")
-        from dfq_mm.engine.predicting.predictor import Predictor
+        from dfq_mm.engine.predicting.trained import load_trained
 
         with warnings.catch_warnings():
             # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
             warnings.filterwarnings("ignore", module="mmseg")
-            self._predictor = Predictor.load(path)
-        self._model, self.labels = self._predictor.model, self._predictor.labels
+            self._model = load_trained(path)
+        self._predictor, self.labels = Predictor(self._model, review=False), self._model.labels
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         return np.asarray(self._predictor(scan).mask)
@@ -76,8 +78,5 @@ class _CheckpointProbe:
             index = int(((masks > 0) & (masks != IGNORE)).sum(axis=(1, 2)).argmax())
             truth = masks[index]
         stages, embedding = self._model.features(images[index : index + 1])
-        centres = (
-            (2 * np.arange(new) + 1) * old // (2 * new)
-            for new, old in zip(embedding.shape[2:], truth.shape, strict=True)
-        )
-        return [stage[0] for stage in stages], embedding[0], truth[np.ix_(*centres)]
+        truth = nearest(truth, embedding.shape[2:]) if truth.ndim else truth
+        return [stage[0] for stage in stages], embedding[0], truth

@@ -6,11 +6,12 @@ import numpy as np
 
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.inference.models import TiledModel
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
 
 @dataclass
-class Brightness:
+class Brightness(TiledModel):
     """Calls a pixel foreground if its first channel is bright, unless it is in the top row."""
 
     task: str = "segmentation"

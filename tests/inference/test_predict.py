@@ -16,11 +16,11 @@ from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS
 from dfq_mm.data.storage.tables import read_own_csv
-from dfq_mm.engine.predicting import predict as module
-from dfq_mm.engine.predicting.predict import predict
+from dfq_mm.inference import predict as module
+from dfq_mm.inference.predict import predict
 from dfq_mm.metrics.protocols import get_protocol
 from tests.data.scan_files import assert_same_grid, noise, save_picture, save_series, save_volume
-from tests.engine.predicting.stand_in import Brightness, spot
+from tests.inference.stand_in import Brightness, spot
 
 
 @pytest.fixture(autouse=True)
@@ -150,14 +150,21 @@ def test_a_folder_of_true_masks_is_not_taken_as_the_output():
 
 
 def test_a_bad_file_loses_nothing_else_and_sets_the_exit_status(monkeypatch, capsys):
-    monkeypatch.setattr(module, "load_trained", lambda *_: Brightness())
+    monkeypatch.setattr(module, "load_model", lambda *_: Brightness())
     for name in ("a.png", "c.png"):
         save_picture(Path("in", name), spot())
     assert main(["predict", "model.pth", "in", "--out", "clean"]) == 0
     Path("in/b [red].png").write_text("not a picture")
     assert main(["predict", "model.pth", "in", "missing.nii", "--out", "out"]) == 2
 
-    assert sorted(os.listdir("out")) == ["a.png", "c.png", "predictions.json"]
+    assert sorted(os.listdir("out")) == [
+        ".written.jsonl",
+        "a.png",
+        "c.png",
+        "predictions.json",
+        "review.csv",
+        "review.html",
+    ]
     printed = capsys.readouterr()
     assert "b [red].png cannot be read" in printed.err
     assert "missing.nii does not exist" in printed.err

@@ -11,12 +11,12 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import scan_from_array, write_mask
-from dfq_mm.engine.predicting import predictor as module
-from dfq_mm.engine.predicting.predictor import Predictor, slice_classes
 from dfq_mm.engine.run.runner import build_runner
+from dfq_mm.inference import models as module
+from dfq_mm.inference.predictor import Predictor, slice_classes
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.seg import CaseMetric
-from tests.engine.predicting.stand_in import Brightness, spot
+from tests.inference.stand_in import Brightness, spot
 from tests.runs import tiny_config
 
 
@@ -67,7 +67,7 @@ def test_three_spacings_make_a_narrow_array_a_volume():
     ("array", "spacing", "message"),
     [
         (np.zeros((6, 8, 4)), None, "RGB"),
-        (np.zeros((1, 2, 6, 8)), None, "no scan"),
+        (np.zeros((1, 1, 2, 6, 8)), None, "no scan"),
         (np.zeros((0, 8)), None, "no scan"),
         (np.full((6, 8), np.nan), None, "NaN"),
         (spot(), (1, 1, 1), "2 positive numbers"),

@@ -14,20 +14,26 @@ from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, mask_suffix, write_mask, write_volume
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
+from dfq_mm.data.storage.records import read_record
+from dfq_mm.inference.journal import PREVIOUS, Journal
 
-_PROBABILITIES, _OVERLAYS = "probabilities", "overlays"
+RECORD = "predictions.json"
+_PROBABILITIES, _OVERLAYS, _DICOM = "probabilities", "overlays", "dicom-seg"
 _OVERLAY_SLICES = 3
 
 
 def own_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
-    return [out, out / _PROBABILITIES, out / _OVERLAYS]
+    return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
 
 
 class OutputFolder:
-    """Writes each input's results under ``root``, by the stem that the search gave it."""
+    """Writes each input's results under ``root``, by the stem that the search gave it.
 
-    def __init__(self, root: Path, found: FoundScans) -> None:
+    ``model`` stands for the weights and the settings. Another model's files are moved aside first.
+    """
+
+    def __init__(self, root: Path, found: FoundScans, model: str) -> None:
         try:
             root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
@@ -42,10 +48,20 @@ class OutputFolder:
         self._input_folders = set(map(os.path.dirname, files))
         # A mask that was passed over is safe too, unless it is a prediction from an earlier run.
         masks = [mask for mask in found.masks if f"{BESIDE_INPUT}." not in mask.name]
-        self._names = Names(files.union(*map(_real_names, masks)))
+        kept = files.union(*map(_real_names, masks))
+        self._names, self.journal = Names(kept), Journal(root)
         self.record = self.claim("predictions", ".json")
         if not self.record.exists():
             self._refuse_to_replace_others_files()
+        elif (earlier := read_record(self.record)).get("model") != model:
+            # Version 0.1.0 kept no journal.
+            rows = [*earlier.get("outputs", ()), earlier]
+            keys = ("mask", "probability_map", "overlay", "table")
+            names = [*self.journal.digests, *(row.get(key) for row in rows for key in keys)]
+            paths = [root / name for name in names if name]
+            ours = [path for path in paths if os.path.realpath(path) not in kept]
+            self.journal.shelve([*ours, self.record] if ours else [])
+            self.journal.clear()
 
     def _refuse_to_replace_others_files(self) -> None:
         """A folder that no prediction has gone to may be where the true masks are kept."""
@@ -74,15 +90,27 @@ class OutputFolder:
     def relative(self, path: Path | None) -> str | None:
         return None if path is None else printable(path.relative_to(self.root).as_posix())
 
+    def name_of(self, scan: Scan) -> str:
+        return self._stems[scan.path]
+
+    def new(self, stem: str, suffix: str) -> Path:
+        """``claim``, for a file that is about to be written. A corrected mask is moved aside."""
+        path = self.claim(stem, suffix)
+        self.journal.shelve([path] if self.journal.is_edited(path) else [])
+        self.journal.note(path, written=False)
+        return path
+
     def write_mask(self, scan: Scan, stored: np.ndarray) -> Path:
-        path = self.claim(self._mask_stem(scan.path), mask_suffix(scan))
+        path = self.new(self._mask_stem(scan.path), mask_suffix(scan))
         write_mask(path, stored, scan)
+        for file in source_files(path):
+            self.journal.note(file, written=True)
         return path
 
     def write_probabilities(self, scan: Scan, maps: np.ndarray) -> Path:
         """Write ``[K, *scan.shape]``: a picture's as ``.npy``, a volume's as 4D NIfTI."""
         suffix = ".nii.gz" if scan.is_volume else ".npy"
-        path = self.claim(f"{_PROBABILITIES}/{self._stems[scan.path]}", suffix)
+        path = self.new(f"{_PROBABILITIES}/{self._stems[scan.path]}", suffix)
         if scan.is_volume:
             write_volume(path, maps, scan)
         else:
@@ -100,7 +128,7 @@ class OutputFolder:
         picture = draw_contours(
             scan, structures, classes, caption=stem, side=side, slices=_OVERLAY_SLICES
         )
-        path = self.claim(f"{_OVERLAYS}/{stem}", ".png")
+        path = self.new(f"{_OVERLAYS}/{stem}", ".png")
         with atomic_path(path) as temporary:
             picture.save(temporary)
         return path

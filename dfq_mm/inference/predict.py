@@ -1,24 +1,29 @@
 """From a checkpoint and new scans to masks, or to a table of classes."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from dfq_mm import __version__
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.channels import numbered_channels
-from dfq_mm.data.finding.inputs import find_scans
+from dfq_mm.data.errors import InputError, check_choice
+from dfq_mm.data.finding.inputs import FoundScans, find_scans
 from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.records import digest
 from dfq_mm.data.storage.tables import write_csv
-from dfq_mm.engine.predicting.outputs import OutputFolder, own_folders
-from dfq_mm.engine.predicting.predictor import Predictor, Result
-from dfq_mm.engine.predicting.trained import TrainedModel, load_trained
+from dfq_mm.inference.models import Model, load_model
+from dfq_mm.inference.outputs import OutputFolder, own_folders
+from dfq_mm.inference.predictor import Predictor, Result
+from dfq_mm.inference.review import Review
 
 FORMAT_VERSION = 1
+ADAPTATIONS = ("consistency", "statistics")
+_ADAPTED_TO = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Prediction:
     overlay: Path | None = None
     label: str | None = None
     probabilities: Mapping[str, float] = field(default_factory=dict)
+    channels: tuple[Path, ...] = ()
+    dicom_seg: Path | None = None
+    confidence: float = 0.0
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,22 @@ class Predictions:
         failed: the message for each that could not.
         skipped: the masks that lay in the searched folders, and were not taken for images.
         table: for classification, the CSV file.
+        review: the page, beside which lies its CSV file.
+        unchecked: the flags that this model cannot raise.
+        shelf: where another model's predictions, or corrected masks, were moved to.
     """
 
     done: tuple[Prediction, ...]
     failed: Mapping[Path, str]
     skipped: tuple[Path, ...] = ()
     table: Path | None = None
+    review: Path | None = None
+    unchecked: Sequence[str] = ()
+    shelf: Path | None = None
 
 
 def predict(
-    checkpoint: str | Path | TrainedModel,
+    checkpoint: str | Path | Model,
     inputs: str | Path | Iterable[str | Path],
     out: str | Path,
     *,
@@ -63,43 +78,57 @@ def predict(
     batch_size: int = 16,
     device: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    others: Sequence[str | Path | Model] = (),
+    adapt: str | None = None,
+    dicom_seg: bool = False,
+    review: bool = True,
 ) -> Predictions:
     """Predict on files, DICOM folders and folders of either, and write the results under ``out``.
 
     An input that cannot be used does not stop the others: look at the result's ``failed``.
 
     Args:
-        checkpoint: a file that training wrote, or a model from ``load_trained``.
+        checkpoint: a file that training wrote, a folder that nnU-Net trained, or a loaded model.
         probabilities: also write each class's probability map.
         overlays: also draw each mask's contours on its scan.
         flips, largest_component, fill_holes, batch_size: as in ``Predictor``.
         device: such as ``"cpu"`` or ``"cuda:1"``; by default a GPU if there is one.
         progress: called with the number of inputs dealt with, and the number in all.
+        others: further models to average with.
+        adapt: ``"consistency"`` or ``"statistics"``, to adapt to these scans first.
+        dicom_seg: also write each mask of a DICOM series as a DICOM SEG.
+        review: also write ``review.csv`` and ``review.html``.
 
     Raises:
         InputError: there is no input at all, or the checkpoint or ``out`` cannot be used.
     """
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
     is_path = isinstance(checkpoint, str | Path)
-    predictor = Predictor(
-        load_trained(checkpoint, device) if isinstance(checkpoint, str | Path) else checkpoint,
-        flips=flips,
-        largest_component=largest_component,
-        fill_holes=fill_holes,
-        batch_size=batch_size,
-    )
-    taken = predictor.model.preprocessing
-    names = taken.channel_names or numbered_channels(1 + len(taken.others))
-    found = find_scans(paths, own_folders(Path(out)), names)
-    if not found.scans:
-        raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
-    if not predictor.segments and (overlays or largest_component or fill_holes):
+    if not any(map(os.path.exists, paths)):
+        _found(paths, out, ())
+    models = [m if isinstance(m, Model) else load_model(m, device) for m in (checkpoint, *others)]
+    cleaning = {"largest_component": largest_component, "fill_holes": fill_holes}
+    predictor = Predictor(*models, flips=flips, batch_size=batch_size, review=review, **cleaning)
+    found = _found(paths, out, predictor.model.channel_names)
+    if not predictor.segments and (overlays or largest_component or fill_holes or dicom_seg):
         raise InputError(
             "This checkpoint classifies, so there are no masks to draw or clean. "
-            "Leave out --overlays, --largest-component and --fill-holes."
+            "Leave out --overlays, --dicom-seg, --largest-component and --fill-holes."
         )
-    folder = OutputFolder(Path(out), found)
-    settings = {"checkpoint": printable(checkpoint) if is_path else None, "flips": flips}
+    if adapt:
+        check_choice("The adaptation", adapt, ADAPTATIONS)
+        count = min(len(found.scans), _ADAPTED_TO)
+        models = [model.adapted(_sample(found, count), count, adapt) for model in models]
+        predictor.model, predictor.models = models[0], tuple(models)
+    identity = digest([[m.identity for m in models], flips, repr(predictor.protocol)], 16)
+    folder, reviewed = OutputFolder(Path(out), found, identity), Review(predictor)
+    settings = {
+        "checkpoint": printable(checkpoint) if is_path else None,
+        "with": [printable(other) for other in others if not isinstance(other, Model)],
+        "model": identity,
+        "flips": flips,
+        "adapt": adapt,
+    }
     # Written at once, so that the folder is known to be ours even if the process is killed.
     _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
     done: list[Prediction] = []
@@ -120,16 +149,24 @@ def predict(
     def written(scan: Scan, result: Result | InputError) -> Prediction:
         if isinstance(result, InputError):
             raise result
-        if result.mask is None:
+        labels, mask = predictor.labels, result.mask
+        if mask is None:
             chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
-            return Prediction(scan.path, label=result.label, probabilities=chances)
-        labels = predictor.labels
-        return Prediction(
-            scan.path,
-            folder.write_mask(scan, labels.encode(result.mask, picture=not scan.is_volume)),
-            folder.write_probabilities(scan, result.probabilities) if probabilities else None,
-            folder.write_overlay(scan, result.mask, labels.structures) if overlays else None,
-        )
+            row = Prediction(scan.path, label=result.label, probabilities=chances)
+        else:
+            row = Prediction(
+                scan.path,
+                folder.write_mask(scan, labels.encode(mask, picture=not scan.is_volume)),
+                folder.write_probabilities(scan, result.probabilities) if probabilities else None,
+                folder.write_overlay(scan, mask, labels.structures) if overlays else None,
+                dicom_seg=folder.write_dicom_seg(scan, mask, labels.classes) if dicom_seg else None,
+            )
+        if review:
+            reviewed.add(
+                scan, result, folder.name_of(scan), folder.relative(row.mask) or str(row.label)
+            )
+        channels = found.channels.get(scan.path, ())
+        return replace(row, channels=channels, confidence=result.confidence, flags=result.flags)
 
     try:
         for scan, result in predictor.each(readable(), probabilities=probabilities):
@@ -145,14 +182,33 @@ def predict(
     finally:
         # After an interruption too, since a classifier's results exist nowhere else.
         table = None if predictor.segments else _write_table(folder, predictor.outputs, done)
-        outcome = Predictions(tuple(done), failed, tuple(found.masks), table)
+        page = folder.new("review", ".html") if review else None
+        if page:
+            reviewed.write(folder.new("review", ".csv"), page, failed)
+        about = page, reviewed.unchecked if review else (), folder.journal.shelf
+        outcome = Predictions(tuple(done), failed, tuple(found.masks), table, *about)
         finished = len(done) + len(failed) == len(found.scans) + len(found.problems)
         _write_record(folder, predictor, outcome, {**settings, "finished": finished})
     return outcome
 
 
+def _found(paths: Sequence[str | Path], out: str | Path, channels: Sequence[str]) -> FoundScans:
+    found = find_scans(paths, own_folders(Path(out)), channels)
+    if not found.scans:
+        raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
+    return found
+
+
+def _sample(found: FoundScans, count: int) -> Iterator[Scan]:
+    """Evenly spread. One that cannot be read is reported when its turn comes to be predicted."""
+    for place in range(count):
+        path = found.scans[place * len(found.scans) // count][0]
+        with suppress(InputError):
+            yield read_scan(path, found.channels.get(path, ()))
+
+
 def _write_table(folder: OutputFolder, classes: Sequence[str], done: Sequence[Prediction]) -> Path:
-    path = folder.claim("predictions", ".csv")
+    path = folder.new("predictions", ".csv")
     write_csv(
         path,
         ["input", "class", *(f"p_{name}" for name in classes)],
@@ -186,6 +242,8 @@ def _write_record(
             "outputs": [
                 {
                     "input": printable(row.input.absolute()),
+                    "channels": [printable(path.absolute()) for path in row.channels],
+                    "dicom_seg": folder.relative(row.dicom_seg),
                     "mask": folder.relative(row.mask),
                     "probability_map": folder.relative(row.probability_map),
                     "overlay": folder.relative(row.overlay),

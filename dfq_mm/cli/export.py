@@ -1,0 +1,25 @@
+"""``dfq-mm export``: a checkpoint as ONNX."""
+
+import argparse
+from pathlib import Path
+
+from dfq_mm.cli.common import say
+from dfq_mm.data.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
+    parser.add_argument("--out", type=Path, required=True, metavar="MODEL.onnx")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.suffix != ".onnx":
+        raise InputError(f"--out {args.out} must end in .onnx.")
+    if args.checkpoint.is_dir():
+        raise InputError("export takes a checkpoint. For nnU-Net, use dfq-mm nnunet export.")
+    from dfq_mm.engine.predicting.export import export
+    from dfq_mm.engine.predicting.trained import load_trained
+
+    description = export(load_trained(args.checkpoint, "cpu"), args.out)
+    say(f"Model: {args.out}\nHow to prepare its input: {description}")
+    return 0

@@ -1,0 +1,1 @@
+"""Fine-tuning a checkpoint on a few labelled cases of a new site."""

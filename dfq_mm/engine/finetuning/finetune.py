@@ -1,0 +1,144 @@
+"""Scoring before and after on held-out patients, and then training on all the new cases."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.checks import check_cases
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.prepared import prepare_cases
+from dfq_mm.data.scans import read_case
+from dfq_mm.data.splits import spread_over_sites
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.records import write_record
+from dfq_mm.engine.finetuning.cases import folds_by_patient, new_cases, source_split
+from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
+from dfq_mm.engine.predicting.trained import REFERENCE, TrainedModel, load_trained, read_checkpoint
+from dfq_mm.engine.predicting.tuning import Draw, tuned
+from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.reference import ranges_of
+from dfq_mm.inference.sources import describe_sources
+from dfq_mm.metrics.protocols import score_structures
+from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
+
+STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
+_SOURCE_CASES = 600
+
+
+def _draw(model: TrainedModel, cases: Sequence[Case]) -> Draw:
+    segments = model.task == "segmentation"
+    prepared = prepare_cases(cases, model.preprocessing, model.labels if segments else None)
+
+    def draw(random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        place = prepared.patch(random.randint(len(prepared)), 0.5, random)
+        label = cases[prepared.case_index[place[0]]].label
+        target = prepared.mask(*place) if segments else model.labels.classes.index(str(label))
+        return prepared.image(*place), np.asarray(target)
+
+    return draw
+
+
+def _rows(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
+    rows = []
+    results = Predictor(model, review=False).each(map(read_case, cases))
+    for case, (scan, result) in zip(cases, results, strict=True):
+        if isinstance(result, InputError):
+            raise result
+        if result.mask is None:
+            chances = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
+            own = {"correct": float(result.label == case.label)} | {f"p_{n}": p for n, p in chances}
+            scores = {str(case.label): own}
+        else:
+            truth, structures = model.labels.read(case, scan), model.labels.structures
+            scores = score_structures(result.mask, truth, structures, model.protocol, scan.spacing)
+        rows += [CaseScore(case.site, case.name, *item, case.patient) for item in scores.items()]
+    return rows
+
+
+def _means(model: TrainedModel, rows: Sequence[CaseScore]) -> dict[str, Any] | None:
+    return summarize(rows, model.task)["mean"] if rows else None
+
+
+def _save(first: Path, model: TrainedModel, cases: Sequence[Case], path: Path) -> None:
+    """The first checkpoint with the new weights, which also knows the new cases as usual."""
+    old, new = model.reference, describe_sources(model, cases)
+    ends = [{n: own[end] for n, own in r.ranges.items()} for r in (old, new) for end in (0, 1)]
+    reference = replace(
+        old,
+        kinds=sorted({*old.kinds, *new.kinds}) if old.kinds else (),
+        ranges=ranges_of(ends) if old.ranges else {},
+    )
+    meta = read_checkpoint(first)["meta"]
+    meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *(case.site for case in cases)]))
+    meta[REFERENCE] = reference.to_dict()
+    state = {name: value.cpu() for name, value in model.model.state_dict().items()}
+    with atomic_path(path) as temporary:
+        torch.save({"meta": meta, "state_dict": state}, temporary)
+
+
+def finetune(
+    checkpoint: str | Path,
+    data_root: str | Path,
+    work_dir: str | Path,
+    *,
+    sources: str | Path | None = None,
+    steps: int | None = None,
+    folds: int = 3,
+    device: str | None = None,
+    log: Callable[[str], object] = lambda line: None,
+) -> dict[str, Any]:
+    """Leave ``best.pth`` and ``summary.json`` in ``work_dir``, and return the summary.
+
+    Args:
+        data_root: a data set, or a folder of predictions in which some are corrected.
+        sources: the model's training data, ``"none"``, or by default where it was. Half of each
+            batch comes from it. Without it, the weights are held near the checkpoint's.
+        folds: the most parts, by patient, in which the score after is measured.
+    """
+    checkpoint, work_dir, steps = (
+        Path(checkpoint),
+        Path(work_dir),
+        STEPS if steps is None else steps,
+    )
+    if steps < 1 or folds < 0 or checkpoint.is_dir():
+        raise InputError("finetune takes a .pth checkpoint, 1 or more steps, and 0 or more folds.")
+    if any((work_dir / name).exists() for name in ("best.pth", SUMMARY)):
+        raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
+    model, table = load_trained(checkpoint, device), new_cases(Path(data_root))
+    check_cases(table, model.labels, task=model.task).raise_errors()
+    cases, split = table.cases, source_split(model, sources, log)
+    trained_on = {case.image.resolve() for case in split.train} if split else set()
+    if seen := [case for case in cases if case.image.resolve() in trained_on]:
+        raise InputError(f"The model was trained on {seen[0].image}. Give it new cases only.")
+    old = [_draw(model, spread_over_sites(split.train, _SOURCE_CASES))] if split else []
+    log(f"New cases: {len(cases)}, " + ("mixed with the sources." if old else "on their own."))
+
+    def trained(own: Sequence[Case]) -> TrainedModel:
+        return tuned(model, [_draw(model, own), *old], steps, _RATE, anchor=0 if old else _ANCHOR)
+
+    before, after, parts = _rows(model, cases), [], folds_by_patient(cases, folds)
+    for number, held_out in enumerate(parts, start=1):
+        log(f"Fold {number} of {len(parts)}")
+        after += _rows(trained([case for case in cases if case not in held_out]), held_out)
+    log("Training on all the new cases")
+    final, checked = trained(cases), spread_over_sites(split.val, 60) if split and split.val else ()
+    summary = {
+        "task": model.task,
+        "started_from": str(checkpoint.resolve()),
+        "cases": list(map(str, cases)),
+        "folds": [list(map(str, part)) for part in parts],
+        "steps": steps,
+        "mixed_with_sources": bool(old),
+        "before": _means(model, before),
+        "after": _means(model, after),
+        "source_before": _means(model, _rows(model, checked)),
+        "source_after": _means(model, _rows(final, checked)),
+    }
+    _save(checkpoint, final, cases, work_dir / "best.pth")
+    write_record(work_dir / SUMMARY, summary)
+    return summary

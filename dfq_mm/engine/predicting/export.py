@@ -1,0 +1,112 @@
+"""A trained model as ONNX, with its preprocessing stated beside it."""
+
+import copy
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.records import write_record
+from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.predicting.trained import TrainedModel
+from dfq_mm.inference.predictor import Predictor
+
+_TOLERANCE = 1e-3
+
+
+class _Whole(nn.Module):
+    """Normalisation, the network, flip averaging and calibration."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        self.network, self.regions = copy.deepcopy(model.model), model.regions
+        self.axes, self.temperature = model.flip_axes, model.reference.temperature
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        host = Task.of(self.network)
+        with ExitStack() as stack:
+            if self.axes:
+                stack.enter_context(host.averaging_flips(self.axes))
+            logits = host.logits(host.normalize(images)) / self.temperature
+        return logits.sigmoid() if self.regions else logits.softmax(1), logits
+
+
+def _steps(model: TrainedModel) -> list[str]:
+    own = model.preprocessing
+    low_and_high = {
+        "auto": "0 and 255 in an 8-bit picture, and otherwise the scan's least and greatest value",
+        "minmax": "the scan's least and greatest value",
+        "percentile": f"the whole scan's percentiles {own.percentiles}",
+        "window": f"the values {own.window}",
+    }[own.normalization]
+    steps = [
+        "Turn a picture upright, as RGB. Turn a volume to [Z, Y, X], running towards the head, the "
+        "back and the patient's left.",
+        f"Map {low_and_high} to 0 and 1, and clip."
+        + " Scale further channels as `others` says." * bool(own.others),
+        "Resize each plane bilinearly, with anti-aliasing, "
+        + (
+            "to `spacing` if the scan has one, else to `long_side`, else by `zoom`."
+            if own.tiled
+            else "to `size`."
+        ),
+    ]
+    if own.slices > 1:
+        steps.append(
+            f"For each of the scan's channels, stack {own.slices} neighbouring slices, one slice or "
+            "`slice_distance` mm apart. An end slice repeats."
+        )
+    if own.tiled:
+        steps.append(
+            "Cut tiles of `size` that overlap by half; a smaller plane is centred and its edge "
+            "repeated. Blend their logits with Gaussian weights, sigma an eighth of the side."
+        )
+    steps.append("Grey is repeated to fill `channels`.")
+    if model.task == "segmentation":
+        painting = "paint each region whose probability passes `threshold`, in order"
+        steps.append(
+            f"Resize the logits bilinearly to the scan, {painting if model.regions else 'take the arg max'}"
+            ", and clean as `largest_component` and `fill_holes` say."
+        )
+    return steps
+
+
+def export(model: TrainedModel, path: Path) -> Path:
+    """Write ``path``, once ONNX Runtime agrees with torch, and return the JSON file beside it."""
+    import onnxruntime
+
+    own, whole = model.preprocessing, _Whole(model).cpu().eval()
+    images = torch.rand(3, own.channels, *own.size, generator=torch.Generator().manual_seed(0))
+    with atomic_path(path) as temporary, torch.no_grad():
+        torch.onnx.export(
+            whole,
+            (images[:2],),
+            str(temporary),
+            input_names=["images"],
+            output_names=["probabilities", "logits"],
+            dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
+            dynamo=True,
+            external_data=False,
+            verbose=False,
+        )
+        session = onnxruntime.InferenceSession(temporary, providers=["CPUExecutionProvider"])
+        found = session.run(["probabilities"], {"images": images.numpy()})[0]
+        if not (error := np.abs(found - whole(images)[0].numpy()).max()) <= _TOLERANCE:
+            raise InputError(f"the exported model's probabilities are off by {error:.2g}.")
+    record = {
+        "task": model.task,
+        "input": {"name": "images", "shape": ["N", own.channels, *own.size], "range": [0, 1]},
+        "outputs": Predictor(model).outputs,
+        "activation": "sigmoid" if model.regions else "softmax",
+        "preprocessing": own.to_dict(),
+        "steps": _steps(model),
+        "labels": model.labels.to_dict(),
+        "flips_included": list(model.flip_axes),
+        **{k: getattr(model.protocol, k) for k in ("threshold", "largest_component", "fill_holes")},
+    }
+    write_record(description := path.with_name(f"{path.name}.json"), record)
+    return description

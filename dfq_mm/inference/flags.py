@@ -1,0 +1,86 @@
+"""Saying in plain words how a scan or its mask lies outside what training saw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dfq_mm.inference.reference import Reference
+
+_FEATURE_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """A measure passes within the sources' range, widened by a ``factor`` and by a ``margin``."""
+
+    words: str
+    unit: str = ""
+    factor: float = 1.0
+    margin: float = 0.0
+    scale: float = 1.0
+
+    def flag(self, subject: str, value: float, seen: Sequence[float]) -> str | None:
+        low, high = seen
+        if low / self.factor - self.margin <= value <= high * self.factor + self.margin:
+            return None
+        usual = " to ".join(dict.fromkeys(f"{end * self.scale:.3g}" for end in (low, high)))
+        found = f"{value * self.scale:.3g}{self.unit}"
+        return f"{self.words.format(subject)} is {found}, and training saw {usual}{self.unit}"
+
+
+_RULES = {
+    "pixel spacing": _Rule("the pixel spacing", " mm", 1.5),
+    "slice spacing": _Rule("the slice spacing", " mm", 1.6),
+    "field of view": _Rule("the field of view", " mm", 1.4),
+    "length": _Rule("the length scanned", " mm", 1.6),
+    "longer side": _Rule("the longer side", " pixels", 2.0),
+    "aspect ratio": _Rule("the aspect ratio", "", 1.3),
+    "brightness": _Rule("the brightness", "%", margin=0.08, scale=100),
+    "contrast": _Rule("the contrast", "%", 1.3, scale=100),
+    "balance": _Rule("the colour balance of {}", "%", margin=0.04, scale=100),
+    "volume": _Rule("the volume of {}", " ml", 2.0),
+    "share": _Rule("the area of {}", "% of the scan", 1.6, scale=100),
+    "pieces": _Rule("the number of pieces of {}", "", 1.5),
+}
+_CHECKS = {
+    "spacing and field of view": "aspect ratio",
+    "intensities": "brightness",
+    "sizes and pieces": "pieces",
+}
+
+
+def flags(
+    reference: Reference, kind: str, measures: Mapping[str, float], features: np.ndarray | None
+) -> list[str]:
+    """``measures`` are those of ``dfq_mm.inference.reference``."""
+    if reference.kinds and kind not in reference.kinds:
+        return [f"it is {kind}, and each training case was {' or '.join(reference.kinds)}"]
+    pieces = {name: count for name, count in measures.items() if name.startswith("pieces:")}
+    is_empty = bool(pieces) and not any(pieces.values())
+    found: list[str | None] = ["the mask is empty"] * is_empty
+    if "longer side" in measures.keys() - reference.ranges and "field of view" in reference.ranges:
+        found.append("it states no spacing, and the training cases did")
+    for name, value in measures.items():
+        rule, _, subject = name.partition(":")
+        if name not in reference.ranges:
+            continue
+        if pieces.get(f"pieces:{subject}") != 0:
+            found.append(_RULES[rule].flag(subject, value, reference.ranges[name]))
+        elif rule == "pieces" and reference.ranges[name][0] and not is_empty:
+            found.append(f"there is no {subject}, which every training case had")
+    if features is not None and reference.feature_distance:
+        times = reference.distance(features) / reference.feature_distance
+        if times > _FEATURE_MARGIN:
+            found.append(
+                f"the network's features are {times:.1f} times as unusual as any in training"
+            )
+    return list(filter(None, found))
+
+
+def unchecked(reference: Reference, task: str) -> list[str]:
+    """The checks that a model's reference does not allow."""
+    known = {name.partition(":")[0] for name in reference.ranges}
+    known |= {"pieces"} if task == "classification" else set()
+    missing = [check for check, measure in _CHECKS.items() if measure not in known]
+    return missing + ["features"] * (not reference.feature_distance)

@@ -1,0 +1,247 @@
+"""The one predictor: a scan in, a mask on that scan's grid or a class out.
+
+Logits never outlive their slab: each slice becomes a byte a pixel as soon as it leaves the network.
+Validation and testing let the host's loop run the network, so that its hooks and other metrics
+work, and take the same way from there: ``slab_size``, ``blend``, ``slice_classes`` and the
+protocol's cleaning.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.preprocessing import resize_plane
+from dfq_mm.data.scans import Scan, scan_from_array
+from dfq_mm.inference import models
+from dfq_mm.inference.confidence import ExpectedDice
+from dfq_mm.inference.flags import flags as find_flags
+from dfq_mm.inference.models import Glance, Model, load_model, mean_logits
+from dfq_mm.inference.reference import geometry, kind_of, structure_measures
+from dfq_mm.metrics.protocols import Protocol, classes_from_logits, clean_classes
+
+
+def slice_classes(
+    logits: np.ndarray, shape: Sequence[int], protocol: Protocol, *, regions: bool
+) -> np.ndarray:
+    """One slice's logits ``[K, h, w]`` as uint8 classes on the scan's own ``shape``."""
+    outputs = (resize_plane(output, shape) for output in logits)
+    return classes_from_logits(outputs, protocol, regions=regions)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What a predictor makes of one scan. Without ``review``, only the first two are filled.
+
+    Attributes:
+        mask: for segmentation, uint8 indices into ``labels.classes``, of the scan's shape.
+        label: for classification, the likeliest class's name.
+        confidence: from 0 to 1, where higher is safer.
+        flags: how the scan or its mask is unlike the training data.
+        volumes: of each structure in millilitres, for a volume with a spacing.
+        features: the network's summary of the scan.
+    """
+
+    mask: np.ndarray | None
+    label: str | None
+    _probabilities: Callable[[], np.ndarray] = field(repr=False)
+    confidence: float = 0.0
+    flags: tuple[str, ...] = ()
+    volumes: Mapping[str, float] = field(default_factory=dict)
+    features: np.ndarray | None = field(default=None, repr=False)
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """``[K]``, or float32 ``[K, *mask.shape]`` before cleaning, in the order of ``outputs``.
+
+        Maps are large, so unless they were asked for at the start, this predicts a second time.
+        """
+        return self._probabilities()
+
+
+class Predictor:
+    """Predicts with a model, as its run was scored unless an option says otherwise.
+
+    Args:
+        model: from ``load_model``.
+        others: further models, whose probabilities are averaged with its own. The first decides
+            the cleaning and the flags.
+        flips: average over the input's mirror images.
+        largest_component: keep only each structure's largest part.
+        fill_holes: fill each structure's holes.
+        batch_size: the most pictures, slices or tiles in one pass of the network.
+        review: also work out each result's confidence, flags and volumes.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *others: Model,
+        flips: bool | None = None,
+        largest_component: bool | None = None,
+        fill_holes: bool | None = None,
+        batch_size: int = 16,
+        review: bool = True,
+    ) -> None:
+        if batch_size < 1:
+            raise InputError(f"The batch size is {batch_size}. Make it 1 or more.")
+        for other in others:
+            _check_same_outputs(model, other)
+        self.model, self.models, self.labels = model, (model, *others), model.labels
+        self.flips, self.batch_size, self.review = flips, batch_size, review
+        self.segments = model.task == "segmentation"
+        asked: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
+        self.protocol = replace(model.protocol, **{k: v for k, v in asked.items() if v is not None})
+
+    @classmethod
+    def load(
+        cls, checkpoint: str | Path, *others: str | Path, device: str | None = None, **options: Any
+    ) -> "Predictor":
+        """Of checkpoints, or of folders that nnU-Net trained. It uses a GPU if there is one."""
+        return cls(*(load_model(path, device) for path in (checkpoint, *others)), **options)
+
+    @property
+    def outputs(self) -> list[str]:
+        """What each probability is of: a class, or a region. Region k paints class k + 1."""
+        if not self.model.regions:
+            return list(self.labels.classes)
+        named = {min(members): name for name, members in self.labels.structures.items()}
+        return [named.get(index, name) for index, name in enumerate(self.labels.classes) if index]
+
+    def __call__(
+        self,
+        image: np.ndarray | Scan,
+        spacing: Sequence[float] | None = None,
+        *,
+        probabilities: bool = False,
+    ) -> Result:
+        """Predict on a scan from ``read_scan``, or on an array as ``scan_from_array`` takes it."""
+        scan = image if isinstance(image, Scan) else scan_from_array(image, spacing)
+        ((_, result),) = self.each([scan], probabilities=probabilities)
+        if isinstance(result, InputError):
+            raise result
+        return result
+
+    def each(
+        self, scans: Iterable[Scan], *, probabilities: bool = False
+    ) -> Iterator[tuple[Scan, Result | InputError]]:
+        """Each scan with its result, or with why it has none. Small scans share a batch."""
+        for group in self._groups(scans):
+            prepared = [self._prepared(scan) for scan in group]
+            usable = [own for own in prepared if not isinstance(own, InputError)]
+            streams = [
+                model.slices([own[place] for own in usable], self.batch_size, self.flips)
+                for place, model in enumerate(self.models)
+            ]
+            glances = iter(self.model.glances([own[0] for own in usable]) if self.review else ())
+            for scan, own in zip(group, prepared, strict=True):
+                if isinstance(own, InputError):
+                    yield scan, own
+                    continue
+                each = islice(zip(*streams, strict=True), _length(scan))
+                result = (
+                    self._mask(scan, each, probabilities) if self.segments else self._label(each)
+                )
+                yield scan, self._reviewed(scan, result, next(glances, None))
+                del result  # Its maps would otherwise stay while the next ones are made.
+
+    def _prepared(self, scan: Scan) -> list[Any] | InputError:
+        try:
+            return [model.prepare(scan) for model in self.models]
+        except InputError as error:
+            return error
+
+    def _groups(self, scans: Iterable[Scan]) -> Iterator[list[Scan]]:
+        """Runs of scans that together fill a batch."""
+        group: list[Scan] = []
+        for scan in scans:
+            group.append(scan)
+            waiting = sum(member.array.nbytes for member in group)
+            if sum(map(_length, group)) >= self.batch_size or waiting > models.SLAB_BYTES:
+                yield group
+                group = []
+        if group:
+            yield group
+
+    def _label(self, slices: Iterable[Sequence[np.ndarray]]) -> Result | None:
+        logits = np.array(list(slices), np.float64)
+        if not np.isfinite(logits).all():
+            return None
+        temperatures = np.array([model.reference.temperature for model in self.models])
+        chances = models.probabilities(logits.T / temperatures[:, None], False).mean(axis=(1, 2))
+        label = self.labels.classes[chances.argmax()]
+        return Result(None, label, lambda: chances, float(chances.max()))
+
+    def _mask(
+        self, scan: Scan, slices: Iterable[Sequence[np.ndarray]], keep_maps: bool
+    ) -> Result | None:
+        plane, regions, finite = scan.shape[-2:], self.model.regions, True
+        classes = np.empty((_length(scan), *plane), np.uint8)
+        maps = np.empty((len(self.outputs) if keep_maps else 0, *classes.shape), np.float32)
+        expected = ExpectedDice(self.labels.structures, regions)
+        for place, each in enumerate(slices):
+            finite = finite and all(np.isfinite(own).all() for own in each)
+            if not finite:
+                continue
+            small = (
+                each[0] if len(each) == 1 else mean_logits([_on(plane, e) for e in each], regions)
+            )
+            classes[place] = slice_classes(small, plane, self.protocol, regions=regions)
+            if keep_maps:
+                maps[:, place] = models.probabilities(_on(plane, small), regions)
+            if self.review:
+                expected.add(small)
+        if not finite:
+            return None
+        mask = clean_classes(classes.reshape(scan.shape), self.labels.structures, self.protocol)
+
+        def all_maps() -> np.ndarray:
+            if keep_maps:
+                return maps.reshape(-1, *scan.shape)
+            return self(scan, probabilities=True).probabilities
+
+        return Result(mask, None, all_maps, expected.of(mask) if self.review else 0.0)
+
+    def _reviewed(
+        self, scan: Scan, result: Result | None, glance: Glance | None
+    ) -> Result | InputError:
+        if result is None:
+            return InputError(
+                f"The network's output for {scan.path} is not finite. "
+                "Its training diverged: use an earlier checkpoint."
+            )
+        if glance is None:
+            return result
+        measures = geometry(scan.shape, scan.spacing) | glance.measures
+        if result.mask is not None:
+            measures |= structure_measures(result.mask, self.labels.structures, scan.spacing)
+        flags = find_flags(self.model.reference, kind_of(scan), measures, glance.features)
+        names = self.labels.structures
+        volumes = {n: measures[f"volume:{n}"] for n in names if f"volume:{n}" in measures}
+        return replace(result, flags=tuple(flags), volumes=volumes, features=glance.features)
+
+
+def _on(plane: Sequence[int], logits: np.ndarray) -> np.ndarray:
+    return np.stack([resize_plane(output, plane) for output in logits])
+
+
+def _length(scan: Scan) -> int:
+    return scan.shape[0] if scan.is_volume else 1
+
+
+def _check_same_outputs(first: Model, other: Model) -> None:
+    def outputs(model: Model) -> str:
+        kind = "regions" if model.regions else "classes"
+        structures = {name: list(own) for name, own in model.labels.structures.items()}
+        return f"{model.task} of the {kind} {list(model.labels.classes)}, scored as {structures}"
+
+    if outputs(first) != outputs(other):
+        raise InputError(
+            f"These models' labels differ, so they cannot be averaged: one is for {outputs(first)}"
+            f", and another for {outputs(other)}. Leave one out."
+        )

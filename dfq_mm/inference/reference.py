@@ -1,0 +1,132 @@
+"""What a model's training data was like, as a few numbers, and the same measures of a new scan.
+
+A reference holds ranges and means over cases: no image, and no name of a case or a patient.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from more_itertools import map_reduce
+from scipy import ndimage
+
+from dfq_mm.data.preprocessing import AIR
+from dfq_mm.data.scans import Scan
+from dfq_mm.data.storage.records import check_version
+
+FORMAT_VERSION = 1
+# A part of a structure counts as a piece from this share of it.
+_PIECE = 0.05
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Whatever is unknown is empty.
+
+    Attributes:
+        kinds: of scan, as ``kind_of`` names them.
+        ranges: the least and the greatest of each measure over the source cases.
+        feature_mean, feature_deviation: of each feature, over the source cases.
+        feature_distance: the furthest that a source case lies from the others.
+        temperature: by which a classifier's logits are divided.
+    """
+
+    kinds: Sequence[str] = ()
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    feature_mean: Sequence[float] = ()
+    feature_deviation: Sequence[float] = ()
+    feature_distance: float = 0.0
+    temperature: float = 1.0
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any], source: object) -> "Reference":
+        check_version(record, source, FORMAT_VERSION)
+        return cls(**{key: value for key, value in record.items() if key != "format_version"})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def standardised(self, features: np.ndarray) -> np.ndarray:
+        return (features - self.feature_mean) / self.feature_deviation
+
+    def distance(self, features: np.ndarray) -> float:
+        """The root mean square of the features' z-scores."""
+        return float(np.sqrt(np.mean(self.standardised(features) ** 2)))
+
+
+def ranges_of(cases: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    items = (item for case in cases for item in case.items())
+    values = map_reduce(items, lambda item: item[0], lambda item: item[1])
+    return {name: [float(min(own)), float(max(own))] for name, own in values.items()}
+
+
+def feature_summary(features: np.ndarray) -> dict[str, Any]:
+    """``Reference``'s fields from ``[cases, D]``. A mean of under four could give a case away."""
+    if len(features) < 4:
+        return {}
+
+    def spread(rows: np.ndarray) -> np.ndarray:
+        # A feature that the sources hardly move must not decide alone.
+        deviation = rows.std(axis=0)
+        return deviation + 0.5 * deviation.mean() + 1e-6
+
+    apart = []
+    for index, own in enumerate(features):
+        others = np.delete(features, index, axis=0)
+        apart.append(np.sqrt(np.mean(((own - others.mean(axis=0)) / spread(others)) ** 2)))
+    return {
+        "feature_mean": features.mean(axis=0).tolist(),
+        "feature_deviation": spread(features).tolist(),
+        "feature_distance": float(max(apart)),
+    }
+
+
+def kind_of(scan: Scan) -> str:
+    if scan.is_volume:
+        return "a CT volume" if scan.array[len(scan.array) // 2].min() < AIR else "a non-CT volume"
+    colour = scan.array.ndim == 3 and np.ptp(scan.array[::8, ::8], axis=2).any()
+    return "a colour picture" if colour else "a grey picture"
+
+
+def geometry(shape: Sequence[int], spacing: Sequence[float] | None) -> dict[str, float]:
+    """The measures of a grid."""
+    sides = np.multiply(shape[-2:], (spacing or (1, 1))[-2:])
+    measures = {"aspect ratio": float(sides.max() / sides.min())}
+    if not spacing:
+        return measures | {"longer side": float(sides.max())}
+    measures |= {"pixel spacing": max(spacing[-2:]), "field of view": float(sides.max())}
+    if len(shape) == 3:
+        measures |= {"slice spacing": spacing[0], "length": shape[0] * spacing[0]}
+    return measures
+
+
+def appearance(planes: np.ndarray) -> dict[str, float]:
+    """The measures of ``Preprocessing.planes``, from 0 to 1."""
+    step = max(planes.shape[2] // 32, 1)
+    sample = planes[:: max(len(planes) // 16, 1), :, ::step, ::step] / np.iinfo(planes.dtype).max
+    means = sample.mean(axis=(0, 2, 3))
+    measures = {"brightness": means.mean(), "contrast": sample.std(axis=(0, 2, 3)).mean()}
+    if len(means) > 1:
+        measures |= {f"balance:channel {n}": mean - means.mean() for n, mean in enumerate(means, 1)}
+    return {name: float(value) for name, value in measures.items()}
+
+
+def structure_measures(
+    mask: np.ndarray, structures: Mapping[str, Sequence[int]], spacing: Sequence[float] | None
+) -> dict[str, float]:
+    """Each structure's ``volume`` in millilitres or else its ``share``, and its ``pieces``."""
+    boxes = ndimage.find_objects(mask, 255)
+    in_ml = mask.ndim == 3 and spacing is not None
+    unit = float(np.prod(spacing or ())) / 1000 if in_ml else 1 / mask.size
+    measures: dict[str, float] = {}
+    for name, members in structures.items():
+        spans = zip(*filter(None, (boxes[member - 1] for member in members)), strict=True)
+        box = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in spans)
+        sizes = np.zeros(0)
+        if box:
+            inside = np.isin(mask[box], members)
+            sizes = np.bincount(ndimage.label(inside, np.ones([3] * mask.ndim))[0][inside])
+        measures[f"{'volume' if in_ml else 'share'}:{name}"] = float(sizes.sum() * unit)
+        measures[f"pieces:{name}"] = max(int((sizes > _PIECE * sizes.sum()).sum()), int(bool(box)))
+    return measures

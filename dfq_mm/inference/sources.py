@@ -1,0 +1,55 @@
+"""Measuring a model's source cases, for the reference that its checkpoint carries."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import optimize, special
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.scans import read_case
+from dfq_mm.data.splits import spread_over_sites
+from dfq_mm.inference import reference as measuring
+from dfq_mm.inference.models import Model
+from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.reference import Reference
+
+_CASES, _CALIBRATION_CASES = 192, 1000
+
+
+def _temperature(model: Model, cases: Sequence[Case]) -> float:
+    """The one that makes the true classes likeliest. Few easy cases never sharpen a model."""
+    if not cases:
+        return 1.0
+    results = Predictor(model, review=False).each(map(read_case, cases))
+    chances = np.array([getattr(result, "probabilities", None) for _, result in results])
+    logits = np.log(chances.clip(1e-30)) * model.reference.temperature
+    truth = np.arange(len(cases)), [model.labels.classes.index(str(c.label)) for c in cases]
+
+    def surprise(temperature: float) -> float:
+        return -special.log_softmax(logits / temperature, axis=1)[truth].mean()
+
+    return float(optimize.minimize_scalar(surprise, bounds=(1, 20), method="bounded").x)
+
+
+def describe_sources(model: Model, train: Sequence[Case], val: Sequence[Case] = ()) -> Reference:
+    """Of a sample of the training cases. ``val`` calibrates a classifier."""
+    kinds, cases, features = set(), [], []
+    for case in spread_over_sites(train, _CASES):
+        scan = read_case(case)
+        (glance,) = model.glances([model.prepare(scan)])
+        measures = measuring.geometry(scan.shape, scan.spacing) | glance.measures
+        if model.task == "segmentation":
+            mask = model.labels.read(case, scan)
+            measures |= measuring.structure_measures(mask, model.labels.structures, scan.spacing)
+        kinds.add(measuring.kind_of(scan))
+        # An absent structure has no size, but its 0 pieces say that it may be absent.
+        sizes = ("volume:", "share:")
+        cases.append({n: v for n, v in measures.items() if v or not n.startswith(sizes)})
+        features += [] if glance.features is None else [glance.features]
+    summary = measuring.feature_summary(np.array(features))
+    found = Reference(sorted(kinds), measuring.ranges_of(cases), **summary)
+    if model.task == "segmentation":
+        return found
+    calibrating = spread_over_sites(val, _CALIBRATION_CASES)
+    return replace(found, temperature=_temperature(model, calibrating))
