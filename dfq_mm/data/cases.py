@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import fold, natural_key, squeeze
+from dfq_mm.data.names import fold, natural_key, spelling, squeeze
 from dfq_mm.data.storage.cache import FileMemo, content_digest
 
 SPLITS = ("train", "val", "test")
@@ -115,6 +115,7 @@ class CaseTable:
         if name in self.sites:
             return name
         matches = [site for site in self.sites if fold(site) == fold(name)]
+        matches = matches or [site for site in self.sites if spelling(site) == spelling(name)]
         if not matches:
             numbered = re.fullmatch(r"domain([1-6])", squeeze(name))
             number = int(numbered[1]) if numbered else _prostate_number(name)

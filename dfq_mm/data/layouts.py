@@ -1,4 +1,4 @@
-"""From a folder or a CSV file to the case table."""
+"""From a folder or a table to the case table."""
 
 import os
 import re
@@ -13,14 +13,15 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.cases_csv import read_case_table
 from dfq_mm.data.finding.channels import common_channels
 from dfq_mm.data.finding.inputs import BESIDE_INPUT
-from dfq_mm.data.finding.listing import Entry, list_scans
+from dfq_mm.data.finding.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
 from dfq_mm.data.finding.nnunet_raw import raw_description, read_raw_dataset
 from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
-from dfq_mm.data.storage.formats import VOLUME_SUFFIXES, children, split_suffix
+from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
+from dfq_mm.data.storage.tables import NoHeaderError
 
 LAYOUTS = """\
-  a table         cases.csv with the columns site, image, and mask or label
+  a table         cases.csv or cases.xlsx with the columns site, image, and mask or label
   folders         SITE/images/NAME.png and SITE/masks/NAME.png (any picture or volume format)
   side by side    SITE/Case00.nii.gz and SITE/Case00_segmentation.nii.gz (the prostate benchmark)
   channels        SITE/CASE/{t2,adc,label}.nii.gz, or images/NAME_0000.*, NAME_0001.* and so on
@@ -87,6 +88,16 @@ def _usable(root: Path, entries: list[Entry], spare: list[Entry], notes: list[st
     bare = [entry for entry in entries if entry.split not in annotated]
     notes += _left_out(root, bare, "a folder of images for which no masks were found")
     entries = [entry for entry in entries if entry.split in annotated]
+    usual = {split_suffix(entry.path)[1] for entry in entries if entry.mask} | COMMON_SUFFIXES
+    odd = {
+        e
+        for e in entries
+        if not e.mask and split_suffix(e.path)[1] not in usual and e.path.is_file()
+    }
+    notes += _left_out(
+        root, [e for e in entries if e in odd], "files of another format, with no mask"
+    )
+    entries = [entry for entry in entries if entry not in odd]
     mr = [entry for entry in entries if entry.benchmark == "chaos-mr"]
     if mr and any(entry.benchmark == "chaos" for entry in entries):
         notes += _left_out(root, mr, "CHAOS's MR scans, which need a site folder of their own")
@@ -159,25 +170,61 @@ def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
         return None
     outside = [entry for entry in entries if len(entry.folders) < 2]
     notes = _left_out(root, outside, "images that are in no class folder")
+    stems = map_reduce(inside, lambda e: e.folders[:2], lambda e: fold(e.stem), frozenset)
+    (shared, *others) = set(stems.values())
+    if not others and not any(map(str.isdigit, "".join(shared))):
+        notes.append(
+            f"Every class folder holds {examples(sorted(shared), 8)}. If the folders are cases and "
+            "not classes, call each one's mask label, or put its organs in a folder masks."
+        )
     sites = _by_site(root, inside)
     cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=True)]
     return CaseTable(root, "classes", tuple(cases), tuple(notes))
 
 
-def _unrecognised(root: Path, entries: list[Entry]) -> InputError:
+def _passed_over(root: Path, paths: list[Path]) -> list[str]:
+    """Some files of each kind, so that a lone one is not lost among many."""
+    kinds = map_reduce(
+        paths, lambda p: split_suffix(p)[1], lambda p: printable(p.relative_to(root))
+    )
+    listed = "; ".join(examples(own, 5) for own in kinds.values())
+    note = (
+        f"Passed over what is in no known format, or has no place in the layout: {listed[:2000]}."
+    )
+    if kinds.keys() & {*TABLE_SUFFIXES}:
+        note += " A table is used if it is called cases.csv or cases.xlsx, or is given by its path."
+    return [note] if paths else []
+
+
+def _own_table(root: Path) -> CaseTable | None:
+    """The first table called cases. One that is no CSV may also be about something else."""
+    files = sorted(children(root)[1], reverse=True)
+    tables = [f for suffix in TABLE_SUFFIXES for f in files if fold(f.name) == f"cases{suffix}"]
+    for path in tables:
+        try:
+            table = read_case_table(path)
+        except NoHeaderError:
+            if path.suffix.lower() == ".csv":
+                raise
+            continue
+        rivals = [other.name for other in tables if other != path]
+        notes = [f"{path.name} is used, and not {examples(rivals)}."] if rivals else []
+        return replace(table, notes=(*table.notes, *notes))
+    return None
+
+
+def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> InputError:
     if entries:
         paths = [entry.path.relative_to(root) for entry in entries]
         found = f"It holds {examples(paths)}, but no image with a mask or in a class folder."
     else:
         found = "It holds no pictures or volumes (archives must be unzipped first)."
-    tables = [p.name for p in root.iterdir() if p.suffix.lower() in (".csv", ".tsv", ".xlsx")]
-    if tables:
-        found += f" If {tables[0]} lists the cases, save it as cases.csv."
+    found = " ".join([found, *_passed_over(root, unused)])
     return InputError(f"{root} is not in a known layout. {found} The layouts are:\n{LAYOUTS}")
 
 
 def load_cases(data: str | Path) -> CaseTable:
-    """The cases of a data set, from its folder or its CSV file. No image is opened.
+    """The cases of a data set, from its folder or its table. No pixels are read.
 
     Raises:
         InputError: ``data`` is missing, is in no known layout, or is ambiguous.
@@ -188,17 +235,19 @@ def load_cases(data: str | Path) -> CaseTable:
             f"{path} does not exist. Give a folder in one of these layouts:\n{LAYOUTS}"
         )
     if not path.is_dir():
-        if split_suffix(path)[1] in VOLUME_SUFFIXES:
+        if is_volume_file(path):
             raise InputError(f"{path} is one scan. Give the data set's folder or its cases.csv.")
         return read_case_table(path)
-    for child in sorted(path.iterdir(), reverse=True):
-        if fold(child.name) == "cases.csv":
-            return read_case_table(child)
+    if table := _own_table(path):
+        return table
     if description := raw_description(path):
         return read_raw_dataset(path, description)
+    listed = list_scans(path)
+    unused = [entry.path for entry in listed if entry.role == UNUSED]
     # `dfq-mm predict` ends a mask's name so when it writes among the images.
-    entries = [entry for entry in list_scans(path) if not entry.stem.endswith(BESIDE_INPUT)]
+    entries = [e for e in listed if e.role != UNUSED and not e.stem.endswith(BESIDE_INPUT)]
     table = _segmentation_table(path, entries) or _classification_table(path, entries)
     if table is None:
-        raise _unrecognised(path, entries)
-    return replace(table, notes=(*table.notes, *_empty_folders(path, entries)))
+        raise _unrecognised(path, entries, unused)
+    notes = (*table.notes, *_empty_folders(path, entries), *_passed_over(path, unused))
+    return replace(table, notes=notes)

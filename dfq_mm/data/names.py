@@ -22,6 +22,26 @@ def squeeze(text: str) -> str:
     return re.sub(r"[\W_]+", "", fold(text))
 
 
+def spelling(text: str) -> str:
+    """What is left of a name without its case, width, accents, punctuation and leading zeros.
+
+    ``Leeds.`` equals ``ＬＥＥＤＳ``, and ``P-007`` equals ``p7``. What may carry meaning stays:
+    ``HER2+`` is not ``HER2-``, nor ``1.5T`` ``15T``.
+    """
+    plain = unicodedata.normalize("NFKD", text).casefold()
+    plain = re.sub(r"[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]", "", plain).strip()
+    plain = re.sub(r"[\u2010-\u2015\u2212]", "-", plain)
+    plain = re.sub(r"(?<![0-9.,])0+(?=[0-9])|(?<=^[0-9])\.0$|(?<=[0-9]{2})\.0$", "", plain)
+
+    def joint(match: re.Match[str]) -> str:
+        before, after = plain[match.start() - 1 : match.start()], plain[match.end() :][:1]
+        if before.isdigit() and after.isdigit():
+            return "."
+        return "-" if "-" in match[0] and not (before and after) else ""
+
+    return re.sub(r"""[-\s_.,;:/'"`‘’“”()]+""", joint, plain) or text
+
+
 def natural_key(name: str | Path) -> tuple[list[str | int], str]:
     """A sort key that puts Case2 before Case10, for a name or a file."""
     # A DICOM UID's numbers count whole. Other text may be too long to convert in one piece.

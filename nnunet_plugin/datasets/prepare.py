@@ -120,7 +120,7 @@ def _naming(block: Description, names: dict[Case, str]) -> Description:
 
 
 def _checked(table: CaseTable, labels: LabelScheme, split: Split) -> list[str]:
-    report = check_cases(table, labels, split, task="segmentation")
+    report = check_cases(table, labels, split, task="segmentation", min_max=False)
     report.raise_errors()
     return list(report.warnings)
 
@@ -160,6 +160,7 @@ def _create(
                 writer.write(case, names[case], part)
         write_json(folder / SPLITS, folds)
         write_json(folder / "dataset.json", description)
+    notes += writer.notes()
     if split.target_site is None:
         notes.append("There is no --target-site, so every site is trained on.")
     return Prepared(path, description, notes)
@@ -280,7 +281,7 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
         writer = CaseWriter(Path(staging), description, labels)
         for case in new:
             writer.write(case, names[case], "Tr")
-        notes += _save(folder, description, cases, options, folders).notes
+        notes += writer.notes() + _save(folder, description, cases, options, folders).notes
         for path in Path(staging).glob("*/*"):
             path.replace(folder / path.relative_to(staging))
     notes.append(f"Added {len(new)} cases. Run nnUNetv2_plan_and_preprocess with --clean.")

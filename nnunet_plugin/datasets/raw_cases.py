@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.names import examples
 from dfq_mm.data.scans import Scan, read_case, to_sitk
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
@@ -134,12 +135,22 @@ class CaseWriter:
     folder: Path
     description: Mapping[str, Any]
     labels: LabelScheme
+    tilted: list[Case] = field(default_factory=list)
+
+    def notes(self) -> list[str]:
+        note = (
+            f"nnU-Net cannot hold the gantry tilt of {examples(self.tilted)}. Their slices are "
+            "unchanged and stacked squarely, and predictions pair with them voxel for voxel."
+        )
+        return [note] if self.tilted else []
 
     def write(self, case: Case, identifier: str, part: str) -> None:
         """``part`` is ``Tr`` or ``Ts``."""
         scan, classes = _read(case, self.labels)
         ending = self.description["file_ending"]
         self._check(scan, ending)
+        if scan.grid and scan.grid.tilt:
+            self.tilted.append(case)
         for index, array in enumerate(self._channels(scan)):
             self._save(array, scan, f"images{part}/{identifier}_{index:04d}{ending}")
         if classes is None:

@@ -1,12 +1,11 @@
 """Images and patients that appear on both sides of a split."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import SPLITS, Case
-from dfq_mm.data.names import examples
+from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.splits import Split
 from dfq_mm.data.survey.facts import Facts
 from dfq_mm.data.survey.lookalikes import similar_pairs
@@ -33,7 +32,7 @@ def _summary(groups: Sequence[Sequence[Case]], parts: Parts) -> str:
 
 def _patient_leaks(parts: Parts, errors: list[str], warnings: list[str]) -> None:
     patients = map_reduce(parts, lambda case: (case.site, case.patient))
-    sites: dict[str, list[str]] = defaultdict(list)
+    given = []
     for (site, patient), group in patients.items():
         if len(crossed := _parts_of(group, parts)) > 1:
             errors.append(
@@ -41,7 +40,20 @@ def _patient_leaks(parts: Parts, errors: list[str], warnings: list[str]) -> None
                 f"{_listed(group, parts)}. Put all of a patient's cases in one split."
             )
         if any(case.name != patient for case in group):
-            sites[patient].append(site)
+            given.append((site, patient))
+    stated = {(site, spelling(patient)) for site, patient in given}
+    alike = map_reduce(patients, lambda key: (key[0], spelling(key[1])), lambda key: key[1])
+    if pairs := [
+        f"{' and '.join(map(repr, own))} at {key[0]}"
+        for key, own in alike.items()
+        if len(own) > 1 and key in stated
+    ]:
+        warnings.append(
+            f"Possible leak: patient ids that differ only in spelling: {examples(pairs, 20)}. They "
+            "count as different people. If they are not, use one spelling and one split."
+        )
+    spread = map_reduce(given, lambda key: spelling(key[1])).values()
+    sites = {own[0][1]: dict.fromkeys(site for site, _ in own) for own in spread}
     if shared := [f"{p} ({', '.join(own)})" for p, own in sites.items() if len(own) > 1]:
         warnings.append(
             f"Patient ids that occur at several sites: {examples(shared)}. They count as "

@@ -9,11 +9,13 @@ import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
+from dfq_mm.data.checks.images import ct_extremes, reading_notes, whole_photographs
 from dfq_mm.data.checks.leaks import find_leaks
+from dfq_mm.data.checks.segments import numbered_segments
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import list_values
-from dfq_mm.data.names import bullets, examples, fold
+from dfq_mm.data.names import bullets, examples, fold, spelling
 from dfq_mm.data.splits import Split
 from dfq_mm.data.survey.facts import Facts, Progress, survey_cases
 from dfq_mm.data.survey.label_guess import guess_classes, guess_labels
@@ -67,7 +69,7 @@ def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findi
             continue
         scheme = schemes[case.site]
         try:
-            decoded = scheme.decode(own.mask_in_brief(), case.mask)
+            decoded = scheme.decode(own.mask_in_brief(), case.mask, own.segments)
         except InputError as error:
             found.errors.append(str(error))
             continue
@@ -125,7 +127,7 @@ def _check_class_names(
                 f"The class {label!r} of {examples(cases)} is not one of "
                 f"{', '.join(labels.classes)}. Rename it, or add it to the config's classes."
             )
-        elif (other := spellings.setdefault(fold(label), label)) != label:
+        elif (other := spellings.setdefault(spelling(label), label)) != label:
             found.errors.append(f"One class is spelt {other!r} and {label!r}. Use one spelling.")
 
 
@@ -181,6 +183,12 @@ def _check_settings(
     if len(counts) > 1:
         listed = "; ".join(f"{count} in {examples(cases)}" for count, cases in counts.items())
         found.errors.append(f"Cases differ in their channels: {listed}. Give each the same ones.")
+    for alike in map_reduce(table.sites, spelling).values():
+        if len(alike) > 1:
+            found.warnings.append(
+                f"The sites {' and '.join(map(repr, alike))} differ only in spelling. If they are "
+                "one site, neither is unseen: merge them."
+            )
     known = {fold(site) for site in table.sites}
     if stray := [s for s in (labels.site_label_maps if labels else ()) if fold(s) not in known]:
         found.warnings.append(
@@ -195,6 +203,7 @@ def check_cases(
     *,
     task: str | None = None,
     progress: Progress = iter,
+    min_max: bool = True,
 ) -> CheckReport:
     """Read every case, or those of ``split``, one at a time, and report what is wrong.
 
@@ -203,6 +212,7 @@ def check_cases(
     Args:
         labels: By default, what the layout or the masks' values suggest.
         task: "segmentation" or "classification"; by default, the table's.
+        min_max: Whether volumes may be scaled by their extremes, which padding and metal move.
     """
     segmenting = (task or table.task) == "segmentation"
     if segmenting and table.task == "classification":
@@ -221,10 +231,14 @@ def check_cases(
         except InputError as error:
             found.errors.append(str(error))
     _check_settings(table, facts, labels, found)
+    found.warnings.extend(reading_notes(facts) + (ct_extremes(facts) if min_max else []))
     if segmenting:
         _check_mask_files(facts, found)
         if labels:
             _check_masks(facts, labels, found)
+            found.warnings.extend(
+                numbered_segments(facts, labels) + whole_photographs(facts, labels)
+            )
     else:
         _check_class_names(facts, labels, found)
     if labels:

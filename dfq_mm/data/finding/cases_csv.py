@@ -1,4 +1,4 @@
-"""Reading a user's ``cases.csv``, however a spreadsheet saved it."""
+"""Reading a user's ``cases.csv`` or workbook, however a spreadsheet saved it."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import bullets, examples, fold, natural_key, squeeze, unique_names
+from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import DICOM_SUFFIXES, SCAN_SUFFIXES, split_suffix
 from dfq_mm.data.storage.tables import SEPARATORS, Sheet, read_sheet
@@ -39,7 +39,6 @@ _CHANNEL = re.compile(
     re.IGNORECASE,
 )
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
-_AUTOCORRECTED = str.maketrans("‘’“”–—", "''\"\"--")
 
 Row = dict[str, str]
 
@@ -85,10 +84,7 @@ def _read_rows(
         )
     for place, (index, name) in enumerate(channels.items()):
         columns[f"image {name}" if place else "image"] = index
-    if not sheet.encoding.startswith("utf"):
-        notes.append(
-            f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
-        )
+    notes += sheet.notes
     if "mask" not in columns and "label" not in columns:
         raise InputError(
             f"{path} needs a column mask (segmentation) or label (classification). Its header "
@@ -171,7 +167,7 @@ def _spelling_problems(rows: dict[int, Row]) -> Iterator[str]:
         spellings: dict[str, dict[str, int]] = defaultdict(dict)
         for line, row in rows.items():
             text = row.get(column, "")
-            spellings[" ".join(fold(text).translate(_AUTOCORRECTED).split())].setdefault(text, line)
+            spellings[spelling(text)].setdefault(text, line)
         for lines in spellings.values():
             if len(lines) > 1:
                 listed = " and ".join(f"{text!r} (line {line})" for text, line in lines.items())

@@ -36,6 +36,7 @@ class FoundScans:
         masks: the masks and mask folders that lay among the images, and were passed over.
         problems: a message for each path that is missing, unreadable or without scans, or
             that lacks one of its channels.
+        unused: the other files that were passed over, being in no known format.
         channels: for each scan that has further channels in other files, those files.
     """
 
@@ -43,6 +44,7 @@ class FoundScans:
     masks: list[Path] = field(default_factory=list)
     problems: dict[Path, str] = field(default_factory=dict)
     channels: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
+    unused: list[Path] = field(default_factory=list)
 
 
 class Names:
@@ -190,10 +192,15 @@ def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Pat
 
     scans = [file for file in files if formats.split_suffix(file)[1] in _SUFFIXES]
     slices = [file for file in files if formats.is_dicom_file(file)]
+    found.unused.extend(formats.unused_files(files, scans + slices))
     if slices:
-        from dfq_mm.data.readers.dicom_series import are_separate_images
+        from dfq_mm.data.readers.dicom.annotations import is_annotation
+        from dfq_mm.data.readers.dicom.series import are_separate_images
 
-        scans += slices if are_separate_images(slices) else [folder]
+        if all(map(is_annotation, slices)):
+            found.masks.extend(slices)
+        else:
+            scans += slices if are_separate_images(slices) else [folder]
     # Closing the way that we came ends a loop of links.
     closed |= {os.path.realpath(folder)}
     folders = [child for child in folders if os.path.realpath(child) not in closed]

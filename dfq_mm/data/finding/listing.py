@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,12 @@ from dfq_mm.data.storage import formats
 from dfq_mm.data.storage.formats import children, split_suffix
 
 MAX_SCANS = 2_000_000
+#: The role of a file or a folder that is passed over.
+UNUSED = "unused"
 _SUFFIXES = frozenset(formats.SCAN_SUFFIXES + formats.DICOM_SUFFIXES)
+COMMON_SUFFIXES = frozenset(
+    formats.COMMON_PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES + formats.DICOM_SUFFIXES
+)
 IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
 MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
 
@@ -27,7 +32,7 @@ class Entry:
     stem: str = ""
     folders: tuple[str, ...] = ()  # from the root down, without those that name a role or a split
     inner: tuple[str, ...] = ()  # the folders inside an images or a masks folder
-    role: str | None = None  # "image" or "mask", if a folder's name says so
+    role: str | None = None  # "image" or "mask", if a folder's name says so; or UNUSED
     split: str | None = None
     benchmark: str | None = None
     mask: Path | None = None  # where a benchmark's layout fixes it
@@ -56,6 +61,29 @@ def _liver_case(here: Entry, named: dict[str, Path]) -> Entry | None:
     return None
 
 
+def _drive_cases(here: Entry, named: dict[str, Path]) -> list[Entry]:
+    """DRIVE keeps its vessels in 1st_manual. Its folder called mask holds the field of view."""
+    if not {"images", "1stmanual"} <= named.keys():
+        return []
+    drawn = {file.name.partition("_")[0]: file for file in children(named["1stmanual"])[1]}
+    return [
+        replace(
+            here,
+            path=file,
+            stem=file.stem,
+            role="image",
+            mask=drawn.get(file.stem.partition("_")[0]),
+        )
+        for file in filter(formats.is_picture, children(named["images"])[1])
+    ]
+
+
+def _unused(paths: Sequence[Path], used: Sequence[Path | None]) -> Iterator[Entry]:
+    """Those of ``paths`` that neither are among those ``used`` nor hold one."""
+    kept = {path for own in used if own for path in (own, *own.parents[:3])} if paths else ()
+    return (Entry(path, role=UNUSED) for path in formats.unused_files(paths, kept))
+
+
 def _enter(here: Entry, folder: Path, *, roles: bool, splits: bool) -> Entry:
     name = squeeze(folder.name)
     here = replace(here, path=folder)
@@ -81,14 +109,15 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
     if above and "rois" in named:
         # The fundus benchmark keeps the whole photographs beside the crops that it uses.
         yield from _walk(replace(here, path=named["rois"], benchmark="fundus"), (*above, real))
+        yield from _unused(folders + files, [named["rois"]])
         return
-    if case := _liver_case(here, named):
-        yield case
+    if cases := [*filter(None, [_liver_case(here, named)]), *_drive_cases(here, named)]:
+        yield from cases
+        yield from _unused(folders + files, [path for c in cases for path in (c.path, c.mask)])
         return
-    for file in files:
-        stem, suffix = split_suffix(file)
-        if suffix in _SUFFIXES:
-            yield replace(here, path=file, stem=printable(stem))
+    scans = _scan_files(files)
+    yield from (replace(here, path=file, stem=printable(split_suffix(file)[0])) for file in scans)
+    yield from (Entry(file, role=UNUSED) for file in formats.unused_files(files, scans))
     # At the top, a folder is a site, even one called GT or Test, unless its neighbours disagree.
     roles = bool(above) or all(any(map(p.fullmatch, named)) for p in (IMAGE_FOLDER, MASK_FOLDER))
     splits = bool(above) or all(map(split_of_word, named))
@@ -100,17 +129,28 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
             yield from _walk(inside, (*above, real))
 
 
+def _scan_files(files: list[Path]) -> list[Path]:
+    """A GIF or a mesh beside a scan of the same name is a preview, and no second scan."""
+    parts = {file: split_suffix(file) for file in files}
+    common = {stem for stem, suffix in parts.values() if suffix in COMMON_SUFFIXES}
+    return [
+        file
+        for file, (stem, suffix) in parts.items()
+        if suffix in COMMON_SUFFIXES or (suffix in _SUFFIXES and stem not in common)
+    ]
+
+
 def _is_series(folder: Path) -> bool:
     # A DICOMDIR or a stray slice does not make a series of a folder that holds other folders.
     if not formats.is_dicom_folder(folder) or children(folder)[0]:
         return False
-    from dfq_mm.data.readers.dicom_series import are_separate_images
+    from dfq_mm.data.readers.dicom.series import are_separate_images
 
     return not are_separate_images(formats.slice_files(folder))
 
 
 def list_scans(root: Path) -> list[Entry]:
-    """Every scan under ``root``, in name order. Links are followed and clutter is skipped."""
+    """Every scan under ``root`` in name order, and what is unused. Links are followed."""
     entries = list(itertools.islice(_walk(Entry(root), ()), MAX_SCANS + 1))
     if len(entries) > MAX_SCANS:
         raise InputError(
@@ -125,6 +165,6 @@ def list_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
     real = os.path.realpath(folder)
     if real not in above:
         folders, files = children(folder)
-        yield from (file for file in files if split_suffix(file)[1] in _SUFFIXES)
+        yield from _scan_files(files)
         for child in folders:
             yield from list_files(child, (*above, real))

@@ -1,17 +1,19 @@
 """Pairing images with their masks by name."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from more_itertools import map_reduce
 
 from dfq_mm.data.finding.channels import in_order
+from dfq_mm.data.finding.dicom_links import linked_masks
 from dfq_mm.data.finding.listing import Entry
-from dfq_mm.data.names import fold
+from dfq_mm.data.names import examples, fold
 from dfq_mm.data.readers.limits import MAX_CHANNELS
-from dfq_mm.data.storage.formats import is_picture
+from dfq_mm.data.storage.formats import children, is_picture, is_volume_file
 
 
 def _affix(words: str, endings: str = "") -> re.Pattern[str]:
@@ -20,7 +22,8 @@ def _affix(words: str, endings: str = "") -> re.Pattern[str]:
     )
 
 
-_MASK_AFFIX = _affix("segmentation|seg|masks?|labels?|gt")
+# 3D Slicer adds ".seg" to whatever the name is.
+_MASK_AFFIX = _affix(r"(?:segmentation|seg|masks?|labels?|gt)(?:\.seg)?")
 # nnU-Net ends an image's name with the number of its channel.
 _IMAGE_AFFIX = _affix("image|imaging|img|volume", "|(?<=_)0000")
 _LITS = re.compile(r"(test-)?(?:volume|segmentation)-[0-9]+", re.IGNORECASE)
@@ -59,7 +62,7 @@ def _place(entry: Entry, name_of: Callable[[str], str]) -> tuple[Hashable, ...]:
 
 
 def _slice_folders(masks: list[Entry]) -> list[Entry]:
-    """Each folder inside a masks folder, taken as the slices of one volume's mask."""
+    """Each folder inside a masks folder, taken as one mask: its slices, or its organs."""
     folders = {
         mask.path.parent: replace(
             mask, path=mask.path.parent, stem=mask.inner[-1], inner=mask.inner[:-1]
@@ -131,8 +134,54 @@ def _with_channels(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[
     return cases
 
 
+def _organ_folders(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Entry]]:
+    """``CASE/ct.nii.gz`` with ``CASE/segmentations/``, which holds a file for each organ."""
+    alone = map_reduce(images, lambda image: (image.split, image.folders))
+    inside = (mask for mask in masks if mask.role and not mask.inner and mask.folders)
+    cases = {}
+    for folder, organs in map_reduce(inside, lambda mask: mask.path.parent).items():
+        own = alone.get((organs[0].split, organs[0].folders), [])
+        whole = len(organs) == sum(map(is_volume_file, children(folder)[1]))
+        if len(own) == 1 and whole and (len(organs) > 1 or len(own[0].folders) > 1):
+            cases[replace(own[0], stem="", mask=folder)] = [*organs, own[0]]
+    return cases
+
+
+def _linked(
+    images: list[Entry], masks: list[Entry], problems: list[str]
+) -> dict[Entry, list[Entry]]:
+    by_path = {entry.path: entry for entry in (*images, *masks)}
+    links = linked_masks(images, masks)
+    uses = Counter(path for own in links.values() for path in own)
+    cases = {}
+    for image, own in links.items():
+        if len(own) > 1 or uses[own[0]] > 1:
+            problems.append(
+                f"these could pair in more than one way: {examples([image.path, *own], 8)}"
+            )
+        cases[replace(image, mask=own[0])] = [image, *filter(None, map(by_path.get, own))]
+    return cases
+
+
+def _scattered_organs(images: list[Entry], masks: list[Entry]) -> Iterator[str]:
+    """``masks/07_liver`` and ``masks/liver/07`` are organs that no one path stands for."""
+    by_key = {_place(image, without_image_affix): image for image in images}
+    organs = defaultdict(list)
+    for mask in masks:
+        owners = [case for case, _ in _owners(mask)] + [replace(mask, inner=mask.inner[:-1])]
+        keys = (_place(case, without_mask_affix) for case in owners)
+        if image := next((by_key[key] for key in keys if key in by_key), None):
+            organs[image].append(mask.path)
+    for image, paths in organs.items():
+        if len(paths) > 1:
+            yield (
+                f"{examples(paths, 8)} are all masks of {image.path}: if each is an organ, put "
+                f"them in a folder masks/{image.stem}/, or merge them into one label map"
+            )
+
+
 def pair_masks(entries: list[Entry]) -> Pairing:
-    """Pair by the same name first, then by the name without words such as ``_mask``."""
+    """Pair by the same name, then by the name without words such as ``_mask``, then otherwise."""
     images: list[Entry] = []
     masks: list[Entry] = []
     for entry in map(_mark_lits, entries):
@@ -148,9 +197,9 @@ def pair_masks(entries: list[Entry]) -> Pairing:
     ):
         single = [image for image in images if not image.mask and image not in pairs]
         pairs |= _match(single, masks, image_key, mask_key, problems)
-        volumes = [image for image in single if image not in pairs and not is_picture(image.path)]
-        if volumes:
-            pairs |= _match(volumes, _slice_folders(masks), image_key, mask_key, problems)
+        single = [image for image in single if image not in pairs]
+        if single:
+            pairs |= _match(single, _slice_folders(masks), image_key, mask_key, problems)
         used = {mask.path for mask in pairs.values()}
         masks = [mask for mask in masks if mask.path not in used and mask.path.parent not in used]
     # A lone NAME_0000 has found its mask by now, and may yet have further channels.
@@ -163,9 +212,17 @@ def pair_masks(entries: list[Entry]) -> Pairing:
     grouped = _with_channels(single, [*masks, *numbered.values()])
     grouped = {case: own for case, own in grouped.items() if case.channels or own[1] not in pairs}
     taken = {entry for own in grouped.values() for entry in own}
-    images = [*(image for image in images if image not in taken), *grouped]
-    masks = [mask for mask in masks if mask not in taken]
+
+    def left(entries: list[Entry]) -> list[Entry]:
+        return [e for e in entries if not e.mask and e not in pairs and e not in taken]
+
+    for find in (partial(_linked, problems=problems), _organ_folders):
+        grouped |= find(left(images), left(masks))
+        taken = {entry for own in grouped.values() for entry in own}
+    problems += _scattered_organs(left(images), left(masks))
     paired = [
-        replace(image, mask=pairs[image].path) if image in pairs else image for image in images
+        replace(image, mask=pairs[image].path) if image in pairs else image
+        for image in images
+        if image not in taken
     ]
-    return Pairing(paired, masks, list(dict.fromkeys(problems)))
+    return Pairing([*paired, *grouped], left(masks), list(dict.fromkeys(problems)))

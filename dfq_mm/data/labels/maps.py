@@ -10,6 +10,7 @@ import numpy as np
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.pictures import COLOUR_BASE
+from dfq_mm.data.storage.formats import is_jpeg as is_jpeg
 
 IGNORE = 255
 LabelMap = str | Mapping[Any, Any] | None
@@ -40,7 +41,7 @@ def _parse_value(key: object, where: str) -> int:
         return red if red == green == blue else COLOUR_BASE + int(str(key)[1:], 16)
     raise InputError(
         f'labels: {where} has the key {key!r}. Keys are stored values, colours such as "#ff0000", '
-        'or "other".'
+        'or "other". The names of segments go in segments.'
     )
 
 
@@ -48,6 +49,18 @@ def list_values(values: Iterable[int], most: int = 8) -> str:
     """Values for a message, shortened in the middle."""
     texts = [value_text(value) for value in values]
     return ", ".join(texts if len(texts) <= most else [*texts[: most - 2], "...", texts[-1]])
+
+
+def parse_target(key: object, target: Any, classes: tuple[str, ...], where: str) -> int | str:
+    """The class index, or "ignore", that a config sends ``key`` to."""
+    if target == "ignore":
+        return "ignore"
+    if target not in classes and target not in range(len(classes)):
+        raise InputError(
+            f"labels: {where} sends {key} to {target!r}. Use a class index (0 to "
+            f'{len(classes) - 1}), a class name ({", ".join(classes)}) or "ignore".'
+        )
+    return classes.index(target) if target in classes else int(target)
 
 
 def parse_label_map(label_map: Any, classes: tuple[str, ...], where: str) -> LabelMap:
@@ -69,13 +82,7 @@ def parse_label_map(label_map: Any, classes: tuple[str, ...], where: str) -> Lab
         )
     parsed: dict[int | str, int | str] = {}
     for value, target in label_map.items():
-        if target != "ignore" and target not in classes and target not in range(len(classes)):
-            raise InputError(
-                f"labels: {where} sends {value} to {target!r}. Use a class index (0 to "
-                f'{len(classes) - 1}), a class name ({", ".join(classes)}) or "ignore".'
-            )
-        if target != "ignore":
-            target = classes.index(target) if target in classes else int(target)
+        target = parse_target(value, target, classes, where)
         parsed[value if value == "other" else _parse_value(value, where)] = target
     return parsed
 
@@ -153,11 +160,6 @@ def decode_values(
         if index:
             decoded[stored == value] = index
     return decoded
-
-
-def is_jpeg(path: Path | None) -> bool:
-    """Whether a mask was saved with a compression that changes its values."""
-    return str(path).lower().endswith((".jpg", ".jpeg"))
 
 
 def stored_values(label_map: LabelMap, count: int, picture: bool) -> dict[int, int]:

@@ -12,10 +12,12 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import maps
 from dfq_mm.data.labels.maps import IGNORE, LabelMap, parse_label_map, plain_label_map
+from dfq_mm.data.labels.naming import classes_of_values, parse_segments
 from dfq_mm.data.names import fold
-from dfq_mm.data.scans import Scan, read_mask
+from dfq_mm.data.readers.segments import Segments
+from dfq_mm.data.scans import Scan, read_annotation
 
-_KEYS = ("classes", "label_map", "structures", "site_label_maps")
+_KEYS = ("classes", "label_map", "structures", "site_label_maps", "segments")
 
 
 def _parse_classes(classes: Any) -> tuple[str, ...]:
@@ -60,12 +62,15 @@ class LabelScheme:
         structures: The classes that make up each scored structure. By default, one for each
             foreground class.
         site_label_maps: A label map for each site that departs from ``label_map``.
+        segments: For masks with named segments: the class of each name that is no class's or
+            structure's own, with ``"other"`` for the rest. Where two overlap, the later wins.
     """
 
     classes: tuple[str, ...]
     label_map: LabelMap = None
     structures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     site_label_maps: Mapping[str, LabelMap] = field(default_factory=dict)
+    segments: Mapping[str, int | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         classes = _parse_classes(self.classes)
@@ -81,6 +86,7 @@ class LabelScheme:
         object.__setattr__(self, "label_map", parse_label_map(self.label_map, classes, "label_map"))
         object.__setattr__(self, "structures", _parse_structures(self.structures, classes))
         object.__setattr__(self, "site_label_maps", by_site)
+        object.__setattr__(self, "segments", parse_segments(self.segments, classes))
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "LabelScheme":
@@ -103,6 +109,8 @@ class LabelScheme:
             settings["site_label_maps"] = {
                 site: plain_label_map(label_map) for site, label_map in self.site_label_maps.items()
             }
+        if self.segments:
+            settings["segments"] = dict(self.segments)
         return settings
 
     def for_site(self, site: str) -> "LabelScheme":
@@ -113,21 +121,29 @@ class LabelScheme:
         label_map = self.site_label_maps.get(site, folded.get(fold(site), self.label_map))
         return replace(self, label_map=label_map, site_label_maps={})
 
-    def decode(self, stored: np.ndarray, source: Path) -> np.ndarray:
+    def decode(
+        self, stored: np.ndarray, source: Path, segments: Segments | None = None
+    ) -> np.ndarray:
         """The uint8 class indices, or ``IGNORE``, of the values stored in the file ``source``.
 
         Raises:
-            InputError: The file holds a value that the label map does not know.
+            InputError: The file holds a value or a segment that the labels do not know, or
+                segments that overlap in a way that they do not settle.
         """
         if self.site_label_maps:
             raise TypeError("These labels differ by site: decode with labels.for_site(site).")
+        if segments and segments.names and (named := classes_of_values(self, segments, source)):
+            lookup = np.zeros(max(named) + 1, np.uint8)
+            lookup[list(named)] = list(named.values())
+            return lookup[stored]
         return maps.decode_values(stored, self.label_map, self.classes, source)
 
     def read(self, case: Case, scan: Scan) -> np.ndarray:
         """The decoded mask of a case, aligned with its ``scan``."""
         if case.mask is None:
             raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
-        return self.for_site(case.site).decode(read_mask(case.mask, scan), case.mask)
+        mask = read_annotation(case.mask, scan)
+        return self.for_site(case.site).decode(mask.values, case.mask, mask.segments)
 
     def encode(self, classes: np.ndarray, *, picture: bool) -> np.ndarray:
         """The values to store for class indices, in the data set's own convention.

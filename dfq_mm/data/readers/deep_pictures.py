@@ -31,11 +31,17 @@ def read_deep_tiff(path: Path) -> tuple[np.ndarray, int] | None:
         ends = np.add(page.dataoffsets, page.databytecounts)
         if ends.max() > file.filehandle.size:
             raise EOFError("the file ends before its pixels do")
-        plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+        inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and page.sampleformat == 1
+        plain = inverted or page.photometric in (
+            tifffile.PHOTOMETRIC.MINISBLACK,
+            tifffile.PHOTOMETRIC.RGB,
+        )
         if not plain or (page.bitspersample <= 8 and page.sampleformat == 1):
             return None
         array = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, samples]
         array = np.concatenate(list(array), axis=-1)
+        if inverted:
+            array = 2**page.bitspersample - 1 - array
         return _without_alpha(array), int(page.tags.valueof("Orientation", 1))
 
 

@@ -6,9 +6,11 @@ radiologist views them. One becomes the other by swapping and reversing axes, ne
 resampling, so the way back is exact.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
+from itertools import permutations, product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from dfq_mm.data.readers.limits import format_size
 # How far rounding in a header may move the first voxel, and stretch or turn an edge, in voxels.
 _ORIGIN_TOLERANCE = 0.25
 _EDGE_TOLERANCE = 0.5
+# Direction cosines that were rounded to three places are this far from square.
+_LEAST_SHEAR = 3e-3
 _UNCHANGED = np.array([[0, 1], [1, 1], [2, 1]])
 
 
@@ -46,6 +50,62 @@ def _turned(array: np.ndarray, orientation: np.ndarray) -> np.ndarray:
     return apply_orientation(array.T, orientation).T
 
 
+def _unsheared(affine: np.ndarray, size: tuple[int, ...]) -> list[np.ndarray]:
+    """The grids that tools with no notion of shear make of a sheared one; the truest first."""
+    steps = affine[:3, :3]
+    lengths = np.linalg.norm(steps, axis=0)
+    cosines = np.abs((steps / lengths).T @ (steps / lengths) - np.eye(3))
+    if cosines.max() < _LEAST_SHEAR:
+        return []
+    found = []
+    for axis in (2, 1, 0):
+        if cosines[axis - 1, axis - 2] < _LEAST_SHEAR:
+            normal = np.cross(steps[:, axis - 1], steps[:, axis - 2])
+            normal /= np.linalg.norm(normal)
+            height = normal @ steps[:, axis]
+            # Slices are stacked squarely on the first or the last, a height or a step apart.
+            for end, length in product(
+                (0, size[axis] - 1), (height, np.sign(height) * lengths[axis])
+            ):
+                found.append(square := affine.copy())
+                square[:3, axis] = normal * length
+                square[:3, 3] += end * (steps[:, axis] - square[:3, axis])
+    # NIfTI's qform holds the nearest rotation.
+    left, _, right = np.linalg.svd(steps / lengths)
+    found.append(turned := affine.copy())
+    turned[:3, :3] = left @ right * lengths
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where the voxels of one grid lie on the lattice of another. Axes run k, j, i."""
+
+    orientation: np.ndarray
+    start: np.ndarray
+    shape: np.ndarray
+    #: The shape of the grid that it lies on.
+    within: np.ndarray
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        ends = np.clip([self.start, self.start + self.shape], 0, self.within)
+        return tuple(map(slice, *ends.tolist()))
+
+    @property
+    def nested(self) -> bool:
+        """Whether either grid holds all of the other."""
+        margins = np.array([self.start, self.within - self.start - self.shape])
+        return bool((margins >= 0).all() or (margins <= 0).all())
+
+    def cut(self, stored: np.ndarray) -> np.ndarray | None:
+        """The part of an array that falls in ``region``; None if the rest is not all zero."""
+        ends = np.clip([-self.start, self.within - self.start], 0, self.shape)
+        piece = _turned(stored, self.orientation)[tuple(map(slice, *ends.tolist()))]
+        whole = piece.size == stored.size or np.count_nonzero(piece) == np.count_nonzero(stored)
+        return piece if piece.size and whole else None
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """A file's own grid. ``affine`` takes a stored index (i, j, k, 1) to LPS millimetres."""
@@ -58,8 +118,12 @@ class Grid:
     flat: bool = False
     #: A NIfTI file's header, so that masks repeat its qform and sform to the bit.
     nifti_header: Any = None
-    #: A NIfTI file's qform, where ``affine`` is its sform.
-    second_affine: np.ndarray | None = None
+    #: What other tools may take the header to say: its other transform, or this one without units.
+    other_affines: tuple[np.ndarray, ...] = ()
+    #: A NRRD file's units, where they are not millimetres. ``other_affines[0]`` is in these.
+    units: tuple[str, ...] = ()
+    #: For a DICOM series, each stored slice's ``Frame``.
+    frames: tuple[Any, ...] = ()
     #: For a DICOM series, the stored index of each file when the files are taken in name order.
     name_order: tuple[int, ...] | None = None
 
@@ -89,26 +153,44 @@ class Grid:
 
         return _turned(canonical, ornt_transform(_UNCHANGED, self._canonical))
 
-    def adopt(self, stored: np.ndarray, other: "Grid") -> np.ndarray | None:
-        """An array of ``other`` as stored on this grid; None unless their voxels coincide."""
+    @cached_property
+    def _readings(self) -> list[np.ndarray]:
+        return [self.affine, *self.other_affines, *_unsheared(self.affine, self.size)]
+
+    @property
+    def tilt(self) -> float:
+        """By how many degrees the grid is sheared, as under a tilted gantry."""
+        cosines = self.affine[:3, :3] / self.voxel_size
+        shear = np.abs(cosines.T @ cosines - np.eye(3)).max()
+        return float(np.degrees(np.arcsin(shear))) if shear >= _LEAST_SHEAR else 0.0
+
+    def straightened(self) -> "Grid":
+        """This grid with its slices stacked squarely, for tools that cannot hold a shear."""
+        return replace(self, affine=[*_unsheared(self.affine, self.size), self.affine][0])
+
+    def locate(self, other: "Grid") -> Iterator[Place]:
+        """Each way in which the voxels of ``other`` fall on this grid's lattice.
+
+        The tool that saved one of the two may have taken another reading of the other's header.
+        """
         from nibabel.orientations import inv_ornt_aff
 
-        # Where a NIfTI file's two transforms differ, ITK-SNAP and 3D Slicer may have taken the
-        # second, and saved the mask with that one alone.
-        for own, its in (
-            (self.affine, other.affine),
-            (self.second_affine, other.affine),
-            (self.affine, other.second_affine),
-        ):
-            if own is not None and its is not None:
-                to_own = np.linalg.solve(own, its)
-                orientation = _nearest_orientation(to_own[:3, :3])
-                turned = _turned(stored, orientation)
-                error = np.abs(to_own @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
-                edges = error[:, :3] * (np.array(self.size) - 1)
-                close = error[:, 3].max() <= _ORIGIN_TOLERANCE and edges.max() <= _EDGE_TOLERANCE
-                if close and turned.shape[::-1] == self.size:
-                    return turned
+        pairs = [(own, other.affine) for own in self._readings]
+        for own, its in (*pairs, *((self.affine, its) for its in other._readings[1:])):
+            to_own = np.linalg.solve(own, its)
+            orientation = _nearest_orientation(to_own[:3, :3])
+            size = np.array(other.size)[np.argsort(orientation[:, 0])]
+            error = (to_own @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
+            start = np.rint(error[:, 3])
+            near = np.abs(error[:, 3] - start).max() <= _ORIGIN_TOLERANCE
+            if near and np.abs(error[:, :3] * (size - 1)).max() <= _EDGE_TOLERANCE:
+                yield Place(orientation, start[::-1].astype(int), size[::-1], np.flip(self.size))
+
+    def adopt(self, stored: np.ndarray, other: "Grid") -> np.ndarray | None:
+        """An array of ``other`` as stored on this grid; None unless their voxels coincide."""
+        for place in self.locate(other):
+            if not place.start.any() and (place.shape == place.within).all():
+                return _turned(stored, place.orientation)
         return None
 
     def __str__(self) -> str:
@@ -130,3 +212,9 @@ class Stored:
     grid: Grid
     #: Whether the channels are red, green and blue.
     colour: bool = False
+    #: Each a path, and what is to be said of such files.
+    notes: tuple[tuple[Path, str], ...] = ()
+    #: The distance between neighbouring values, if they were stored as scaled integers.
+    step: float = 0
+    #: In a 3D Slicer segmentation, each segment's name, its layer, and its value there.
+    segments: tuple[tuple[str, int, int], ...] = ()

@@ -1,4 +1,4 @@
-"""NRRD and MetaImage, through SimpleITK."""
+"""NRRD, MetaImage, GIPL and VTK, through SimpleITK."""
 
 import math
 import re
@@ -7,36 +7,53 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable
 from dfq_mm.data.readers.grids import Grid, Stored
-from dfq_mm.data.readers.limits import check_channels
+from dfq_mm.data.readers.limits import check_channels, check_volume_size
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.data.storage.formats import source_files, split_suffix
+from dfq_mm.data.storage.formats import ITK_READERS, source_files, split_suffix
 
 _CHUNK = 1 << 16
+_HEADER_BYTES = 1 << 20
+_MILLIMETRES = {
+    **dict.fromkeys(("mm", "millimeter", "millimetre", "", "?", "???"), 1.0),
+    **dict.fromkeys(("um", "μm", "micron", "micrometer", "micrometre"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
+    **dict.fromkeys(("in", "inch", "inche"), 25.4),
+}
+_NO_LENGTH = ("pixel", "px", "voxel")
 
 
-def read_itk(path: Path) -> Stored:
+def read_itk(path: Path, *, mask: bool) -> Stored:
     """Read the voxels. Channels may be the components of a voxel, or a fourth axis."""
     for file in source_files(path):
         if not file.is_file():
             raise InputError(f"{path} keeps its voxels in {file}, which is missing. Copy it too.")
-    meta = split_suffix(path)[1] in (".mha", ".mhd")
+    kind = ITK_READERS[split_suffix(path)[1]]
     reader = sitk.ImageFileReader()
-    reader.SetImageIO("MetaImageIO" if meta else "NrrdImageIO")
+    reader.SetImageIO(kind)
     with _plain_name(path) as name:
         reader.SetFileName(name)
         try:
             reader.ReadImageInformation()
             size, components = (*reader.GetSize(), 1)[:3], reader.GetNumberOfComponents()
-            colour = components in (3, 4) and size[2] == 1
-            check_channels(path, size, components * math.prod(reader.GetSize()[3:]))
-            if meta:
+            segments = _segments(reader) if mask else ()
+            colour = components in (3, 4) and size[2] == 1 and not segments
+            channels = components * math.prod(reader.GetSize()[3:])
+            if segments:
+                check_volume_size(path, (*size, channels))
+            else:
+                check_channels(path, size, channels)
+            if kind == "MetaImageIO":
                 _check_packed_voxels(path)
             array = sitk.GetArrayFromImage(reader.Execute())
         except RuntimeError as error:
@@ -51,7 +68,59 @@ def read_itk(path: Path) -> Stored:
     affine[:spatial, 3] = reader.GetOrigin()[:spatial]
     array = np.moveaxis(array.reshape(-1, *size[::-1], components), 0, 3).reshape(*size[::-1], -1)
     array = array[..., 0] if array.shape[3] == 1 else array[..., :3] if colour else array
-    return Stored(array, Grid(size, affine, flat=rank == 2), colour)
+    grid = Grid(size, affine, flat=rank == 2)
+    if kind in ("NrrdImageIO", "MetaImageIO"):
+        grid = _in_millimetres(grid, path)
+    return Stored(array, grid, colour, segments=segments)
+
+
+def _segments(reader: sitk.ImageFileReader) -> tuple[tuple[str, int, int], ...]:
+    """Before version 4.11, 3D Slicer gave each segment a layer of its own, and the value 1."""
+    fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    matches = (re.fullmatch(r"Segment([0-9]+)_Name", key) for key in fields)
+    return tuple(
+        (
+            printable(fields[f"Segment{n}_Name"]).strip() or f"Segment_{n + 1}",
+            int(fields.get(f"Segment{n}_Layer", n)),
+            int(fields.get(f"Segment{n}_LabelValue", 1)),
+        )
+        for n in sorted(int(match[1]) for match in matches if match)
+    )
+
+
+def _in_millimetres(grid: Grid, path: Path) -> Grid:
+    """ITK passes over a header's units, and takes a missing spacing for 1."""
+    with path.open("rb") as file:
+        header = re.split(rb"\n\r?\n|\nElementDataFile", file.read(_HEADER_BYTES))[0]
+    text = header.decode("utf-8", "replace")
+    if not re.search(
+        r"^\s*(space ?directions|spacings|Element(Spacing|Size))\b", text, re.M | re.I
+    ):
+        return replace(grid, measured=False)
+    line = re.search(r"^(?:space ?units:(?!=)|DistanceUnits\s*=)(.*)", text, re.M | re.I)
+    line = line or re.search(r"^units:(?!=)(.*)", text, re.M)
+    units = re.findall(r'"([^"]*)"', line[1]) or line[1].split() if line else []
+    names = [unit.casefold().strip().removesuffix("s") for unit in units]
+    if {*names} & {*_NO_LENGTH}:
+        return replace(grid, measured=False)
+    # An axis of channels or time has no length.
+    lengths = [
+        (u, _MILLIMETRES[n])
+        for u, n in zip(units, names, strict=True)
+        if n in _MILLIMETRES and n.strip("?")
+    ]
+    unknown = [unit for unit, name in zip(units, names, strict=True) if name not in _MILLIMETRES]
+    if unknown and len(lengths) < 3 - grid.flat:
+        raise InputError(
+            f"{path} gives its spacing in {unknown[0]!r}, which is not a known unit. Save it in "
+            "mm, cm, m, um or nm."
+        )
+    if all(factor == 1 for _, factor in lengths):
+        return grid
+    spelt, factors = zip(*(lengths * 3)[:3], strict=True)
+    scale = np.diag([*factors, 1.0])
+    affine = scale @ grid.affine
+    return replace(grid, affine=affine, other_affines=(grid.affine,), units=spelt)
 
 
 def as_image(stored: np.ndarray, grid: Grid) -> sitk.Image:
@@ -66,11 +135,17 @@ def as_image(stored: np.ndarray, grid: Grid) -> sitk.Image:
 
 def write_itk(path: Path, stored: np.ndarray, grid: Grid) -> None:
     """Write atomically; a detached header appears only after its voxels."""
-    image = as_image(stored, grid)
     stem, suffix = split_suffix(path)
+    # Viewers pass over the units too, so a mask lies on its image only if it has the same ones.
+    units = grid.units if ITK_READERS[suffix] == "NrrdImageIO" else ()
+    image = as_image(stored, replace(grid, affine=grid.other_affines[0]) if units else grid)
     with tempfile.TemporaryDirectory() as folder:
         header = Path(folder, f"voxels{suffix}")
         sitk.WriteImage(image[:, :, 0] if grid.flat else image, str(header), useCompression=True)
+        if units:
+            quoted = " ".join(f'"{unit}"' for unit in units[: 3 - grid.flat])
+            line = f"\nspace units: {quoted}\nspace origin:".encode()
+            header.write_bytes(header.read_bytes().replace(b"\nspace origin:", line, 1))
         for voxels in source_files(header)[1:]:
             name = _detached_stem(stem) + voxels.name.removeprefix("voxels")
             header.write_bytes(header.read_bytes().replace(voxels.name.encode(), name.encode()))

@@ -1,4 +1,4 @@
-"""PNG, JPEG, BMP and TIFF, through Pillow."""
+"""PNG, JPEG, TIFF and the other pictures, through Pillow."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from dfq_mm.data.readers import limits
 #: A coloured mask pixel has the value ``COLOUR_BASE + 0xRRGGBB``, so that blue is not grey 255.
 COLOUR_BASE = 1 << 24
 
-# Browsers save WebP and GIF under other suffixes. Formats that run a helper program stay out.
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
+# The content decides, whatever the suffix. Formats that run a helper program stay out.
+_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "JPEG2000", "PPM")
 _GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
@@ -85,11 +85,13 @@ def _open(path: Path) -> Iterator[tuple[Image.Image, int]]:
         try:
             image = Image.open(file, formats=_FORMATS)
         except Image.UnidentifiedImageError:
-            raise OSError("it is no PNG, JPEG, BMP or TIFF") from None
+            raise OSError("it is no PNG, JPEG, BMP, TIFF or other picture") from None
         except Image.DecompressionBombError:
             raise limits.picture_too_large(path) from None
         if image.width * image.height > limits.MAX_PIXELS:
             raise limits.picture_too_large(path)
+        if image.format in ("GIF", "WEBP", "PNG") and getattr(image, "is_animated", False):
+            raise InputError(f"{path} is an animation. Save each frame as a picture of its own.")
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         yield image, orientation if orientation in range(1, 9) else 1
 

@@ -2,17 +2,40 @@
 
 import os
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from dfq_mm.data.names import natural_key
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+COMMON_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+PICTURE_SUFFIXES = (
+    *COMMON_PICTURE_SUFFIXES,
+    *(".gif", ".webp", ".jp2", ".jfif", ".jpe", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 NIFTI_SUFFIXES = (".nii.gz", ".nii")
-ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
-VOLUME_SUFFIXES = NIFTI_SUFFIXES + ITK_SUFFIXES
+#: The two halves of a NIfTI or Analyze pair.
+HEADER_SUFFIXES, VOXEL_SUFFIXES = (".hdr", ".hdr.gz"), (".img", ".img.gz")
+NIBABEL_SUFFIXES = (*NIFTI_SUFFIXES, *HEADER_SUFFIXES, ".mgz", ".mgh")
+ITK_READERS = {
+    **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
+    **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
+    **dict.fromkeys((".gipl", ".gipl.gz"), "GiplImageIO"),
+    ".vtk": "VTKImageIO",
+}
+#: The volumes that can be written too.
+VOLUME_SUFFIXES = (*NIFTI_SUFFIXES, ".nrrd", ".nhdr", ".mha", ".mhd")
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-SCAN_SUFFIXES = PICTURE_SUFFIXES + VOLUME_SUFFIXES
+SCAN_SUFFIXES = (*PICTURE_SUFFIXES, *NIBABEL_SUFFIXES, *ITK_READERS)
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
+PASSED_OVER = "were passed over"
 
+_PACKED = re.compile(r"(.*)(\.(?:nii|hdr|img|gipl)\.gz)", re.IGNORECASE | re.DOTALL)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|citation|version)\b.*|(dataset|splits_final|predictions)\.json"
+    r"|.*\.(txt|md|rst|pdf|docx?|html?|log|py|sh|ipynb|ya?ml|md5|sha256)",
+    re.IGNORECASE,
+)
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "dicomdir"}
 _HEADER_BYTES = 1 << 20
 
@@ -20,14 +43,43 @@ _HEADER_BYTES = 1 << 20
 def split_suffix(path: str | Path) -> tuple[str, str]:
     """Return the stem and the lower-case suffix, taking ``.nii.gz`` as one suffix."""
     path = Path(path)
-    if path.name.lower().endswith(".nii.gz"):
-        return path.name[: -len(".nii.gz")], ".nii.gz"
+    if packed := _PACKED.fullmatch(path.name):
+        return packed[1], packed[2].lower()
     return path.stem, path.suffix.lower()
 
 
 def is_picture(path: Path) -> bool:
     """Whether ``path`` names a picture, and not a volume or a folder."""
     return split_suffix(path)[1] in PICTURE_SUFFIXES and not path.is_dir()
+
+
+def is_volume_file(path: Path) -> bool:
+    """Whether ``path`` has the suffix of a volume other than DICOM."""
+    return split_suffix(path)[1] in (*NIBABEL_SUFFIXES, *ITK_READERS)
+
+
+def is_jpeg(path: Path | None) -> bool:
+    """Whether a mask was saved with a compression that changes its values."""
+    return str(path).lower().endswith((".jpg", ".jpeg", ".jfif", ".jpe"))
+
+
+def unused_files(files: Sequence[Path], used: Collection[Path]) -> list[Path]:
+    """The ``files`` that are not used, nor hold a used file's voxels, nor are mere paperwork."""
+    kept = set(used)
+    spare = [f for f in files if f not in kept and not _PAPERWORK.fullmatch(f.name)]
+    if spare:
+        detached = (f for f in used if split_suffix(f)[1] in (".mhd", ".nhdr", *HEADER_SUFFIXES))
+        kept.update(part for header in detached for part in source_files(header))
+        # Converters leave a scan's details in a JSON file of the same name.
+        kept.update(
+            file.with_name(f"{split_suffix(file)[0]}.json") for file in used if is_volume_file(file)
+        )
+    return [file for file in spare if file not in kept]
+
+
+def passed_over(files: Sequence[Path], used: Collection[Path]) -> tuple[tuple[Path, str], ...]:
+    """A reader's note for each of the unused ``files``."""
+    return tuple((file, PASSED_OVER) for file in unused_files(files, used))
 
 
 def is_clutter(name: str) -> bool:
@@ -48,7 +100,7 @@ def is_dicom_file(path: str | Path) -> bool:
     suffix = split_suffix(path)[1]
     if suffix in DICOM_SUFFIXES:
         return True
-    if suffix in (*SCAN_SUFFIXES, ".raw", ".zraw"):
+    if suffix in (*SCAN_SUFFIXES, ".img.gz", ".raw", ".zraw"):
         return False
     try:
         with open(path, "rb") as file:
@@ -71,12 +123,27 @@ def slice_files(folder: Path) -> list[Path]:
     return [*filter(is_dicom_file, files)] or [*filter(is_picture, files)]
 
 
+def _beside(path: Path, suffixes: Sequence[str]) -> Path | None:
+    stem = split_suffix(path)[0]
+    names = (stem + spelt for suffix in suffixes for spelt in (suffix, suffix.upper()))
+    return next(filter(Path.is_file, map(path.with_name, names)), None)
+
+
 def source_files(path: str | Path) -> list[Path]:
-    """Every file behind an image or a mask: a folder's slices, or a header and its voxels."""
+    """Every file behind an image or a mask: a folder's files, or a header and its voxels."""
     path = Path(path)
     if path.is_dir():
-        return slice_files(path)
-    if split_suffix(path)[1] not in (".mhd", ".nhdr") or not path.is_file():
+        volumes = sorted(filter(is_volume_file, children(path)[1]), key=natural_key)
+        return slice_files(path) or [part for file in volumes for part in source_files(file)]
+    stem, suffix = split_suffix(path)
+    if suffix in HEADER_SUFFIXES + VOXEL_SUFFIXES and not is_dicom_file(path):
+        pair = [
+            path if suffix in own else _beside(path, own) or path.with_name(stem + own[0])
+            for own in (HEADER_SUFFIXES, VOXEL_SUFFIXES)
+        ]
+        # SPM keeps an Analyze file's orientation in a third file.
+        return [*pair, *filter(None, [_beside(path, [".mat"])])]
+    if suffix not in (".mhd", ".nhdr") or not path.is_file():
         return [path]
     with path.open("rb") as file:
         header = file.read(_HEADER_BYTES).decode("utf-8", "surrogateescape")

@@ -1,4 +1,4 @@
-"""CSV files: ours, safe in a spreadsheet and read back exactly, and the user's, however saved."""
+"""Tables: our CSV, safe in a spreadsheet and read back exactly, and the user's, however saved."""
 
 import csv
 import io
@@ -12,8 +12,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import squeeze
+from dfq_mm.data.names import examples, squeeze
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.formats import WORKBOOK_SUFFIXES
+from dfq_mm.data.storage.workbooks import read_workbook
 
 MAX_BYTES, MAX_ROWS = 256 * 2**20, 1_000_000
 SEPARATORS = ",;\t|"
@@ -60,6 +62,10 @@ def read_own_csv(path: str | Path) -> list[dict[str, str]]:
         ) from error
 
 
+class NoHeaderError(InputError):
+    """A table is not of the kind that was asked for."""
+
+
 @dataclass(frozen=True)
 class Sheet:
     """A user's table: the place of each known column, and each row by the line where it starts."""
@@ -67,7 +73,7 @@ class Sheet:
     header: list[str]
     columns: dict[str, int]
     lines: dict[int, list[str]]
-    encoding: str
+    notes: list[str]
 
     def named(self, cells: list[str]) -> dict[str, str]:
         """A row's cells in the known columns."""
@@ -81,7 +87,7 @@ def read_sheet(
     example: str,
     stand_ins: Mapping[str, re.Pattern[str]] | None = None,
 ) -> Sheet:
-    """Read a table from its header on. The separator is the one that reveals a header.
+    """Read a table from its header on. The separator, or the sheet, is the one with a header.
 
     Args:
         spellings: for each column, the squeezed headings that stand for it, the preferred first.
@@ -89,39 +95,62 @@ def read_sheet(
         example: ends the message if there is no such row.
         stand_ins: other headings that will do for a required column, and are left to the caller.
     """
-    text, encoding = _read_text(path)
     nearest: tuple[int, list[str]] = (0, [])
     try:
-        for separator in SEPARATORS:
-            rows = _read_rows(text, separator)
+        for rows, notes in _readings(path):
             for _, cells in itertools.islice(rows, _HEADER_WITHIN):
                 places = {squeeze(cell): index for index, cell in enumerate(cells)}
                 found = {c: [places[w] for w in own if w in places] for c, own in spellings.items()}
                 columns = {column: own[0] for column, own in found.items() if own}
                 others = {c for c, p in (stand_ins or {}).items() if any(map(p.fullmatch, cells))}
                 if columns.keys() | others >= set(required):
-                    return Sheet(cells, columns, dict(rows), encoding)
+                    return Sheet(cells, columns, dict(rows), notes)
                 if len(columns) > nearest[0]:
                     nearest = len(columns), cells
     except csv.Error as error:
         raise InputError(f'{path} is not a CSV table ({error}). Look for an unclosed ".') from error
     seen = f" Its header is: {', '.join(nearest[1])[:200]}." if nearest[0] else ""
-    raise InputError(
+    raise NoHeaderError(
         f"{path} has no header row with the columns {' and '.join(required)}.{seen} {example}"
     )
 
 
-def _read_text(path: Path) -> tuple[str, str]:
-    from bs4 import UnicodeDammit
-
+def _readings(path: Path) -> Iterator[tuple[Iterator[tuple[int, list[str]]], list[str]]]:
+    """The rows under each separator or of each sheet, with notes on taking those."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(
             f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a case table. "
             "Remove unused columns, or list fewer cases."
         )
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        sheets = read_workbook(path, MAX_BYTES, MAX_ROWS + _TITLE_ROWS)
+        for name, rows in sheets.items():
+            others = [other for other in sheets if other != name]
+            note = f"The sheet {name} of {path.name} is used, and not {examples(others, 8)}."
+            yield _filled(enumerate(rows, 1)), [note] if others else []
+        return
+    text, encoding = _read_text(path)
+    note = f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
+    for separator in SEPARATORS:
+        yield _filled(_read_rows(text, separator)), [] if encoding.startswith("utf") else [note]
+
+
+def _filled(rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, with their cells trimmed."""
+    for line, record in rows:
+        cells = [_unescaped(cell.strip().strip("\ufeff\u200b")) for cell in record]
+        if any(cells):
+            yield line, cells
+
+
+def _read_text(path: Path) -> tuple[str, str]:
+    from bs4 import UnicodeDammit
+
     raw = path.read_bytes()
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f'{path} is a workbook or an archive. Save the table as "CSV UTF-8".')
+        raise InputError(
+            f"{path} is a workbook or an archive. End a workbook's name in .xlsx or .xls."
+        )
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", _LEGACY])
     text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
     # A few accented letters are too little to tell any other code page from the rest.
@@ -134,11 +163,9 @@ def _read_text(path: Path) -> tuple[str, str]:
 
 
 def _read_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
+    """Each row, with the line on which it starts."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     line = 1
     for record in reader:
-        cells = [_unescaped(cell.strip().strip("\ufeff\u200b")) for cell in record]
-        if any(cells):
-            yield line, cells
+        yield line, record
         line = reader.line_num + 1

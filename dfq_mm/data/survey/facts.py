@@ -13,15 +13,21 @@ import numpy as np
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels.maps import distinct_values
-from dfq_mm.data.scans import Scan, read_case, read_mask, read_scan
+from dfq_mm.data.names import printable
+from dfq_mm.data.readers.segments import Annotation, Segments
+from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.survey.lookalikes import signature
 
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 2
+_FACTS_VERSION = 3
 _MOST_VALUES = 512
+_SAMPLED = 1 << 16
+# Hounsfield units put air at -1000. MR magnitudes are never negative.
+_AIR, _LEAST_AIR = -800, 0.01
+_MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,16 @@ class Facts:
     signature: str = ""
     values: list[int] = field(default_factory=list)  # stored in the mask
     corners: list[int] = field(default_factory=list)  # the mask's values there
+    drawn_share: float = 0  # of a picture's mask that is unlike its corner
+    segment_names: dict[str, list[str]] = field(default_factory=dict)  # by value
+    segments_stored: bool = False
+    is_ct: bool = False
+    notes: list[list[str]] = field(default_factory=list)  # each a file, and what is said of it
+
+    @property
+    def segments(self) -> Segments:
+        names = {int(value): tuple(own) for value, own in self.segment_names.items()}
+        return Segments(names, self.segments_stored)
 
     def mask_in_brief(self) -> np.ndarray:
         """A tiny array that a label map accepts or refuses just as it would the whole mask."""
@@ -55,6 +71,18 @@ def _pixel_digest(array: np.ndarray) -> str:
     return digest.hexdigest()[:24]
 
 
+def _sample(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1)[:: array.size // _SAMPLED | 1]
+
+
+def _notes(case: Case, scan: Scan, mask: Annotation | None) -> list[list[str]]:
+    notes = [note for note in scan.notes if note[0] != case.mask] + [*(mask.notes if mask else ())]
+    for path, channel in zip(case.images, (scan.array, *scan.others), strict=False):
+        if case.channels and np.isin(channel, (channel.min(), channel.max())).all():
+            notes.append((path, _MASK_AS_CHANNEL))
+    return [[printable(path), said] for path, said in notes]
+
+
 def _image_facts(scan: Scan) -> dict[str, Any]:
     array = scan.array
     colour = array.ndim > len(scan.shape)
@@ -64,6 +92,7 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
         "shape": list(scan.shape),
         "spacing": scan.spacing and [float(step) for step in scan.spacing],
         "pixel_type": f"{'RGB ' * colour}{array.dtype}",
+        "is_ct": scan.is_volume and bool(np.mean(_sample(array) < _AIR) > _LEAST_AIR),
         "channels": 1 + len(scan.others),
         "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
     }
@@ -73,12 +102,21 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
     return facts | {"digest": _pixel_digest(array), "signature": signature(scan)}
 
 
-def _mask_facts(stored: np.ndarray) -> dict[str, Any]:
+def _mask_facts(mask: Annotation) -> dict[str, Any]:
+    stored = mask.values
     values = distinct_values(stored)
-    if len(values) > _MOST_VALUES:
+    if len(values) > _MOST_VALUES and not mask.segments.names:
         values = values[: _MOST_VALUES - 1] + values[-1:]
     corners = stored[np.ix_(*([0, -1] for _ in stored.shape))]
-    return {"values": values, "corners": distinct_values(corners)}
+    # A quarter of the range is beyond a JPEG's ringing.
+    unlike = np.abs(_sample(stored) - float(stored.flat[0])) > (values[-1] - values[0]) / 4
+    return {
+        "values": values,
+        "corners": distinct_values(corners),
+        "drawn_share": round(float(unlike.mean()), 5),
+        "segment_names": {str(value): [*own] for value, own in mask.segments.names.items()},
+        "segments_stored": mask.segments.stored,
+    }
 
 
 class _UnreadableError(Exception):
@@ -89,7 +127,7 @@ def _channel_hint(case: Case, mask: Path) -> str:
     """A mask may have been drawn on a further channel, which then has to be the first."""
     for channel in case.channels:
         with suppress(InputError):
-            read_mask(mask, read_scan(channel))
+            read_annotation(mask, read_scan(channel))
             return f" It fits {channel}: make that the first channel, in a cases.csv."
     return ""
 
@@ -104,9 +142,10 @@ def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
         raise _UnreadableError({"errors": errors}) from error
     facts = _image_facts(scan)
     if mask is None:
-        return facts
+        return facts | {"notes": _notes(case, scan, None)}
     try:
-        return facts | _mask_facts(read_mask(mask, scan))
+        drawn = read_annotation(mask, scan)
+        return facts | _mask_facts(drawn) | {"notes": _notes(case, scan, drawn)}
     except InputError as error:
         errors = [*facts.get("errors", ()), f"{error}{_channel_hint(case, mask)}"]
         raise _UnreadableError(facts | {"errors": errors}) from error

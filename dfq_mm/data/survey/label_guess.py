@@ -8,6 +8,8 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.labels.maps import IGNORE, LabelMap, is_ink, is_jpeg, list_values, value_text
+from dfq_mm.data.names import spelling
+from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.survey.facts import Facts, survey_cases
 
 _MOST_PICTURE_VALUES = 32
@@ -59,6 +61,31 @@ def _labels_from_values(masks: Mapping[Case, Facts]) -> LabelScheme:
     return LabelScheme(classes, {value: index for index, value in enumerate(values, 1)})
 
 
+def _labels_from_names(named: list[Segments]) -> LabelScheme:
+    """A class for each name. A segment that lies inside another in every case is part of it."""
+    spelt: dict[str, str] = {}
+    first: dict[str, int] = {}
+    around: dict[str, set[str]] = {}
+    for segments in named:
+        for value, names in segments.names.items():
+            for name in names:
+                key, outer = spelling(name), {*map(spelling, segments.around(name))}
+                spelt.setdefault(key, name)
+                first[key] = min(first.get(key, value), value)
+                around[key] = around.get(key, outer) & outer
+    keys = sorted(spelt.keys() - {"background"}, key=lambda k: (first[k], len(around[k]), k))
+    if not 0 < len(keys) < IGNORE:
+        raise InputError(
+            f"The masks name {len(keys)} segments, and there may be 1 to {IGNORE - 1} classes. "
+            "Choose among them with segments in --labels."
+        )
+    structures = {
+        spelt[key]: tuple(i for i, own in enumerate(keys, 1) if key in {own, *around[own]})
+        for key in keys
+    }
+    return LabelScheme(("background", *(spelt[key] for key in keys)), structures=structures)
+
+
 def guess_classes(table: CaseTable) -> LabelScheme:
     """The classes of a classification set, in natural order."""
     if len(table.class_names) < 2:
@@ -67,7 +94,7 @@ def guess_classes(table: CaseTable) -> LabelScheme:
 
 
 def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) -> LabelScheme:
-    """The data set's or the benchmark's own scheme, or else one class for each value."""
+    """The data set's or the benchmark's own scheme, or else a class for each name or value."""
     if table.task == "classification":
         return guess_classes(table)
     if table.stated_labels:
@@ -77,6 +104,8 @@ def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) ->
     if facts is None:
         facts = survey_cases(table.root, table.cases)
     masks = {case: own for case, own in facts.items() if own.values}
+    if named := [own.segments for own in masks.values() if own.segment_names]:
+        return _labels_from_names(named)
     if table.layout == "liver":
         return _liver_labels(masks)
     if table.layout == "prostate" and all({*own.values} <= {0, 1, 2} for own in masks.values()):

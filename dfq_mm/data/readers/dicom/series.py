@@ -6,21 +6,37 @@ run the other way, and ``SliceThickness`` is not the distance when slices overla
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydicom
+from pydicom import uid
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
-from dfq_mm.data.storage.formats import is_dicom_file, slice_files
+from dfq_mm.data.storage.formats import children, is_dicom_file, passed_over, slice_files
 
 # Objects that are exported beside a series, and are not slices of it.
 _COMPANIONS = {"SR", "PR", "KO", "REG", "DOC", "SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD"}
+# What all the slices of one volume share, and what a folder holds several of if they do not.
+_IDENTITY = {
+    "PatientID": "patients",
+    "StudyInstanceUID": "studies",
+    "StudyDate": "studies",
+    "FrameOfReferenceUID": "frames of reference",
+    "Modality": "modalities",
+    "SeriesNumber": "series",
+    "EchoNumbers": "echoes",
+    "TemporalPositionIdentifier": "time points",
+}
+_FEW_ACQUISITIONS = 3
+_JOINED = "join several acquisitions into one volume. If they are separate scans, part them"
 _SAME_POSITION_MM = 1e-3
 # Positions written with one decimal put 0.625 mm slices 0.6 or 0.7 mm apart.
 _GAP_TOLERANCE = 0.3
@@ -43,10 +59,24 @@ class Frame:
     thickness: float
     slope: float
     intercept: float
+    uid: str
+    sop_class: str
+    acquisition: tuple[str, str]
+    identity: Mapping[str, str] = field(compare=False)
 
 
-def find_frames(path: Path) -> list[Frame]:
-    """The slices of a file, or of the one series in a folder, in name order."""
+def read_dataset(file: Path) -> pydicom.Dataset:
+    """A whole file, also one so old that it does not name its encoding."""
+    dataset = pydicom.dcmread(file, force=True)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit, little = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return dataset
+
+
+def find_frames(path: Path) -> tuple[list[Frame], tuple[tuple[Path, str], ...]]:
+    """The slices of a file, or of the one series in a folder, in name order; and notes."""
     frames = []
     for file in filter(is_dicom_file, slice_files(path)) if path.is_dir() else [path]:
         with reading(file):
@@ -54,18 +84,36 @@ def find_frames(path: Path) -> list[Frame]:
     if not frames:
         raise InputError(
             f"{path} holds no DICOM image. Name the folder that has the slices directly in it. "
-            "Convert a DICOM SEG or RT structure set to a NIfTI or NRRD label map first."
+            "A DICOM SEG or an RT structure set is a mask, and needs its series as the image."
         )
     frames = [frame for frame in frames if not frame.localizer] or frames
+    _check_one_scan(frames, path)
+    notes = (
+        passed_over(children(path)[1], {frame.file for frame in frames}) if path.is_dir() else ()
+    )
+    acquisitions = Counter(frame.acquisition for frame in frames)
+    # A CT that steps from slab to slab numbers many acquisitions, and is one scan.
+    if 1 < len(acquisitions) <= _FEW_ACQUISITIONS and min(acquisitions.values()) > 1:
+        notes += ((path, _JOINED),)
+    return frames, notes
+
+
+def _check_one_scan(frames: list[Frame], path: Path) -> None:
     series = Counter((frame.series, frame.description) for frame in frames)
-    # Some anonymisers give every slice a series of its own.
-    if 1 < len(series) < len(frames):
-        listed = ", ".join(f"{name or key} ({count})" for (key, name), count in series.items())
-        raise InputError(
-            f"{path} holds {len(series)} DICOM series: {listed[:300]}. "
-            "Give each series a folder of its own."
-        )
-    return frames
+    found = [("series", [(name or key, count) for (key, name), count in series.items()])]
+    for keyword, kind in _IDENTITY.items():
+        values = Counter(frame.identity[keyword] for frame in frames if frame.identity[keyword])
+        found.append((kind, [(f"{keyword} {value}", count) for value, count in values.items()]))
+    # Several studies are the first thing to say, since each has its own series.
+    for kind, groups in sorted(found, key=lambda entry: entry[0] != "studies"):
+        # Some anonymisers give every slice an identifier of its own.
+        if 1 < len(groups) < len(frames):
+            listed = ", ".join(f"{name} ({count})" for name, count in groups)
+            count = "two" if kind == "studies" and len(groups) == 2 else len(groups)
+            raise InputError(
+                f"{path} holds {count} {'DICOM ' * (kind == 'series')}{kind}: {listed[:300]}. "
+                "Give each a folder of its own."
+            )
 
 
 def are_separate_images(files: list[Path]) -> bool:
@@ -97,8 +145,8 @@ def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
     size = (first.shape[1], first.shape[0], len(frames))
     check_volume_size(path, size)
 
-    along_row, along_column = np.reshape(first.orientation or (1.0, 0, 0, 0, 1, 0), (2, 3))
-    normal = np.cross(along_row, along_column)
+    affine = plane_affine(first)
+    normal = affine[:3, 2] / first.thickness
     positions = np.array([frame.position or (0.0, 0.0, 0.0) for frame in frames])
     heights = positions @ normal
     placed = all(frame.position for frame in frames) and np.ptp(heights) > _SAME_POSITION_MM
@@ -107,17 +155,37 @@ def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
     if placed:
         _check_gaps(heights[order], frames, path)
         # Under a tilted gantry this step is not along the normal, and the affine keeps the shear.
-        step = (positions[order[-1]] - positions[order[0]]) / (len(frames) - 1)
-    else:
-        step = normal * first.thickness
-
-    between_rows, between_columns = first.pixel_spacing or (1.0, 1.0)
-    affine = np.eye(4)
-    affine[:3] = np.column_stack(
-        [along_row * between_columns, along_column * between_rows, step, positions[order[0]]]
-    )
+        affine[:3, 2] = (positions[order[-1]] - positions[order[0]]) / (len(frames) - 1)
+        _check_line(positions[order], heights[order], frames, path)
+    affine[:3, 3] = positions[order[0]]
     measured = first.pixel_spacing is not None and bool(placed or len(frames) == 1)
-    return frames, Grid(size, affine, measured, name_order=tuple(np.argsort(order).tolist()))
+    name_order = tuple(np.argsort(order).tolist())
+    return frames, Grid(size, affine, measured, name_order=name_order, frames=tuple(frames))
+
+
+def plane_affine(frame: Frame) -> np.ndarray:
+    """The affine of one slice, with a step of its thickness along its normal."""
+    along_row, along_column = np.reshape(frame.orientation or (1.0, 0, 0, 0, 1, 0), (2, 3))
+    between_rows, between_columns = frame.pixel_spacing or (1.0, 1.0)
+    normal = np.cross(along_row, along_column)
+    steps = [along_row * between_columns, along_column * between_rows, normal * frame.thickness]
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([*steps, frame.position or (0.0, 0.0, 0.0)])
+    return affine
+
+
+def _check_line(
+    positions: np.ndarray, heights: np.ndarray, frames: list[Frame], path: Path
+) -> None:
+    shares = (heights - heights[0]) / (heights[-1] - heights[0])
+    line = positions[0] + np.outer(shares, positions[-1] - positions[0])
+    aside = np.linalg.norm(positions - line, axis=1)
+    if aside.max() > 0.1 + min(frames[0].pixel_spacing or (1.0,)):
+        raise InputError(
+            f"{path} has slices that are shifted sideways, {frames[aside.argmax()].file.name} by "
+            f"{aside.max():.3g} mm. Give each acquisition a folder of its own, or resample them "
+            "on to one grid."
+        )
 
 
 def _same_plane(frame: Frame, other: Frame) -> bool:
@@ -160,22 +228,31 @@ def _read_frames(file: Path) -> list[Frame]:
         if kind and "Modality" in header and "Image Storage" not in kind.name:
             return []
         raise EOFError("it has no image size")
+    if "MOSAIC" in (header.get("ImageType") or ()):
+        raise InputError(f"{file} is a mosaic of slices. Convert it to NIfTI (dcm2niix does).")
     count = int(header.get("NumberOfFrames") or 1)
     check_volume_size(file, (header.Columns, header.Rows, count))
-    return [_frame(header, file, index) for index in range(count)]
+    return [frame_of(header, file, index) for index in range(count)]
 
 
-def _frame(header: pydicom.Dataset, file: Path, index: int) -> Frame:
+def group_value(
+    header: pydicom.Dataset, index: int, sequence: str, keyword: str, default: Any = None
+) -> Any:
+    """An enhanced file keeps in its functional groups what a plain one has at the top."""
     groups = [
         *header.get("PerFrameFunctionalGroupsSequence", [])[index : index + 1],
         *header.get("SharedFunctionalGroupsSequence", [])[:1],
     ]
+    places = [group[sequence][0] for group in groups if group.get(sequence)]
+    values = (place.get(keyword) for place in (*places, header))
+    return next((value for value in values if value not in (None, "")), default)
 
-    def find(sequence: str, keyword: str, default: Any = None) -> Any:
-        """An enhanced file keeps in its functional groups what a plain one has at the top."""
-        places = [group[sequence][0] for group in groups if group.get(sequence)]
-        values = (place.get(keyword) for place in (*places, header))
-        return next((value for value in values if value not in (None, "")), default)
+
+def frame_of(header: pydicom.Dataset, file: Path, index: int) -> Frame:
+    find = partial(group_value, header, index)
+
+    def text(keyword: str) -> str:
+        return "" if header.get(keyword) is None else str(header.get(keyword))
 
     def numbers(sequence: str, keyword: str, count: int) -> tuple[float, ...] | None:
         values = np.ravel(find(sequence, keyword, ())).astype(float)
@@ -199,4 +276,8 @@ def _frame(header: pydicom.Dataset, file: Path, index: int) -> Frame:
         thickness=abs(float(distance)),
         slope=float(find(rescaling, "RescaleSlope") or 1),
         intercept=float(find(rescaling, "RescaleIntercept", 0)),
+        uid=text("SOPInstanceUID"),
+        sop_class=text("SOPClassUID"),
+        acquisition=(text("AcquisitionDate"), text("AcquisitionNumber")),
+        identity={keyword: text(keyword) for keyword in _IDENTITY},
     )

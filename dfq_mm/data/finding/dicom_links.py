@@ -1,0 +1,47 @@
+"""Pairing DICOM series with the SEG or structure set that refers to them, whatever its name."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from dfq_mm.data.finding.listing import Entry
+from dfq_mm.data.storage.formats import is_dicom_file, is_dicom_folder, slice_files
+
+# Looking among a series' slices opens each one, so it ends if the first few series hide nothing.
+_TRIED = 3
+
+
+def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Path]]:
+    """For each series among ``images`` that has any, the files or folders that annotate it.
+
+    They are among ``masks``, among the other ``images`` of its site, or among its own slices.
+    """
+    folders = {image for image in images if is_dicom_folder(image.path)}
+    if not folders:
+        return {}
+    from dfq_mm.data.readers.dicom.annotations import is_annotation, peek, referenced_series
+
+    series: dict[Entry, str] = {}
+    drawn_on = defaultdict(list)
+    for entry in (*images, *masks):
+        files = slice_files(entry.path) if entry.path.is_dir() else [entry.path]
+        files = [*filter(is_dicom_file, files)]
+        if first := next((file for file in files if not is_annotation(file)), None):
+            if entry in folders:
+                series[entry] = str(peek(first).get("SeriesInstanceUID"))
+        elif files:
+            for uid in referenced_series(files[0]):
+                drawn_on[uid].append(entry)
+
+    links = {}
+    for tried, (image, uid) in enumerate(series.items()):
+        # Without site folders, a series or its annotation lies directly in the root.
+        own = [
+            mask.path
+            for mask in drawn_on[uid]
+            if mask.folders[:1] == image.folders[:1] or not (mask.folders and image.folders)
+        ]
+        if not own and (links or tried < _TRIED):
+            own = [*filter(is_annotation, slice_files(image.path))]
+        if own:
+            links[image] = own
+    return links

@@ -1,0 +1,1 @@
+"""DICOM: series of slices, their pixels, and the objects that annotate them."""

@@ -1,0 +1,146 @@
+"""Reading DICOM SEG and RT structure sets on to the grid of their image."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from pydicom.pixels import iter_pixels
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.readers.damage import reading
+from dfq_mm.data.readers.dicom.contours import paint_structures
+from dfq_mm.data.readers.dicom.series import frame_of, group_value, plane_affine, read_dataset
+from dfq_mm.data.readers.grids import Grid
+from dfq_mm.data.readers.limits import check_volume_size
+from dfq_mm.data.readers.segments import Annotation, Canvas
+from dfq_mm.data.storage.formats import children, passed_over, source_files
+
+_KINDS = ("SEG", "RTSTRUCT")
+_HALVED = "hold fractions, and were cut at one half"
+
+
+def peek(file: Path) -> pydicom.Dataset:
+    """A file's kind and series, read quickly. Whatever is wrong with it is left to the readers."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tags = ["Modality", "SeriesInstanceUID"]
+            return pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
+    except Exception:
+        return pydicom.Dataset()
+
+
+def is_annotation(file: Path) -> bool:
+    return peek(file).get("Modality") in _KINDS
+
+
+def referenced_series(file: Path) -> set[str]:
+    """The series that a SEG or a structure set says that it was drawn on."""
+    with reading(file), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tags = ["ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"]
+        header = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
+        return _series_of(header)
+
+
+def _series_of(dataset: pydicom.Dataset) -> set[str]:
+    items = [*dataset.get("ReferencedSeriesSequence", ())]
+    for space in dataset.get("ReferencedFrameOfReferenceSequence", ()):
+        for study in space.get("RTReferencedStudySequence", ()):
+            items += study.get("RTReferencedSeriesSequence", ())
+    return {str(item.SeriesInstanceUID) for item in items if item.get("SeriesInstanceUID")}
+
+
+def read_annotations(path: Path, grid: Grid, image: Path) -> Annotation | None:
+    """The segments of a file, or of a folder's files, as stored on ``grid``; None if none are."""
+    files = [*filter(is_annotation, source_files(path))]
+    if not files:
+        return None
+    canvas = Canvas(grid.size[::-1], path)
+    notes = [*passed_over(children(path)[1], files)] if path.is_dir() else []
+    for file in files:
+        with reading(file), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dataset = read_dataset(file)
+            _check_space(dataset, file, grid, image)
+            paint = _paint_frames if dataset.Modality == "SEG" else paint_structures
+            notes += [(file, note) for note in paint(canvas, dataset, file, grid, image)]
+    return Annotation(*canvas.finish(), tuple(notes))
+
+
+def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) -> None:
+    """Positions mean something only within one frame of reference."""
+    holders = (dataset, *dataset.get("ReferencedFrameOfReferenceSequence", ()))
+    spaces = {holder.get("FrameOfReferenceUID") for holder in holders} - {None, ""}
+    own = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames} - {""}
+    same_series = _series_of(dataset) & {frame.series for frame in grid.frames}
+    if spaces and own and not spaces & own and not same_series:
+        raise InputError(
+            f"{file} was drawn on another series than {image}, in another frame of reference. "
+            "Pair it with its own series. If anonymising broke the link, convert it to a label map."
+        )
+
+
+def _planes(dataset: pydicom.Dataset, file: Path) -> Iterator[np.ndarray]:
+    if "PixelData" not in dataset:
+        raise EOFError("the file ends before its pixels do")
+    size = (dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1))
+    check_volume_size(file, size[:2])
+    if dataset.BitsAllocated == 1 and size[0] * size[1] % 8:
+        # pydicom 3.0 misplaces a single frame that starts within a byte.
+        check_volume_size(file, size)
+        return iter(dataset.pixel_array.reshape(size[::-1]))
+    return iter_pixels(dataset, raw=True)
+
+
+def _paint_frames(
+    canvas: Canvas, dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path
+) -> list[str]:
+    names = {
+        int(item.SegmentNumber): str(item.get("SegmentLabel") or f"Segment_{item.SegmentNumber}")
+        for item in dataset.SegmentSequence
+    }
+    kind, notes = dataset.get("SegmentationType"), set()
+    top = int(dataset.get("MaximumFractionalValue") or 255) if kind == "FRACTIONAL" else 1
+    for index, plane in enumerate(_planes(dataset, file)):
+        if not plane.any():
+            continue
+        piece, region = _locate(plane[None], dataset, index, file, grid, image)
+        if kind == "LABELMAP":
+            for number in np.unique(piece[piece != 0]).tolist():
+                canvas.paint(names[number], number, piece == number, region)
+            continue
+        sequence = "SegmentIdentificationSequence"
+        number = int(group_value(dataset, index, sequence, "ReferencedSegmentNumber", 1))
+        canvas.paint(names[number], number, piece > top / 2, region)
+        if ((piece > 0) & (piece < top)).any():
+            notes.add(_HALVED)
+    return [*notes]
+
+
+def _locate(
+    plane: np.ndarray, dataset: pydicom.Dataset, index: int, file: Path, grid: Grid, image: Path
+) -> tuple[np.ndarray, tuple[slice, ...]]:
+    """A frame as the image stores it, and where: by position, else by the slice that it names."""
+    frame = frame_of(dataset, file, index)
+    if not (frame.position and grid.measured) and plane.shape[1:] == grid.size[1::-1]:
+        sources = group_value(dataset, index, "DerivationImageSequence", "SourceImageSequence", ())
+        named = {
+            (source.get("ReferencedSOPInstanceUID"), source.get("ReferencedFrameNumber") or 1)
+            for source in sources
+        }
+        found = [k for k, own in enumerate(grid.frames) if (own.uid, own.index + 1) in named]
+        if len(found) == 1 or grid.size[2] == 1:
+            k = found[0] if found else 0
+            return plane, (slice(k, k + 1),)
+    if frame.position:
+        for place in grid.locate(Grid(plane.shape[::-1], plane_affine(frame))):
+            if (piece := place.cut(plane)) is not None:
+                return piece, place.region
+    raise InputError(
+        f"Frame {index + 1} of {file} (at {frame.position}, pixels of {frame.pixel_spacing} mm) is "
+        f"not on the grid of its image {image} ({grid}). Pair it with the series that it was drawn "
+        "on, or export it again at that series' resolution."
+    )

@@ -1,0 +1,56 @@
+"""The cells of an Excel or OpenDocument workbook as text. No formula or macro is run."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+
+MAX_CELLS = 20_000_000
+
+
+def _text(value: object) -> str:
+    """A workbook holds the id 7 as 7.0."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _rows(sheet: Any) -> list[list[str]]:
+    rows = [[_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+    # A site or a patient that is merged down over several rows is that of each.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
+
+
+def read_workbook(path: Path, most_bytes: int, most_rows: int) -> dict[str, list[list[str]]]:
+    """The rows of each sheet that has any, the hidden sheets last."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    too_large = InputError(
+        f"{path} is too large: a workbook may unpack to {most_bytes >> 20} MiB, and a sheet may "
+        f"span {MAX_CELLS:,} cells. Remove unused sheets and columns, or list fewer cases."
+    )
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if sum(part.file_size for part in archive.infolist()) > most_bytes:
+                    raise too_large
+        with path.open("rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
+        sheets = {}
+        for about in sorted(
+            book.sheets_metadata, key=lambda s: s.visible != SheetVisibleEnum.Visible
+        ):
+            sheet = book.get_sheet_by_name(about.name)
+            if sheet.end is not None:
+                height, width = (index + 1 for index in sheet.end)
+                if height > most_rows or height * width > MAX_CELLS:
+                    raise too_large
+                sheets[about.name] = _rows(sheet)
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} cannot be read: it is damaged, has a password or is no workbook ({error}). "
+            'Save it again, or as "CSV UTF-8".'
+        ) from error
+    return sheets
