@@ -137,8 +137,18 @@ def _layout_name(entries: list[Entry]) -> str:
     return "folders"
 
 
+def _in_class_folders(annotated: list[Entry]) -> bool:
+    """Series that are sorted into classes often come with their structure sets."""
+    if not all(entry.linked and entry.folders[1:] and not entry.role for entry in annotated):
+        return False
+    sizes = Counter(entry.folders[:2] for entry in annotated)
+    return len({name for _, name in sizes}) > 1 and min(sizes.values()) > 1
+
+
 def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     pairing = pair_masks(entries)
+    if _in_class_folders([image for image in pairing.images if image.mask]):
+        return None
     if pairing.problems:
         raise InputError(
             f"Images and masks in {root} do not pair one to one. Remove the spare files, or list "
@@ -172,7 +182,7 @@ def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     notes = _left_out(root, outside, "images that are in no class folder")
     stems = map_reduce(inside, lambda e: e.folders[:2], lambda e: fold(e.stem), frozenset)
     (shared, *others) = set(stems.values())
-    if not others and not any(map(str.isdigit, "".join(shared))):
+    if not others and all(re.fullmatch(r"[a-z]\D+[12]?|t[12]\D*", stem) for stem in shared):
         notes.append(
             f"Every class folder holds {examples(sorted(shared), 8)}. If the folders are cases and "
             "not classes, call each one's mask label, or put its organs in a folder masks."

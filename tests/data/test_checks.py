@@ -13,6 +13,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import split_cases
 from dfq_mm.data.survey import facts
 from dfq_mm.data.synthetic import make_sites
+from tests.data.scan_files import dicom_slice, save_dicom, save_series
 from tests.data.site_files import noise, picture_sites, save, square
 
 TWO = LabelScheme(("background", "organ"))
@@ -215,3 +216,39 @@ def test_published_files_pass(real_data, name, classes):
     report = check_cases(load_cases(real_data / "formats" / name))
     assert report.errors == report.warnings == ()
     assert all(set(site["classes"]) == classes for site in report.sites.values())
+
+
+def test_padding_and_metal_in_ct_are_named(tmp_path):
+    for name, extreme in (("A/1", 0), ("A/2", 1400), ("A/3", 3071), ("B/4", -3024), ("B/5", -2048)):
+        image = np.stack([np.where(square(), noise(name), np.int16(-1024))] * 2)
+        image[0, 0, :2] = extreme, 1000
+        save(tmp_path / f"{name}.nii", image)
+        save(tmp_path / f"{name}_seg.nii", np.stack([square()] * 2))
+    padding, metal = check(tmp_path).warnings
+    assert "down to -3024 in site B (B/4, B/5)." in padding
+    assert "up to 3071 in A/3." in metal
+    assert check_cases(load_cases(tmp_path), min_max=False).warnings == ()
+
+
+def test_whole_fundus_photographs_are_told_from_crops(tmp_path):
+    for site, margin in (("Crop", 2), ("Whole", 20)):
+        mask = np.pad(square(128, 0, 255), margin, constant_values=255)
+        save(tmp_path / site / "images/1.png", noise(site, mask.shape))
+        save(tmp_path / site / "masks/1.png", mask)
+    (warning,) = check(tmp_path, None).warnings
+    assert "pictures at Whole (2.0%): these look like whole fundus photographs" in warning
+
+
+def test_sites_and_patients_that_differ_only_in_spelling(tmp_path):
+    picture_sites(tmp_path, sites=("Leeds", "leeds_"), names=("p00a/1", "P-00A/2", "7/3", "007/4"))
+    warnings = " ".join(check(tmp_path).warnings)
+    for pair in ("'Leeds' and 'leeds_'", "'p00a' and 'P-00A' at Leeds", "'7' and '007' at Leeds"):
+        assert pair in warnings
+
+
+def test_what_lies_among_a_series_slices_is_named(tmp_path):
+    folder = save_series(tmp_path / "A/images/1", noise(0, (2, 16, 16)))
+    save_dicom(folder / "dose.dcm", dicom_slice(noise(1), Modality="RTDOSE"))
+    for z in range(2):
+        save(tmp_path / f"A/masks/1/{z}.png", square())
+    assert check(tmp_path).warnings == (f"These were passed over: {folder / 'dose.dcm'}.",)

@@ -183,3 +183,29 @@ def test_the_fingerprint_follows_the_contents_alone(tmp_path):
     assert load_cases(moved).fingerprint() == before
     save(moved / "A/masks/1.png", square(shift=1))
     assert load_cases(moved).fingerprint() != before
+
+
+def test_each_kind_of_file_that_is_passed_over_is_named(tmp_path):
+    touch(tmp_path / "A", "images/1.mhd", "masks/1.nii", "masks/1.vtk", "images/1.json")
+    (tmp_path / "A/images/1.mhd").write_text("ElementDataFile = 1.raw\n")
+    others = ["images/2.svs", "images/3.img", "images/preview.gif", "ages.xlsx"]
+    touch(tmp_path / "A", "images/1.raw", *others, *(f"images/{n}.npy" for n in range(30)))
+    assert pairs(tmp_path) == {"A/1": ("A/images/1.mhd", "A/masks/1.nii")}
+    notes = " ".join(load_cases(tmp_path).notes)
+    assert all(name in notes for name in (*others, "0.npy", "1.vtk"))
+    assert not any(name in notes for name in ("1.raw", "1.json"))
+
+
+def test_drives_vessels_are_its_masks_and_not_its_fields_of_view(tmp_path):
+    image, mask = (
+        "DRIVE/training/images/21_training.tif",
+        "DRIVE/training/1st_manual/21_manual1.gif",
+    )
+    touch(tmp_path, image, mask, "DRIVE/training/mask/21_training_mask.gif")
+    assert pairs(tmp_path) == {"DRIVE/21_training": (image, mask)}
+    assert "training/mask" in load_cases(tmp_path).notes[0]
+
+
+def test_case_folders_that_pass_for_classes_are_pointed_out(tmp_path):
+    touch(tmp_path, *(f"A/{case}/{name}.nii" for case in "12" for name in ("t2", "liver")))
+    assert "folders are cases" in load_cases(tmp_path).notes[0]

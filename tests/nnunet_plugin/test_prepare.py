@@ -10,10 +10,11 @@ from PIL import Image
 from dfq_mm.cli.main import main
 from dfq_mm.data.cases import Case
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.scans import read_case
+from dfq_mm.data.scans import read_case, read_scan, write_mask
 from dfq_mm.data.synthetic import make_sites
+from dfq_mm.metrics.scoring import score_folder
 from nnunet_plugin.datasets.raw_cases import identifiers
-from tests.data.scan_files import noise, save_volume
+from tests.data.scan_files import noise, save_series, save_volume
 
 
 def prepare(*arguments, number=1):
@@ -262,3 +263,18 @@ def test_each_channel_gets_a_file_and_the_result_reads_as_a_data_set(folders, tm
     assert [str(case) for case in table.cases] == ["A/0", "A/1", "B/0", "B/1"]
     assert table.cases[-1].channels == (dataset / "imagesTs/B_1_0001.nii.gz",)
     np.testing.assert_array_equal(read_case(table.cases[-1]).others, [image * 2])
+
+
+def test_the_labels_of_a_tilted_series_score_against_it(folders, tmp_path, capsys):
+    data, mask = tmp_path / "data", (noise((6, 20, 24)) % 2).astype(np.uint8)
+    for seed, name in enumerate("12"):
+        save_volume(data / f"A/images/{name}.nii", noise(mask.shape, seed=seed))
+        save_volume(data / f"A/masks/{name}.nii", mask)
+    tilted = dict(ImageOrientationPatient=[1, 0, 0, 0, 0.96, -0.28], step=(0, 0, 5))
+    series = save_series(data / "B/images/3", noise(mask.shape, seed=3), **tilted)
+    write_mask(data / "B/masks/3.nii", mask, read_scan(series))
+    assert prepare(data, "--target-site", "B") == 0
+    assert "gantry tilt of B/3" in capsys.readouterr().out
+    labels = folders.raw / "Dataset001_data/labelsTs"
+    assert sitk.ReadImage(labels / "B_3.nii.gz").GetSpacing() == pytest.approx((0.5, 0.75, 4.8))
+    assert [row.scores["dice"] for row in score_folder(labels, data).rows] == [1]

@@ -210,7 +210,8 @@ def read_case_table(path: Path) -> CaseTable:
     notes: list[str] = []
     rows, channel_names = _read_rows(path, problems, notes)
     # MONAI and the Medical Segmentation Decathlon call a mask file the label.
-    if any(_is_scan(row.get("label", "")) and "mask" not in row for row in rows.values()):
+    labels = (row["label"] for row in rows.values() if "mask" not in row)
+    if any(_is_scan(label) or split_suffix(label)[1] in DICOM_SUFFIXES for label in labels):
         for row in rows.values():
             row["mask"] = row.pop("label")
 

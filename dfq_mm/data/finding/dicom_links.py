@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from dfq_mm.data.finding.listing import Entry
+from dfq_mm.data.names import printable
 from dfq_mm.data.storage.formats import is_dicom_file, is_dicom_folder, slice_files
 
 # Looking among a series' slices opens each one, so it ends if the first few series hide nothing.
@@ -15,7 +16,8 @@ def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Pa
 
     They are among ``masks``, among the other ``images`` of its site, or among its own slices.
     """
-    folders = {image for image in images if is_dicom_folder(image.path)}
+    # Only a folder's stem is its whole name.
+    folders = {i for i in images if i.stem == printable(i.path.name) and is_dicom_folder(i.path)}
     if not folders:
         return {}
     from dfq_mm.data.readers.dicom.annotations import is_annotation, peek, referenced_series

@@ -16,7 +16,6 @@ from dfq_mm.data.storage.formats import children, split_suffix
 MAX_SCANS = 2_000_000
 #: The role of a file or a folder that is passed over.
 UNUSED = "unused"
-_SUFFIXES = frozenset(formats.SCAN_SUFFIXES + formats.DICOM_SUFFIXES)
 COMMON_SUFFIXES = frozenset(
     formats.COMMON_PICTURE_SUFFIXES + formats.VOLUME_SUFFIXES + formats.DICOM_SUFFIXES
 )
@@ -38,6 +37,7 @@ class Entry:
     mask: Path | None = None  # where a benchmark's layout fixes it
     channels: tuple[Path, ...] = ()  # further files, after ``path``
     channel_names: tuple[str, ...] = ()
+    linked: bool = False  # whether only DICOM's references tie ``mask`` to it
 
 
 def _subfolder(folder: Path | None, name: str) -> Path | None:
@@ -130,13 +130,13 @@ def _walk(here: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
 
 
 def _scan_files(files: list[Path]) -> list[Path]:
-    """A GIF or a mesh beside a scan of the same name is a preview, and no second scan."""
+    """A GIF or the like beside a scan of the same name is a preview, and no second scan."""
     parts = {file: split_suffix(file) for file in files}
     common = {stem for stem, suffix in parts.values() if suffix in COMMON_SUFFIXES}
     return [
         file
         for file, (stem, suffix) in parts.items()
-        if suffix in COMMON_SUFFIXES or (suffix in _SUFFIXES and stem not in common)
+        if suffix in COMMON_SUFFIXES or (stem not in common and formats.is_scan_file(file))
     ]
 
 

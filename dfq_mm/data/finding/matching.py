@@ -148,6 +148,10 @@ def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ())
         slices = parent != folder and len(paths) > 1 and split_suffix(paths[0])[1] in _SLICES
         if not (slices and claim(parent, volumes_only=True)):
             strays += paths
+    for paths in claims.values():
+        # `dfq-mm predict` may have written a DICOM SEG of the same mask beside the one it lists.
+        if any(path in manifest.cases for path in paths):
+            paths[:] = [p for p in paths if p in manifest.cases or p.suffix not in DICOM_SUFFIXES]
     problems += [f"{case} has {examples(paths)}" for case, paths in claims.items() if paths[1:]]
     if problems:
         raise InputError(

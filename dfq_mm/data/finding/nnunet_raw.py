@@ -70,7 +70,7 @@ def _labels(description: Mapping[str, Any]) -> dict[str, Any]:
     classes = [names.get(value, f"class_{value}") for value in values]
     structures = {name: [values.index(v) for v in own if v] for name, own in members.items()}
     # `dfq-mm nnunet prepare` records the structures that plain classes cannot express.
-    origin = description.get("dfq_mm", {}).get("origin", {}).get("labels", {})
+    origin = description.get("dfq_mm", {}).get("origin", {}).get("labels") or {}
     if len(origin.get("classes", ())) == len(classes):
         classes, structures = origin["classes"], origin["structures"]
     label_map = {v: i for i, v in enumerate(values)} | dict.fromkeys(ignored, "ignore")

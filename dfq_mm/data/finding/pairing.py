@@ -142,7 +142,9 @@ def _organ_folders(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[
     for folder, organs in map_reduce(inside, lambda mask: mask.path.parent).items():
         own = alone.get((organs[0].split, organs[0].folders), [])
         whole = len(organs) == sum(map(is_volume_file, children(folder)[1]))
-        if len(own) == 1 and whole and (len(organs) > 1 or len(own[0].folders) > 1):
+        # In the first folder down, one image with misnamed masks is more likely a small site.
+        is_case = len(organs[0].folders) > 1 or (len(organs) > 1 and not any(i.role for i in own))
+        if len(own) == 1 and whole and is_case:
             cases[replace(own[0], stem="", mask=folder)] = [*organs, own[0]]
     return cases
 
@@ -159,13 +161,16 @@ def _linked(
             problems.append(
                 f"these could pair in more than one way: {examples([image.path, *own], 8)}"
             )
-        cases[replace(image, mask=own[0])] = [image, *filter(None, map(by_path.get, own))]
+        cases[replace(image, mask=own[0], linked=True)] = [
+            image,
+            *filter(None, map(by_path.get, own)),
+        ]
     return cases
 
 
 def _scattered_organs(images: list[Entry], masks: list[Entry]) -> Iterator[str]:
     """``masks/07_liver`` and ``masks/liver/07`` are organs that no one path stands for."""
-    by_key = {_place(image, without_image_affix): image for image in images}
+    by_key = {_place(image, without_image_affix): image for image in images if masks}
     organs = defaultdict(list)
     for mask in masks:
         owners = [case for case, _ in _owners(mask)] + [replace(mask, inner=mask.inner[:-1])]

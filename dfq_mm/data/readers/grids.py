@@ -120,7 +120,7 @@ class Grid:
     nifti_header: Any = None
     #: What other tools may take the header to say: its other transform, or this one without units.
     other_affines: tuple[np.ndarray, ...] = ()
-    #: A NRRD file's units, where they are not millimetres. ``other_affines[0]`` is in these.
+    #: The header's units, where they are not millimetres. ``other_affines[0]`` is in these.
     units: tuple[str, ...] = ()
     #: For a DICOM series, each stored slice's ``Frame``.
     frames: tuple[Any, ...] = ()

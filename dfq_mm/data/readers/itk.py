@@ -1,5 +1,6 @@
 """NRRD, MetaImage, GIPL and VTK, through SimpleITK."""
 
+import gzip
 import math
 import re
 import shutil
@@ -22,6 +23,7 @@ from dfq_mm.data.storage.formats import ITK_READERS, source_files, split_suffix
 
 _CHUNK = 1 << 16
 _HEADER_BYTES = 1 << 20
+_GIPL_HEADER = 256
 _MILLIMETRES = {
     **dict.fromkeys(("mm", "millimeter", "millimetre", "", "?", "???"), 1.0),
     **dict.fromkeys(("um", "μm", "micron", "micrometer", "micrometre"), 1e-3),
@@ -71,6 +73,8 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
     grid = Grid(size, affine, flat=rank == 2)
     if kind in ("NrrdImageIO", "MetaImageIO"):
         grid = _in_millimetres(grid, path)
+    else:
+        _check_length(path, array)
     return Stored(array, grid, colour, segments=segments)
 
 
@@ -137,15 +141,19 @@ def write_itk(path: Path, stored: np.ndarray, grid: Grid) -> None:
     """Write atomically; a detached header appears only after its voxels."""
     stem, suffix = split_suffix(path)
     # Viewers pass over the units too, so a mask lies on its image only if it has the same ones.
-    units = grid.units if ITK_READERS[suffix] == "NrrdImageIO" else ()
+    is_nrrd = ITK_READERS[suffix] == "NrrdImageIO"
+    units = grid.units if is_nrrd or {*grid.units} in ({"um"}, {"cm"}) else ()
     image = as_image(stored, replace(grid, affine=grid.other_affines[0]) if units else grid)
     with tempfile.TemporaryDirectory() as folder:
         header = Path(folder, f"voxels{suffix}")
         sitk.WriteImage(image[:, :, 0] if grid.flat else image, str(header), useCompression=True)
         if units:
             quoted = " ".join(f'"{unit}"' for unit in units[: 3 - grid.flat])
-            line = f"\nspace units: {quoted}\nspace origin:".encode()
-            header.write_bytes(header.read_bytes().replace(b"\nspace origin:", line, 1))
+            line = f"space units: {quoted}" if is_nrrd else f"DistanceUnits = {units[0]}"
+            before = b"\nspace origin:" if is_nrrd else b"\nDimSize"
+            header.write_bytes(
+                header.read_bytes().replace(before, f"\n{line}".encode() + before, 1)
+            )
         for voxels in source_files(header)[1:]:
             name = _detached_stem(stem) + voxels.name.removeprefix("voxels")
             header.write_bytes(header.read_bytes().replace(voxels.name.encode(), name.encode()))
@@ -176,6 +184,25 @@ def _plain_name(path: Path) -> Iterator[str]:
         for file in source_files(path)[1:]:
             Path(folder, file.name).symlink_to(file.absolute())
         yield str(link)
+
+
+def _check_length(path: Path, array: np.ndarray) -> None:
+    """ITK 5.4 reads a truncated GIPL or VTK file without complaint."""
+    content = path.read_bytes()
+    if split_suffix(path)[1] == ".vtk":
+        header, voxels = re.split(
+            rb"(?:LOOKUP_TABLE|VECTORS|COLOR_SCALARS).*\n", content, maxsplit=1
+        )
+        whole = (
+            len(voxels.split()) >= array.size
+            if b"\nASCII" in header
+            else len(voxels) >= array.nbytes
+        )
+    else:
+        content = gzip.decompress(content) if split_suffix(path)[1] == ".gipl.gz" else content
+        whole = len(content) >= _GIPL_HEADER + array.nbytes
+    if not whole:
+        raise EOFError("the file ends before its voxels do")
 
 
 def _check_packed_voxels(path: Path) -> None:

@@ -54,8 +54,17 @@ def is_picture(path: Path) -> bool:
 
 
 def is_volume_file(path: Path) -> bool:
-    """Whether ``path`` has the suffix of a volume other than DICOM."""
-    return split_suffix(path)[1] in (*NIBABEL_SUFFIXES, *ITK_READERS)
+    """Whether ``path`` names a volume other than DICOM. A VTK file is as often a mesh."""
+    suffix = split_suffix(path)[1]
+    if suffix == ".vtk" and path.is_file():
+        with path.open("rb") as file:
+            return b"STRUCTURED_POINTS" in file.read(512)
+    return suffix in NIBABEL_SUFFIXES or suffix in ITK_READERS
+
+
+def is_scan_file(path: Path) -> bool:
+    """Whether ``path`` names a picture or a volume other than DICOM."""
+    return split_suffix(path)[1] in PICTURE_SUFFIXES or is_volume_file(path)
 
 
 def is_jpeg(path: Path | None) -> bool:

@@ -147,3 +147,31 @@ def test_the_limits_refuse_before_parsing(tmp_path, monkeypatch):
         file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(InputError, match="256 MiB"):
         load_cases(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("Leeds", "Leeds.", True),
+        ("Leeds", "Ｌｅｅｄｓ", True),
+        ("Leeds", "Le\u200beds", True),
+        ("Zürich", "Zurich", True),
+        ("St. Mary's", "St Marys", True),
+        ("Site-01", "site 1", True),
+        ("1", "1.0", True),
+        ("ISBI_1.5", "ISBI_15", False),
+        ("HER2+", "HER2-", False),
+        ("HER2", "HER2-", False),
+        ("1", "-1", False),
+        ("1.01", "1.1", False),
+        ("10", "100", False),
+        ("かわ", "がわ", False),
+    ],
+)
+def test_names_that_differ_only_in_spelling_are_refused(tmp_path, first, second, same):
+    content = f"site,image,mask\n{first},1.png,2.png\n{second},3.png,4.png"
+    if same:
+        with pytest.raises(InputError, match=r"one site is spelt .*line 2.*line 3"):
+            read(tmp_path, content)
+    else:
+        assert len(read(tmp_path, content).sites) == 2

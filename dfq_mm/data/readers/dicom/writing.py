@@ -1,5 +1,6 @@
 """A mask as a DICOM SEG that refers to its series, through highdicom."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,9 +67,9 @@ def _refer(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
     files = {frame.file: frame.uid or key for key, frame in frames.items()}
     multiple = {frame.file for frame in frames.values() if frame.index}
 
-    def repoint(items: Sequence[pydicom.Dataset], *, to_frames: bool) -> list[pydicom.Dataset]:
+    def real(items: Sequence[pydicom.Dataset], *, to_frames: bool) -> list[pydicom.Dataset]:
         kept = {}
-        for item in items:
+        for item in map(copy.deepcopy, items):  # highdicom shares them between its lists.
             frame = frames[item.ReferencedSOPInstanceUID]
             item.ReferencedSOPInstanceUID = files[frame.file]
             item.ReferencedSOPClassUID = frame.sop_class or uid.SecondaryCaptureImageStorage
@@ -77,13 +78,13 @@ def _refer(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
             kept[frame.file] = item
         return list(kept.values())
 
-    seg.SourceImageSequence = repoint(seg.SourceImageSequence, to_frames=False)
+    seg.SourceImageSequence = real(seg.SourceImageSequence, to_frames=False)
     for series in seg.ReferencedSeriesSequence:
-        instances = series.ReferencedInstanceSequence
-        series.ReferencedInstanceSequence = repoint(instances, to_frames=False)
-    for group in seg.PerFrameFunctionalGroupsSequence:
-        for derivation in group.get("DerivationImageSequence", ()):
-            repoint(derivation.SourceImageSequence, to_frames=True)
+        series.ReferencedInstanceSequence = real(series.ReferencedInstanceSequence, to_frames=False)
+    groups = seg.PerFrameFunctionalGroupsSequence
+    derivations = {id(d): d for group in groups for d in group.get("DerivationImageSequence", ())}
+    for derivation in derivations.values():
+        derivation.SourceImageSequence = real(derivation.SourceImageSequence, to_frames=True)
 
 
 def _describe(number: int, name: str) -> highdicom.seg.SegmentDescription:
