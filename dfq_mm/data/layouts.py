@@ -14,7 +14,7 @@ from dfq_mm.data.finding.cases_csv import read_case_table
 from dfq_mm.data.finding.channels import common_channels
 from dfq_mm.data.finding.inputs import BESIDE_INPUT
 from dfq_mm.data.finding.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
-from dfq_mm.data.finding.nnunet_raw import raw_description, read_raw_dataset
+from dfq_mm.data.finding.nnunet_raw import REQUIRED, raw_description, read_raw_dataset
 from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
 from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
@@ -260,4 +260,9 @@ def load_cases(data: str | Path) -> CaseTable:
     if table is None:
         raise _unrecognised(path, entries, unused)
     notes = (*table.notes, *_empty_folders(path, entries), *_passed_over(path, unused))
+    if (path / "dataset.json").exists() and (path / "imagesTr").exists():
+        notes += (
+            f"dataset.json is not used, so {path.name} is one site with unnamed classes. To be "
+            f"read as nnU-Net's, it must be valid JSON with {', '.join(REQUIRED)}.",
+        )
     return replace(table, notes=notes)

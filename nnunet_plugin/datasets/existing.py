@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.cases_csv import spelling_problems
 from dfq_mm.data.finding.nnunet_raw import REQUIRED
-from dfq_mm.data.names import examples
+from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.storage.tables import read_sheet
 from nnunet_plugin.folders import read_json
 
@@ -33,8 +34,10 @@ def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, s
     sheet = read_sheet(path, spellings, ("case", "site"), "Add one.")
     sites: dict[str, str] = {}
     patients = {}
-    for line, cells in sheet.lines.items():
-        row = sheet.named(cells)
+    rows = {line: sheet.named(cells) for line, cells in sheet.lines.items()}
+    if problems := spelling_problems(rows):
+        raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
+    for line, row in rows.items():
         case, site = row["case"], row["site"]
         if not case or not site:
             raise InputError(f"{path}, line {line}, lacks a case or a site. Fill it in.")

@@ -10,7 +10,7 @@ from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, read_scan, scan_from_array, write_mask
 from dfq_mm.data.survey.label_guess import guess_labels
-from tests.data.scan_files import itk_volume, noise, save_picture, save_volume
+from tests.data.scan_files import itk_volume, noise, save_picture, save_series, save_volume
 from tests.data.site_files import touch
 
 T2, ADC = noise((4, 6, 5)), noise((4, 6, 5), seed=1)
@@ -108,6 +108,21 @@ def test_cases_must_have_the_same_channels(tmp_path):
     assert "differ in their channels: 2 in A/1; 1 in A/2" in report.errors[0]
 
 
+def test_an_organ_among_the_channels_is_pointed_out(tmp_path):
+    for name, array in (("ct", T2), ("liver", MASK), ("seg", MASK)):
+        save_volume(tmp_path / f"A/1/{name}.nii", array)
+    (warning,) = check_cases(load_cases(tmp_path)).warnings
+    assert warning.endswith(f"as a mask does: {tmp_path / 'A/1/liver.nii'}.")
+
+
+def test_series_as_channels(tmp_path):
+    for name, array in (("T2", T2), ("ADC", ADC)):
+        save_series(tmp_path / "A/1" / name, array)
+    save_volume(tmp_path / "A/1/label.nii", MASK)
+    scan = read_case(*load_cases(tmp_path).cases)
+    np.testing.assert_array_equal([scan.array, *scan.others], [T2, ADC])
+
+
 def test_a_mask_on_a_further_channels_grid_is_explained(tmp_path):
     save_volume(tmp_path / "A/1/ct.nii", T2)
     for name, array in (("pet", ADC), ("seg", MASK)):
@@ -187,6 +202,12 @@ def test_a_raw_data_set_without_sites_says_how_to_name_them(raw):
     assert len(table.sites) == 1
     assert "one site" in table.notes[0]
     assert "site_pattern" in table.notes[0]
+
+
+def test_a_damaged_description_is_not_passed_over_in_silence(raw):
+    path = raw() / "dataset.json"
+    path.write_text(path.read_text()[:-1])
+    assert "dataset.json is not used" in load_cases(path.parent).notes[-1]
 
 
 @pytest.mark.parametrize(

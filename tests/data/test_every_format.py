@@ -101,7 +101,7 @@ def test_volumes(tmp_path_factory, expected, index, other, orientations, degrees
     assert scores(root, image, MASKS[index], orientations, degrees) == expected
 
 
-@pytest.mark.parametrize("suffix", [".hdr", ".gipl", ".gipl.gz", ".vtk"])
+@pytest.mark.parametrize("suffix", [".hdr", ".gipl", ".gipl.gz"])
 def test_volumes_with_no_orientation_and_their_truncation(tmp_path, suffix):
     path = tmp_path / f"a{suffix}"
     array = noise((6, 20, 24))

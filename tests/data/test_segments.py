@@ -8,10 +8,12 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import find_scans
+from dfq_mm.data.finding.matching import match_predictions
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.readers.dicom.contours import fill
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan, write_dicom_seg
+from dfq_mm.data.storage.files import write_json
 from tests.data.annotation_files import AFFINE, item, outlines, save_rtstruct, save_seg, save_slicer
 from tests.data.scan_files import (
     dicom_slice,
@@ -297,6 +299,15 @@ def test_a_seg_for_an_empty_mask_a_photograph_and_a_multi_frame_file(tmp_path, s
         frames.SOPInstanceUID, [1, 2, 3], combine_segments=True
     )
     np.testing.assert_array_equal(by_frame, CLASSES[:0:-1])
+
+
+def test_a_seg_beside_a_listed_prediction_is_no_second_one(tmp_path):
+    table = data_set(tmp_path / "data", "seg", {"liver": LIVER})
+    listed = save_volume(tmp_path / "out/0.nii.gz", CLASSES)
+    save_seg(tmp_path / "out/0.dcm", {"liver": LIVER})
+    outputs = [{"input": str(table.cases[0].image), "mask": listed.name}]
+    write_json(tmp_path / "out/predictions.json", {"dfq_mm": "", "outputs": outputs, "failed": []})
+    assert match_predictions(tmp_path / "out", table).files == {table.cases[0]: listed}
 
 
 def test_only_dicom_takes_a_seg(tmp_path):

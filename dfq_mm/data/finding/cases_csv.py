@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
@@ -77,7 +79,7 @@ def _read_rows(
     sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
     header, columns = sheet.header, sheet.columns
     channels = _channel_columns(sheet, path.parent)
-    if not 0 < len(channels) <= MAX_CHANNELS:
+    if sheet.lines and not 0 < len(channels) <= MAX_CHANNELS:
         raise InputError(
             f"{path} has {len(channels)} columns of image files, and needs 1 to {MAX_CHANNELS}. "
             f"Its header is: {', '.join(header)[:200]}. {_EXAMPLE}"
@@ -162,16 +164,21 @@ def _row_problems(row: Row) -> Iterator[str]:
             )
 
 
-def _spelling_problems(rows: dict[int, Row]) -> Iterator[str]:
+def spelling_problems(rows: dict[int, Row]) -> list[str]:
+    """Sites and labels that are spelt in two ways. Two encodings of an accent are made one."""
+    problems = []
     for column in ("site", "label"):
-        spellings: dict[str, dict[str, int]] = defaultdict(dict)
+        forms: dict[str, str] = {}
+        lines: dict[str, int] = {}
         for line, row in rows.items():
-            text = row.get(column, "")
-            spellings[spelling(text)].setdefault(text, line)
-        for lines in spellings.values():
-            if len(lines) > 1:
-                listed = " and ".join(f"{text!r} (line {line})" for text, line in lines.items())
-                yield f"one {column} is spelt {listed}: use one spelling"
+            if text := row.get(column):
+                row[column] = forms.setdefault(unicodedata.normalize("NFC", text), text)
+                lines.setdefault(row[column], line)
+        for alike in map_reduce(lines, spelling).values():
+            if len(alike) > 1:
+                listed = " and ".join(f"{text!r} (line {lines[text]})" for text in alike)
+                problems.append(f"one {column} is spelt {listed}: use one spelling")
+    return problems
 
 
 def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]) -> list[Case]:
@@ -215,13 +222,13 @@ def read_case_table(path: Path) -> CaseTable:
         for row in rows.values():
             row["mask"] = row.pop("label")
 
+    problems += spelling_problems(rows)
     by_site: dict[str, dict[int, Row]] = defaultdict(dict)
     for line, row in rows.items():
         own = [f"line {line} {problem}" for problem in _row_problems(row)]
         problems += own
         if not own:
             by_site[row["site"]][line] = row
-    problems += _spelling_problems(rows)
     cases = [
         case
         for site in sorted(by_site, key=natural_key)

@@ -34,7 +34,7 @@ def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Pa
             for uid in referenced_series(files[0]):
                 drawn_on[uid].append(entry)
 
-    links = {}
+    links: dict[Entry, list[Path]] = {}
     for tried, (image, uid) in enumerate(series.items()):
         # Without site folders, a series or its annotation lies directly in the root.
         own = [

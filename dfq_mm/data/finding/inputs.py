@@ -190,7 +190,7 @@ def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Pat
         found.problems[folder] = f"{folder} cannot be read: {error.strerror}. Check its owner."
         return []
 
-    scans = [*filter(formats.is_scan_file, files)]
+    scans = [file for file in files if formats.split_suffix(file)[1] in _SUFFIXES]
     slices = [file for file in files if formats.is_dicom_file(file)]
     found.unused.extend(formats.unused_files(files, scans + slices))
     if slices:

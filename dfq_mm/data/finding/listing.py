@@ -136,7 +136,7 @@ def _scan_files(files: list[Path]) -> list[Path]:
     return [
         file
         for file, (stem, suffix) in parts.items()
-        if suffix in COMMON_SUFFIXES or (stem not in common and formats.is_scan_file(file))
+        if suffix in COMMON_SUFFIXES or (stem not in common and suffix in formats.SCAN_SUFFIXES)
     ]
 
 

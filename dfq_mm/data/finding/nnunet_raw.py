@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +56,7 @@ def raw_cases(folder: Path, description: dict[str, Any], part: str = "Tr") -> di
 
 
 def _labels(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a label scheme. A region is a structure, and names the class it paints."""
+    """The settings of a label scheme. A value is named after the smallest region that has it."""
     members = {
         name: [int(value) for value in (own if isinstance(own, list) else [own])]
         for name, own in description["labels"].items()
@@ -64,10 +64,11 @@ def _labels(description: Mapping[str, Any]) -> dict[str, Any]:
     ignored = members.pop("ignore", [])
     members = {name: own for name, own in members.items() if any(own)}
     values = sorted({0, *(value for own in members.values() for value in own)})
-    painted = zip(description.get("regions_class_order") or (), members, strict=False)
-    names = {int(value): f"{region}_only" for value, region in painted}
-    names |= {own[0]: name for name, own in members.items() if len(own) == 1} | {0: "background"}
-    classes = [names.get(value, f"class_{value}") for value in values]
+    by_size = sorted(members.items(), key=lambda entry: (-len(entry[1]), entry[0]))
+    names = {v: name + "_only" * (len(own) > 1) for name, own in by_size for v in own}
+    names[0] = "background"
+    uses = Counter(names.values())
+    classes = [names[v] if uses[names[v]] == 1 else f"class_{v}" for v in values]
     structures = {name: [values.index(v) for v in own if v] for name, own in members.items()}
     # `dfq-mm nnunet prepare` records the structures that plain classes cannot express.
     origin = description.get("dfq_mm", {}).get("origin", {}).get("labels") or {}
@@ -138,7 +139,7 @@ def read_raw_dataset(root: Path, description: dict[str, Any]) -> CaseTable:
         names, labels = _channel_names(root, description, cases), _labels(description)
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError, re.error) as error:
         raise InputError(
             f"{root / 'dataset.json'} is not as nnU-Net and dfq-mm describe it ({error!r}). Check "
             "its channel_names, labels and dfq_mm block."

@@ -1,7 +1,8 @@
-"""NRRD, MetaImage, GIPL and VTK, through SimpleITK."""
+"""NRRD, MetaImage and GIPL, through SimpleITK."""
 
 import gzip
 import math
+import os
 import re
 import shutil
 import tempfile
@@ -59,6 +60,11 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
                 _check_packed_voxels(path)
             array = sitk.GetArrayFromImage(reader.Execute())
         except RuntimeError as error:
+            if "domain axes" in str(error):
+                raise InputError(
+                    f"{path} has a fourth axis that is not marked as channels. Give that axis the "
+                    "kind list in the header's kinds, or save each channel as a file."
+                ) from error
             # ITK's message starts with its own source files, and ends with the cause.
             raise OSError(str(error).strip().splitlines()[-1].replace(name, path.name)) from error
 
@@ -74,7 +80,7 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
     if kind in ("NrrdImageIO", "MetaImageIO"):
         grid = _in_millimetres(grid, path)
     else:
-        _check_length(path, array)
+        _check_gipl_length(path, array)
     return Stored(array, grid, colour, segments=segments)
 
 
@@ -186,23 +192,11 @@ def _plain_name(path: Path) -> Iterator[str]:
         yield str(link)
 
 
-def _check_length(path: Path, array: np.ndarray) -> None:
-    """ITK 5.4 reads a truncated GIPL or VTK file without complaint."""
-    content = path.read_bytes()
-    if split_suffix(path)[1] == ".vtk":
-        header, voxels = re.split(
-            rb"(?:LOOKUP_TABLE|VECTORS|COLOR_SCALARS).*\n", content, maxsplit=1
-        )
-        whole = (
-            len(voxels.split()) >= array.size
-            if b"\nASCII" in header
-            else len(voxels) >= array.nbytes
-        )
-    else:
-        content = gzip.decompress(content) if split_suffix(path)[1] == ".gipl.gz" else content
-        whole = len(content) >= _GIPL_HEADER + array.nbytes
-    if not whole:
-        raise EOFError("the file ends before its voxels do")
+def _check_gipl_length(path: Path, array: np.ndarray) -> None:
+    """ITK 5.4 reads a truncated GIPL file without complaint."""
+    with (gzip.open if split_suffix(path)[1] == ".gipl.gz" else open)(path, "rb") as file:
+        if file.seek(0, os.SEEK_END) < _GIPL_HEADER + array.nbytes:
+            raise EOFError("the file ends before its voxels do")
 
 
 def _check_packed_voxels(path: Path) -> None:

@@ -81,12 +81,14 @@ def _read_folder(path: Path, like: Scan) -> Annotation:
 
 
 def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
-    canvas, notes = Canvas(like.shape, folder), []
+    canvas = Canvas(like.shape, folder)
+    notes: list[tuple[Path, str]] = []
     affix = re.compile(_NOT_THE_ORGAN.format(case=re.escape(folder.name)), re.IGNORECASE)
     for number, file in enumerate(files, 1):
         organ = read_annotation(file, like)
         values, stem = organ.values, printable(formats.split_suffix(file)[0])
-        name, notes = affix.sub("", stem).strip("-_. "), [*notes, *organ.notes]
+        name = affix.sub("", stem).strip("-_. ")
+        notes += organ.notes
         inside = values > 127 if formats.is_jpeg(file) else values != 0
         several = not formats.is_jpeg(file) and inside.any() and np.ptp(values[inside]) > 0
         if len(files) == 1 and (several or not name):

@@ -16,11 +16,11 @@ NIFTI_SUFFIXES = (".nii.gz", ".nii")
 #: The two halves of a NIfTI or Analyze pair.
 HEADER_SUFFIXES, VOXEL_SUFFIXES = (".hdr", ".hdr.gz"), (".img", ".img.gz")
 NIBABEL_SUFFIXES = (*NIFTI_SUFFIXES, *HEADER_SUFFIXES, ".mgz", ".mgh")
+# Not VTK: ITK 5.4's reader resets the process's locale, and with it the default text encoding.
 ITK_READERS = {
     **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
     **dict.fromkeys((".gipl", ".gipl.gz"), "GiplImageIO"),
-    ".vtk": "VTKImageIO",
 }
 #: The volumes that can be written too.
 VOLUME_SUFFIXES = (*NIFTI_SUFFIXES, ".nrrd", ".nhdr", ".mha", ".mhd")
@@ -54,17 +54,9 @@ def is_picture(path: Path) -> bool:
 
 
 def is_volume_file(path: Path) -> bool:
-    """Whether ``path`` names a volume other than DICOM. A VTK file is as often a mesh."""
+    """Whether ``path`` has the suffix of a volume other than DICOM."""
     suffix = split_suffix(path)[1]
-    if suffix == ".vtk" and path.is_file():
-        with path.open("rb") as file:
-            return b"STRUCTURED_POINTS" in file.read(512)
     return suffix in NIBABEL_SUFFIXES or suffix in ITK_READERS
-
-
-def is_scan_file(path: Path) -> bool:
-    """Whether ``path`` names a picture or a volume other than DICOM."""
-    return split_suffix(path)[1] in PICTURE_SUFFIXES or is_volume_file(path)
 
 
 def is_jpeg(path: Path | None) -> bool:

@@ -139,6 +139,10 @@ def test_accents_find_a_file_copied_from_macos(tmp_path):
     assert read(tmp_path, "site,image,label\nA,é.png,a").cases[0].image.exists()
 
 
+def test_two_encodings_of_an_accent_are_one_site(tmp_path):
+    assert read(tmp_path, "site,image,label\nAé,1.png,a\nAe\u0301,2.png,b").sites == ("Aé",)
+
+
 def test_the_limits_refuse_before_parsing(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_read_rows", None)
     with pytest.raises(InputError, match="1,000,000 rows"):

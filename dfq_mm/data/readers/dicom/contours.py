@@ -36,9 +36,11 @@ def fill(polygons: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     starts = np.concatenate(polygons)
     ends = np.concatenate([np.roll(polygon, 1, axis=0) for polygon in polygons])
     inside = np.zeros(shape, bool)
+    corner = np.floor(starts.min(axis=0)).clip(0, shape).astype(int)
+    box = inside[tuple(map(slice, corner, np.ceil(starts.max(axis=0) + 1).clip(0).astype(int)))]
     # Tools that trace a mask put the line through the centres of its outermost pixels.
     for nudge in product((-_ON_THE_LINE, _ON_THE_LINE), repeat=2):
-        inside |= _odd_crossings(starts + nudge, ends + nudge, shape)
+        box |= _odd_crossings(starts - corner + nudge, ends - corner + nudge, box.shape)
     nearest = np.rint(starts).astype(int)
     hit = ((np.abs(starts - nearest) < _ON_THE_LINE) & (nearest >= 0) & (nearest < shape)).all(1)
     inside[tuple(nearest[hit].T)] = True

@@ -52,7 +52,8 @@ def _sources(frames: list[Frame], grid: Grid) -> list[pydicom.Dataset]:
     sources = []
     for k, frame in enumerate(frames):
         source = pydicom.Dataset()
-        source.update(shared)
+        for keyword, value in shared.items():
+            setattr(source, keyword, value)
         source.SOPInstanceUID = uid.generate_uid()
         position = (
             frame.position if frame.position and grid.measured else grid.affine[:3] @ (0, 0, k, 1)
