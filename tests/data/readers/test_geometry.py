@@ -6,6 +6,7 @@ import pytest
 import SimpleITK as sitk
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan, to_sitk, write_mask
 from tests.data.scan_files import (
     assert_same_grid,
@@ -137,6 +138,17 @@ def test_two_scans_whose_positions_run_on_are_refused(tmp_path, series, keyword,
     save_halves(tmp_path, *({keyword: value} for value in values), SeriesInstanceUID=series)
     with pytest.raises(InputError, match=f"{tmp_path.name} holds {kind}"):
         read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("placed", [True, False])
+def test_a_slice_of_each_of_two_studies_is_no_volume(tmp_path, placed):
+    for z in (0, 1):
+        position = [0, 0, z] if placed else None
+        fields = dict(StudyInstanceUID=f"1.{z}", ImagePositionPatient=position)
+        save_dicom(tmp_path / f"{z}.dcm", dicom_slice(ARRAY[z], **fields))
+    with pytest.raises(InputError, match="two studies"):
+        read_scan(tmp_path)
+    assert len(find_scans([tmp_path]).scans) == (1 if placed else 2)
 
 
 def test_joined_acquisitions_are_noted_and_a_shifted_slice_is_refused(tmp_path):

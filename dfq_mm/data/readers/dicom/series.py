@@ -107,7 +107,8 @@ def _check_one_scan(frames: list[Frame], path: Path) -> None:
     # Several studies are the first thing to say, since each has its own series.
     for kind, groups in sorted(found, key=lambda entry: entry[0] != "studies"):
         # Some anonymisers give every slice an identifier of its own.
-        if 1 < len(groups) < len(frames):
+        two_lone_slices = len(frames) == len(groups) == 2 and kind in ("studies", "patients")
+        if 1 < len(groups) < len(frames) or two_lone_slices:
             listed = ", ".join(f"{name} ({count})" for name, count in groups)
             count = "two" if kind == "studies" and len(groups) == 2 else len(groups)
             raise InputError(
@@ -130,7 +131,11 @@ def are_separate_images(files: list[Path]) -> bool:
     if not (first and second) or first[0].localizer or second[0].localizer:
         return False
     no_slice = len(first) > 1 or first[0].position is None
-    return no_slice and first[0].series != second[0].series
+    owners = {
+        (own.series, own.identity["StudyInstanceUID"], own.identity["PatientID"])
+        for own in (first[0], second[0])
+    }
+    return no_slice and len(owners) > 1
 
 
 def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
