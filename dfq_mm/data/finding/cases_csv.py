@@ -1,4 +1,4 @@
-"""Reading a user's ``cases.csv``, however a spreadsheet saved it."""
+"""Reading a user's ``cases.csv`` or workbook, however a spreadsheet saved it."""
 
 import os
 import re
@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import bullets, examples, fold, natural_key, squeeze, unique_names
+from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import DICOM_SUFFIXES, SCAN_SUFFIXES, split_suffix
 from dfq_mm.data.storage.tables import SEPARATORS, Sheet, read_sheet
@@ -39,7 +41,6 @@ _CHANNEL = re.compile(
     re.IGNORECASE,
 )
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
-_AUTOCORRECTED = str.maketrans("‘’“”–—", "''\"\"--")
 
 Row = dict[str, str]
 
@@ -78,17 +79,14 @@ def _read_rows(
     sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
     header, columns = sheet.header, sheet.columns
     channels = _channel_columns(sheet, path.parent)
-    if not 0 < len(channels) <= MAX_CHANNELS:
+    if sheet.lines and not 0 < len(channels) <= MAX_CHANNELS:
         raise InputError(
             f"{path} has {len(channels)} columns of image files, and needs 1 to {MAX_CHANNELS}. "
             f"Its header is: {', '.join(header)[:200]}. {_EXAMPLE}"
         )
     for place, (index, name) in enumerate(channels.items()):
         columns[f"image {name}" if place else "image"] = index
-    if not sheet.encoding.startswith("utf"):
-        notes.append(
-            f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
-        )
+    notes += sheet.notes
     if "mask" not in columns and "label" not in columns:
         raise InputError(
             f"{path} needs a column mask (segmentation) or label (classification). Its header "
@@ -166,16 +164,21 @@ def _row_problems(row: Row) -> Iterator[str]:
             )
 
 
-def _spelling_problems(rows: dict[int, Row]) -> Iterator[str]:
+def spelling_problems(rows: dict[int, Row]) -> list[str]:
+    """Sites and labels that are spelt in two ways. Two encodings of an accent are made one."""
+    problems = []
     for column in ("site", "label"):
-        spellings: dict[str, dict[str, int]] = defaultdict(dict)
+        forms: dict[str, str] = {}
+        lines: dict[str, int] = {}
         for line, row in rows.items():
-            text = row.get(column, "")
-            spellings[" ".join(fold(text).translate(_AUTOCORRECTED).split())].setdefault(text, line)
-        for lines in spellings.values():
-            if len(lines) > 1:
-                listed = " and ".join(f"{text!r} (line {line})" for text, line in lines.items())
-                yield f"one {column} is spelt {listed}: use one spelling"
+            if text := row.get(column):
+                row[column] = forms.setdefault(unicodedata.normalize("NFC", text), text)
+                lines.setdefault(row[column], line)
+        for alike in map_reduce(lines, spelling).values():
+            if len(alike) > 1:
+                listed = " and ".join(f"{text!r} (line {lines[text]})" for text in alike)
+                problems.append(f"one {column} is spelt {listed}: use one spelling")
+    return problems
 
 
 def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]) -> list[Case]:
@@ -214,17 +217,18 @@ def read_case_table(path: Path) -> CaseTable:
     notes: list[str] = []
     rows, channel_names = _read_rows(path, problems, notes)
     # MONAI and the Medical Segmentation Decathlon call a mask file the label.
-    if any(_is_scan(row.get("label", "")) and "mask" not in row for row in rows.values()):
+    labels = (row["label"] for row in rows.values() if "mask" not in row)
+    if any(_is_scan(label) or split_suffix(label)[1] in DICOM_SUFFIXES for label in labels):
         for row in rows.values():
             row["mask"] = row.pop("label")
 
+    problems += spelling_problems(rows)
     by_site: dict[str, dict[int, Row]] = defaultdict(dict)
     for line, row in rows.items():
         own = [f"line {line} {problem}" for problem in _row_problems(row)]
         problems += own
         if not own:
             by_site[row["site"]][line] = row
-    problems += _spelling_problems(rows)
     cases = [
         case
         for site in sorted(by_site, key=natural_key)
