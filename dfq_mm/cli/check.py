@@ -13,10 +13,11 @@ from rich.table import Table
 from dfq_mm.cli.common import console, say
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
 from dfq_mm.data.cases import CaseTable
-from dfq_mm.data.checks import CheckReport, check_cases
+from dfq_mm.data.checks import CheckReport, check_cases, check_scans
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.labels.maps import list_values
-from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.layouts import UnknownLayoutError, load_cases, unlabelled_cases
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.records import digest
 
@@ -25,6 +26,11 @@ _MOST_SHOWN = 50
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        help="compare the scans, which need no masks, with this model's training data",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--all", action="store_true", help=f"print every error, not just the first {_MOST_SHOWN}"
@@ -112,10 +118,39 @@ def _sheet_path(args: argparse.Namespace, table: CaseTable) -> Path | None:
     return args.sheet
 
 
+def _compared(args: argparse.Namespace) -> tuple[CaseTable, CheckReport]:
+    from dfq_mm.inference.comparing import compare
+    from dfq_mm.inference.flags import unchecked
+    from dfq_mm.inference.models import load_model
+
+    model = load_model(args.checkpoint)
+    table = unlabelled_cases(args.data, model.channel_names)
+    report = check_scans(table, with_progress)
+    flagged = {case: own for case, own in compare(model, with_progress(table.cases)).items() if own}
+    notes = [f"{case.name}: {'; '.join(own)}." for case, own in flagged.items()]
+    if flagged:
+        notes.append(f"{len(flagged)} of {len(table.cases)} scans are unlike the training data.")
+    if missing := unchecked(model.reference, "classification"):
+        notes.append(f"This model does not record enough to check {', '.join(missing)}.")
+    return table, replace(report, warnings=(*report.warnings, *notes))
+
+
+def _checked(args: argparse.Namespace) -> tuple[CaseTable, CheckReport]:
+    try:
+        table = load_cases(args.data)
+    except UnknownLayoutError as error:
+        if not find_scans([args.data]).scans:
+            raise
+        table = unlabelled_cases(args.data)
+        report = check_scans(table, with_progress)
+        note = f"These scans can be predicted on, but not trained on. {error}"
+        return table, replace(report, warnings=(*report.warnings, note))
+    return table, check_cases(table, read_labels(args), progress=with_progress)
+
+
 def _check(args: argparse.Namespace) -> tuple[CaseTable, CheckReport, Path | None]:
-    table = load_cases(args.data)
+    table, report = _compared(args) if args.checkpoint else _checked(args)
     sheet = _sheet_path(args, table)
-    report = check_cases(table, read_labels(args), progress=with_progress)
     if sheet:
         from dfq_mm.data.checks.contact_sheet import write_contact_sheet
 

@@ -103,6 +103,8 @@ def run(args: argparse.Namespace) -> int:
     if result.skipped:
         first, more = printable(result.skipped[0]), len(result.skipped) - 1
         print(f"Passed over as masks: {first}" + (f" and {more} more." if more else "."))
+    for note in result.notes:
+        print(f"warning: {printable(note)}")
     done, total = len(result.done), len(result.done) + len(result.failed)
     print(f"Predicted {done} of {total} inputs: {printable(result.table or args.out)}")
     if result.shelf:

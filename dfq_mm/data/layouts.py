@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.cases_csv import read_case_table
 from dfq_mm.data.finding.channels import common_channels
-from dfq_mm.data.finding.inputs import BESIDE_INPUT
+from dfq_mm.data.finding.inputs import BESIDE_INPUT, find_scans
 from dfq_mm.data.finding.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
 from dfq_mm.data.finding.nnunet_raw import REQUIRED, raw_description, read_raw_dataset
 from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
@@ -223,6 +224,21 @@ def _own_table(root: Path) -> CaseTable | None:
     return None
 
 
+class UnknownLayoutError(InputError):
+    """A folder holds no image with a mask or a class."""
+
+
+def unlabelled_cases(data: Path, channel_names: Sequence[str] = ()) -> CaseTable:
+    """The scans that ``predict`` would find, as one site."""
+    found = find_scans([data], channel_names=channel_names)
+    if not found.scans:
+        raise InputError("\n".join(found.problems.values()))
+    site = printable(data.resolve().name)
+    cases = (Case(site, n, path, channels=found.channels.get(path, ())) for path, n in found.scans)
+    notes = (*found.problems.values(), *found.notes())
+    return CaseTable(data, "unlabelled", tuple(cases), notes)
+
+
 def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> InputError:
     if entries:
         paths = [entry.path.relative_to(root) for entry in entries]
@@ -230,7 +246,9 @@ def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> Input
     else:
         found = "It holds no pictures or volumes (archives must be unzipped first)."
     found = " ".join([found, *_passed_over(root, unused)])
-    return InputError(f"{root} is not in a known layout. {found} The layouts are:\n{LAYOUTS}")
+    return UnknownLayoutError(
+        f"{root} is not in a known layout. {found} The layouts are:\n{LAYOUTS}"
+    )
 
 
 def load_cases(data: str | Path) -> CaseTable:

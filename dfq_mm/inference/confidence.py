@@ -18,29 +18,40 @@ class ExpectedDice:
     """
 
     def __init__(self, structures: Mapping[str, Sequence[int]], regions: bool) -> None:
-        self.structures, self.regions = structures, regions
-        self._chances: list[np.ndarray] = []
+        self._members, self.regions = [list(own) for own in structures.values()], regions
+        self._total = np.zeros(len(structures))
+        # Only the pixels that a structure was found at are kept, so memory is not slices × classes.
+        self._found: list[list[tuple[int, np.ndarray, np.ndarray]]] = []
+        self._grid: Sequence[int] = ()
 
-    def add(self, logits: np.ndarray) -> None:
-        step = -(-max(logits.shape[1:]) // _SIDE)
-        chances = probabilities(logits[:, step // 2 :: step, step // 2 :: step], self.regions)
+    def add(self, logits: np.ndarray, classes: np.ndarray) -> None:
+        """A slice's logits, and its classes before cleaning."""
+        self._grid = [min(side, _SIDE) for side in logits.shape[1:]]
+        chances = probabilities(nearest(logits, self._grid), self.regions).reshape(len(logits), -1)
         if self.regions:
             # A class is its region without the later ones, which are painted over it.
             later = np.maximum.accumulate(chances[::-1])[::-1]
             chances = -np.diff(later, axis=0, prepend=1, append=0)
-        own = [chances[list(members)].sum(axis=0) for members in self.structures.values()]
-        self._chances.append(np.rint(np.clip(own, 0, 1) * 255).astype(np.uint8))
+        small, found = nearest(classes, self._grid).ravel(), []
+        for number, members in enumerate(self._members):
+            own = chances[members].sum(axis=0)
+            self._total[number] += own.sum()
+            if len(places := np.flatnonzero(_among(small, members))):
+                found.append((number, places.astype(np.uint16), own[places].astype(np.float16)))
+        self._found.append(found)
 
     def of(self, mask: np.ndarray) -> float:
         """From 0 to 1, as the mean over the structures that are found; 0 if none is."""
-        overlap, total, found = np.zeros((3, len(self.structures)))
-        for chances, plane in zip(self._chances, mask.reshape(-1, *mask.shape[-2:]), strict=True):
-            small = nearest(plane, chances.shape[1:])
-            inside = np.array([np.isin(small, members) for members in self.structures.values()])
-            overlap += (chances * inside).sum(axis=(1, 2)) / 255
-            total += chances.sum(axis=(1, 2)) / 255
-            found += inside.sum(axis=(1, 2))
-        present = found > 0
-        return (
-            float(np.mean(2 * overlap[present] / (total + found)[present])) if any(present) else 0.0
-        )
+        overlap, size = np.zeros((2, len(self._members)))
+        for found, plane in zip(self._found, mask.reshape(-1, *mask.shape[-2:]), strict=True):
+            small = nearest(plane, self._grid).ravel()
+            for number, places, chances in found:
+                kept = chances[_among(small[places], self._members[number])]
+                overlap[number] += kept.sum(dtype=float)
+                size[number] += len(kept)
+        dice = 2 * overlap[size > 0] / (self._total + size)[size > 0]
+        return float(dice.mean().clip(0, 1)) if len(dice) else 0.0
+
+
+def _among(classes: np.ndarray, members: list[int]) -> np.ndarray:
+    return (classes[:, None] == members).any(axis=1)

@@ -20,12 +20,15 @@ class _Rule:
     margin: float = 0.0
     scale: float = 1.0
 
+    def _number(self, value: float) -> str:
+        return f"{float(f'{value * self.scale:.3g}'):,g}"
+
     def flag(self, subject: str, value: float, seen: Sequence[float]) -> str | None:
         low, high = seen
         if low / self.factor - self.margin <= value <= high * self.factor + self.margin:
             return None
-        usual = " to ".join(dict.fromkeys(f"{end * self.scale:.3g}" for end in (low, high)))
-        found = f"{value * self.scale:.3g}{self.unit}"
+        usual = " to ".join(dict.fromkeys(self._number(end) for end in (low, high)))
+        found = self._number(value) + self.unit
         return f"{self.words.format(subject)} is {found}, and training saw {usual}{self.unit}"
 
 

@@ -152,10 +152,10 @@ def mean_logits(each: Sequence[np.ndarray], regions: bool) -> np.ndarray:
 
 
 def load_model(path: str | Path, device: str | None = None) -> Model:
-    """A checkpoint that ``dfq-mm train`` wrote, its run's folder, or a folder that nnU-Net trained."""
-    # By name, so that each kind needs only its own host installed.
+    """A checkpoint of ``dfq-mm train``, its run's folder, or a folder that nnU-Net trained."""
     if Path(path, "best.pth").is_file():
         path = Path(path, "best.pth")
+    # By name, so that each kind needs only its own host installed.
     if Path(path).is_dir():
         return importlib.import_module("nnunet_plugin.runs.trained").load_folder(path, device)
     return importlib.import_module("dfq_mm.engine.predicting.trained").load_trained(path, device)

@@ -11,7 +11,7 @@ import numpy as np
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import BESIDE_INPUT, FoundScans, Names
 from dfq_mm.data.names import printable
-from dfq_mm.data.scans import Scan, mask_suffix, write_mask, write_volume
+from dfq_mm.data.scans import Scan, mask_suffix, write_dicom_seg, write_mask, write_volume
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
 from dfq_mm.data.storage.records import read_record
@@ -105,6 +105,11 @@ class OutputFolder:
         write_mask(path, stored, scan)
         for file in source_files(path):
             self.journal.note(file, written=True)
+        return path
+
+    def write_dicom_seg(self, scan: Scan, classes: np.ndarray, names: Sequence[str]) -> Path:
+        path = self.new(f"{_DICOM}/{self._stems[scan.path]}", ".dcm")
+        write_dicom_seg(path, classes, scan, names)
         return path
 
     def write_probabilities(self, scan: Scan, maps: np.ndarray) -> Path:

@@ -54,6 +54,7 @@ class Predictions:
         review: the page, beside which lies its CSV file.
         unchecked: the flags that this model cannot raise.
         shelf: where another model's predictions, or corrected masks, were moved to.
+        notes: what was passed over, and what the readers had to decide.
     """
 
     done: tuple[Prediction, ...]
@@ -63,6 +64,7 @@ class Predictions:
     review: Path | None = None
     unchecked: Sequence[str] = ()
     shelf: Path | None = None
+    notes: Sequence[str] = ()
 
 
 def predict(
@@ -132,7 +134,7 @@ def predict(
     # Written at once, so that the folder is known to be ours even if the process is killed.
     _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
     done: list[Prediction] = []
-    failed = dict(found.problems)
+    failed, notes = dict(found.problems), found.notes()
 
     def report() -> None:
         if progress:
@@ -149,6 +151,7 @@ def predict(
     def written(scan: Scan, result: Result | InputError) -> Prediction:
         if isinstance(result, InputError):
             raise result
+        notes.extend(f"These {said}: {path}." for path, said in scan.notes)
         labels, mask = predictor.labels, result.mask
         if mask is None:
             chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
@@ -185,7 +188,7 @@ def predict(
         page = folder.new("review", ".html") if review else None
         if page:
             reviewed.write(folder.new("review", ".csv"), page, failed)
-        about = page, reviewed.unchecked if review else (), folder.journal.shelf
+        about = page, reviewed.unchecked if review else (), folder.journal.shelf, notes
         outcome = Predictions(tuple(done), failed, tuple(found.masks), table, *about)
         finished = len(done) + len(failed) == len(found.scans) + len(found.problems)
         _write_record(folder, predictor, outcome, {**settings, "finished": finished})

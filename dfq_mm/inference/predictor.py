@@ -195,7 +195,7 @@ class Predictor:
             if keep_maps:
                 maps[:, place] = models.probabilities(_on(plane, small), regions)
             if self.review:
-                expected.add(small)
+                expected.add(small, classes[place])
         if not finite:
             return None
         mask = clean_classes(classes.reshape(scan.shape), self.labels.structures, self.protocol)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, special
 
 from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
@@ -21,9 +22,12 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     """The one that makes the true classes likeliest. Few easy cases never sharpen a model."""
     if not cases:
         return 1.0
-    results = Predictor(model, review=False).each(map(read_case, cases))
-    chances = np.array([getattr(result, "probabilities", None) for _, result in results])
-    logits = np.log(chances.clip(1e-30)) * model.reference.temperature
+    chances = []
+    for _, result in Predictor(model, review=False).each(map(read_case, cases)):
+        if isinstance(result, InputError):
+            raise result
+        chances.append(result.probabilities)
+    logits = np.log(np.clip(chances, 1e-300, None)) * model.reference.temperature
     truth = np.arange(len(cases)), [model.labels.classes.index(str(c.label)) for c in cases]
 
     def surprise(temperature: float) -> float:

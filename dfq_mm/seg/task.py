@@ -61,7 +61,9 @@ class SegmentationTask(Task):
 
     def logits(self, inputs: Tensor) -> Tensor:
         shapes = dict.fromkeys(("img_shape", "ori_shape"), tuple(inputs.shape[2:]))
-        scores = self.model.inference(inputs, [dict(shapes) for _ in inputs])
+        # In an export the batch has no fixed size, and most heads read only the first sample's.
+        count = inputs.shape[0] if isinstance(inputs.shape[0], int) else 1
+        scores = self.model.inference(inputs, [dict(shapes) for _ in range(count)])
         return region_logits(scores) if getattr(self.head, "regions", None) else scores
 
     def averaging_flips(self, axes: Sequence[int]) -> Any:

@@ -115,10 +115,10 @@ class TrainedFolder(Model):
         colour = scan.array.ndim > len(scan.shape)
         count = 3 if colour else 1 + len(scan.others)
         if scan.is_volume == self._pictures or count != self._channels:
+            kinds = {False: "a picture", True: "a volume"}
             raise InputError(
-                f"The model takes {'pictures' if self._pictures else 'volumes'} of {self._channels} "
-                f"channels, and {scan.path} is {'a volume' if scan.is_volume else 'a picture'} of "
-                f"{count}."
+                f"The model takes {kinds[not self._pictures]} of {self._channels} channels, and "
+                f"{scan.path} is {kinds[scan.is_volume]} of {count}."
             )
         return scan
 

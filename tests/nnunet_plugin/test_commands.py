@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -15,6 +16,7 @@ import torch
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_scan
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import read_results
 from nnunet_plugin.install import DISCOVERY_FOLDER
@@ -80,6 +82,21 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
     capsys.readouterr()
     assert dfq_mm("score", ours, data, "--json") == 0
     scored = json.loads(capsys.readouterr().out)
+
+    reviewed = tmp_path / "reviewed"
+    assert (
+        dfq_mm("predict", model, data / "Site4/images", "--out", reviewed, "--probabilities") == 0
+    )
+    for row in read_own_csv(reviewed / "review.csv"):
+        name = row["mask"].removesuffix(".nii.gz")
+        masks = (
+            sitk.ReadImage(path) for path in (reviewed / row["mask"], *ours.glob(f"*{name}.nii.gz"))
+        )
+        np.testing.assert_array_equal(*map(sitk.GetArrayFromImage, masks))
+        # nnU-Net's own maps lie as its reader turned them, which is to the right and the front.
+        maps = nibabel.as_closest_canonical(nibabel.load(reviewed / "probabilities" / row["mask"]))
+        stock_maps = np.load(*ours.glob(f"*{name}.npz"))["probabilities"]
+        np.testing.assert_allclose(maps.get_fdata().T, stock_maps, atol=1e-3)
 
     exported = model.with_name("nnUNetTrainer__nnUNetPlans__3d_fullres")
     assert dfq_mm("nnunet", "export", model, "--out", exported) == 0

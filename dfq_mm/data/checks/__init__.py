@@ -1,5 +1,5 @@
 """What ``dfq-mm check`` reports and draws."""
 
-from dfq_mm.data.checks.report import CheckReport, check_cases
+from dfq_mm.data.checks.report import CheckReport, check_cases, check_scans
 
-__all__ = ["CheckReport", "check_cases"]
+__all__ = ["CheckReport", "check_cases", "check_scans"]

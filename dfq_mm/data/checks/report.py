@@ -196,6 +196,14 @@ def _check_settings(
         )
 
 
+def check_scans(table: CaseTable, progress: Progress = iter) -> CheckReport:
+    """``check_cases`` for one site that has neither masks nor classes."""
+    facts = survey_cases(table.root, table.cases, masks=False, progress=progress)
+    found = _Findings([error for own in facts.values() for error in own.errors])
+    sites = {table.sites[0]: _describe_site(facts, found)}
+    return CheckReport(sites, tuple(found.errors), (*table.notes, *reading_notes(facts)))
+
+
 def check_cases(
     table: CaseTable,
     labels: LabelScheme | None = None,

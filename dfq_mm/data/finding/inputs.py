@@ -46,6 +46,12 @@ class FoundScans:
     channels: dict[Path, tuple[Path, ...]] = field(default_factory=dict)
     unused: list[Path] = field(default_factory=list)
 
+    def notes(self) -> list[str]:
+        """What was passed over for its format."""
+        return [f"Passed over, in no known format: {examples(self.unused, 10)}."] * bool(
+            self.unused
+        )
+
 
 class Names:
     """Hands out names that differ even on a file system that ignores case and accents' form."""

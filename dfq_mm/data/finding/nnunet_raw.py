@@ -55,7 +55,7 @@ def raw_cases(folder: Path, description: dict[str, Any], part: str = "Tr") -> di
     }
 
 
-def _labels(description: Mapping[str, Any]) -> dict[str, Any]:
+def raw_labels(description: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a label scheme. A value is named after the smallest region that has it."""
     members = {
         name: [int(value) for value in (own if isinstance(own, list) else [own])]
@@ -136,7 +136,7 @@ def read_raw_dataset(root: Path, description: dict[str, Any]) -> CaseTable:
     notes: list[str] = []
     try:
         cases = _cases(root, description, notes)
-        names, labels = _channel_names(root, description, cases), _labels(description)
+        names, labels = _channel_names(root, description, cases), raw_labels(description)
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, OverflowError, AttributeError, re.error) as error:

@@ -12,17 +12,22 @@ from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 # An input spans this many of the largest structure, unless the thinnest then has too few pixels.
 _CONTEXT = 2.4
 _THINNEST = 4.0
+_MOST = 0.6
 # Four halvings, and two positions left for instance norm.
 _MULTIPLE, _SMALLEST = 16, 32
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """``settings`` are ``Preprocessing``'s. ``thin`` structures are a few pixels wide."""
+    """``settings`` are ``Preprocessing``'s. ``thin`` structures are a few pixels wide.
+
+    ``framed`` means that scans are seen whole, and that a structure fills most of each.
+    """
 
     settings: dict[str, Any]
     reason: str
-    thin: bool = False
+    thin: bool
+    framed: bool
 
 
 def _sides(case: Measured) -> np.ndarray:
@@ -88,4 +93,5 @@ def choose_geometry(found: Fingerprint, side: int) -> Geometry:
             f" There the largest structure spans {max(extents) / step:.0f} pixels, and the thinnest"
             f" is {thinnest / step:.0f} wide."
         )
-    return Geometry(settings, reason, thin=thinnest / step < 1.5 * _THINNEST)
+    framed = all(pixels <= size) and max(extents, default=0) > _MOST * field.max()
+    return Geometry(settings, reason, thinnest / step < 1.5 * _THINNEST, bool(framed))

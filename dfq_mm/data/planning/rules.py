@@ -16,36 +16,36 @@ from dfq_mm.data.planning.geometry import Geometry, choose_geometry
 BUDGETS = ("quick", "full")
 
 
+ENCODER = "resnet18.a1_in1k"
+# Twice what a U-Net of width 32 keeps for its backward pass.
+_BYTES_PER_PIXEL = 9000
+
+
 @dataclass(frozen=True)
 class Effort:
     """What a budget buys.
 
     Attributes:
-        side: of a segmentor's input; a classifier's is a third longer.
-        width: of the U-Net's first stage.
-        pixels: that pass through the network in a whole run.
+        side: of a U-Net's input. The ResNet halves its input at once, and gets a third more.
+        width: of the finest stage.
     """
 
     side: int
     batch: int
     width: int
-    pixels: float
+    steps: int
 
 
 def effort(budget: str, gpu_bytes: int = 0) -> Effort:
     """``quick`` is the same on every machine, and ``full`` grows with a GPU's memory."""
     check_choice("The budget", budget, BUDGETS)
     if budget == "quick":
-        return Effort(48, 12, 16, 40e6)
+        return Effort(48, 12, 16, 1300)
     if not gpu_bytes:
-        return Effort(96, 12, 16, 600e6)
-    side = 256 if gpu_bytes > 10 << 30 else 128
-    batch = int(np.clip(gpu_bytes / 2 / (_BYTES_PER_PIXEL * side**2), 4, 24))
-    return Effort(side, batch, 32, 20_000 * batch * side**2)
-
-
-# Twice what a U-Net of width 32 keeps for its backward pass.
-_BYTES_PER_PIXEL = 9000
+        return Effort(96, 12, 16, 5000)
+    side = 192 if gpu_bytes > 6 << 30 else 144
+    batch = int(np.clip(gpu_bytes / 2 / (_BYTES_PER_PIXEL * side**2), 4, 32))
+    return Effort(side, batch, 32, 20_000)
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,13 @@ class Plan:
     """A training recipe, in no host's terms.
 
     Attributes:
-        encoder: the name of a timm model with pretrained weights, or None for a U-Net.
+        encoder: the name of a timm model, or None for a U-Net's own.
+        pretrained: whether its weights are to be downloaded.
         regions: the classes in each sigmoid output, where structures are nested.
         shares: of the pixels, for each foreground class with those within it.
         class_weights: of a classifier's loss, where classes are unequal.
         try_largest_component: whether source validation is to decide on that cleaning.
+        encoder_pace: the encoder's share of the learning rate.
         reasons: what was chosen and why, by topic.
     """
 
@@ -77,10 +79,8 @@ class Plan:
     batch: int
     steps: int
     learning_rate: float
+    encoder_pace: float
     reasons: Mapping[str, str]
-
-
-ENCODER = "resnet18.a1_in1k"
 
 
 def _intensities(found: Fingerprint) -> tuple[dict[str, Any], str]:
@@ -124,15 +124,15 @@ def _augmentations(found: Fingerprint, axes: tuple[int, ...]) -> tuple[list[dict
     first = found.cases[0]
     colour = first.channels == 1 and any(case.colour for case in found.cases)
     steps: list[dict[str, Any]] = [{"type": "Flip", "axes": list(axes)}] if axes else []
-    words = ["warps", "changes of intensity, sharpness and noise"]
+    words = "Training warps each input, and changes its intensity, sharpness and noise."
     if colour and anatomy.is_stained(found.cases):
         steps.append({"type": "StainJitter", "prob": 0.8})
-        words.append("stain jitter, since the pictures look like stained tissue")
+        words += " The pictures look like stained tissue, so it also jitters the stains."
     elif first.is_volume and not anatomy.ct_window(found.cases, 0):
         steps.append({"type": "BiasField"})
-        words.append("a coil's bias field")
+        words += " It also adds a coil's bias field."
     steps.append({"type": "BigAug", "colour": colour})
-    return steps, f"Training sees {', '.join(words[:-1])} and {words[-1]}."
+    return steps, words
 
 
 def _mirror_reason(axes: tuple[int, ...]) -> str:
@@ -159,55 +159,73 @@ def _class_weights(found: Fingerprint) -> list[float] | None:
     return (counts.mean() / counts).round(3).tolist()
 
 
-def make_plan(found: Fingerprint, budget: Effort, *, pretrained: bool = True) -> Plan:
-    """``pretrained`` says whether the weights of ``ENCODER`` can be had."""
+def _network(found: Fingerprint, budget: Effort, weights: str) -> tuple[bool, Geometry, str]:
+    """Whether the encoder is the ResNet, the geometry for that network, and why."""
+    fine, wide = (choose_geometry(found, budget.side * thirds // 3) for thirds in (3, 4))
+    start = "from scratch" if weights == "none" else "with pretrained weights"
+    if found.task == "classification":
+        return True, wide, f"A ResNet-18 {start}."
+    if weights == "file" or (weights == "hub" and not (fine.thin or fine.framed)):
+        why = "which help to find a structure among its surroundings"
+        return True, wide, f"A U-Net on a ResNet-18 {start}, {why}."
+    why = "thin structures need" if fine.thin else "the outline of a framed structure needs"
+    why = f", since {why} every pixel" if fine.thin or fine.framed else ""
+    return False, fine, f"A full-resolution U-Net with instance norm, from scratch{why}."
+
+
+def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
+    """``weights`` says where those of ``ENCODER`` can be had: "hub", "file" or "none"."""
     segments = found.task == "segmentation"
     if segments and not found.shapes():
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
-    geometry = choose_geometry(found, budget.side if segments else budget.side * 4 // 3 // 16 * 16)
+    resnet, geometry, network_reason = _network(found, budget, weights)
     scaling, scaling_reason = _intensities(found)
     axes = anatomy.mirror_axes(found)
     augmentations, augmentation_reason = _augmentations(found, axes)
-    regions, weights = anatomy.nested_regions(found), _class_weights(found)
+    regions, class_weights = anatomy.nested_regions(found), _class_weights(found)
     one_piece = segments and anatomy.is_one_piece(found)
-    height, width = geometry.settings["size"]
-    batch = budget.batch if segments else 2 * budget.batch
-    steps = round(budget.pixels / (batch * budget.side**2) * (1 if segments else 0.6), -1)
-    stages = int(math.log2(min(height, width) / 4)) + 1
+    side = min(geometry.settings["size"])
+    stages = 4 + (side >= 128) if resnet else min(int(math.log2(side)) - 1, 5)
+    batch, steps = (
+        (budget.batch, budget.steps) if segments else (2 * budget.batch, budget.steps // 4)
+    )
 
-    reasons = {"geometry": geometry.reason, "intensities": scaling_reason}
+    reasons = {
+        "geometry": geometry.reason,
+        "intensities": scaling_reason,
+        "network": network_reason,
+    }
     if segments:
-        reasons["network"] = f"A U-Net of {stages} stages with instance norm, from scratch."
         reasons["loss"] = "Cross-entropy and Dice, on " + (
             "a sigmoid for each region, since structures are nested." if regions else "a softmax."
         )
     else:
-        start = "with ImageNet weights" if pretrained else "from scratch"
-        reasons["network"] = f"A ResNet-18 {start}."
-        reasons["loss"] = "Cross-entropy" + (", weighted for unequal classes." if weights else ".")
+        weighted = ", weighted for unequal classes" if class_weights else ""
+        reasons["loss"] = f"Cross-entropy{weighted}."
     reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(axes)}
     if one_piece:
         reasons["cleaning"] = (
             "Each source structure is one piece, so only the largest piece is kept, unless that "
             "lowers source validation."
         )
-    reasons["schedule"] = f"{steps:,.0f} steps of {batch}, with AdamW in one cycle."
+    reasons["schedule"] = f"{steps:,} steps of {batch}, with AdamW in one cycle."
     return Plan(
         task=found.task,
         labels=found.labels,
         preprocessing=geometry.settings | _channels(found, geometry) | scaling,
-        encoder=None if segments else ENCODER,
-        pretrained=pretrained and not segments,
+        encoder=ENCODER if resnet else None,
+        pretrained=resnet and weights == "hub",
         stages=stages,
         width=budget.width,
         regions=regions,
         shares=_shares(found) if segments else [],
-        class_weights=weights,
+        class_weights=class_weights,
         augmentations=augmentations,
         mirror_axes=axes,
         try_largest_component=one_piece,
         batch=batch,
-        steps=int(steps),
-        learning_rate=3e-3 if segments else 5e-4,
+        steps=steps,
+        learning_rate=3e-3 if segments else 2e-3,
+        encoder_pace=0.3 if segments and resnet else 1.0,
         reasons=reasons,
     )

@@ -37,12 +37,12 @@ def _why_no_weights(encoder: str) -> str | None:
     return None
 
 
-def plan_config(data: Mapping[str, Any], budget: str, *, download: bool = True) -> Planned:
+def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> Planned:
     """Plan from the source sites alone.
 
     Args:
         data: a config's ``data`` block: the split's settings, and any ``labels``.
-        download: whether to look for pretrained weights.
+        weights: where pretrained ones come from: ``"hub"``, ``"file"`` or ``"none"``.
     """
     gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
     bought, settings = effort(budget, gpu), SplitSettings.among(data)
@@ -55,11 +55,11 @@ def plan_config(data: Mapping[str, Any], budget: str, *, download: bool = True) 
     split = settings.apply(table)
     sources = source_table(table, split)
     labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
-    check_cases(sources, labels).raise_errors()
+    check_cases(sources, labels, min_max=False).raise_errors()
     found = fingerprint(sources, labels)
-    plan, notes = make_plan(found, bought, pretrained=download), []
+    plan, notes = make_plan(found, bought, weights), []
     if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
-        plan = make_plan(found, bought, pretrained=False)
+        plan = make_plan(found, bought, "none")
         notes.append(
             f"The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker model. "
             "Download it elsewhere, and pass --pretrained PATH."

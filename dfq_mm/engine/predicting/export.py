@@ -25,6 +25,10 @@ class _Whole(nn.Module):
         super().__init__()
         self.network, self.regions = copy.deepcopy(model.model), model.regions
         self.axes, self.temperature = model.flip_axes, model.reference.temperature
+        # mmcv calls its instance norm "in", and torch up to 2.14 writes that into Python source.
+        for module in list(self.network.modules()):
+            if getattr(module, "norm_name", None) == "in":
+                module.norm_name, module.instance_norm = "instance_norm", module._modules.pop("in")
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         host = Task.of(self.network)
@@ -57,8 +61,8 @@ def _steps(model: TrainedModel) -> list[str]:
     ]
     if own.slices > 1:
         steps.append(
-            f"For each of the scan's channels, stack {own.slices} neighbouring slices, one slice or "
-            "`slice_distance` mm apart. An end slice repeats."
+            f"For each of the scan's channels, stack {own.slices} neighbouring slices, one slice "
+            "or `slice_distance` mm apart. An end slice repeats."
         )
     if own.tiled:
         steps.append(
@@ -68,9 +72,10 @@ def _steps(model: TrainedModel) -> list[str]:
     steps.append("Grey is repeated to fill `channels`.")
     if model.task == "segmentation":
         painting = "paint each region whose probability passes `threshold`, in order"
+        choosing = painting if model.regions else "take the arg max"
         steps.append(
-            f"Resize the logits bilinearly to the scan, {painting if model.regions else 'take the arg max'}"
-            ", and clean as `largest_component` and `fill_holes` say."
+            f"Resize the logits bilinearly to the scan, {choosing}, and clean as "
+            "`largest_component` and `fill_holes` say."
         )
     return steps
 
@@ -82,17 +87,21 @@ def export(model: TrainedModel, path: Path) -> Path:
     own, whole = model.preprocessing, _Whole(model).cpu().eval()
     images = torch.rand(3, own.channels, *own.size, generator=torch.Generator().manual_seed(0))
     with atomic_path(path) as temporary, torch.no_grad():
-        torch.onnx.export(
-            whole,
-            (images[:2],),
-            str(temporary),
-            input_names=["images"],
-            output_names=["probabilities", "logits"],
-            dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
-            dynamo=True,
-            external_data=False,
-            verbose=False,
-        )
+        try:
+            torch.onnx.export(
+                whole,
+                (images[:2],),
+                str(temporary),
+                input_names=["images"],
+                output_names=["probabilities", "logits"],
+                dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
+                dynamo=True,
+                external_data=False,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip()[:400]
+            raise InputError(f"torch cannot export this network to ONNX: {cause}") from None
         session = onnxruntime.InferenceSession(temporary, providers=["CPUExecutionProvider"])
         found = session.run(["probabilities"], {"images": images.numpy()})[0]
         if not (error := np.abs(found - whole(images)[0].numpy()).max()) <= _TOLERANCE:

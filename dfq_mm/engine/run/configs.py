@@ -111,7 +111,8 @@ def planned(options: RunOptions) -> Planned:
     stated = Config({"data": {}})
     _merge(stated, [option for option in options.cfg_options if option.startswith("data.")])
     data = {**stated.data, **_data_options(options)}
-    return plan_config(data, options.budget or "quick", download=options.pretrained is None)
+    given = "none" if str(options.pretrained).lower() == "none" else "file"
+    return plan_config(data, options.budget or "quick", given if options.pretrained else "hub")
 
 
 def _data_options(options: RunOptions) -> dict[str, str]:

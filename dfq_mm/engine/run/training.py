@@ -11,6 +11,7 @@ from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.host.saved_config import STARTED_FROM
+from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import check_same_training, latest_checkpoint
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir
@@ -81,4 +82,5 @@ def train(cfg: Config) -> FinishedRun:
         runner.logger.warning(
             f"The starting weights were trained on {split.target_site}: this is no unseen score."
         )
+    describe_training_data(checkpoint, split)
     return score_run(runner, settings, table, split, checkpoint, selection, more)

@@ -1,0 +1,161 @@
+"""A trained model at a site that it has not seen: flags, adaptation, fine-tuning and export."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+import SimpleITK as sitk
+import torch
+from PIL import Image
+
+from dfq_mm.cli.main import main
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.scans import read_case
+from dfq_mm.data.storage.tables import read_own_csv
+from dfq_mm.engine.finetuning.finetune import finetune
+from dfq_mm.engine.predicting.trained import REFERENCE, load_trained, read_checkpoint
+from dfq_mm.engine.run.configs import RunOptions, load_config
+from dfq_mm.engine.run.training import train
+from dfq_mm.inference.predict import predict
+from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.sources import describe_sources
+from tests.runs import QUIET, assert_same_weights, weights
+
+SIDE = 32
+
+
+def write_site(folder, count, sign=1, noise=0.05):
+    """Bright discs; with a negative sign, dark ones, which the sources' model misses."""
+    rng = np.random.default_rng(list(folder.name.encode()))
+    for number in range(count):
+        offsets = np.indices((SIDE, SIDE)) - rng.uniform(8, SIDE - 8, (2, 1, 1))
+        mask = np.linalg.norm(offsets, axis=0) < rng.uniform(4, 6)
+        image = 0.5 + 0.3 * sign * mask + rng.normal(0, noise, mask.shape)
+        for part, array in (("images", image.clip(0, 1)), ("masks", mask)):
+            (folder / part).mkdir(parents=True, exist_ok=True)
+            path = folder / part / f"patient{folder.name}{number}.png"
+            Image.fromarray((255 * array).astype(np.uint8)).save(path)
+    return folder
+
+
+def dfq_mm(*words):
+    return main(list(map(str, words)))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sites")
+    for site in "AB":
+        write_site(root / "data" / site, 20)
+    write_site(root / "dark", 4, sign=-1)
+    write_site(root / "noisy", 8, sign=0.6, noise=0.2)
+    small = ("model.backbone.base_channels=6", "model.decode_head.in_channels=[6]")
+    small += ("model.decode_head.channels=6", "optim_wrapper.optimizer.lr=2e-2")
+    options = RunOptions(
+        root / "data", None, "none", 80, 0, root / "run", cfg_options=QUIET + small
+    )
+    assert train(load_config("auto", options)).summary["source"]["mean"]["dice"] > 0.85
+    return root
+
+
+def dice_of(model, folder):
+    found = []
+    for case in load_cases(folder).cases:
+        mask = Predictor(model)(scan := read_case(case)).mask
+        truth = model.labels.read(case, scan)
+        found.append(2 * (mask * truth).sum() / (mask.sum() + truth.sum()))
+    return np.array(found)
+
+
+def test_the_checkpoint_knows_its_sources_and_names_no_patient(root, capsys):
+    reference = read_checkpoint(root / "run/best.pth")["meta"][REFERENCE]
+    assert "patient" not in json.dumps(reference)
+    usual = predict(root / "run/best.pth", write_site(root / "usual", 10) / "images", root / "u")
+    assert sum(bool(row.flags) for row in usual.done) <= 1
+    assert not usual.unchecked
+    noisy = predict(root / "run/best.pth", root / "noisy/images", root / "n")
+    assert all(any("contrast" in flag for flag in row.flags) for row in noisy.done)
+    assert max(row.confidence for row in noisy.done) < np.mean([r.confidence for r in usual.done])
+
+    check = ["check", root / "noisy/images", "--no-sheet"]
+    assert dfq_mm(*check, "--checkpoint", root / "run/best.pth") == 0
+    assert "8 of 8 scans are unlike the training data" in capsys.readouterr().out
+    assert dfq_mm(*check) == 0
+    assert "can be predicted on, but not trained on" in capsys.readouterr().out
+
+
+def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
+    before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
+    scans = list(map(read_case, load_cases(root / "noisy").cases))
+    adapted = model.adapted(scans, len(scans), "consistency")
+    assert adapted.identity != model.identity
+    assert dice_of(adapted, root / "noisy").mean() > dice_of(model, root / "noisy").mean() - 0.03
+    assert_same_weights(model.model.state_dict(), weights(root / "run/best.pth"))
+    command = ["predict", root / "run/best.pth", root / "noisy/images", "--out", root / "adapted"]
+    assert dfq_mm(*command, "--adapt-by", "statistics") == 2
+    assert (root / "run/best.pth").read_bytes() == before
+
+
+@pytest.mark.parametrize("sources", [None, "none"])
+def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
+    options = dict(sources=sources, steps=60, folds=2)
+    summary = finetune(root / "run/best.pth", root / "dark", tmp_path, **options)
+    assert sorted(sum(summary["folds"], [])) == sorted(summary["cases"])  # noqa: RUF017
+    assert summary["after"]["dice"] > summary["before"]["dice"] + 0.1
+    assert summary["mixed_with_sources"] == (sources is None)
+    tuned = load_trained(tmp_path / "best.pth")
+    assert dice_of(tuned, root / "data/A").mean() > 0.7
+    assert (
+        dfq_mm(
+            "finetune", root / "run/best.pth", "--data-root", root / "dark", "--work-dir", tmp_path
+        )
+        == 2
+    )
+
+
+def test_corrected_predictions_go_straight_in(root, tmp_path):
+    out, checkpoint = tmp_path / "masks", root / "run/best.pth"
+    predict(checkpoint, root / "dark/images", out)
+    command = ["finetune", checkpoint, "--data-root", out, "--max-iters", 1, "--work-dir", tmp_path]
+    assert dfq_mm(*command) == 2
+    shutil.copy(root / "dark/masks/patientdark0.png", out)
+    corrected = np.array(Image.open(root / "dark/masks/patientdark1.png"))[None] // 255
+    segmentation = sitk.GetImageFromArray(corrected)
+    for key, value in dict(ID="Segment_1", Name="Segment_1", LabelValue="1", Layer="0").items():
+        segmentation.SetMetaData(f"Segment0_{key}", value)
+    sitk.WriteImage(segmentation, out / "patientdark1.seg.nrrd")
+    assert dfq_mm(*command) == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["cases"] == ["masks/patientdark0.png", "masks/patientdark1.png"]
+
+
+def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):
+    assert dfq_mm("export", root / "run/best.pth", "--out", tmp_path / "model.onnx") == 0
+    about = json.loads((tmp_path / "model.onnx.json").read_text())
+    assert about["input"]["shape"] == ["N", 3, SIDE, SIDE]
+    picture = np.array(Image.open(root / "noisy/images/patientnoisy0.png"))
+    images = np.broadcast_to(picture / np.float32(255), (1, 3, SIDE, SIDE))
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (found,) = session.run(["probabilities"], {"images": images})[0]
+    expected = Predictor.load(root / "run/best.pth")(picture).probabilities
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
+    options = RunOptions(
+        tiny_sites("histology"), "Site4", "none", 1, 0, tmp_path, cfg_options=QUIET
+    )
+    model = load_trained(train(load_config("auto", options)).checkpoint)
+    with torch.no_grad():
+        model.model.head.fc.weight *= 1000
+    split = model.split()
+    cooled = replace(model, reference=describe_sources(model, split.train[:4], split.train))
+    hot, cool = (
+        predict(own, split.test[0].image, tmp_path / "out").done[0] for own in (model, cooled)
+    )
+    assert cooled.reference.temperature > 2
+    assert cool.confidence == max(cool.probabilities.values()) < hot.confidence
+    assert read_own_csv(tmp_path / "out/review.csv")[0]["class"] == cool.label
