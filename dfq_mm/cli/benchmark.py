@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=int, metavar="PIXELS", help="default: 256")
     add("--batch-size", type=int, metavar="N", help="default: 16")
     add("--no-capture", action="store_true", help="on a GPU, time the eager step")
+    add("--scoring", action="store_true", help="time the scoring of a CT with 104 organs instead")
     add("--compile", action="store_true", help="compile the blocks too")
 
 
@@ -48,7 +49,25 @@ def _print(result: dict[str, Any]) -> None:
     )
 
 
+def _time_scoring(args: argparse.Namespace) -> None:
+    from dfq_mm.metrics.benchmark import SHAPE, time_scoring
+
+    result = time_scoring((38, 64, 64) if args.quick else SHAPE)
+    if args.json:
+        print(json.dumps(result, indent=2))
+        return
+    size = " × ".join(map(str, reversed(result["shape"])))
+    table = Table("", "seconds", "CPU seconds", title=f"{result['organs']} organs, {size} voxels")
+    for name, times in result["times"].items():
+        table.add_row(name, f"{times['seconds']:.1f}", f"{times['cpu_seconds']:.1f}")
+    console().print(table)
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.scoring:
+        _time_scoring(args)
+        return 0
+
     import torch
 
     from dfq_mm.seg.benchmark import Workload, run_benchmark

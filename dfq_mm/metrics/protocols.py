@@ -5,13 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, special
+from scipy import special
 
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.labels import IGNORE
-from dfq_mm.metrics.surface import DISTANCES, check_shapes, score_case
+from dfq_mm.metrics.cleaning import clean
+from dfq_mm.metrics.surface import (
+    DISTANCES,
+    IN_PREDICTION,
+    IN_TRUTH,
+    SCORES,
+    check_shapes,
+    score_groups,
+)
 
 Structures = Mapping[str, Sequence[int]]
+#: What a structure that is in neither mask gets: no score, or Dice 1 and distances 0.
+ABSENT = SKIP, PERFECT = "skip", "perfect"
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Protocol:
             every slice whose truth is empty. This reads the truth, and flatters the scores.
         use_spacing: measure in millimetres where the spacing is known, and not in pixels.
         missed_distance: the distances when just one side is empty. None leaves them out.
+        absent: for a structure in neither mask, ``"skip"`` leaves it out of every mean, and
+            ``"perfect"`` gives it Dice 1 and distances 0, which flatters the means.
     """
 
     name: str
@@ -35,6 +47,10 @@ class Protocol:
     drop_empty_slices: bool = False
     use_spacing: bool = True
     missed_distance: float | None = None
+    absent: str = SKIP
+
+    def __post_init__(self) -> None:
+        check_choice("absent", self.absent, ABSENT)
 
     def distance_unit(self, spacing: Sequence[float] | None) -> str:
         """The unit, "mm" or "px", of the distances of a case with this spacing."""
@@ -51,16 +67,23 @@ PROTOCOLS = {
         drop_empty_slices=True,
         use_spacing=False,
         missed_distance=100.0,
+        absent=PERFECT,
     ),
 }
 
 
 def get_protocol(
-    name: str = "strict", *, largest_component: bool | None = None, fill_holes: bool | None = None
+    name: str = "strict",
+    *,
+    largest_component: bool | None = None,
+    fill_holes: bool | None = None,
+    absent: str | None = None,
 ) -> Protocol:
     """The protocol of that name. An option that is None keeps the protocol's own rule."""
     check_choice("The protocol", name, PROTOCOLS)
-    given: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
+    given: dict[str, Any] = dict(
+        largest_component=largest_component, fill_holes=fill_holes, absent=absent
+    )
     return replace(PROTOCOLS[name], **{step: on for step, on in given.items() if on is not None})
 
 
@@ -89,20 +112,7 @@ def clean_classes(classes: np.ndarray, structures: Structures, protocol: Protoco
     fill_holes = classes.ndim == 2 if protocol.fill_holes is None else protocol.fill_holes
     if not (protocol.largest_component or fill_holes):
         return classes
-    cleaned = classes.copy()
-    groups = sorted(map(frozenset, structures.values()), key=len, reverse=True)
-    for group in groups:
-        outer = [other for other in groups if other > group]
-        mask = _members(cleaned, group)
-        if protocol.largest_component:
-            largest = _largest_component(mask)
-            cleaned[mask & ~largest] = _own_class(outer[-1] - group, groups) if outer else 0
-            mask = largest
-        if fill_holes:
-            surroundings = frozenset({0}).union(*outer) - group
-            holes = ndimage.binary_fill_holes(mask) & _members(cleaned, surroundings)
-            cleaned[holes] = _own_class(group, groups)
-    return cleaned
+    return clean(classes, structures.values(), largest=protocol.largest_component, fill=fill_holes)
 
 
 def score_structures(
@@ -114,44 +124,21 @@ def score_structures(
 ) -> dict[str, dict[str, float]]:
     """Score each structure of one case from class indices. A volume's first axis is its slices.
 
-    Pixels where the truth is IGNORE are background on both sides. A NaN distance is left out of
-    means, and counted.
+    Pixels where the truth is IGNORE are background on both sides. A NaN is left out of means.
+    Beside the scores, ``in_truth`` and ``in_prediction`` say which masks hold the structure.
     """
     check_shapes(prediction, truth)
-    known = truth != IGNORE
     if protocol.drop_empty_slices and truth.ndim == 3:
-        kept = ((truth > 0) & known).any(axis=(1, 2))
+        kept = ((truth > 0) & (truth != IGNORE)).any(axis=(1, 2))
         kept[[0, -1]] = False
         prediction = prediction * kept[:, None, None]
     prediction = clean_classes(prediction, structures, protocol)
 
-    scored = {}
-    for name, members in structures.items():
-        scores = score_case(
-            _members(prediction, members) & known,
-            _members(truth, members),
-            spacing if protocol.use_spacing else None,
-        )
-        if protocol.missed_distance is not None and np.isnan(scores["asd"]):
+    scale = spacing if protocol.use_spacing else None
+    scored = score_groups(prediction, truth, structures.values(), scale)
+    for scores in scored:
+        if protocol.missed_distance is not None and scores[IN_TRUTH] != scores[IN_PREDICTION]:
             scores.update(dict.fromkeys(DISTANCES, protocol.missed_distance))
-        scored[name] = scores
-    return scored
-
-
-def _members(classes: np.ndarray, members: Sequence[int] | frozenset[int]) -> np.ndarray:
-    mask = np.zeros(classes.shape, dtype=bool)
-    for member in members:
-        mask |= classes == member
-    return mask
-
-
-def _own_class(group: frozenset[int], groups: Sequence[frozenset[int]]) -> int:
-    """A class of the group that, if possible, belongs to no structure nested in it."""
-    nested = frozenset().union(*(other for other in groups if other < group))
-    return min(group - nested or group)
-
-
-def _largest_component(mask: np.ndarray) -> np.ndarray:
-    # Pixels that share an edge or a corner within a plane are connected.
-    parts, count = ndimage.label(mask, ndimage.generate_binary_structure(mask.ndim, 2))
-    return mask if count < 2 else parts == np.bincount(parts[mask]).argmax()
+        if protocol.absent == SKIP and not (scores[IN_TRUTH] or scores[IN_PREDICTION]):
+            scores.update(dict.fromkeys(SCORES, float("nan")))
+    return dict(zip(structures, scored, strict=True))

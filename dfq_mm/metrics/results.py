@@ -3,7 +3,9 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,15 @@ from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.files import atomic_path, write_json
 from dfq_mm.data.storage.records import check_version
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
 from dfq_mm.metrics import classification, surface
+from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS, SKIP
 
 FORMAT_VERSION = 1
 SUMMARY, CASES, SOURCE_CASES = "summary.json", "cases.csv", "source_cases.csv"
+EARLIER_SUMMARY = "summary.earlier.json"
 TASK_SCORES = {"segmentation": surface.SCORES, "classification": classification.SCORES}
 SCORE_TITLES = {
     "dice": "Dice",
@@ -47,6 +51,11 @@ class CaseScore:
     scores: Mapping[str, float]
     patient: str = ""
 
+    @property
+    def presence(self) -> tuple[float | None, float | None]:
+        """Whether the truth and the prediction hold the structure; None if it was not recorded."""
+        return self.scores.get(surface.IN_TRUTH), self.scores.get(surface.IN_PREDICTION)
+
 
 @dataclass(frozen=True)
 class RunResults:
@@ -56,6 +65,33 @@ class RunResults:
     summary: Mapping[str, Any]
     rows: tuple[CaseScore, ...]
     source_rows: tuple[CaseScore, ...]
+
+    @property
+    def absent(self) -> str:
+        """The rule by which a structure in neither mask was scored."""
+        return absent_rule(self.summary)
+
+    @cached_property
+    def absent_matters(self) -> bool:
+        """Whether the other rule could give other means."""
+        # Without a record of presence, two empty masks look like two equal ones.
+        return any(
+            row.presence == (0, 0) or (None in row.presence and row.scores.get("dice") == 1)
+            for row in (*self.rows, *self.source_rows)
+        )
+
+
+def absent_rule(summary: Mapping[str, Any]) -> str:
+    """A summary that names no rule is from a version that had only one."""
+    return str(summary.get("absent", PERFECT))
+
+
+def withdraw_summary(folder: Path) -> bool:
+    """Rename a summary that is about to be replaced, lest a failure leave it looking current."""
+    with suppress(FileNotFoundError):
+        (folder / SUMMARY).replace(folder / EARLIER_SUMMARY)
+        return True
+    return False
 
 
 def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:
@@ -68,7 +104,9 @@ def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:
         site: summarize_site(group)
         for site, group in map_reduce(rows, lambda row: row.site).items()
     }
-    return {"mean": _means([site["mean"] for site in sites.values()], task), "sites": sites}
+    mean = _means([site["mean"] for site in sites.values()], task)
+    counts = _totals(list(sites.values())) if task == "segmentation" else {}
+    return {"mean": mean, **counts, "sites": sites}
 
 
 def write_results(
@@ -82,16 +120,19 @@ def write_results(
 ) -> dict[str, Any]:
     """Write the per-case tables, then ``summary.json``, whose presence marks a finished run.
 
-    Returns the summary. Without a ``folder``, nothing is written.
+    Returns the summary. Without a ``folder``, nothing is written. ``run`` names the rule for
+    ``absent`` structures where that is not the protocol's own.
     """
     patients: dict[str, dict[str, str]] = {}
     for row in (*rows, *source_rows):
         if row.patient not in ("", row.case):
             patients.setdefault(row.site, {})[row.case] = row.patient
+    rule = PROTOCOLS[protocol].absent if protocol in PROTOCOLS else SKIP
     summary = {
         "format_version": FORMAT_VERSION,
         "task": task,
         "protocol": protocol,
+        **({"absent": rule} if task == "segmentation" else {}),
         **(run or {}),
         **summarize(rows, task),
         "source": summarize(source_rows, task),
@@ -101,13 +142,16 @@ def write_results(
         return summary
     folder = Path(folder)
     # An earlier summary must not vouch for tables that it does not describe.
-    (folder / SUMMARY).unlink(missing_ok=True)
-    _write_rows(folder / CASES, rows)
-    if source_rows:
-        _write_rows(folder / SOURCE_CASES, source_rows)
-    else:
-        (folder / SOURCE_CASES).unlink(missing_ok=True)
-    write_json(folder / SUMMARY, summary)
+    withdraw_summary(folder)
+    # No file is replaced until there has been room for all. They are renamed in reverse order.
+    with ExitStack() as files:
+        write_json(files.enter_context(atomic_path(folder / SUMMARY)), summary)
+        _write_rows(files.enter_context(atomic_path(folder / CASES)), rows)
+        if source_rows:
+            _write_rows(files.enter_context(atomic_path(folder / SOURCE_CASES)), source_rows)
+        else:
+            (folder / SOURCE_CASES).unlink(missing_ok=True)
+    (folder / EARLIER_SUMMARY).unlink(missing_ok=True)
     return summary
 
 
@@ -155,25 +199,31 @@ def results_table(summary: Mapping[str, Any]) -> Table:
         cells = [format_score(name, means[name]) for name in TASK_SCORES[task]]
         table.add_row(*(Text(str(label)) for label in labels), *cells, style=style)
 
-    left_out = 0
+    structures = []
     for name, site in summary["sites"].items():
         if task == "classification":
             add([name, site["cases"]], site["mean"])
             continue
         for structure, means in site["structures"].items():
             add([name, structure, means["cases"]], means)
-            left_out += means["distances_left_out"]
+            structures.append(means)
     if table.row_count > 1:
         table.add_section()
         add(["Mean", "", ""] if task == "segmentation" else ["Mean", ""], summary["mean"], "bold")
-    if left_out:
-        table.caption = f"Left out of the distances, for an empty prediction or truth: {left_out}"
+    fate = "left out of every mean" if absent_rule(summary) == SKIP else "scored as perfect"
+    counts = {
+        "absent_from_both": f"In neither mask, and {fate}",
+        "false_alarms": "False alarms, predicted where the truth has none",
+        "distances_left_out": "Left out of the distances, for an empty prediction or truth",
+    }
+    totals = {text: sum(means.get(key, 0) for means in structures) for key, text in counts.items()}
+    table.caption = "\n".join(f"{text}: {n}" for text, n in totals.items() if n) or None
     return table
 
 
 def display_scale(score: str) -> float:
-    """Distances are shown as they are, and everything else in per cent."""
-    return 1.0 if score in surface.DISTANCES else 100.0
+    """Distances and counts are shown as they are, and everything else in per cent."""
+    return 1.0 if score in (*surface.DISTANCES, "false_alarms") else 100.0
 
 
 def format_score(score: str, value: float | None) -> str:
@@ -186,15 +236,26 @@ def _segmentation_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
         name: {
             **_means([row.scores for row in group], "segmentation"),
             "cases": len(group),
-            "distances_left_out": sum(math.isnan(row.scores.get("asd", 0)) for row in group),
+            "absent_from_both": sum(row.presence == (0, 0) for row in group),
+            "false_alarms": sum(row.presence == (0, 1) for row in group),
+            "missed": sum(row.presence == (1, 0) for row in group),
+            "distances_left_out": sum(
+                math.isnan(row.scores.get("asd", 0)) and row.presence != (0, 0) for row in group
+            ),
         }
         for name, group in map_reduce(rows, lambda row: row.structure).items()
     }
     return {
         "cases": len({row.case for row in rows}),
         "mean": _means(list(structures.values()), "segmentation"),
+        **_totals(list(structures.values())),
         "structures": structures,
     }
+
+
+def _totals(entries: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    names = ("absent_from_both", "false_alarms", "missed")
+    return {name: sum(entry[name] for entry in entries) for name in names}
 
 
 def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:

@@ -62,8 +62,11 @@ def _decodings(
         written = general.encode(np.arange(len(labels.classes)), picture=stored.ndim == 2)
         if values == "auto" and general.label_map != own.label_map and {*found} <= {*written}:
             schemes["general"] = general
-    decodings = {}
+    decodings: dict[str, np.ndarray] = {}
     for name, scheme in schemes.items():
+        if scheme.label_map is None and "indices" in decodings:
+            decodings[name] = decodings["indices"]
+            continue
         with suppress(InputError):
             classes = scheme.decode(stored, path)
             decodings[name] = np.where(classes == IGNORE, np.uint8(0), classes)

@@ -1,12 +1,13 @@
 """Is a difference between two methods more than chance? Intervals over patients and seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 Interval = tuple[float, float]
+Combine = Callable[[np.ndarray], np.ndarray]
 _DRAWS_AT_ONCE = 2_000_000
 
 
@@ -16,11 +17,16 @@ class PairedSite:
 
     ``method`` and ``baseline`` are [seeds, cases, structures], and may differ in their number of
     seeds. NaN marks an undefined score. ``patients`` names the patient of each case.
+
+    A score that only one method has is dropped, unless ``own_means`` is on: then each side is
+    averaged over all that it has. Dice needs that, since a false alarm scores 0 where a rightly
+    empty prediction has no score.
     """
 
     method: np.ndarray
     baseline: np.ndarray
     patients: Sequence[str]
+    own_means: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,20 +60,34 @@ def paired_difference(
     patient_parts: list[tuple[float, int]] = []
     seed_parts: list[tuple[float, int]] = []
     for site in sites:
-        differences = _defined_mean(site.method, 0) - _defined_mean(site.baseline, 0)
-        paired = ~np.isnan(differences)
-        if not paired.any():
+        columns, combine = _contrast(site)
+        estimates.append(float(combine(_defined_mean(columns, 0))))
+        if np.isnan(estimates[-1]):
             return None
-        estimates.append(float(_site_mean(differences)))
-        patient_parts.append(_patient_variance(differences, site.patients, resamples, rng))
+        patient_parts.append(_patient_variance(columns, combine, site.patients, resamples, rng))
+        counted = True if site.own_means else ~np.isnan(columns)
         for scores in (site.method, site.baseline):
-            seed_parts.append(_seed_variance(np.where(paired, scores, np.nan)))
+            seed_parts.append(_seed_variance(np.where(counted, scores, np.nan)))
     estimate = float(np.mean(estimates))
     return Difference(
         estimate,
         _interval(estimate, patient_parts, len(sites), confidence),
         _interval(estimate, patient_parts + seed_parts, len(sites), confidence),
     )
+
+
+def _contrast(site: PairedSite) -> tuple[np.ndarray, Combine]:
+    """Values [cases, columns], and what makes the site's difference of the columns' means."""
+    if not site.own_means:
+        differences = _defined_mean(site.method, 0) - _defined_mean(site.baseline, 0)
+        return differences, lambda means: _defined_mean(means, -1)
+    runs, first = np.concatenate([site.method, site.baseline]), len(site.method)
+
+    def combine(means: np.ndarray) -> np.ndarray:
+        by_run = _defined_mean(means.reshape(*means.shape[:-1], len(runs), -1), -1)
+        return _defined_mean(by_run[..., :first], -1) - _defined_mean(by_run[..., first:], -1)
+
+    return np.concatenate(list(runs), axis=1), combine
 
 
 def _defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
@@ -81,20 +101,24 @@ def _site_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def _patient_variance(
-    differences: np.ndarray, patients: Sequence[str], resamples: int, rng: np.random.Generator
+    columns: np.ndarray,
+    combine: Combine,
+    patients: Sequence[str],
+    resamples: int,
+    rng: np.random.Generator,
 ) -> tuple[float, int]:
-    scored = ~np.isnan(differences).all(axis=1)
-    differences = differences[scored]
+    scored = ~np.isnan(columns).all(axis=1)
+    columns = columns[scored]
     names, owner = np.unique(np.asarray(patients)[scored], return_inverse=True)
     count = len(names)
     if count < 2:
         return 0.0, 0
-    sums, cases = np.zeros((2, count, differences.shape[1]))
-    np.add.at(sums, owner, np.nan_to_num(differences))
-    np.add.at(cases, owner, ~np.isnan(differences))
+    sums, cases = np.zeros((2, count, columns.shape[1]))
+    np.add.at(sums, owner, np.nan_to_num(columns))
+    np.add.at(cases, owner, ~np.isnan(columns))
     # A patient with many cases pulls the mean towards their own, and so seems to deviate less than
     # they do. This is Bell and McCaffrey's correction; it changes nothing if all have equally many.
-    expected = cases * np.nan_to_num(_defined_mean(differences, 0))
+    expected = cases * np.nan_to_num(_defined_mean(columns, 0))
     others_share = 1 - cases / cases.sum(axis=0).clip(1)
     sums = expected + (sums - expected) * np.sqrt((1 - 1 / count) / others_share.clip(1e-9))
 
@@ -106,8 +130,8 @@ def _patient_variance(
         drawn = rng.integers(count, size=(rows, count - 1)) + count * np.arange(rows)[:, None]
         weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
         with np.errstate(invalid="ignore"):
-            means.append(_defined_mean((weights @ sums) / (weights @ cases), 1))
-    return float(np.var(np.concatenate(means), ddof=1)), count - 1
+            means.append(combine((weights @ sums) / (weights @ cases)))
+    return float(np.nanvar(np.concatenate(means), ddof=1)), count - 1
 
 
 def _seed_variance(scores: np.ndarray) -> tuple[float, int]:

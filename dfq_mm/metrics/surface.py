@@ -1,16 +1,21 @@
 """Overlap and surface distances of two masks, with MedPy's definitions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import ndimage
 from scipy.spatial import KDTree
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE
 
 DISTANCES = ("asd", "assd", "hd95")
 SCORES = ("dice", *DISTANCES)
+#: Beside a structure's scores: whether each mask holds it, as 0 or 1.
+IN_TRUTH, IN_PREDICTION = "in_truth", "in_prediction"
+
+# Up to this many of the finest steps away, trying each neighbour is faster than a k-d tree.
+_REACH = 3
 
 
 def score_case(
@@ -34,23 +39,44 @@ def score_case(
     """
     predicted = np.atleast_1d(np.asarray(prediction, dtype=bool))
     true = np.atleast_1d(np.asarray(truth, dtype=bool))
-    check_shapes(predicted, true)
-    scale = _axis_scale(spacing, true.ndim)
-    predicted_size, true_size = np.count_nonzero(predicted), np.count_nonzero(true)
-    if predicted_size == true_size == 0:
-        return {"dice": 1.0, **dict.fromkeys(DISTANCES, 0.0)}
-    if predicted_size == 0 or true_size == 0:
-        return {"dice": 0.0, **dict.fromkeys(DISTANCES, float("nan"))}
+    (scores,) = score_groups(predicted, true, [(1,)], spacing)
+    return {name: scores[name] for name in SCORES}
 
-    predicted_points, true_points = _surface(predicted) * scale, _surface(true) * scale
-    outward = _nearest(predicted_points, true_points)
-    pooled = np.concatenate([outward, _nearest(true_points, predicted_points)])
-    return {
-        "dice": float(2 * np.count_nonzero(predicted & true) / (predicted_size + true_size)),
-        "asd": float(outward.mean()),
-        "assd": float(pooled.mean()),
-        "hd95": float(np.percentile(pooled, 95)),
-    }
+
+def score_groups(
+    prediction: np.ndarray,
+    truth: np.ndarray,
+    groups: Iterable[Sequence[int]],
+    spacing: Sequence[float] | float | None = None,
+) -> list[dict[str, float]]:
+    """``score_case`` for each group of classes, with ``IN_TRUTH`` and ``IN_PREDICTION``.
+
+    The arrays of class indices are walked a fixed number of times, however many groups there are.
+    Pixels where the truth is IGNORE belong to no group on either side.
+    """
+    check_shapes(prediction, truth)
+    grid = _Grid(truth.shape, _axis_scale(spacing, truth.ndim))
+    predicted, true = grid.flat(prediction), grid.flat(truth)
+    predicted[true == IGNORE] = IGNORE
+    confusion = _confusion(predicted, true)
+    sides = _Surfaces(predicted, grid), _Surfaces(true, grid)
+
+    scored = []
+    for group in groups:
+        members = sorted(set(group))
+        predicted_size, true_size = confusion[members].sum(), confusion[:, members].sum()
+        if predicted_size and true_size:
+            found, wanted = (side.of(members) for side in sides)
+            outward = grid.nearest(found, wanted)
+            pooled = np.concatenate([outward, grid.nearest(wanted, found)])
+            dice = 2 * confusion[np.ix_(members, members)].sum() / (predicted_size + true_size)
+            values = [dice, outward.mean(), pooled.mean(), np.percentile(pooled, 95)]
+        else:
+            values = [0, np.nan, np.nan, np.nan] if predicted_size or true_size else [1, 0, 0, 0]
+        values += [true_size > 0, predicted_size > 0]
+        names = (*SCORES, IN_TRUTH, IN_PREDICTION)
+        scored.append(dict(zip(names, map(float, values), strict=True)))
+    return scored
 
 
 def check_shapes(prediction: np.ndarray, truth: np.ndarray) -> None:
@@ -68,21 +94,80 @@ def _axis_scale(spacing: Sequence[float] | float | None, axes: int) -> np.ndarra
             f"The spacing {spacing} does not fit a mask with {axes} axes. "
             "Give one positive number an axis, in the array's order."
         )
-    return scale
+    return np.broadcast_to(scale, axes)
 
 
-def _surface(mask: np.ndarray) -> np.ndarray:
-    """Coordinates of the pixels that share a face with the background or the array's edge."""
-    (box,) = ndimage.find_objects(mask.astype(np.uint8))
-    padded = np.pad(mask[box], 1)
-    core = (slice(1, -1),) * mask.ndim
-    # Shifted views erode many times faster than ndimage.binary_erosion.
-    interior = padded[core].copy()
-    for axis in range(mask.ndim):
-        for shifted in (slice(None, -2), slice(2, None)):
-            interior &= padded[(*core[:axis], shifted, *core[axis + 1 :])]
-    return np.argwhere(padded[core] ^ interior) + np.array([side.start for side in box])
+def _confusion(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """The number of pixels for each predicted and true class, counted by runs of one pair."""
+    changes = predicted[1:] != predicted[:-1]
+    changes |= true[1:] != true[:-1]
+    starts = np.append(0, np.flatnonzero(changes) + 1)
+    pairs = predicted[starts].astype(np.intp) * 256 + true[starts]
+    return np.bincount(pairs, np.diff(starts, append=len(true)), 256 * 256).reshape(256, 256)
 
 
-def _nearest(points: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return KDTree(others, leafsize=32, balanced_tree=False).query(points)[0]
+class _Grid:
+    """A case's pixels as one flat index, with a margin, so that a neighbour is an offset away."""
+
+    def __init__(self, shape: Sequence[int], scale: np.ndarray) -> None:
+        radius = _REACH * scale.min()
+        self._scale, self._margin = scale, np.ceil(radius / scale).astype(int)
+        self._shape = tuple(np.add(shape, 2 * self._margin))
+        self.strides = np.append(np.cumprod(self._shape[:0:-1], dtype=np.intp)[::-1], 1)
+        steps = np.argwhere(np.ones(2 * self._margin + 1)) - self._margin
+        lengths = np.linalg.norm(steps * scale, axis=1)
+        order = np.argsort(lengths)[: np.count_nonzero(lengths <= radius)]
+        self._neighbours = list(zip(steps[order] @ self.strides, lengths[order], strict=True))
+        self._marked = np.zeros(np.prod(self._shape), bool)
+
+    def flat(self, classes: np.ndarray) -> np.ndarray:
+        if classes.dtype not in (np.uint8, bool):
+            classes = np.where((classes >= 0) & (classes < IGNORE), classes, IGNORE)
+        padded = np.full(self._shape, IGNORE, np.uint8)
+        padded[tuple(slice(margin, -margin) for margin in self._margin)] = classes
+        return padded.ravel()
+
+    def nearest(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """The distance from each point to the nearest of the others, in no particular order."""
+        distances = []
+        self._marked[others] = True
+        for offset, length in self._neighbours:
+            found = self._marked[points + offset]
+            distances.append(np.full(np.count_nonzero(found), length))
+            points = points[~found]
+            if not len(points):
+                break
+        else:
+            tree = KDTree(self._places(others), 32, compact_nodes=False, balanced_tree=False)
+            distances.append(tree.query(self._places(points))[0])
+        self._marked[others] = False
+        return np.concatenate(distances)
+
+    def _places(self, points: np.ndarray) -> np.ndarray:
+        return np.stack(np.unravel_index(points, self._shape), axis=1) * self._scale
+
+
+class _Surfaces:
+    """The pixels of each class that share a face with another class or the array's edge."""
+
+    def __init__(self, classes: np.ndarray, grid: _Grid) -> None:
+        self._classes, self._strides = classes, grid.strides
+        on_border = np.zeros(len(classes), bool)
+        for stride in grid.strides:
+            differs = classes[stride:] != classes[:-stride]
+            on_border[stride:] |= differs
+            on_border[:-stride] |= differs
+        points = np.flatnonzero(on_border)
+        owners = classes[points]
+        self._points = points[np.argsort(owners, kind="stable")]
+        self._starts = np.append(0, np.bincount(owners, minlength=256).cumsum())
+
+    def of(self, members: Sequence[int]) -> np.ndarray:
+        """The surface of some classes taken together."""
+        starts = self._starts
+        points = np.concatenate([self._points[starts[k] : starts[k + 1]] for k in members])
+        if len(members) == 1:
+            return points
+        foreign = ~np.isin(np.arange(256), members)
+        offsets = (*self._strides, *-self._strides)
+        return points[np.any([foreign[self._classes[points + by]] for by in offsets], axis=0)]

@@ -63,6 +63,8 @@ class CaseMetric(BaseCaseMetric):
             ``largest_component="validated"``, ``dfq-mm train`` decides on source validation.
         structures: the classes in each scored structure; by default the dataset's.
         prefix: of the logged names.
+        absent: for a structure in neither mask, ``"skip"`` or ``"perfect"``; ``None`` keeps the
+            protocol's rule.
     """
 
     task = "segmentation"
@@ -74,10 +76,13 @@ class CaseMetric(BaseCaseMetric):
         fill_holes: bool | None = None,
         structures: Mapping[str, Sequence[int]] | None = None,
         prefix: str | None = None,
+        absent: str | None = None,
     ) -> None:
         super().__init__(prefix)
         largest = False if isinstance(largest_component, str) else largest_component
-        self.protocol = get_protocol(protocol, largest_component=largest, fill_holes=fill_holes)
+        self.protocol = get_protocol(
+            protocol, largest_component=largest, fill_holes=fill_holes, absent=absent
+        )
         self.structures = structures
         self.distance_unit: str | None = None
         self._waiting: _Waiting = {}

@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
-from scipy import special
+from hypothesis import given
+from hypothesis import strategies as st
+from medpy.metric import binary
+from scipy import ndimage, special
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
@@ -73,3 +76,53 @@ def test_ignored_pixels_cost_nothing():
 def test_unknown_protocol():
     with pytest.raises(InputError, match="strict, paper"):
         get_protocol("lenient")
+
+
+def test_a_structure_in_neither_mask_has_no_score_unless_the_protocol_says_so():
+    def cup(protocol):
+        scores = score_structures(eye().clip(0, 1), eye().clip(0, 1), EYE, protocol)["cup"]
+        return [scores[name] for name in ("dice", "asd", "assd", "hd95")]
+
+    assert np.isnan(cup(STRICT) + cup(get_protocol("paper", absent="skip"))).all()
+    assert cup(PAPER) == cup(get_protocol(absent="perfect")) == [1, 0, 0, 0]
+    with pytest.raises(InputError, match="skip, perfect"):
+        get_protocol(absent="zero")
+
+
+def patchwork(seed, axes):
+    """Blobs of five classes, with empty planes between some."""
+    rng = np.random.default_rng(seed)
+    fields = ndimage.gaussian_filter(rng.normal(size=(6, *[14] * axes)), (0, *[1] * axes))
+    classes = fields.argmax(axis=0).astype(np.uint8)
+    classes[rng.random(classes.shape) < 0.05] = 0
+    classes[rng.integers(14, size=2)] = classes[..., rng.integers(14, size=2)] = 0
+    return classes
+
+
+@given(st.integers(0, 999), st.integers(2, 3))
+def test_many_structures_at_once_score_as_medpy_scores_each(seed, axes):
+    prediction, truth, spacing = patchwork(seed, axes), patchwork(seed + 1, axes), (2, 0.7, 0.9)
+    truth[:2] = IGNORE
+    structures = {"all": (1, 2, 3, 4, 5), "some": (2, 4), "one": (3,)}
+    scored = score_structures(prediction, truth, structures, STRICT, spacing[:axes])
+    for name, members in structures.items():
+        masks = np.isin(prediction, members) & (truth != IGNORE), np.isin(truth, members)
+        assert scored[name]["dice"] == pytest.approx(binary.dc(*masks))
+        if all(map(np.any, masks)):
+            for score in ("asd", "assd", "hd95"):
+                expected = getattr(binary, score)(*masks, spacing[:axes])
+                assert scored[name][score] == pytest.approx(expected, rel=1e-12)
+
+
+@given(st.integers(0, 999), st.integers(2, 3))
+def test_cleaning_many_organs_is_cleaning_each_on_the_whole_grid(seed, axes):
+    classes = patchwork(seed, axes)
+    expected = classes.copy()
+    for organ in range(1, 7):
+        parts, _ = ndimage.label(expected == organ, ndimage.generate_binary_structure(axes, 2))
+        largest = parts == 1 + np.bincount(parts.ravel(), minlength=2)[1:].argmax()
+        expected[(parts > 0) & ~largest] = 0
+        expected[ndimage.binary_fill_holes(largest) & (expected == 0)] = organ
+    both = get_protocol(largest_component=True, fill_holes=True)
+    organs = {str(organ): (organ,) for organ in range(1, 7)}
+    np.testing.assert_array_equal(clean_classes(classes, organs, both), expected)

@@ -88,6 +88,14 @@ def test_too_little_to_compare():
     assert paired_difference([PairedSite(ones * np.nan, ones, list("abc"))]) is None
 
 
+def test_own_means_change_nothing_where_both_methods_score_every_case():
+    rng = np.random.default_rng(0)
+    site = rng.random((2, 9, 3)), rng.random((3, 9, 3)), list("aaabbcdef")
+    common, own = (paired_difference([PairedSite(*site, flag)]) for flag in (False, True))
+    assert own.over_patients == pytest.approx(common.over_patients)
+    assert own.over_patients_and_seeds == pytest.approx(common.over_patients_and_seeds)
+
+
 if __name__ == "__main__":
     for name, scenario in SCENARIOS.items():
         intervals = ["over_patients", "over_patients_and_seeds"][: 1 + ("seeds" in scenario)]

@@ -159,3 +159,14 @@ def test_a_stock_dataset_is_scored_by_image_without_the_background():
             {}, [{"img_path": name, "seg_logits": logits, "gt_sem_seg": {"data": truth}}]
         )
     assert metric.evaluate(2)["case/dice"] == pytest.approx((1 + 0.5) / 2)
+
+
+@pytest.mark.parametrize(("absent", "dice"), [(None, 0.5), ("perfect", 0.75)])
+def test_validation_leaves_out_what_neither_mask_holds(absent, dice):
+    metric = CaseMetric(absent=absent)
+    metric.dataset_meta = {"classes": ["background", "organ", "tumour"]}
+    logits, truth = torch.ones(3, 4, 4), torch.zeros(1, 4, 4)
+    logits[1, 0, 0], truth[0, 0, :3] = 2, 1
+    sample = {"img_path": "a", "seg_logits": {"data": logits}, "gt_sem_seg": {"data": truth}}
+    metric.process({}, [sample])
+    assert metric.evaluate(1)["case/dice"] == dice

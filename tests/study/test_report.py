@@ -1,5 +1,6 @@
 """Tables and pages from invented scores, whose right answers can be worked out by hand."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -16,8 +17,10 @@ from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study import write_report
 from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs
-from dfq_mm.study.report.comparison import comparisons
+from dfq_mm.study.report.comparison import case_means, comparisons
 from dfq_mm.study.report.figures.curves import gap_charts, read_curves
+from dfq_mm.study.report.figures.galleries import FigureOptions
+from dfq_mm.study.report.page import build_report
 from dfq_mm.study.report.tables import builders
 from tests.study.made_up_runs import ODD_SITE, write_log, write_run, write_study
 
@@ -264,3 +267,71 @@ def test_a_folder_without_runs(tmp_path, capsys):
 def test_a_study_in_which_nothing_finished(tmp_path):
     write_study(tmp_path, {("deepall", "A", 0): "failed", ("m", "A", 0): "unfinished"})
     assert "1 failed and 1 unfinished" in write_report(tmp_path).read_text(encoding="utf-8")
+
+
+def write_organ(folder, cases, **facts):
+    """Each case is its Dice, or "absent", "alarm" or "miss"; a distance is 10 × (1 − Dice)."""
+    special = {"absent": (np.nan, 0, 0), "alarm": (0, 0, 1), "miss": (0, 1, 0)}
+    rows = []
+    for index, case in enumerate(cases):
+        dice, truth, prediction = special.get(case, (case, 1, 1))
+        scores = dict.fromkeys(("asd", "assd", "hd95"), 10 * (1 - dice) if dice else np.nan)
+        scores |= dict(dice=dice, in_truth=truth, in_prediction=prediction)
+        rows.append(CaseScore("A", str(index), "organ", scores))
+    write_results(folder, rows, task="segmentation", protocol="strict", run=facts)
+    return folder
+
+
+def in_bold(table, column=0):
+    return [row.labels[-1] for row in table.rows if row.cells[column].bold]
+
+
+def test_false_alarms_are_counted_and_show_in_the_difference(tmp_path):
+    write_organ(tmp_path / "deepall", [0.8, 0.8, 0.8, "absent", "absent"])
+    write_organ(tmp_path / "eager", [0.8, 0.8, 0.8, "alarm", "absent"])
+    comparison = compare(tmp_path)
+    assert shown(builders.score_table(comparison, "dice"))["eager",][0] == "60.00"
+    assert shown(builders.score_table(comparison, "asd"))["deepall",][0] == "2.00"
+    (difference,) = builders.difference_table(comparison, "dice").rows
+    assert difference.cells[0].figure == "−20.00"
+    assert difference.cells[0].interval[0] < -20 < difference.cells[0].interval[1]
+    alarms = builders.false_alarm_table(comparison)
+    assert (shown(alarms)["eager",][0], in_bold(alarms)) == ("1.00", ["deepall"])
+    assert case_means(comparison.runs[0], "dice").keys() == {"0", "1", "2"}
+
+
+def test_the_two_rules_for_absence_share_a_table_only_where_they_agree(tmp_path):
+    def released(dice):
+        path = write_run(tmp_path / "old", "old", "A", 0, dice) / "summary.json"
+        summary = json.loads(path.read_text())
+        del summary["absent"]
+        path.write_text(json.dumps(summary))
+        return build_report(tmp_path, None, FigureOptions(model_figures=False), print)
+
+    write_organ(tmp_path / "new", [0.8, "absent"], data_fingerprint="f00d")
+    assert len(released([0.8, 0.9]).sections) == 1
+    report = released([0.8, 1.0])
+    new, old = report.sections
+    assert "different parts" in report.notes[0]
+    assert "neither mask are left out" in new.tables[0].caption
+    assert "neither mask score as perfect" in old.tables[0].caption
+
+
+def test_bold_goes_to_the_lowest_distance_that_no_miss_has_bought(tmp_path):
+    write_organ(tmp_path / "deepall", [0.5, 0.5])
+    write_organ(tmp_path / "near", [0.7, 0.7])
+    write_organ(tmp_path / "shy", [0.9, "miss"])
+    write_organ(tmp_path / "seen", [0.99, 0.99], target_was_seen=True)
+    write_organ(tmp_path / "worse", [0.1, 0.1])
+    comparison = compare(tmp_path)
+    for score in ("dice", "asd", "assd", "hd95"):
+        table = builders.score_table(comparison, score)
+        assert [in_bold(table, column) for column in range(3)] == [["near"]] * 3
+        assert in_bold(builders.difference_table(comparison, score)) == ["near", "seen (site seen)"]
+
+
+def test_distances_in_different_units_get_no_bold(tmp_path):
+    write_organ(tmp_path / "a", [0.5], distance_unit="mm")
+    write_organ(tmp_path / "b", [0.7], distance_unit="px")
+    tables = [builders.score_table(compare(tmp_path), score) for score in ("dice", "asd")]
+    assert list(map(in_bold, tables)) == [["b"], []]

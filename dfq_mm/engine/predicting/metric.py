@@ -1,5 +1,6 @@
 """What the per-case metrics of both tasks share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -33,6 +34,9 @@ class BaseCaseMetric(BaseMetric):
         summary = summarize(self.rows, self.task)
         values = dict(summary["mean"])
         main_score = next(iter(values))
+        # Hooks go by the first score, so it stays even if no mask held anything to score.
+        if values[main_score] is None:
+            values[main_score] = math.nan
         for name, site in summary["sites"].items():
             values[f"{name}.{main_score}"] = site["mean"][main_score]
         return {name: value for name, value in values.items() if value is not None}

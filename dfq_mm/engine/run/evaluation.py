@@ -99,6 +99,7 @@ def score_run(
             "distance_unit": getattr(target or source, "distance_unit", None),
             "largest_component": protocol.largest_component if protocol else None,
             "fill_holes": protocol.fill_holes if protocol else None,
+            **({"absent": protocol.absent} if protocol else {}),
         },
     )
     return FinishedRun(work_dir, checkpoint, summary)

@@ -9,6 +9,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import CheckpointLoader
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.metrics.surface import DISTANCES
 
 BEST, LAST = "best.pth", "last.pth"
 SELECTIONS = {"source": "source validation", "last": "last", "oracle": "oracle"}
@@ -30,7 +31,8 @@ class SelectionHook(Hook):
     at any moment resumes with the two in agreement.
 
     Args:
-        key: the metric to maximise; by default the evaluator's first.
+        key: the metric to go by; by default the evaluator's first. Of a distance or a loss the
+            lowest is the best, and of any other the highest.
     """
 
     priority = "LOWEST"
@@ -41,7 +43,7 @@ class SelectionHook(Hook):
 
     def before_train(self, runner: Any) -> None:
         path = Path(runner.work_dir, BEST)
-        self._best = -math.inf
+        self._best = math.nan
         if runner.iter > 0 and path.is_file():
             self._best = CheckpointLoader.load_checkpoint(str(path), "cpu")["meta"]["best_score"]
 
@@ -52,8 +54,14 @@ class SelectionHook(Hook):
         if self._best is None or not metrics:
             return
         key = self.key or next(iter(metrics))
-        if key not in metrics:
+        name = key.rpartition("/")[2]
+        # Blank predictions have no distances.
+        if key not in metrics and name not in DISTANCES:
             raise InputError(f"SelectionHook: no metric {key!r}. There are: {', '.join(metrics)}")
-        if metrics[key] >= self._best:
-            self._best = float(metrics[key])
-            save_weights(runner, BEST, best_score=self._best)
+        score = float(metrics.get(key, math.nan))
+        sign = -1 if name in DISTANCES or "loss" in name else 1
+        if math.isnan(score):
+            score = math.inf if sign < 0 else 0.0
+        if math.isnan(self._best) or sign * score >= sign * self._best:
+            self._best = score
+            save_weights(runner, BEST, best_score=score)

@@ -11,14 +11,14 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
-from dfq_mm.metrics.protocols import PROTOCOLS
+from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES, CaseScore
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Collection, Run
 
 _DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?![a-z])", re.IGNORECASE)
-_ORACLE, _INTRA_SITE = " (oracle)", " (intra-site)"
+_ORACLE, _INTRA_SITE, _SEEN = " (oracle)", " (intra-site)", " (site seen)"
 _SELECTION_RULES = {
     "source validation": "the best on the source sites' validation cases",
     "last": "the last",
@@ -39,7 +39,7 @@ class Contrast:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Runs of one task, scored by one protocol on one data set."""
+    """Runs of one task, scored by one protocol and rule for absent structures, on one data set."""
 
     runs: tuple[Run, ...]
     task: str
@@ -70,7 +70,16 @@ class Comparison:
 
     @property
     def protocol(self) -> str:
-        return _by_method(self.finished, _protocol_of)
+        described = _by_method(self.finished, _protocol_of)
+        if self.absent is None:
+            return described
+        fate = "score as perfect" if self.absent == PERFECT else "are left out"
+        return f"{described}; structures in neither mask {fate}"
+
+    @cached_property
+    def absent(self) -> str | None:
+        """The rule for a structure in neither mask, or None if it changes no mean here."""
+        return next(iter(_absent_rules(self.runs)), None)
 
     @cached_property
     def selection(self) -> str:
@@ -140,12 +149,15 @@ class Comparison:
         columns = {name: 0 if score == "accuracy" else k for k, name in enumerate(self.structures)}
         column = score if self.task == "segmentation" else "correct"
         arrays = [np.full((len(side), len(index), len(columns)), np.nan) for side in sides]
-        for side, array in zip(sides, arrays, strict=True):
+        listed = np.zeros((2, len(index), len(columns)), bool)
+        for side, array, has_row in zip(sides, arrays, listed, strict=True):
             for seed, run in enumerate(side):
                 for row in site_rows(run):
                     if row.case in index:
-                        array[seed, index[row.case], columns[row.structure]] = row.scores[column]
-        return PairedSite(arrays[0], arrays[1], [patients[case] for case in index])
+                        place = index[row.case], columns[row.structure]
+                        array[seed][place], has_row[place] = row.scores[column], True
+        ours, theirs = (np.where(listed.all(axis=0), array, np.nan) for array in arrays)
+        return PairedSite(ours, theirs, [patients[case] for case in index], score == "dice")
 
 
 def site_rows(run: Run) -> list[CaseScore]:
@@ -154,13 +166,14 @@ def site_rows(run: Run) -> list[CaseScore]:
 
 
 def case_means(run: Run, score: str) -> dict[str, float]:
-    """Each case's score, averaged over its structures."""
-    rows = map_reduce(site_rows(run), lambda row: row.case)
+    """Each case's score, averaged over the structures that have one."""
+    scored = (row for row in site_rows(run) if not np.isnan(row.scores[score]))
+    rows = map_reduce(scored, lambda row: row.case)
     return {case: float(np.mean([row.scores[score] for row in own])) for case, own in rows.items()}
 
 
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
-    """Group the runs so that no mean mixes tasks, protocols or data sets."""
+    """Group the runs so that no mean mixes tasks, protocols, data sets or rules for absence."""
     manifest = collection.manifest
     runs = _marked(collection.runs)
     names = _distinct(run.method for run in runs)
@@ -170,8 +183,14 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
         baseline = renamed.get(baseline, baseline)
         check_choice("--baseline", baseline, names)
 
-    def kind(run: Run) -> tuple[object, ...]:
+    def setting(run: Run) -> tuple[object, ...]:
         return tuple(run.summary.get(key) for key in ("task", "protocol", "data_fingerprint"))
+
+    rules = map_reduce(runs, setting, reducefunc=_absent_rules)
+
+    def kind(run: Run) -> tuple[object, ...]:
+        apart = len(rules[setting(run)]) > 1
+        return *setting(run), run.results.absent if run.results and apart else None
 
     # A run that has not finished goes where the finished runs of its method are.
     kind_of_method = {run.method: kind(run) for run in runs if run.results}
@@ -195,7 +214,11 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
 
 def saw_target(method: str) -> bool:
     """Whether this name is that of a method for which the scored site was not unseen."""
-    return method.endswith((_ORACLE, _INTRA_SITE))
+    return method.endswith((_ORACLE, _INTRA_SITE, _SEEN))
+
+
+def _absent_rules(runs: Sequence[Run]) -> set[str]:
+    return {run.results.absent for run in runs if run.results and run.results.absent_matters}
 
 
 def _marked(runs: Sequence[Run]) -> list[Run]:
@@ -204,7 +227,10 @@ def _marked(runs: Sequence[Run]) -> list[Run]:
     for run in runs:
         summary = run.summary or summaries.get(run.method, {})
         suffix = _ORACLE if summary.get("selection") == "oracle" else ""
-        suffix += _INTRA_SITE if summary.get("intra_site") else ""
+        if summary.get("intra_site"):
+            suffix += _INTRA_SITE
+        elif run.summary.get("target_was_seen"):
+            suffix += _SEEN
         marked.append(replace(run, method=run.method + suffix))
     return marked
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
 from dfq_mm.study.report.tables.table import Cell, Table
@@ -77,6 +78,13 @@ def cautions(comparison: Comparison) -> list[str]:
         notes.append(
             "Oracle runs chose their checkpoint on the site that they are scored on. "
             "They are an optimistic bound, not an estimate for an unseen site."
+        )
+    if any(run.summary.get("target_was_seen") for run in comparison.finished):
+        notes.append("Runs that were trained on the site that they are scored on do not compete.")
+    if comparison.absent == PERFECT:
+        notes.append(
+            "These runs give Dice 1 and distance 0 to a structure that is in neither mask. That "
+            "flatters the means wherever a case lacks a structure."
         )
     if len(comparison.recorded("distance_unit")) > 1:
         notes.append("Some runs measure distances in millimetres and some in pixels.")

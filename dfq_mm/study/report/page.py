@@ -91,7 +91,14 @@ def build_report(
         _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log)
         for number, comparison in enumerate(found, start=1)
     ]
-    return Report(folder.resolve().name, collection.notes, sections, options)
+    notes = list(collection.notes)
+    if len({comparison.absent for comparison in found} - {None}) > 1:
+        notes.append(
+            "Some runs leave out a structure that is in neither mask, and others score it as "
+            "perfect, so they are in different parts. To score a run anew, delete its "
+            "summary.json and repeat its command, for `train` with --resume."
+        )
+    return Report(folder.resolve().name, notes, sections, options)
 
 
 def save_report(report: Report, out: Path) -> Path:
@@ -136,7 +143,13 @@ def _section(
         return [replace(table, name=prefix + table.name) for table in some if table]
 
     first, *others = comparison.scores
-    main = named([*tables_of(first), builders.source_table(comparison)])
+    main = named(
+        [
+            *tables_of(first),
+            builders.false_alarm_table(comparison),
+            builders.source_table(comparison),
+        ]
+    )
     return Section(
         comparison,
         prefix,
@@ -153,11 +166,14 @@ def _write_runs(path: Path, comparison: Comparison) -> None:
     facts = ("protocol", "selection", "iteration", "distance_unit", "synthetic", "data_fingerprint")
     rows = []
     for run in comparison.runs:
-        means = run.summary["sites"][run.site]["mean"] if run.results else {}
-        scores = [means.get(score) for score in comparison.scores]
+        site = run.summary["sites"][run.site] if run.results else {"mean": {}}
+        scores = [site["mean"].get(score) for score in comparison.scores]
         recorded = [run.summary.get(fact) for fact in facts]
+        rule = run.results.absent if run.results and comparison.task == "segmentation" else None
+        recorded += [rule, site.get("false_alarms")]
         rows.append([run.method, run.site, run.seed, run.status, *scores, *recorded])
-    write_csv(path, ["method", "site", "seed", "status", *comparison.scores, *facts], rows)
+    header = ["method", "site", "seed", "status", *comparison.scores, *facts]
+    write_csv(path, [*header, "absent", "false_alarms"], rows)
 
 
 def _forget_earlier_files(out: Path, written: Sequence[Path]) -> None:

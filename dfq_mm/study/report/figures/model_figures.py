@@ -33,6 +33,8 @@ class Sample:
 def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
     """The best, median and worst case by Dice."""
     dice = case_means(run, "dice")
+    if not dice:
+        raise ArithmeticError("no case has a structure in its truth or its prediction.")
     ranked = sorted(dice, key=lambda name: (dice[name], name))
     cases = {case.name: case for case in table.of_site(run.site)}
     panels = []

@@ -13,21 +13,25 @@ from dfq_mm.study.report.comparison import Comparison, saw_target
 from dfq_mm.study.report.tables.table import Cell, Row, Table
 
 BySeed = Mapping[int | None, float]
+_COUNT = "false_alarms"
 
 
 def score_table(comparison: Comparison, score: str, *, by_structure: bool = False) -> Table:
     """One score on each unseen site, over all of them, and on the worst."""
     rows = []
+    one_unit = score not in DISTANCES or len(comparison.recorded("distance_unit")) < 2
     for structure in comparison.structures if by_structure else (None,):
         block = [_score_row(comparison, name, score, structure) for name in comparison.methods]
-        rows += _best_in_bold(block, lowest=score in DISTANCES)
+        rows += _best_in_bold(block, lowest=score in DISTANCES) if one_unit else block
     explanation = _seeds_sentence(comparison)
     if len(comparison.structures) > 1 and comparison.task == "segmentation" and not by_structure:
         explanation += f" Averaged over {', '.join(comparison.structures)}."
+    left_out = any(cell.left_out for row in rows for cell in row.cells)
     if any(cell.bold for row in rows for cell in row.cells):
-        explanation += f" Bold is the {'lowest' if score in DISTANCES else 'highest'}."
-    if any("left out" in cell.remark for row in rows for cell in row.cells):
-        explanation += " Left out are structures that are empty in the prediction or the truth."
+        among = " among the methods that leave out the fewest" if left_out else ""
+        explanation += f" Bold is the {'lowest' if score in DISTANCES else 'highest'}{among}."
+    if left_out:
+        explanation += " Left out are structures that only the prediction or only the truth holds."
     return Table(
         comparison,
         name=f"{score}_by_structure" if by_structure else score,
@@ -36,6 +40,28 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
         label_columns=("Structure", "Method") if by_structure else ("Method",),
         summaries=("Mean", "Worst site"),
         rows=rows,
+    )
+
+
+def false_alarm_table(comparison: Comparison) -> Table | None:
+    """How often a structure was predicted in a case that lacks it, if it ever was."""
+    rows = []
+    for method in comparison.methods:
+        runs = [comparison.at(method, site) for site in comparison.sites]
+        counts = list(map(_false_alarms, runs))
+        cells = [_cell(v, r, _COUNT) for v, r in zip(counts, runs, strict=True)]
+        rows.append(Row((method,), (*cells, _mean_cell(counts, cells, _COUNT))))
+    if not any(cell.value for row in rows for cell in row.cells):
+        return None
+    return Table(
+        comparison,
+        name="false_alarms",
+        title="False alarms on the unseen site",
+        explanation="The number of structures predicted in a case whose truth lacks them. Each "
+        f"has Dice 0. {_seeds_sentence(comparison)} Bold is the lowest.",
+        label_columns=("Method",),
+        summaries=("Mean",),
+        rows=_best_in_bold(rows, lowest=True),
     )
 
 
@@ -97,7 +123,8 @@ def difference_table(comparison: Comparison, score: str) -> Table | None:
         rows.append(Row((contrast.method, contrast.baseline)[:labels], tuple(cells)))
     explanation = (
         "Method minus baseline on the same cases, with a 95% bootstrap interval that resamples "
-        "patients within each site. Bold intervals exclude zero. "
+        "patients within each site. Bold is better than the baseline: its interval lies "
+        f"{'below' if score in DISTANCES else 'above'} zero. "
     )
     if with_seeds:
         explanation += "The last column adds the variance between seeds."
@@ -131,6 +158,11 @@ def _source_values(runs: Sequence[Run], score: str) -> BySeed:
     return {seed: value for seed, value in values.items() if value is not None}
 
 
+def _false_alarms(runs: Sequence[Run]) -> BySeed:
+    sites = {run.seed: run.summary["sites"][run.site] for run in runs if run.results}
+    return {seed: site[_COUNT] for seed, site in sites.items() if _COUNT in site}
+
+
 def _score_row(comparison: Comparison, method: str, score: str, structure: str | None) -> Row:
     values = [comparison.values(method, site, score, structure) for site in comparison.sites]
     cells = []
@@ -138,14 +170,19 @@ def _score_row(comparison: Comparison, method: str, score: str, structure: str |
         runs = comparison.at(method, site)
         cell = _cell(by_seed, runs, score)
         if score in DISTANCES and (count := _left_out(runs, structure)):
-            cell = replace(cell, remark=", ".join(filter(None, [cell.remark, f"{count} left out"])))
+            remark = ", ".join(filter(None, [cell.remark, f"{count} left out"]))
+            finished = sum(run.results is not None for run in runs)
+            cell = replace(cell, remark=remark, left_out=count / finished)
         cells.append(cell)
-    mean = worst = _mean_cell(values, cells, score)
+    mean = _mean_cell(values, cells, score)
+    if left_out := sum(cell.left_out for cell in cells):
+        mean = replace(mean, remark=mean.remark or "some left out", left_out=left_out)
+    worst = mean
     if mean.value is not None:
         pick = max if score in DISTANCES else min
         site, cell = pick(zip(comparison.sites, cells, strict=True), key=lambda p: p[1].value or 0)
         remark = f"{site}, {mean.remark}" if mean.remark else site
-        worst = replace(cell, remark=remark, incomplete=mean.incomplete)
+        worst = replace(cell, remark=remark, incomplete=mean.incomplete, left_out=left_out)
     return Row((method,) if structure is None else (structure, method), (*cells, mean, worst))
 
 
@@ -203,20 +240,28 @@ def _difference_cell(
     if interval is None:
         return replace(cell, remark=remark or "no interval")
     low, high = interval
-    return replace(cell, interval=(low * scale, high * scale), bold=low > 0 or high < 0)
+    better = high < 0 if score in DISTANCES else low > 0
+    return replace(cell, interval=(low * scale, high * scale), bold=better)
 
 
 def _best_in_bold(rows: Sequence[Row], *, lowest: bool) -> list[Row]:
-    """Methods that saw the target site do not compete."""
+    """Methods that saw the target site do not compete, nor do cells that lack a run."""
     rivals = [row for row in rows if not saw_target(row.labels[-1])]
+
+    def rank(cell: Cell) -> tuple[float, float] | None:
+        if cell.value is None or cell.incomplete:
+            return None
+        # Missing the hard cases lowers a mean distance, so misses come first.
+        return round(cell.left_out, 6), round(cell.value, 2) * (1 if lowest else -1)
+
     best = []
     for column in zip(*(row.cells for row in rivals), strict=True):
-        values = [round(c.value, 2) for c in column if c.value is not None and not c.incomplete]
-        best.append((min if lowest else max)(values) if len(set(values)) > 1 else None)
+        ranks = set(filter(None, map(rank, column)))
+        best.append(min(ranks) if len(ranks) > 1 else None)
 
     def marked(row: Row) -> Row:
         cells = (
-            replace(cell, bold=cell.value is not None and round(cell.value, 2) == top)
+            replace(cell, bold=top is not None and rank(cell) == top)
             for cell, top in zip(row.cells, best, strict=True)
         )
         return replace(row, cells=tuple(cells))

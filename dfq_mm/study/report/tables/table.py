@@ -8,7 +8,10 @@ from dfq_mm.study.report.comparison import Comparison
 
 @dataclass(frozen=True)
 class Cell:
-    """A number in display units, with its spread or interval, or only a ``remark``."""
+    """A number in display units, with its spread or interval, or only a ``remark``.
+
+    ``left_out`` is how many structures a run, on average, gave no distance for.
+    """
 
     value: float | None = None
     spread: float | None = None
@@ -17,6 +20,7 @@ class Cell:
     signed: bool = False
     bold: bool = False
     incomplete: bool = False
+    left_out: float = 0.0
 
     def _number(self, value: float) -> str:
         # Adding zero turns a rounded -0.0 into 0.0.

@@ -1,0 +1,103 @@
+"""Keeping each structure's largest part and filling its holes, at a cost that follows its size."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+Group = frozenset[int]
+
+
+def clean(
+    classes: np.ndarray, structures: Iterable[Sequence[int]], *, largest: bool, fill: bool
+) -> np.ndarray:
+    """A cleaned copy of class indices. Outer structures go first, so that nesting is kept."""
+    canvas = _Canvas(classes)
+    groups = sorted(map(frozenset, structures), key=len, reverse=True)
+    for group in groups:
+        planes = canvas.planes(group)
+        if not len(planes[0]):
+            continue
+        outer = [other for other in groups if other > group]
+        part = canvas.cut(planes)
+        mask = _members(part, group)
+        if largest:
+            kept = _largest_component(mask)
+            canvas.paint(planes, mask ^ kept, _own_class(outer[-1] - group, groups) if outer else 0)
+            mask = kept
+        if fill:
+            surroundings = frozenset({0}).union(*outer) - group
+            holes = _holes(mask) & _members(canvas.cut(planes), surroundings)
+            canvas.paint(planes, holes, _own_class(group, groups))
+    return canvas.classes
+
+
+class _Canvas:
+    """Class indices, and along each axis the planes in which each class occurs.
+
+    A bounding box would not do: one stray voxel stretches it across the volume.
+    """
+
+    def __init__(self, classes: np.ndarray) -> None:
+        self.classes = np.array(classes, order="C")
+        flat, width = self.classes.ravel(), classes.shape[-1]
+        begins = np.ones(flat.size, bool)
+        np.not_equal(flat[1:], flat[:-1], out=begins[1:])
+        begins[::width] = True
+        starts = np.flatnonzero(begins)
+        values = flat[starts].astype(np.intp)
+        self._occurs = [np.zeros((max(256, values.max() + 1), n), bool) for n in classes.shape]
+        where = np.unravel_index(starts, classes.shape)
+        self._note(where, values)
+        # A run of one class also covers the columns between its ends.
+        steps = np.zeros((len(self._occurs[-1]), width + 1), np.intp)
+        np.add.at(steps, (values, where[-1]), 1)
+        np.add.at(steps, (values, where[-1] + np.diff(starts, append=flat.size)), -1)
+        self._occurs[-1] = steps.cumsum(axis=1)[:, :-1] > 0
+
+    def _note(self, where: Sequence[np.ndarray], values: np.ndarray | int) -> None:
+        for occurs, places in zip(self._occurs, where, strict=True):
+            occurs[values, places] = True
+
+    def planes(self, group: Group) -> list[np.ndarray]:
+        """Those that hold the group, and one of each gap, which keeps its parts apart."""
+        held = (np.asarray(occurs[sorted(group)].any(axis=0)) for occurs in self._occurs)
+        return [np.flatnonzero(own | np.append(False, own[:-1])) for own in held]
+
+    def cut(self, planes: Sequence[np.ndarray]) -> np.ndarray:
+        part = self.classes[tuple(slice(own[0], own[-1] + 1) for own in planes)]
+        for axis, own in enumerate(planes):
+            if len(own) < part.shape[axis]:
+                part = part[(slice(None),) * axis + (own - own[0],)]
+        return np.ascontiguousarray(part)
+
+    def paint(self, planes: Sequence[np.ndarray], mask: np.ndarray, value: int) -> None:
+        found = np.unravel_index(np.flatnonzero(mask), mask.shape)
+        where = tuple(own[places] for own, places in zip(planes, found, strict=True))
+        self.classes[where] = value
+        self._note(where, value)
+
+
+def _members(classes: np.ndarray, members: Group) -> np.ndarray:
+    mask = np.zeros(classes.shape, dtype=bool)
+    for member in members:
+        mask |= classes == member
+    return mask
+
+
+def _own_class(group: Group, groups: Sequence[Group]) -> int:
+    """A class of the group that, if possible, belongs to no structure nested in it."""
+    nested = frozenset().union(*(other for other in groups if other < group))
+    return min(group - nested or group)
+
+
+def _largest_component(mask: np.ndarray) -> np.ndarray:
+    # Pixels that share an edge or a corner within a plane are connected.
+    parts, count = ndimage.label(mask, ndimage.generate_binary_structure(mask.ndim, 2))
+    return mask if count < 2 else parts == np.bincount(parts[mask]).argmax()
+
+
+def _holes(mask: np.ndarray) -> np.ndarray:
+    # One labelling, where ndimage.binary_fill_holes dilates until nothing changes.
+    parts, _ = ndimage.label(np.pad(~mask, 1, constant_values=True))
+    return parts[(slice(1, -1),) * mask.ndim] > 1
