@@ -5,9 +5,11 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
 COMMANDS = {
     "demo": "train and score on synthetic sites, and write a report",
@@ -20,6 +22,7 @@ COMMANDS = {
     "study": "run configs × target sites × seeds",
     "report": "write the tables and figures of a study or a run",
     "benchmark": "time training and prediction beside stock mmsegmentation",
+    "cache": "show or clear the cache of prepared cases",
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
 
@@ -47,7 +50,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _refuse(message: object) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    # The output may itself go to a full disk, and the status must still tell.
+    with suppress(OSError):
+        print(f"error: {message}", file=sys.stderr)
     return 2
 
 
@@ -58,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for message in ("`torch.jit", "``build_loss``", "pkg_resources is", "For binary segmentation"):
         warnings.filterwarnings("ignore", message)
     try:
-        return int(args.run_command(args))
+        with logs_quiet_when_full():
+            return int(args.run_command(args))
     except InputError as error:
         return _refuse(error)
     except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
@@ -74,3 +80,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    except Exception as error:
+        if (full := lack_of_room(error)) is None:
+            raise
+        return _refuse(
+            f"there is no room on the disk for {full.filename or 'a file'} ({full.strerror}). "
+            "What was saved before is intact. Free some space and repeat the command, for `train` "
+            "with --resume. `dfq-mm cache --clear` frees what the cache takes."
+        )

@@ -5,9 +5,12 @@ of the source files' paths, sizes and times, so any run that needs the same thin
 change to either leads to a new file. Files appear by renaming, so builders need no lock.
 """
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -18,6 +21,13 @@ from dfq_mm.data.names import bullets
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.cache import cache_root
+from dfq_mm.data.storage.cache_size import (
+    LIMIT_VARIABLE,
+    cache_limit,
+    mark_used,
+    size_text,
+    trim_cache,
+)
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files
 from dfq_mm.data.storage.records import digest
@@ -28,6 +38,9 @@ FORMAT_VERSION = 1
 
 # Each map holds a file descriptor, and macOS allows a process 256.
 _OPEN_MAPS = 32
+# Trimming lists the whole cache, so it waits until this share of the limit has been written.
+_TRIM_SHARE = 0.05
+_IN_USE: "WeakSet[PreparedSet]" = WeakSet()
 
 
 class PreparedSet:
@@ -59,6 +72,8 @@ class PreparedSet:
         self._slices_of_class: dict[int, dict[int, np.ndarray]] = {}
         self.grids: list[tuple[int, ...]] = []
 
+        limit, self._written = cache_limit(), 0
+        _IN_USE.add(self)
         flags, problems = [], []
         for index in range(len(self.cases)):
             try:
@@ -69,6 +84,10 @@ class PreparedSet:
                 raise
             except InputError as error:
                 problems.append(str(error))
+            mark_used(self._path(index))
+            last = index == len(self.cases) - 1
+            if limit is not None and self._written > (0 if last else _TRIM_SHARE * limit):
+                limit = self._trim(limit)
         if problems:
             raise InputError(
                 f"Some cases cannot be used; `dfq-mm check` lists all:{bullets(problems)}"
@@ -120,7 +139,7 @@ class PreparedSet:
         if self.labels is not None and case not in self._slices_of_class:
             masks = self._records(case)["mask"]
             held = np.array([np.bincount(mask.ravel(), minlength=256) for mask in masks])
-            kinds = np.flatnonzero(held[:, 1:IGNORE].any(axis=0)) + 1
+            kinds = (np.flatnonzero(held[:, 1:IGNORE].any(axis=0)) + 1).tolist()
             self._slices_of_class[case] = {kind: np.flatnonzero(held[:, kind]) for kind in kinds}
         return self._slices_of_class.get(case, {})
 
@@ -149,9 +168,25 @@ class PreparedSet:
             self._maps.popitem(last=False)
         return records
 
-    def _open(self, index: int) -> np.ndarray:
+    def _path(self, index: int) -> Path:
         key = self._keys[index]
-        path = self._folder / key[:2] / f"{key}.npy"
+        return self._folder / key[:2] / f"{key}.npy"
+
+    def _trim(self, limit: int) -> int | None:
+        """Returns the limit, or None once nothing is left to remove."""
+        self._written = 0
+        in_use = {own._path(index) for own in list(_IN_USE) for index in range(len(own.cases))}
+        if trim_cache(limit, in_use) <= limit:
+            return limit
+        warnings.warn(
+            f"This run's cases alone take more than the cache's limit of {size_text(limit)}, and "
+            f"stay in {cache_root()}. Raise {LIMIT_VARIABLE}, or run `dfq-mm cache --clear` later.",
+            stacklevel=1,
+        )
+        return None
+
+    def _open(self, index: int) -> np.ndarray:
+        path = self._path(index)
         try:
             return np.asarray(np.load(path, mmap_mode="r"))
         except (OSError, ValueError, EOFError):
@@ -163,8 +198,9 @@ class PreparedSet:
         except OSError as error:
             raise _CacheError(
                 f"The cache in {cache_root()} cannot be written ({error.strerror or error}). "
-                "Set DFQ_MM_CACHE to a folder with room."
+                "Set DFQ_MM_CACHE to a folder with room, or run `dfq-mm cache --clear`."
             ) from error
+        self._written += records.nbytes
         return records
 
     def _build(self, case: Case) -> np.ndarray:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dfq_mm.cli.main import main
 from dfq_mm.data import prepared
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
@@ -31,8 +32,9 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     names = []
+    read = prepared.read_case
     monkeypatch.setattr(
-        prepared, "read_scan", lambda path: names.append(path.name) or read_scan(path)
+        prepared, "read_case", lambda case: names.append(case.image.name) or read(case)
     )
     return names
 
@@ -144,3 +146,42 @@ def test_many_tiles_hold_little_memory_and_few_files(tmp_path):
     sent = pickle.dumps(items)
     assert len(sent) < 3 * 128 * 128
     np.testing.assert_array_equal(pickle.loads(sent).image(99), everything[99])
+
+
+def test_the_cache_drops_the_least_recently_used_to_stay_within_its_limit(
+    cases, cache, reads, monkeypatch
+):
+    def use(size):
+        reads.clear()
+        prepare_cases(cases[:1], replace(SETTINGS, size=size), LABELS)
+        return len(reads)
+
+    def held():
+        return sum(file.stat().st_size for file in cache.rglob("*.npy"))
+
+    assert [use(32), use(31), use(32)] == [1, 1, 0]
+    monkeypatch.setenv("DFQ_MM_CACHE_LIMIT", f"{(limit := held())}B")
+    assert [use(30), use(32), use(31)] == [1, 0, 1]
+    assert 0 < held() <= limit
+
+
+def test_cases_in_use_stay_even_beyond_the_limit(cases, cache, monkeypatch):
+    training = prepare_cases(cases[:2], SETTINGS, LABELS)
+    monkeypatch.setenv("DFQ_MM_CACHE_LIMIT", "1B")
+    with pytest.warns(UserWarning, match="Raise DFQ_MM_CACHE_LIMIT"):
+        validation = prepare_cases(cases[2:], SETTINGS, LABELS)
+    assert len(list(cache.rglob("*.npy"))) == len(training.cases + validation.cases) == 3
+    monkeypatch.setenv("DFQ_MM_CACHE_LIMIT", "plenty")
+    with pytest.raises(InputError, match="such as 500MB"):
+        prepare_cases(cases, SETTINGS, LABELS)
+
+
+def test_the_command_shows_and_clears_the_cache_and_nothing_else(cases, cache, capsys):
+    prepare_cases(cases, SETTINGS, LABELS)
+    (cache / "notes").mkdir()
+    (cache / "notes/mine.json").write_text("{}")
+    assert main(["cache"]) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in (str(cache), "prepared cases: 3", "Limit: 20.0 GB"))
+    assert main(["cache", "--clear"]) == 0
+    assert [file.name for file in cache.rglob("*") if file.is_file()] == ["mine.json"]

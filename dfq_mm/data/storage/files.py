@@ -2,11 +2,18 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.space import lack_of_room, try_to_grow
+
+#: What ``atomic_path`` puts before a file's name.
+TEMPORARY = r"\.[0-9a-f]{8}\."
 
 
 @contextmanager
@@ -14,6 +21,7 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
     """Yield a temporary name beside ``path``, and rename it to ``path`` if the block succeeds.
 
     The temporary name ends as ``path`` does, for writers that choose a format by the suffix.
+    However a writer reports a full disk, it leaves here as an ``OSError`` that names ``path``.
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -21,8 +29,22 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
     try:
         yield temporary
         os.replace(temporary, path)
+    except InputError:
+        raise
+    except Exception as error:
+        if full := lack_of_room(error) or try_to_grow(temporary):
+            raise OSError(full.errno, full.strerror, str(path)) from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_half_written(folder: Path, pattern: str) -> None:
+    """Remove what kills left of files with names like ``pattern``. Hold the folder's lock."""
+    for path in folder.glob(f".*.{pattern}"):
+        if re.match(TEMPORARY, path.name):
+            with suppress(OSError):
+                path.unlink()
 
 
 def write_text(path: str | Path, text: str) -> None:
