@@ -8,6 +8,7 @@ from rich.table import Table
 
 from dfq_mm.cli.common import SETTINGS, console, from_arguments
 from dfq_mm.cli.data_options import read_labels
+from dfq_mm.cli.score import add_absent
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.folders import Folders
 from nnunet_plugin.install import DISCOVERY_FOLDER, install, uninstall
@@ -141,6 +142,7 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _label_arguments(parser)
     parser.add_argument("--protocol", choices=("strict", "paper"), default="strict")
+    add_absent(parser)
     parser.add_argument("--method", help="a name for this run's method in reports")
     _device_argument(parser, "cuda", "cpu", "mps")
 

@@ -3,18 +3,31 @@
 import argparse
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from dfq_mm import __version__
 from dfq_mm.cli.common import console
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import load_object
 from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.metrics import results
-from dfq_mm.metrics.protocols import PROTOCOLS, get_protocol
+from dfq_mm.metrics.protocols import ABSENT, PROTOCOLS, get_protocol
 from dfq_mm.metrics.scoring import MISSING, VALUES, score_folder
+
+
+def add_absent(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--absent",
+        choices=ABSENT,
+        help="a structure in neither mask is left out of the means, or scores Dice 1 and distance "
+        "0 (default: skip, but perfect under the paper protocol)",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("predictions", type=Path, help="a folder of masks, named after their cases or images")
     add_data_arguments(parser)
     add("--protocol", choices=tuple(PROTOCOLS), default="strict")
+    add_absent(parser)
     add(
         "--site",
         action="append",
@@ -57,19 +71,20 @@ def _check_out(out: Path, data_root: Path) -> None:
     if out.resolve() == data_root.resolve():
         raise InputError(f"--out {out} is the data set's own folder. Choose another.")
     taken = any((out / name).exists() for name in (results.CASES, results.SUMMARY))
-    if taken and load_object(out / results.SUMMARY).get("host") != "score":
+    summary = load_object(out / results.SUMMARY) or load_object(out / results.EARLIER_SUMMARY)
+    if taken and summary.get("host") != "score":
         raise InputError(
             f"--out {out} holds a cases.csv or summary.json that `dfq-mm score` did not write. "
             "Choose another folder."
         )
 
 
-def run(args: argparse.Namespace) -> int:
-    table = load_cases(args.data)
-    if args.out:
-        _check_out(args.out, table.root)
+def _score(args: argparse.Namespace, table: CaseTable) -> dict[str, Any]:
     protocol = get_protocol(
-        args.protocol, largest_component=args.largest_component, fill_holes=args.fill_holes
+        args.protocol,
+        largest_component=args.largest_component,
+        fill_holes=args.fill_holes,
+        absent=args.absent,
     )
     scored = score_folder(
         args.predictions,
@@ -93,13 +108,23 @@ def run(args: argparse.Namespace) -> int:
         "distance_unit": scored.distance_unit,
         "largest_component": protocol.largest_component,
         "fill_holes": protocol.fill_holes,
+        "absent": protocol.absent,
         "missing": {"treated_as": args.missing, "cases": [str(case) for case in scored.missing]},
         "warnings": [*table.notes, *scored.warnings],
         "versions": {"dfq-mm": __version__},
     }
-    summary = results.write_results(
+    return results.write_results(
         args.out, scored.rows, task="segmentation", protocol=protocol.name, run=about
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    table = load_cases(args.data)
+    with locked_folder(args.out, "--out") if args.out else nullcontext():
+        if args.out:
+            _check_out(args.out, table.root)
+            results.withdraw_summary(args.out)
+        summary = _score(args, table)
     for warning in summary["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:

@@ -3,6 +3,7 @@
 import argparse
 
 from dfq_mm.cli.run_options import add_shared_arguments, print_run, read_options
+from dfq_mm.cli.score import add_absent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,10 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="its data and target site are the defaults")
     add_shared_arguments(parser)
     parser.add_argument("--protocol", choices=["strict", "paper"])
+    add_absent(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from dfq_mm.engine.run.testing import score_checkpoint
 
-    print_run(score_checkpoint(args.config, args.checkpoint, read_options(args), args.protocol))
+    options = read_options(args)
+    print_run(score_checkpoint(args.config, args.checkpoint, options, args.protocol, args.absent))
     return 0

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from submitit.helpers import Checkpointable
 
+from dfq_mm.data.storage.locks import is_locked
 from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD
 
 _LOCK = ".job.lock"
 _SUMMARY = "summary.json"
+_STARTED = ("last_checkpoint", "iter_*.pth", "epoch_*.pth")
 _TAIL_BYTES, _TAIL_LINES = 4000, 8
 
 
@@ -42,7 +44,8 @@ class Job(Checkpointable):
             if planned != self.digest or (self.folder / _SUMMARY).exists():
                 return
             (self.folder / FAILURE).unlink(missing_ok=True)
-            started = (self.folder / "last_checkpoint").exists()
+            # A full disk or a kill may come between a checkpoint and its entry in last_checkpoint.
+            started = any(any(self.folder.glob(name)) for name in _STARTED)
             with (self.folder / LOG).open("ab") as log:
                 start = log.tell()
                 # The command inherits the lock, which so outlives this process if that is killed.
@@ -59,7 +62,9 @@ class Job(Checkpointable):
 
 
 def is_busy(folder: Path) -> bool:
-    """Whether a job on this machine is at work in a run's folder."""
+    """Whether a job, or a command started by hand, is at work in a run's folder."""
+    if is_locked(folder):
+        return True
     if not (folder / _LOCK).exists():
         return False
     try:

@@ -1,6 +1,7 @@
 """Running one of nnU-Net's commands in a process that ends when its caller does."""
 
 import _thread
+import errno
 import os
 import signal
 import subprocess
@@ -11,8 +12,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.space import lack_of_room
 
 _POLL_SECONDS = 2.0
+# The log, which would tell of a full disk, lies on that disk.
+_NO_ROOM_STATUS = 74
 
 
 def run_command(
@@ -37,6 +41,8 @@ def run_command(
                 process.wait(_POLL_SECONDS)
             except subprocess.TimeoutExpired:
                 on_poll()
+    if process.returncode == _NO_ROOM_STATUS:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(log.parent))
     on_poll()
     if process.returncode != 0:
         ending = log.read_text(errors="replace").strip().splitlines()[-3:]
@@ -59,7 +65,12 @@ def _main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_interrupt_when_caller_ends, daemon=True).start()
     sys.argv = sys.argv[1:]
-    distribution("nnunetv2").entry_points[sys.argv[0]].load()()
+    try:
+        distribution("nnunetv2").entry_points[sys.argv[0]].load()()
+    except Exception as error:
+        if lack_of_room(error):
+            sys.exit(_NO_ROOM_STATUS)
+        raise
 
 
 if __name__ == "__main__":

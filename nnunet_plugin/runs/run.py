@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from dfq_mm.core.contract.combined import Methods
 from dfq_mm.data.cases import CaseTable
@@ -17,8 +16,10 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
+from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.survey.label_guess import guess_labels
-from dfq_mm.metrics.results import CASES, SUMMARY, read_results, write_results
+from dfq_mm.metrics.protocols import get_protocol
+from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
@@ -54,20 +55,15 @@ class RunOptions:
     protocol: str = "strict"
     method: str | None = None
     device: str | None = None
+    absent: str | None = None
 
 
 def run(data: Path, options: RunOptions, say: Callable[[str], None] = print) -> dict[str, Any]:
     """Do what is still to be done in the work directory, and return the run's summary."""
     nnunet_folder()
     job = _Job(data, options, say)
-    job.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(job.folder / ".nnunet.lock", timeout=0):
-            return job.finish()
-    except Timeout as error:
-        raise InputError(
-            f"another run is using {job.folder}. Wait for it, or choose another --work-dir."
-        ) from error
+    with locked_folder(job.folder):
+        return job.finish()
 
 
 def _trainer(name: str) -> str:
@@ -87,6 +83,7 @@ class _Job:
     def __init__(self, data: Path, options: RunOptions, say: Callable[[str], None]) -> None:
         self.data, self.options, self.say = data, options, say
         self.trainer = _trainer(options.trainer)
+        self.protocol = get_protocol(options.protocol, absent=options.absent)
         self._warned: set[str] = set()
         if "cascade" in options.configuration:
             raise InputError(
@@ -134,6 +131,7 @@ class _Job:
         }
         for name, step in steps.items():
             if name not in done:
+                withdraw_summary(self.folder)
                 if continued:
                     check_run(self.folders, methods, cases=name == "train")
                 self._record(done)
@@ -142,9 +140,12 @@ class _Job:
                 done.append(name)
                 self._record(done)
         if (self.folder / SUMMARY).is_file():
-            summary = dict(read_results(self.folder).summary)
-            if (summary["protocol"], summary["method"]) == (self.options.protocol, self._method()):
+            earlier = read_results(self.folder)
+            summary = dict(earlier.summary)
+            same = (summary["protocol"], summary["method"]) == (self.protocol.name, self._method())
+            if same and (earlier.absent == self.protocol.absent or not earlier.absent_matters):
                 return summary
+        withdraw_summary(self.folder)
         self.say("score...")
         return self._score()
 
@@ -164,6 +165,11 @@ class _Job:
             return list(state["done"])
         if "train" in state["done"] or any(self.folder.glob("nnUNet_results/*/*/*/*.pth")):
             key = changed[0]
+            if key == "data_fingerprint":
+                raise InputError(
+                    f"the data in {self.data} have changed since the run in {self.folder} began. "
+                    "Put them back as they were, or choose another --work-dir."
+                )
             raise InputError(
                 f"{self.folder} holds a run whose {key} is {state.get(key)}, not "
                 f"{self.request[key]}. Repeat its options, or choose another --work-dir."
@@ -255,7 +261,7 @@ class _Job:
                 folder,
                 self.table,
                 labels=self.labels,
-                protocol=self.options.protocol,
+                protocol=self.protocol,
                 cases=cases,
                 files={case: folder / f"{names[case]}{ending}" for case in cases},
                 values="indices",
@@ -279,6 +285,7 @@ class _Job:
             "trainer": self.trainer,
             "configuration": self.options.configuration,
             "distance_unit": target.distance_unit,
+            "absent": self.protocol.absent,
             "train_seconds": progress["train_seconds"],
         }
         return write_results(

@@ -2,11 +2,13 @@
 
 import os
 import random
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from batchgenerators.utilities.file_and_folder_operations import load_pickle
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import distributed
@@ -14,13 +16,17 @@ from torch import distributed
 from dfq_mm.core.contract.watchdog import Watchdog
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.files import atomic_path, remove_half_written
+from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.data.storage.records import digest, load_object, read_record, write_record
 from dfq_mm.metrics.run_records import write_losses, write_progress
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json
+from nnunet_plugin.training.labels import check_preprocessed, check_raw, check_region_order
 
 CUDA = torch.device("cuda")
 _STOCK_FOLDS = 5
+_DATA_RECORD = "dfq_mm_data.json"
 
 
 class BlockTrainer(nnUNetTrainer):
@@ -63,6 +69,24 @@ class BlockTrainer(nnUNetTrainer):
         self._seed(0)
         super().initialize()
 
+    def configure_optimizers(self) -> Any:
+        # Without deep supervision the coarser heads get no gradient, and under nnunetv2 2.8.1 DDP
+        # waits for it. This is the only call between building the network and wrapping it.
+        if self.is_ddp and not self.enable_deep_supervision:
+            heads = getattr(getattr(self.network, "decoder", None), "seg_layers", [])
+            for head in heads[:-1]:
+                head.requires_grad_(False)
+        return super().configure_optimizers()
+
+    def run_training(self) -> None:
+        first = self.local_rank == 0
+        with (
+            locked_folder(self.output_folder, "fold or nnUNet_results") if first else nullcontext()
+        ):
+            if first:
+                remove_half_written(Path(self.output_folder), "*.pth")
+            super().run_training()
+
     def _seed(self, stage: int) -> None:
         if self.block.seed is not None:
             sequence = np.random.SeedSequence([self.block.seed, self.local_rank, stage])
@@ -91,6 +115,7 @@ class BlockTrainer(nnUNetTrainer):
         if self.fold != "all":
             self._check_fold(set(cases))
         raw = Path(os.environ.get("nnUNet_raw", ""), self.plans_manager.dataset_name)  # noqa: SIM112
+        self._check_labels(raw / "dataset.json", [Path(folder, f"{c}.pkl") for c in cases[:1]])
         if (raw / "dataset.json").is_file() and (
             read_json(raw / "dataset.json").get(KEY) != self.dataset_json.get(KEY)
         ):
@@ -98,6 +123,36 @@ class BlockTrainer(nnUNetTrainer):
                 f"WARNING: {raw / 'dataset.json'} differs from {self.block_source}, which is the "
                 "one in use. `dfq-mm nnunet prepare --dataset-id N` copies it over."
             )
+
+    def _check_labels(self, raw: Path, properties: list[Path]) -> None:
+        in_use = Path(self.preprocessed_dataset_folder_base, "dataset.json")
+        check_region_order(self.label_manager, raw if raw.is_file() else in_use)
+        warnings = [check_raw(read_json(raw), self.dataset_json, raw)] if raw.is_file() else []
+        for path in properties:
+            sampled = load_pickle(str(path))["class_locations"]
+            warnings.append(check_preprocessed(self.label_manager, sampled, in_use))
+        for warning in filter(None, warnings):
+            self.print_to_log_file(f"WARNING: {warning}")
+
+    def _check_same_data(self) -> None:
+        """Refuse to continue on other data than the fold began with, and record a new fold's."""
+        path = Path(self.output_folder, _DATA_RECORD)
+        measured = Path(self.preprocessed_dataset_folder_base, "dataset_fingerprint.json")
+        parts = {
+            "cases": [sorted(names) for names in self.do_split()],
+            "labels": self.dataset_json["labels"],
+            "images": load_object(measured),
+        }
+        now = {name: digest(part, 16, sort_keys=True) for name, part in parts.items()}
+        earlier = read_record(path) if self.current_epoch else {}
+        if changed := [name for name in now if earlier.get(name, now[name]) != now[name]]:
+            raise InputError(
+                f"the {' and '.join(changed)} of {self.preprocessed_dataset_folder_base} have "
+                f"changed since {self.output_folder} began. Put them back as they were, or start "
+                "anew without --c."
+            )
+        if self.local_rank == 0:
+            write_record(path, now)
 
     def _check_fold(self, cases: set[str]) -> None:
         path = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
@@ -119,6 +174,7 @@ class BlockTrainer(nnUNetTrainer):
     def on_train_start(self) -> None:
         if not self.was_initialized:
             self.initialize()
+        self._check_same_data()
         super().on_train_start()
         self._write_progress()
 

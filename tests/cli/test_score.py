@@ -36,3 +36,39 @@ def test_out_never_replaces_a_case_table(command, tmp_path, capsys, folder):
     assert main([*command, "--missing", "skip", "--out", str(tmp_path / folder)]) == 2
     assert "--out" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.rglob("cases.csv")] == ["mine"]
+
+
+def test_blank_predictions_earn_nothing_from_absent_organs(tmp_path, capsys):
+    for organ in (1, 2, 3):
+        save(tmp_path / f"data/A/images/{organ}.png", square(shift=organ))
+        save(tmp_path / f"data/A/masks/{organ}.png", square().clip(0, 1) * organ)
+        save(tmp_path / f"masks/A/{organ}.png", 0 * square())
+
+    def scored(*options):
+        folders = (str(tmp_path / "masks"), str(tmp_path / "data"))
+        assert main(["score", *folders, "--json", *options]) == 0
+        summary = json.loads(capsys.readouterr().out)
+        counts = [summary[key] for key in ("absent", "absent_from_both", "false_alarms", "missed")]
+        return [round(summary["mean"]["dice"], 3), summary["mean"]["asd"], *counts]
+
+    assert scored() == [0, None, "skip", 6, 0, 3]
+    assert scored("--absent", "perfect") == [0.667, 0, "perfect", 6, 0, 3]
+    save(tmp_path / "masks/A/1.png", square().clip(0, 1))
+    save(tmp_path / "masks/A/2.png", square().clip(0, 1))
+    assert scored() == [round(0.5 / 3, 3), 0, "skip", 5, 1, 2]
+
+
+def test_scoring_that_fails_leaves_no_earlier_summary_looking_current(command, tmp_path):
+    command += ["--out", str(tmp_path / "scores")]
+    assert main([*command, "--missing", "skip"]) == 0
+    assert main(command) == 2
+    assert not (tmp_path / "scores/summary.json").exists()
+    assert main([*command, "--missing", "empty"]) == 0
+    assert {path.name for path in (tmp_path / "scores").iterdir()} == {"cases.csv", "summary.json"}
+
+
+def test_the_scoring_benchmark_scores_its_phantom(capsys):
+    assert main(["benchmark", "--scoring", "--quick", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["organs"], len(result["times"])) == (104, 3)
+    assert 0.5 < result["mean"]["dice"] < 1

@@ -18,8 +18,9 @@ BLOCK = {"whitening": {"weight": 0.01}, "episodes": {"meta_test_weight": 1}}
 LISTS = (["MixStyle", "ETTA", "RDWT"], [{"type": "ETTA", "form": "authors"}, "RDWT"])
 
 
-def train(name, methods=None):
+def train(name, methods=None, deep_supervision=True):
     trainer = build(name, {**BLOCK, "methods": methods}, batch_size=2)
+    trainer.enable_deep_supervision = deep_supervision
     trainer.device, trainer.grad_scaler = torch.device("cpu"), None
     with mock.patch.object(stock, "DDP", lambda network, **_: DistributedDataParallel(network)):
         trainer.initialize()
@@ -41,5 +42,6 @@ if __name__ == "__main__":
         "gloo", (folder / "group").as_uri(), timedelta(seconds=300), world_size=2, rank=rank
     )
     lists = [train("DG", methods) for methods in LISTS]
+    lists += [train(name, deep_supervision=False) for name in ("RDWT", "ETTA_RDWT")]
     torch.save([train("RDWT"), train("ETTA_RDWT"), *lists], folder / f"{rank}.pth")
     distributed.destroy_process_group()

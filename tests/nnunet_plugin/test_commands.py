@@ -143,6 +143,18 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     assert "choose another --work-dir" in capsys.readouterr().err
     assert (work / "nnunet.log").read_text() == log
 
+    (work / "predictions").rename(work / "moved")
+    assert dfq_mm(*command, "--protocol", "paper") == 2
+    assert not (work / "summary.json").exists()
+    (work / "moved").rename(work / "predictions")
+    assert dfq_mm(*command, "--absent", "perfect") == 0
+    assert read_results(work).absent == "perfect"
+
+    changed = shutil.copytree(data, tmp_path / "changed")
+    shutil.copy(*sorted(changed.glob("Domain1/train/*/mask/*.png"))[:2])
+    assert dfq_mm(*[changed if word == data else word for word in command]) == 2
+    assert "have changed since the run" in capsys.readouterr().err
+
     table = load_cases(data)
     inspected = load_run(work, table)
     case = next(case for case in table.of_site("Domain2") if case.split == "test")

@@ -2,12 +2,17 @@
 
 import copy
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
+from mmengine.hooks import Hook
 
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.saved_config import (
     WEIGHT_SOURCES,
     differences,
@@ -15,8 +20,34 @@ from dfq_mm.engine.host.saved_config import (
     saved_settings,
 )
 from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.metrics.protocols import PERFECT, get_protocol
 
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
+_DATA = "dfq_mm_data"
+
+#: For each site, its number of ``cases`` and a ``digest`` of their rows and files.
+DataRecord = Mapping[str, Mapping[str, Any]]
+
+
+def describe_data(table: CaseTable, split: Split) -> DataRecord:
+    """Of the sites that a run uses. It names no case, since checkpoints are passed on."""
+    used = {case.site for case in (*split.train, *split.val, *split.test)}
+    tables = {site: replace(table, cases=table.of_site(site)) for site in sorted(used)}
+    return {site: {"cases": len(t.cases), "digest": t.fingerprint()} for site, t in tables.items()}
+
+
+class DataRecordHook(Hook):
+    """Saves with each checkpoint what data the run began with, and refuses to resume on others."""
+
+    def __init__(self, data: DataRecord) -> None:
+        self.data = data
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["meta"][_DATA] = self.data
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        if runner._resume:
+            _check_same_files(checkpoint.get("meta", {}).get(_DATA, {}), self.data, runner.work_dir)
 
 
 def latest_checkpoint(folder: str | Path) -> Path | None:
@@ -45,6 +76,52 @@ def check_same_training(cfg: Config, checkpoint: Path) -> None:
             f"{checkpoint} belongs to a run with other settings ({'; '.join(changes[:3])}). "
             "Repeat the first run's options, or use another --work-dir."
         )
+    if "decode_head" in cfg.model:
+        _keep_absent_rule(cfg, saved, checkpoint, recorded=_DATA in meta)
+
+
+def _check_same_files(earlier: DataRecord, now: DataRecord, work_dir: str) -> None:
+    """Another choice of sites is refused later, by name."""
+    changes = [
+        f"{site} has other images, masks, names or marks"
+        if (old := earlier[site]["cases"]) == (new := now[site]["cases"])
+        else f"{site} had {old} cases and has {new}"
+        for site in now
+        if earlier.get(site, now[site]) != now[site]
+    ]
+    if changes:
+        raise InputError(
+            f"the data have changed since the run in {work_dir} began: {'; '.join(changes)}. "
+            "Put them back as they were, or start anew without --resume."
+        )
+
+
+def _case_metrics(evaluator: Any) -> list[Any]:
+    metrics = evaluator if isinstance(evaluator, list | tuple) else [evaluator or {}]
+    return [metric for metric in metrics if "CaseMetric" in str(metric.get("type"))]
+
+
+def _keep_absent_rule(
+    cfg: Config, saved: Mapping[str, Any], checkpoint: Path, *, recorded: bool
+) -> None:
+    """The best score so far can only be compared with scores by the same rule.
+
+    A checkpoint with no record of its data is from a version that scored absence as perfect.
+    """
+    pairs = zip(*(_case_metrics(c.get("val_evaluator")) for c in (saved, cfg)), strict=False)
+    for earlier, now in pairs:
+        rule = earlier.get("absent") or (_own_rule(earlier) if recorded else PERFECT)
+        if now.get("absent") not in (None, rule):
+            raise InputError(
+                f"{checkpoint} was validated with absent={rule!r}, and its best score cannot be "
+                "compared with others. Keep that in val_evaluator, or use another --work-dir."
+            )
+        if rule != _own_rule(now):
+            now["absent"] = rule
+
+
+def _own_rule(metric: Mapping[str, Any]) -> str:
+    return get_protocol(metric.get("protocol", "strict")).absent
 
 
 def _check_same_data(runner: Any, checkpoint: str) -> None:

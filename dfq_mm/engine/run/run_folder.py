@@ -1,23 +1,28 @@
 """Writing to a run's folder without losing what is already there."""
 
+import os
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import barrier
+from mmengine.dist import barrier, get_rank, is_distributed
 from mmengine.hooks import Hook
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.files import write_text
-from dfq_mm.metrics.results import CASES, SOURCE_CASES, SUMMARY
+from dfq_mm.data.storage.files import remove_half_written, write_text
+from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.metrics.results import CASES, EARLIER_SUMMARY, SOURCE_CASES, SUMMARY, withdraw_summary
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 
 _HEADER = "# The resolved config of a dfq-mm run.\n"
 _WEIGHTS = ("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth")
-_RESULTS = (SUMMARY, CASES, SOURCE_CASES)
+_RESULTS = (SUMMARY, EARLIER_SUMMARY, CASES, SOURCE_CASES)
 _RECORDS = ("last_checkpoint", "gap.jsonl", LOSSES, PROGRESS)
+_RANK_VARIABLES = {"pytorch": "RANK", "slurm": "SLURM_PROCID", "mpi": "OMPI_COMM_WORLD_RANK"}
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -37,10 +42,37 @@ def check_work_dir(work_dir: Path, table: CaseTable) -> None:
         raise InputError(f"{work_dir} holds a data set. Choose another --work-dir.")
 
 
+@contextmanager
+def holding(work_dir: Path, launcher: str | None) -> Iterator[bool]:
+    """Lock the folder on the first rank, and say whether this is it.
+
+    The other ranks write nothing until they have met the first, and so need no lock.
+    """
+    variable = _RANK_VARIABLES.get(str(launcher), "")
+    first = (get_rank() if is_distributed() else int(os.environ.get(variable, 0))) == 0
+    with locked_folder(work_dir) if first else nullcontext():
+        yield first
+
+
+@contextmanager
+def training_in(work_dir: Path, launcher: str | None) -> Iterator[None]:
+    """``holding``, with an earlier summary withdrawn unless the run is refused before it starts."""
+    with holding(work_dir, launcher) as first:
+        withdrawn = first and withdraw_summary(work_dir)
+        try:
+            yield
+        except InputError as error:
+            if withdrawn and (work_dir / EARLIER_SUMMARY).exists():
+                (work_dir / EARLIER_SUMMARY).replace(work_dir / SUMMARY)
+                error.args = (f"{error}\n{work_dir / SUMMARY} is still the earlier run's.",)
+            raise
+
+
 class RunFolderHook(Hook):
     """Takes the folder over at the last moment, once nothing in the config can still be refused.
 
-    A new run moves an earlier one to a subfolder. ``config_text`` is saved as ``config.py``.
+    A new run moves an earlier one to a subfolder, and one that trains on moves the earlier scores.
+    ``config_text`` is saved as ``config.py``.
     """
 
     priority = "HIGHEST"
@@ -59,11 +91,22 @@ class RunFolderHook(Hook):
         config = folder / "config.py"
         if config.exists() and not config.read_bytes().startswith(_HEADER.encode()):
             config = folder / "config_resolved.py"
+        remove_half_written(folder, "*.pth")
+        tests = (path.parent for path in folder.glob(f"test_*/{SUMMARY}"))
+        scores = [*_matching(folder, _RESULTS), *(t for t in tests if not holds_a_run(t))]
         if runner.iter == 0 and _matching(folder, _WEIGHTS + _RESULTS):
-            prefix = time.strftime("previous-%Y%m%d-%H%M%S-")
-            aside = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
-            aside.chmod(folder.stat().st_mode)
-            for path in _matching(folder, (*_WEIGHTS, *_RESULTS, *_RECORDS, config.name)):
-                path.rename(aside / path.name)
+            others = _matching(folder, (*_WEIGHTS, *_RECORDS, config.name))
+            aside = _move_aside(folder, scores + others)
             runner.logger.warning(f"This is a new run. The earlier one's files are now in {aside}.")
+        elif scores and 0 < runner.iter < runner.max_iters:
+            aside = _move_aside(folder, scores)
+            runner.logger.warning(f"Training goes on. The earlier scores are now in {aside}.")
         write_text(config, _HEADER + self.config_text)
+
+
+def _move_aside(folder: Path, paths: list[Path]) -> Path:
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("previous-%Y%m%d-%H%M%S-"), dir=folder))
+    aside.chmod(folder.stat().st_mode)
+    for path in paths:
+        path.rename(aside / (SUMMARY if path.name == EARLIER_SUMMARY else path.name))
+    return aside

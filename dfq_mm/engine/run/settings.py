@@ -1,6 +1,7 @@
 """What a run needs of its config, read once, and checked against the data before it starts."""
 
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import data_settings, task_of
 from dfq_mm.engine.host.datasets import SplitSettings
+
+# Over one output, mmsegmentation 1.2's DiceLoss learns the background; these others take a softmax.
+_NEED_TWO_OUTPUTS = ("DiceLoss", "TverskyLoss", "OhemCrossEntropy", "HuasdorffDisstanceLoss")
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,40 @@ class RunSettings:
         report.raise_errors()
         for warning in report.warnings:
             print_log(warning, level=30)
+
+
+def check_heads(model: Any) -> None:
+    """Refuse a built segmentor's head that would fail in its first step, or learn wrong masks."""
+    for name, head in model.named_modules():
+        if not (hasattr(head, "loss_decode") and hasattr(head, "out_channels")):
+            continue
+        name, regions = name.removeprefix("module."), getattr(head, "regions", None) or []
+        for inner, outer in combinations(regions, 2):
+            if set(inner) < set(outer):
+                raise InputError(
+                    f"{name} lists the region {inner} before {outer}, which would be painted over "
+                    "it. Put the outer structure first, in regions and in data.labels."
+                )
+        if head.out_channels != 1:
+            continue
+        if head.num_classes > 2:
+            raise InputError(
+                f"{name} has out_channels=1, which cannot tell {head.num_classes} classes apart. "
+                "Leave out_channels out."
+            )
+        for loss in filter(_needs_two_outputs, head.modules()):
+            raise InputError(
+                f"{name} has one output channel, which needs a sigmoid of the foreground, and this "
+                f"{type(loss).__name__} takes none. Use dict(type='CrossEntropyLoss', "
+                "use_sigmoid=True) or dict(type='CrossEntropyDiceLoss'), or set num_classes=2 and "
+                "leave out_channels out."
+            )
+
+
+def _needs_two_outputs(loss: Any) -> bool:
+    kind = type(loss).__name__
+    if kind == "CrossEntropyLoss":
+        return not loss.use_sigmoid
+    if kind == "LovaszLoss":
+        return "softmax" in loss.cls_criterion.__name__
+    return kind in _NEED_TWO_OUTPUTS and type(loss).__module__.startswith("mmseg.")

@@ -22,9 +22,10 @@ from dfq_mm.engine.host.saved_config import (
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
-from dfq_mm.engine.run.run_folder import check_work_dir, holds_a_run
+from dfq_mm.engine.run.run_folder import check_work_dir, holding, holds_a_run
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.metrics.results import withdraw_summary
 
 _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
 
@@ -47,10 +48,12 @@ def score_checkpoint(
     checkpoint: str | Path,
     options: RunOptions | None = None,
     protocol: str | None = None,
+    absent: str | None = None,
 ) -> FinishedRun:
     """Score a checkpoint. The data and the target site default to those that it was trained with.
 
     The results go to ``options.work_dir``, by default a new folder beside the checkpoint.
+    ``protocol`` and ``absent`` overrule those of the config's ``CaseMetric``.
     """
     options, checkpoint = options or RunOptions(), Path(checkpoint)
     meta = read_checkpoint(checkpoint).get("meta", {})
@@ -59,7 +62,8 @@ def score_checkpoint(
     cfg.load_from, cfg.resume = str(checkpoint), False
     if data_settings(cfg) is None:
         cfg.work_dir = str(options.work_dir or checkpoint.parent / "test")
-        build_runner(cfg).test()
+        with holding(Path(cfg.work_dir), cfg.get("launcher")):
+            build_runner(cfg).test()
         return FinishedRun(Path(cfg.work_dir), checkpoint, None)
 
     stated = {option.partition("=")[0] for option in options.cfg_options}
@@ -84,20 +88,25 @@ def score_checkpoint(
     metric = case_metric(cfg)
     if protocol and settings.task == "segmentation":
         metric["protocol"] = protocol
+    if absent and settings.task == "segmentation":
+        metric["absent"] = absent
     suffix = protocol or metric.get("protocol", "strict")
+    suffix += f"_{folder_name(metric['absent'])}" if metric.get("absent") else ""
     default = checkpoint.parent / f"test_{folder_name(split.target_site)}_{suffix}"
     work_dir = Path(options.work_dir or default)
     if holds_a_run(work_dir):
         work_dir /= default.name
     cfg.work_dir = str(work_dir)
     check_work_dir(work_dir, table)
-    settings.check_data(table, Split((), (), split.test, (), split.target_site))
-    split = Split((), (), split.test, tuple(block.get("source_sites", ())), split.target_site)
-
     rule = saved_settings(meta).get("selection") if "best_score" in meta else None
-    runner = build_runner(cfg)
-    runner.call_hook("before_run")
-    more = {"checkpoint": str(checkpoint.resolve())}
-    run = score_run(runner, settings, table, split, checkpoint, str(rule), more)
-    runner.call_hook("after_run")
+    with holding(work_dir, cfg.get("launcher")) as writes:
+        if writes:
+            withdraw_summary(work_dir)
+        settings.check_data(table, Split((), (), split.test, (), split.target_site))
+        split = Split((), (), split.test, tuple(block.get("source_sites", ())), split.target_site)
+        runner = build_runner(cfg)
+        runner.call_hook("before_run")
+        more = {"checkpoint": str(checkpoint.resolve())}
+        run = score_run(runner, settings, table, split, checkpoint, str(rule), more)
+        runner.call_hook("after_run")
     return run

@@ -7,16 +7,23 @@ from typing import Any
 
 from mmengine import Config
 
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.host.saved_config import STARTED_FROM
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
-from dfq_mm.engine.run.resuming import check_same_training, latest_checkpoint
-from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir
+from dfq_mm.engine.run.resuming import (
+    DataRecord,
+    DataRecordHook,
+    check_same_training,
+    describe_data,
+    latest_checkpoint,
+)
+from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, training_in
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.selection import BEST, LAST, save_weights
-from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.engine.run.settings import RunSettings, check_heads
 
 
 def _plan_selection(cfg: Config, split: Split) -> str:
@@ -39,17 +46,23 @@ def _plan_selection(cfg: Config, split: Split) -> str:
     return cfg.selection
 
 
-def _start(cfg: Config, as_given: Config) -> Any:
+def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
     latest = latest_checkpoint(cfg.work_dir) if cfg.resume else None
     if latest is not None:
         check_same_training(cfg, latest)
         as_given.model = copy.deepcopy(cfg.model)
+    saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
+    # mmengine up to 0.10.7 removes a checkpoint before it writes the next, which may find no room.
+    if saving.get("max_keep_ckpts") == 1:
+        saving["max_keep_ckpts"] = 2
     runner = build_runner(cfg)
+    check_heads(runner.model)
     # Without this folder's own settings, the saved config can start another run.
     for key in ("work_dir", "resume", "launcher"):
         as_given.pop(key, None)
     fill_test_pipeline(as_given)
     runner.register_hook(RunFolderHook(as_given.pretty_text))
+    runner.register_hook(DataRecordHook(data))
     runner.train()
     return runner
 
@@ -60,23 +73,31 @@ def train(cfg: Config) -> FinishedRun:
     default_dir = Path("work_dirs", folder_name(cfg.method))
     if data_settings(cfg) is None:
         cfg.setdefault("work_dir", str(default_dir))
-        _start(cfg, as_given)
+        with training_in(Path(cfg.work_dir), cfg.get("launcher")):
+            _start(cfg, as_given, {})
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
     settings = RunSettings.read(cfg)
     table, split = settings.read_table()
     cfg.setdefault("work_dir", str(default_dir / folder_name(split.target_site)))
-    work_dir = Path(cfg.work_dir)
-    check_work_dir(work_dir, table)
+    check_work_dir(Path(cfg.work_dir), table)
+    with training_in(Path(cfg.work_dir), cfg.get("launcher")):
+        return _train_and_score(cfg, as_given, settings, table, split)
+
+
+def _train_and_score(
+    cfg: Config, as_given: Config, settings: RunSettings, table: CaseTable, split: Split
+) -> FinishedRun:
     settings.check_data(table, split)
     selection = _plan_selection(cfg, split)
+    data = describe_data(table, split)
     started = time.monotonic()
-    runner = _start(cfg, as_given)
+    runner = _start(cfg, as_given, data)
     more = {"train_seconds": time.monotonic() - started, "max_iters": runner.max_iters}
 
     if selection == "last":
         save_weights(runner, LAST)
-    checkpoint = work_dir / (LAST if selection == "last" else BEST)
+    checkpoint = Path(cfg.work_dir, LAST if selection == "last" else BEST)
     if split.target_site in runner.message_hub.get_info(STARTED_FROM, []):
         runner.logger.warning(
             f"The starting weights were trained on {split.target_site}: this is no unseen score."

@@ -1,12 +1,20 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image, ImageOps
 
+from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage import locks
+from dfq_mm.engine.host.saved_config import saved_settings
+from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.run import selection, training
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train
+from tests.full_disk import room_for
 from tests.runs import tiny_config
 
 STAGES = "model.decode_head.decoupled_stages=[0]"
@@ -91,3 +99,116 @@ def test_testing_refuses_another_network_with_the_same_keys_and_spares_the_run(f
     )
     assert contents(folder) == before
     assert tested.work_dir.parent == folder
+
+
+def test_resuming_takes_moved_data_and_refuses_changed_data(tiny_sites, folder, tmp_path):
+    data = shutil.copytree(tiny_sites("fundus"), tmp_path / "data")
+    cfg = tiny_config(data, folder, STAGES, iterations=2, resume=True)
+    assert train(cfg).summary["iteration"] == 2
+    assert not list(folder.glob("previous-*"))
+    changed = next((data / "Domain1").rglob("image/*.png"))
+    ImageOps.invert(Image.open(changed)).save(changed)
+    for path in list((data / "Domain2").rglob("*_000.png")):
+        path.unlink()
+    with pytest.raises(
+        InputError, match=r"Domain1 has other images.*Domain2 had 8 cases and has 7"
+    ):
+        train(cfg)
+
+
+def test_a_run_validated_by_the_earlier_rule_goes_on_by_it(again, folder):
+    checkpoint = read_checkpoint(folder / "iter_2.pth")
+    del checkpoint["meta"]["dfq_mm_data"]
+    torch.save(checkpoint, folder / "iter_2.pth")
+    assert again(resume=True, iterations=3).summary["absent"] == "skip"
+    saved = saved_settings(read_checkpoint(folder / "iter_3.pth")["meta"])
+    assert saved["val_evaluator"]["absent"] == "perfect"
+    with pytest.raises(InputError, match="validated with absent='perfect'"):
+        again("val_evaluator.absent=skip", resume=True)
+
+
+def test_a_folder_in_use_is_refused(again, folder, monkeypatch):
+    monkeypatch.setattr(locks, "_WAIT_SECONDS", 0)
+    before = contents(folder)
+    with locks.locked_folder(folder), pytest.raises(InputError, match="another run is using"):
+        again()
+    with (
+        locks.locked_folder(folder / "test_Domain4_strict"),
+        pytest.raises(InputError, match="another run is using"),
+    ):
+        score_checkpoint(folder / "config.py", folder / "best.pth")
+    assert contents(folder) == before
+
+
+def test_a_restart_that_crashes_at_once_leaves_no_current_summary(again, folder, monkeypatch):
+    before = (folder / "summary.json").read_bytes()
+    monkeypatch.setattr(training, "build_runner", lambda cfg: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        again()
+    assert not (folder / "summary.json").exists()
+    assert (folder / "summary.earlier.json").read_bytes() == before
+
+
+def test_a_full_disk_loses_nothing_and_leaves_no_current_scores(folder, capfd):
+    (folder / "test_Domain4_paper").mkdir()
+    shutil.copy(folder / "summary.json", folder / "test_Domain4_paper")
+    before = contents(folder)
+    command = ["train", str(folder / "config.py"), f"--work-dir={folder}", "--resume"]
+    with room_for((folder / "best.pth").stat().st_size // 2):
+        assert main([*command, "--max-iters=3"]) == 2
+    printed = capfd.readouterr().err
+    assert f"no room on the disk for {folder / 'iter_3.pth'}" in printed
+    assert "Traceback" not in printed
+    (aside,) = folder.glob("previous-*")
+    assert sorted(folder.rglob("summary*")) == sorted(aside.rglob("summary.json"))
+    assert (aside / "summary.json").read_bytes() == before["summary.json"]
+    weights = {name: data for name, data in contents(folder).items() if name.endswith(".pth")}
+    assert weights == {name: before[name] for name in ("iter_2.pth", "best.pth")}
+    assert main([*command, "--max-iters=3"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        (dict(loss_decode=dict(type="CrossEntropyLoss")), "needs a sigmoid"),
+        (dict(loss_decode=[dict(type="DiceLoss")]), "needs a sigmoid"),
+        (dict(loss_decode=dict(type="LovaszLoss", reduction="none")), "needs a sigmoid"),
+        (dict(num_classes=3), "cannot tell 3 classes apart"),
+        (dict(num_classes=3, out_channels=3, regions=[[1], [1, 2]]), "outer structure first"),
+    ],
+)
+def test_a_head_that_cannot_learn_its_masks_is_refused(head, message):
+    from dfq_mm.engine.run.settings import check_heads
+    from dfq_mm.seg import FusionHead
+
+    def model(**changes):
+        settings = dict(num_classes=2, out_channels=1, threshold=0.5) | changes
+        return torch.nn.ModuleDict({"auxiliary_head": FusionHead([4], 4, **settings)})
+
+    check_heads(model(loss_decode=dict(type="CrossEntropyLoss", use_sigmoid=True)))
+    with pytest.raises(InputError, match=f"auxiliary_head.*{message}"):
+        check_heads(model(**head))
+
+
+def test_one_output_without_a_sigmoid_is_refused_before_the_first_step(tiny_sites, tmp_path):
+    name = "deepall_mit-b0_prostate-128"
+    cfg = tiny_config(tiny_sites("ct"), tmp_path / "run", name=name, target_site="Site1")
+    cfg.model.decode_head.update(
+        out_channels=1, threshold=0.5, loss_decode=dict(type="CrossEntropyLoss")
+    )
+    with pytest.raises(InputError, match="use_sigmoid=True"):
+        train(cfg)
+
+
+@pytest.mark.parametrize(
+    ("key", "scores", "kept"),
+    [("case/hd95", [None, 9, 2, 5, None], 2), ("case/dice", [float("nan"), 0.7, 0.2], 0.7)],
+)
+def test_selection_keeps_the_best_also_where_lower_is_better(key, scores, kept, monkeypatch):
+    saved, runner = [], SimpleNamespace(work_dir="unused", iter=0)
+    monkeypatch.setattr(selection, "save_weights", lambda *_, best_score: saved.append(best_score))
+    hook = selection.SelectionHook(key)
+    hook.before_train(runner)
+    for score in scores:
+        hook.after_val_epoch(runner, {"case/dice": 0} if score is None else {key: score})
+    assert saved[-1] == kept
