@@ -83,8 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (full := lack_of_room(error)) is None:
             raise
+        file = f" for {full.filename}" if full.filename else ""
         return _refuse(
-            f"there is no room on the disk for {full.filename or 'a file'} ({full.strerror}). "
+            f"there is no room on the disk{file} ({full.strerror}). "
             "What was saved before is intact. Free some space and repeat the command, for `train` "
             "with --resume. `dfq-mm cache --clear` frees what the cache takes."
         )
