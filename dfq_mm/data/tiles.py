@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,17 +23,15 @@ def origins(shape: Sequence[int], size: Sequence[int]) -> list[Origin]:
     return list(itertools.product(starts(shape[0], size[0]), starts(shape[1], size[1])))
 
 
-def _overlap(
-    shape: Sequence[int], origin: Origin, size: Sequence[int]
-) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+def _overlap(shape: Sequence[int], origin: Origin, size: Sequence[int]) -> tuple[Any, Any]:
     """What a tile and its plane share, as indices into the plane and into the tile."""
     spans = [
         (max(start, 0), min(start + side, length), start)
         for length, start, side in zip(shape, origin, size, strict=True)
     ]
     return (
-        tuple(slice(low, high) for low, high, _ in spans),
-        tuple(slice(low - start, high - start) for low, high, start in spans),
+        (..., *(slice(low, high) for low, high, _ in spans)),
+        (..., *(slice(low - start, high - start) for low, high, start in spans)),
     )
 
 
@@ -41,11 +40,13 @@ def cut(
 ) -> np.ndarray:
     """A tile of the last two axes. Beyond the plane it holds ``fill``, or repeats the edge."""
     in_plane, in_tile = _overlap(planes.shape[-2:], origin, size)
-    part = planes[(..., *in_plane)]
+    part = planes[in_plane]
     if part.shape[-2:] == tuple(size):
         return part
     margins = [(0, 0)] * (planes.ndim - 2)
-    margins += [(span.start, side - span.stop) for span, side in zip(in_tile, size, strict=True)]
+    margins += [
+        (span.start, side - span.stop) for span, side in zip(in_tile[1:], size, strict=True)
+    ]
     if fill is None:
         return np.pad(part, margins, "edge")
     return np.pad(part, margins, constant_values=fill)
@@ -59,13 +60,13 @@ def blend(tiles: Iterable[np.ndarray], shape: Sequence[int], size: Sequence[int]
     places, tiles = origins(shape, size), iter(tiles)
     first = next(tiles)
     if len(places) == 1:
-        return first[(..., *_overlap(shape, places[0], size)[1])]
+        return first[_overlap(shape, places[0], size)[1]]
     bells = [np.exp(-8 * np.linspace(-1, 1, side, dtype=np.float32) ** 2) for side in size]
     weight = np.outer(*bells)
     total, weights = np.zeros((len(first), *shape), np.float32), np.zeros(shape, np.float32)
     for origin, tile in zip(places, itertools.chain([first], tiles), strict=True):
         in_plane, in_tile = _overlap(shape, origin, size)
-        total[(..., *in_plane)] += (tile * weight)[(..., *in_tile)]
+        total[in_plane] += (tile * weight)[in_tile]
         weights[in_plane] += weight[in_tile]
     total /= weights
     return total

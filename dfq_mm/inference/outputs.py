@@ -27,6 +27,16 @@ def own_folders(out: Path) -> list[Path]:
     return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
 
 
+def check_writable(root: Path) -> None:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {root}: {error.strerror}. Choose another --out."
+        ) from error
+
+
 class OutputFolder:
     """Writes each input's results under ``root``, by the stem that the search gave it.
 
@@ -34,13 +44,6 @@ class OutputFolder:
     """
 
     def __init__(self, root: Path, found: FoundScans, model: str) -> None:
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=root).close()
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to the folder {root}: {error.strerror}. Choose another --out."
-            ) from error
         self.root = root
         self._stems = dict(found.scans)
         inputs = chain(self._stems, *found.channels.values())

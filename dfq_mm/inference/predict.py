@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from dfq_mm.data.finding.inputs import FoundScans, find_scans
 from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.inference.models import Model, load_model
-from dfq_mm.inference.outputs import OutputFolder, own_folders
+from dfq_mm.inference.outputs import OutputFolder, check_writable, own_folders
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.review import Review
 
@@ -106,11 +108,13 @@ def predict(
     """
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
     is_path = isinstance(checkpoint, str | Path)
+    # A mistyped input is named before a model has taken seconds to load.
     if not any(map(os.path.exists, paths)):
         _found(paths, out, ())
     models = [m if isinstance(m, Model) else load_model(m, device) for m in (checkpoint, *others)]
-    cleaning = {"largest_component": largest_component, "fill_holes": fill_holes}
-    predictor = Predictor(*models, flips=flips, batch_size=batch_size, review=review, **cleaning)
+    options: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
+    options |= {"flips": flips, "batch_size": batch_size, "review": review}
+    predictor = Predictor(*models, **options)
     found = _found(paths, out, predictor.model.channel_names)
     if not predictor.segments and (overlays or largest_component or fill_holes or dicom_seg):
         raise InputError(
@@ -121,9 +125,8 @@ def predict(
         check_choice("The adaptation", adapt, ADAPTATIONS)
         count = min(len(found.scans), _ADAPTED_TO)
         models = [model.adapted(_sample(found, count), count, adapt) for model in models]
-        predictor.model, predictor.models = models[0], tuple(models)
+        predictor = Predictor(*models, **options)
     identity = digest([[m.identity for m in models], flips, repr(predictor.protocol)], 16)
-    folder, reviewed = OutputFolder(Path(out), found, identity), Review(predictor)
     settings = {
         "checkpoint": printable(checkpoint) if is_path else None,
         "with": [printable(other) for other in others if not isinstance(other, Model)],
@@ -131,6 +134,29 @@ def predict(
         "flips": flips,
         "adapt": adapt,
     }
+    check_writable(Path(out))
+    with locked_folder(out, "--out"):
+        folder = OutputFolder(Path(out), found, identity)
+        extras = _Extras(probabilities, overlays, dicom_seg)
+        return _predict_each(predictor, found, folder, extras, settings, progress)
+
+
+class _Extras(NamedTuple):
+    probabilities: bool
+    overlays: bool
+    dicom_seg: bool
+
+
+def _predict_each(
+    predictor: Predictor,
+    found: FoundScans,
+    folder: OutputFolder,
+    extras: _Extras,
+    settings: Mapping[str, object],
+    progress: Callable[[int, int], None] | None,
+) -> Predictions:
+    probabilities, overlays, dicom_seg = extras
+    review, reviewed = predictor.review, Review(predictor)
     # Written at once, so that the folder is known to be ours even if the process is killed.
     _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
     done: list[Prediction] = []

@@ -123,7 +123,7 @@ def structure_measures(
     for name, members in structures.items():
         spans = zip(*filter(None, (boxes[member - 1] for member in members)), strict=True)
         box = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in spans)
-        sizes = np.zeros(0)
+        sizes: np.ndarray = np.zeros(0, int)
         if box:
             inside = np.isin(mask[box], members)
             sizes = np.bincount(ndimage.label(inside, np.ones([3] * mask.ndim))[0][inside])

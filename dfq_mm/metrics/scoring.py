@@ -14,7 +14,7 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import distinct_values, is_jpeg, list_values
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples
-from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.data.scans import read_annotation, read_scan
 from dfq_mm.data.splits import scored_cases
 from dfq_mm.data.survey.facts import Progress
 from dfq_mm.data.survey.label_guess import guess_labels
@@ -92,8 +92,11 @@ def _score(
         raise InputError(f"{path} is the data set's own mask. Give the predictions' folder first.")
     if path is None:
         decodings = dict.fromkeys(("indices", "stored", "general"), np.zeros_like(truth))
+    elif (found := read_annotation(path, scan)).segments.names and not found.segments.stored:
+        named = labels.for_site(case.site).decode(found.values, path, found.segments)
+        decodings = dict.fromkeys(("indices", "stored", "general"), named)
     else:
-        decodings = _decodings(read_mask(path, scan), path, labels, case.site, values)
+        decodings = _decodings(found.values, path, labels, case.site, values)
     readings: dict[str, _Reading] = {}
     for name, classes in decodings.items():
         same = (r for other, r in readings.items() if np.array_equal(classes, decodings[other]))

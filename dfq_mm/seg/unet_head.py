@@ -34,7 +34,7 @@ class UNetHead(FusionHead):
         if self.shares:
             shares = torch.tensor(self.shares)
             odds = shares.logit() if self.regions else F.pad(shares.log(), (1, 0))
-            self.conv_seg.bias.data.copy_(odds)
+            self.conv_seg.get_parameter("bias").data.copy_(odds)
 
     def _build_fusion(self) -> None:
         layers = {"norm_cfg": self.norm_cfg, "act_cfg": self.act_cfg}

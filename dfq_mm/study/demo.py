@@ -6,6 +6,7 @@ from pathlib import Path
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.study.methods import Method
 
 
@@ -61,12 +62,12 @@ DEMOS = {
 
 def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
     """Draw the prediction and the truth on the first cases of a synthetic target site."""
-    from dfq_mm.inference.predictor import Predictor
+    from dfq_mm.engine.predicting.trained import load_trained
 
-    predictor = Predictor.load(checkpoint)
-    labels = predictor.labels
+    model = load_trained(checkpoint)
+    predictor, labels = Predictor(model, review=False), model.labels
     paths = []
-    for case in predictor.model.split().test[:count]:
+    for case in model.split().test[:count]:
         scan = read_scan(case.image)
         truth = labels.read(case, scan)
         caption = f"Synthetic, unseen {case.site}"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PROGRAM = (sys.executable, "-m", "dfq_mm")
 _AUTO, _NNUNET = "auto", "nnunet:"
 # Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
-_NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions")
+_NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions", "absent")
 _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
 
 

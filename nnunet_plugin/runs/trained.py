@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +122,7 @@ class TrainedFolder(Model):
             )
         return scan
 
-    def _as_read(self, scan: Scan) -> tuple[np.ndarray, Sequence[float]]:
+    def _as_read(self, scan: Scan) -> tuple[np.ndarray, Iterable[float]]:
         """``[C, Z, Y, X]`` and its spacing, as the plans' reader would give them."""
         arrays = [scan.array, *scan.others]
         if self._pictures:

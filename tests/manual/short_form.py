@@ -44,6 +44,8 @@ def _options(words):
     match words:
         case ["train", *_]:
             return [*ONE_STEP, *_shrunk(words)]
+        case ["finetune", *_]:
+            return ["--max-iters", "1"]
         case ["plan", *_]:
             return ["--pretrained", "none"]
         case ["test", *_]:

@@ -66,6 +66,17 @@ def for_predicting():
     short_form.run(command, None)
 
 
+def for_a_new_hospital():
+    data = sites("ct", "data")
+    shutil.copytree(data / "Site4/images", "new_scans")
+    short_form.run("dfq-mm train auto --data-root data --target-site Site4 --work-dir run", None)
+
+
+def correct_two_masks():
+    for truth in sorted(Path("data/Site4/masks").iterdir())[:2]:
+        shutil.copy(truth, "masks")
+
+
 def for_own_method():
     benchmarks()
     page = (ROOT / "docs" / "own-method.md").read_text(encoding="utf-8")
@@ -76,6 +87,8 @@ def for_own_method():
 # What each page takes its reader to have already.
 GIVEN = {
     "README.md": for_readme,
+    "docs/auto.md": lambda: sites("ct", "my_data", OWN_SITES),
+    "docs/new-hospital.md": for_a_new_hospital,
     "docs/data.md": for_own_data,
     "docs/predict.md": for_predicting,
     "docs/nnunet.md": lambda: sites("ct", "DATA", PROSTATE_SITES, cases=2),
@@ -102,6 +115,7 @@ def checkout(tmp_path, monkeypatch, benchmark_data):
     monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
     monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
     monkeypatch.setattr("nnunet_plugin.runs.run.run_command", short_form.nnunet_command)
+    monkeypatch.setattr("dfq_mm.engine.predicting.adaptation.STEPS", 1)
     jobs_here(monkeypatch)
     # Rendering is half the time of a study here. The report's and the check's own tests do it.
     monkeypatch.setattr(Figure, "savefig", _leave_empty_file)
@@ -116,6 +130,8 @@ def test_the_commands_run(page, checkout, monkeypatch):
     GIVEN.get(page_name(page), benchmarks)()
     lines = to_run(page)
     for line in lines:
+        if line.startswith("dfq-mm finetune"):
+            correct_two_masks()
         short_form.run(line, monkeypatch)
     assert Path("bin/submitted").exists() == any("--executor slurm" in line for line in lines)
     if page.name == "own-method.md":

@@ -155,11 +155,12 @@ def decode_values(
             f"labels ({', '.join(classes)}) do not know. Give each stored value a class or "
             f'"ignore" in label_map, such as {{{key}: 1, "other": 0}}.'
         )
-    decoded = np.zeros(stored.shape, np.uint8)
-    for value, index in known.items():
-        if index:
-            decoded[stored == value] = index
-    return decoded
+    # By runs of one value, since a pass for each of a hundred organs takes seconds.
+    flat = np.ravel(stored)
+    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+    indices = np.array([known[value] for value in values], np.uint8)
+    runs = indices[np.searchsorted(values, flat[starts])]
+    return np.repeat(runs, np.diff(starts, append=flat.size)).reshape(stored.shape)
 
 
 def stored_values(label_map: LabelMap, count: int, picture: bool) -> dict[int, int]:

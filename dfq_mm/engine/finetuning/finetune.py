@@ -15,6 +15,7 @@ from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.engine.finetuning.cases import folds_by_patient, new_cases, source_split
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
@@ -110,7 +111,7 @@ def finetune(
     if any((work_dir / name).exists() for name in ("best.pth", SUMMARY)):
         raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
     model, table = load_trained(checkpoint, device), new_cases(Path(data_root))
-    check_cases(table, model.labels, task=model.task).raise_errors()
+    check_cases(table, model.labels, task=model.task, min_max=False).raise_errors()
     cases, split = table.cases, source_split(model, sources, log)
     trained_on = {case.image.resolve() for case in split.train} if split else set()
     if seen := [case for case in cases if case.image.resolve() in trained_on]:
@@ -121,24 +122,28 @@ def finetune(
     def trained(own: Sequence[Case]) -> TrainedModel:
         return tuned(model, [_draw(model, own), *old], steps, _RATE, anchor=0 if old else _ANCHOR)
 
-    before, after, parts = _rows(model, cases), [], folds_by_patient(cases, folds)
-    for number, held_out in enumerate(parts, start=1):
-        log(f"Fold {number} of {len(parts)}")
-        after += _rows(trained([case for case in cases if case not in held_out]), held_out)
-    log("Training on all the new cases")
-    final, checked = trained(cases), spread_over_sites(split.val, 60) if split and split.val else ()
-    summary = {
-        "task": model.task,
-        "started_from": str(checkpoint.resolve()),
-        "cases": list(map(str, cases)),
-        "folds": [list(map(str, part)) for part in parts],
-        "steps": steps,
-        "mixed_with_sources": bool(old),
-        "before": _means(model, before),
-        "after": _means(model, after),
-        "source_before": _means(model, _rows(model, checked)),
-        "source_after": _means(model, _rows(final, checked)),
-    }
-    _save(checkpoint, final, cases, work_dir / "best.pth")
-    write_record(work_dir / SUMMARY, summary)
+    with locked_folder(work_dir):
+        before, after, parts = _rows(model, cases), [], folds_by_patient(cases, folds)
+        for number, held_out in enumerate(parts, start=1):
+            log(f"Fold {number} of {len(parts)}")
+            after += _rows(trained([case for case in cases if case not in held_out]), held_out)
+        log("Training on all the new cases")
+        final, checked = (
+            trained(cases),
+            spread_over_sites(split.val, 60) if split and split.val else (),
+        )
+        summary = {
+            "task": model.task,
+            "started_from": str(checkpoint.resolve()),
+            "cases": list(map(str, cases)),
+            "folds": [list(map(str, part)) for part in parts],
+            "steps": steps,
+            "mixed_with_sources": bool(old),
+            "before": _means(model, before),
+            "after": _means(model, after),
+            "source_before": _means(model, _rows(model, checked)),
+            "source_after": _means(model, _rows(final, checked)),
+        }
+        _save(checkpoint, final, cases, work_dir / "best.pth")
+        write_record(work_dir / SUMMARY, summary)
     return summary

@@ -177,7 +177,9 @@ class MultiSiteDataset(BaseDataset):
         tiles = [own[len(own) // 2 :][:1] for own in tiles] if self.draws_patches else tiles
         cases, case_of = self.cases, self.prepared.case_index.tolist()
         counts = np.bincount(case_of).tolist()
-        self._places = [(item, origin) for item in items for origin in tiles[case_of[item]]]
+        self._places = [
+            (item, origin) for item in items.tolist() for origin in tiles[case_of[item]]
+        ]
         return [
             {
                 "site": cases[number].site,

@@ -104,8 +104,8 @@ def export(model: TrainedModel, path: Path) -> Path:
             raise InputError(f"torch cannot export this network to ONNX: {cause}") from None
         session = onnxruntime.InferenceSession(temporary, providers=["CPUExecutionProvider"])
         found = session.run(["probabilities"], {"images": images.numpy()})[0]
-        if not (error := np.abs(found - whole(images)[0].numpy()).max()) <= _TOLERANCE:
-            raise InputError(f"the exported model's probabilities are off by {error:.2g}.")
+        if not (off := np.abs(found - whole(images)[0].numpy()).max()) <= _TOLERANCE:
+            raise InputError(f"the exported model's probabilities are off by {off:.2g}.")
     record = {
         "task": model.task,
         "input": {"name": "images", "shape": ["N", own.channels, *own.size], "range": [0, 1]},

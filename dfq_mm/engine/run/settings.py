@@ -13,6 +13,7 @@ from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import data_settings, task_of
 from dfq_mm.engine.host.datasets import SplitSettings
@@ -38,6 +39,7 @@ class RunSettings:
     labels: LabelScheme
     head_classes: int | None
     data_source: str | None
+    preprocessing: Preprocessing
 
     @classmethod
     def read(cls, cfg: Config) -> "RunSettings":
@@ -52,6 +54,7 @@ class RunSettings:
             LabelScheme.from_dict(data.get("labels", {})),
             head.get("num_classes") if isinstance(head, dict) else None,
             cfg.get("data_source"),
+            Preprocessing.from_dict(data.get("preprocessing", {})),
         )
 
     def with_split(self, **changes: Any) -> "RunSettings":
@@ -79,7 +82,14 @@ class RunSettings:
                 f"the head has num_classes={outputs}, but data.labels names {len(labels.classes)} "
                 f"classes: {', '.join(labels.classes)}. Make them agree."
             )
-        report = check_cases(table, labels, split, task=self.task)
+        taken, given = self.preprocessing.channel_names, table.channel_names
+        if taken != given and sorted(taken) == sorted(given):
+            raise InputError(
+                f"the model takes the channels {', '.join(taken)}, and {table.root} has them as "
+                f"{', '.join(given)}. Put the table's columns in the model's order."
+            )
+        min_max = self.preprocessing.normalization in ("auto", "minmax")
+        report = check_cases(table, labels, split, task=self.task, min_max=min_max)
         report.raise_errors()
         for warning in report.warnings:
             print_log(warning, level=30)
