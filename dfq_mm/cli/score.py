@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +120,9 @@ def _score(args: argparse.Namespace, table: CaseTable) -> dict[str, Any]:
 
 def run(args: argparse.Namespace) -> int:
     table = load_cases(args.data)
-    with locked_folder(args.out, "--out") if args.out else nullcontext():
+    with ExitStack() as stack:
         if args.out:
+            stack.enter_context(locked_folder(args.out, "--out"))
             _check_out(args.out, table.root)
             results.withdraw_summary(args.out)
         summary = _score(args, table)

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 
 def fold(text: str) -> str:
@@ -74,3 +76,9 @@ def examples(things: Sequence[object], most: int = 3) -> str:
     """The first few of ``things``, and how many more there are."""
     more = f" and {len(things) - most} more" if len(things) > most else ""
     return ", ".join(map(str, things[:most])) + more
+
+
+def grouped_notes(notes: Iterable[tuple[object, str]]) -> list[str]:
+    """What the readers said, each with the files of which they said it."""
+    files = map_reduce(notes, lambda note: note[1], lambda note: note[0])
+    return [f"These {said}: {examples(paths, 10)}." for said, paths in files.items()]

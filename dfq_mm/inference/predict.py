@@ -12,7 +12,7 @@ import numpy as np
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.finding.inputs import FoundScans, find_scans
-from dfq_mm.data.names import printable
+from dfq_mm.data.names import grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
@@ -160,7 +160,7 @@ def _predict_each(
     # Written at once, so that the folder is known to be ours even if the process is killed.
     _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
     done: list[Prediction] = []
-    failed, notes = dict(found.problems), found.notes()
+    failed, noted = dict(found.problems), list[tuple[Path, str]]()
 
     def report() -> None:
         if progress:
@@ -177,7 +177,7 @@ def _predict_each(
     def written(scan: Scan, result: Result | InputError) -> Prediction:
         if isinstance(result, InputError):
             raise result
-        notes.extend(f"These {said}: {path}." for path, said in scan.notes)
+        noted.extend(scan.notes)
         labels, mask = predictor.labels, result.mask
         if mask is None:
             chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
@@ -214,6 +214,7 @@ def _predict_each(
         page = folder.new("review", ".html") if review else None
         if page:
             reviewed.write(folder.new("review", ".csv"), page, failed)
+        notes = found.notes() + grouped_notes(noted)
         about = page, reviewed.unchecked if review else (), folder.journal.shelf, notes
         outcome = Predictions(tuple(done), failed, tuple(found.masks), table, *about)
         finished = len(done) + len(failed) == len(found.scans) + len(found.problems)

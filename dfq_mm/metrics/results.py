@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -92,6 +92,19 @@ def withdraw_summary(folder: Path) -> bool:
         (folder / SUMMARY).replace(folder / EARLIER_SUMMARY)
         return True
     return False
+
+
+@contextmanager
+def replacing_summary(folder: Path) -> Iterator[None]:
+    """Withdraw a summary, and put it back if the work is refused for a mistake."""
+    withdrawn = withdraw_summary(folder)
+    try:
+        yield
+    except InputError as error:
+        if withdrawn and (folder / EARLIER_SUMMARY).exists():
+            (folder / EARLIER_SUMMARY).replace(folder / SUMMARY)
+            error.args = (f"{error}\n{folder / SUMMARY} is still the earlier run's.",)
+        raise
 
 
 def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.finding.matching import Matches, match_predictions
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import distinct_values, is_jpeg, list_values
+from dfq_mm.data.labels.naming import classes_of_values
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.names import bullets, examples
+from dfq_mm.data.names import bullets, examples, grouped_notes
 from dfq_mm.data.scans import read_annotation, read_scan
 from dfq_mm.data.splits import scored_cases
 from dfq_mm.data.survey.facts import Progress
@@ -84,19 +85,23 @@ def _decodings(
 
 def _score(
     case: Case, path: Path | None, labels: LabelScheme, protocol: Protocol, values: str
-) -> tuple[dict[str, _Reading], str]:
-    """A case's readings, and the unit of their distances."""
-    scan = read_scan(case.image)
-    truth = labels.read(case, scan)
+) -> tuple[dict[str, _Reading], str, list[tuple[Path, str]]]:
+    """A case's readings, the unit of their distances, and what the readers noted."""
+    scan, own = read_scan(case.image), labels.for_site(case.site)
+    truth, noted = labels.read_noted(case, scan)
+    notes = [*scan.notes, *noted]
     if path and case.mask and path.exists() and path.samefile(case.mask):
         raise InputError(f"{path} is the data set's own mask. Give the predictions' folder first.")
     if path is None:
         decodings = dict.fromkeys(("indices", "stored", "general"), np.zeros_like(truth))
-    elif (found := read_annotation(path, scan)).segments.names and not found.segments.stored:
-        named = labels.for_site(case.site).decode(found.values, path, found.segments)
-        decodings = dict.fromkeys(("indices", "stored", "general"), named)
     else:
-        decodings = _decodings(found.values, path, labels, case.site, values)
+        found = read_annotation(path, scan)
+        notes += found.notes
+        if found.segments.names and classes_of_values(own, found.segments, path):
+            named = own.decode(found.values, path, found.segments)
+            decodings = dict.fromkeys(("indices", "stored", "general"), named)
+        else:
+            decodings = _decodings(found.values, path, labels, case.site, values)
     readings: dict[str, _Reading] = {}
     for name, classes in decodings.items():
         same = (r for other, r in readings.items() if np.array_equal(classes, decodings[other]))
@@ -104,7 +109,7 @@ def _score(
             score_structures(classes, truth, labels.structures, protocol, scan.spacing),
             not classes.any(),
         )
-    return readings, protocol.distance_unit(scan.spacing)
+    return readings, protocol.distance_unit(scan.spacing), notes
 
 
 def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]], ours: bool) -> str:
@@ -217,15 +222,18 @@ def score_folder(
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
     labels = labels or matches.manifest.labels or guess_labels(table)
-    readings, units, problems = {}, set(), []
+    readings, units, problems, notes = {}, set(), [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:
-            readings[case], unit = _score(case, matches.files.get(case), labels, protocol, values)
+            path = matches.files.get(case)
+            readings[case], unit, noted = _score(case, path, labels, protocol, values)
+            notes += noted
             units.add(unit)
         except InputError as error:
             problems.append(str(error))
     if problems:
         raise InputError(f"Some cases cannot be scored:{bullets(problems, 50)}")
+    warnings += grouped_notes(notes)
     if len(units) > 1:
         warnings.append("Only some cases have a spacing, so the distances mix mm and pixels.")
     ours = matches.manifest.values == "stored"

@@ -14,6 +14,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.readers.dicom.contours import fill
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan, write_dicom_seg
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.metrics.scoring import score_folder
 from tests.data.annotation_files import AFFINE, item, outlines, save_rtstruct, save_seg, save_slicer
 from tests.data.scan_files import (
     dicom_slice,
@@ -314,3 +315,24 @@ def test_only_dicom_takes_a_seg(tmp_path):
     scan = read_scan(save_volume(tmp_path / "a.nii", noise(SHAPE)))
     with pytest.raises(InputError, match=r"a\.nii is not DICOM"):
         write_dicom_seg(tmp_path / "seg.dcm", CLASSES, scan, NAMES)
+
+
+def test_binary_labels_do_not_merge_a_target_into_the_body(tmp_path):
+    table = data_set(tmp_path, "organs", {"BODY": box(), "CTV": TUMOUR})
+    (error,) = check_cases(table, LabelScheme(("background", "prostate"), "binary")).errors
+    assert "BODY, CTV" in error
+
+
+def test_numbered_organs_keep_their_numbers_and_a_preview_is_passed_over(tmp_path):
+    table = data_set(tmp_path, "organs", *[{"rib_1": LIVER, "rib_2": SPLEEN}] * 3)
+    save_picture(tmp_path / "A/masks/1/preview.png", noise((5, 5)).astype(np.uint8))
+    report = check_cases(table)
+    assert (report.errors, report.labels.classes) == ((), ("background", "rib_1", "rib_2"))
+    assert any("preview.png" in warning for warning in report.warnings)
+
+
+def test_a_prediction_is_scored_by_its_segments_names(tmp_path):
+    table = data_set(tmp_path / "data", "slicer", {"liver": LIVER, "spleen": SPLEEN})
+    other = save_mask(tmp_path / "other", {"spleen": SPLEEN, "liver": LIVER}, "slicer")
+    rows = score_folder(tmp_path, table, files={table.cases[0]: other}).rows
+    assert [row.scores["dice"] for row in rows] == [1, 1]

@@ -7,7 +7,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.names import examples
+from dfq_mm.data.names import examples, grouped_notes
 from dfq_mm.data.survey.facts import Facts
 
 _AIR, _BELOW_AIR, _ABOVE_BONE = -1024, -1200, 4096
@@ -28,9 +28,7 @@ def _by_site(chosen: Collection[Case], among: Collection[Case]) -> str:
 
 def reading_notes(facts: Mapping[Case, Facts]) -> list[str]:
     """What the readers said, with the files of which they said it."""
-    notes = (note for own in facts.values() for note in own.notes)
-    files = map_reduce(notes, lambda note: note[1], lambda note: note[0])
-    return [f"These {said}: {examples(paths, 10)}." for said, paths in files.items()]
+    return grouped_notes((path, said) for own in facts.values() for path, said in own.notes)
 
 
 def ct_extremes(facts: Mapping[Case, Facts]) -> list[str]:

@@ -65,7 +65,9 @@ def classes_of_values(
         as_numbered = all(class_of.get(own[0], v) == v for v, own in segments.names.items())
         if segments.stored and (labels.label_map is not None or (unknown and as_numbered)):
             return None
-        if not class_of and (labels.label_map == "binary" or labels.classes[1:] == ("foreground",)):
+        # Among several, one is often the body's outline.
+        takes_any = labels.label_map == "binary" or labels.classes[1:] == ("foreground",)
+        if takes_any and not class_of and len(names) == 1:
             return dict.fromkeys(segments.names, 1)
     if unknown:
         raise InputError(

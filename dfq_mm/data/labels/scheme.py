@@ -140,10 +140,14 @@ class LabelScheme:
 
     def read(self, case: Case, scan: Scan) -> np.ndarray:
         """The decoded mask of a case, aligned with its ``scan``."""
+        return self.read_noted(case, scan)[0]
+
+    def read_noted(self, case: Case, scan: Scan) -> tuple[np.ndarray, Sequence[tuple[Path, str]]]:
+        """``read``, and what the reader noted."""
         if case.mask is None:
             raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
         mask = read_annotation(case.mask, scan)
-        return self.for_site(case.site).decode(mask.values, case.mask, mask.segments)
+        return self.for_site(case.site).decode(mask.values, case.mask, mask.segments), mask.notes
 
     def encode(self, classes: np.ndarray, *, picture: bool) -> np.ndarray:
         """The values to store for class indices, in the data set's own convention.

@@ -110,7 +110,7 @@ def _in_millimetres(grid: Grid, path: Path) -> Grid:
     line = re.search(r"^(?:space ?units:(?!=)|DistanceUnits\s*=)(.*)", text, re.M | re.I)
     line = line or re.search(r"^units:(?!=)(.*)", text, re.M)
     units = re.findall(r'"([^"]*)"', line[1]) or line[1].split() if line else []
-    names = [unit.casefold().strip().removesuffix("s") for unit in units]
+    names = [re.sub("(?<=..)s$", "", unit.casefold().strip()) for unit in units]
     if {*names} & {*_NO_LENGTH}:
         return replace(grid, measured=False)
     # An axis of channels or time has no length.

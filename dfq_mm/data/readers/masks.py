@@ -17,7 +17,9 @@ from dfq_mm.data.storage import formats
 
 _FILLED_OUT = "cover only part of their image, and were filled out with background"
 _NO_NAME = re.compile(r"Segment_[0-9]+")
-_NOT_THE_ORGAN = r"(?:^|[-_. ]+)(?:segmentation|seg|masks?|labels?|gt|{case})(?=$|[-_. ])"
+_NOT_THE_ORGAN = (
+    r"(?:^|[-_. ]+)(?:segmentation|seg|masks?|labels?|gt|ground|truth|annotations?)(?=$|[-_. ])"
+)
 
 
 def read_annotation(path: str | Path, like: Scan) -> Annotation:
@@ -73,21 +75,35 @@ def _read_folder(path: Path, like: Scan) -> Annotation:
     if not used:
         raise InputError(f"{path} holds no masks. Name the folder that has them directly in it.")
     depth = grid_of(like).size[2]
-    if slices and like.is_volume and (depth > 1 or len(slices) == 1):
+    volumes = [*filter(formats.is_volume_file, files)]
+    if volumes and like.is_volume and len(slices) != depth:
+        slices, used = [], [file for volume in volumes for file in formats.source_files(volume)]
+    numbered = len(slices) == 1 and re.search("[0-9]", slices[0].stem)
+    if slices and like.is_volume and (depth > 1 or numbered):
         found = Annotation(_read_stack(path, like))
     else:
-        found = _read_organs(path, slices or [*filter(formats.is_volume_file, files)], like)
+        found = _read_organs(path, slices or volumes, like)
     return replace(found, notes=found.notes + formats.passed_over(files, used))
+
+
+def _organ_names(files: list[Path], case: str) -> list[str]:
+    """Without words for a mask, and without the case's name where every file has it."""
+    stems = (printable(formats.split_suffix(file)[0]) for file in files)
+    names = [re.sub(_NOT_THE_ORGAN, "", stem, flags=re.I).strip("-_. ") for stem in stems]
+    pattern = rf"^{re.escape(case)}($|[-_. ]+)"
+    # A lone lesion_1 in the case 1 may well be the first lesion.
+    pattern += rf"|[-_. ]+{re.escape(case)}$" if len(files) > 1 or len(case) > 2 else ""
+    bare = [re.sub(pattern, "", name, count=1, flags=re.I) for name in names]
+    return bare if all(map(str.__ne__, bare, names)) else names
 
 
 def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
     canvas = Canvas(like.shape, folder)
     notes: list[tuple[Path, str]] = []
-    affix = re.compile(_NOT_THE_ORGAN.format(case=re.escape(folder.name)), re.IGNORECASE)
-    for number, file in enumerate(files, 1):
+    names = _organ_names(files, folder.name)
+    for number, (file, name) in enumerate(zip(files, names, strict=True), 1):
         organ = read_annotation(file, like)
         values, stem = organ.values, printable(formats.split_suffix(file)[0])
-        name = affix.sub("", stem).strip("-_. ")
         notes += organ.notes
         inside = values > 127 if formats.is_jpeg(file) else values != 0
         several = not formats.is_jpeg(file) and inside.any() and np.ptp(values[inside]) > 0

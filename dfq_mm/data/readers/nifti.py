@@ -31,8 +31,8 @@ _SIZES_DIFFER = (
     "pixdim. If the sform is the right one, repair the header"
 )
 _MIRRORED = (
-    "have an sform and a qform that are mirror images, so left and right are in doubt. dfq-mm "
-    "takes the sform. If the qform is the right one, repair the header"
+    "have an sform and a qform whose axes point different ways, so the sides are in doubt. "
+    "dfq-mm takes the sform. If the qform is the right one, repair the header"
 )
 _STORED_LABELS = "have the intercept of a CT's header, which was not applied to their labels"
 
@@ -118,6 +118,8 @@ def _sizes_agree(sform: np.ndarray, pixdim: np.ndarray, size: tuple[int, ...]) -
 
 def _affines(header: Any, size: tuple[int, ...], notes: list[str]) -> list[np.ndarray]:
     """The header's usable transforms to LPS millimetres, the one to believe first."""
+    import nibabel
+
     stated = [header.get_sform()] if header["sform_code"] else []
     has_sform = any(map(is_usable, stated))
     # nibabel raises for a quaternion that is no rotation, which matters little beside an sform.
@@ -129,7 +131,7 @@ def _affines(header: Any, size: tuple[int, ...], notes: list[str]) -> list[np.nd
         rescaled = affines[0] @ np.diag([*pixdim / np.linalg.norm(affines[0][:3, :3], axis=0), 1])
         affines = [*affines[1:], rescaled, affines[0]]
         notes.append(_SIZES_DIFFER)
-    elif len(affines) == 2 and np.prod(np.linalg.det(affines)) < 0 and 1 not in size:
+    elif len({nibabel.aff2axcodes(affine) for affine in affines}) > 1 and 1 not in size:
         notes.append(_MIRRORED)
     affines = affines or [_unturned(header)]
     unit = _MILLIMETRES_OF_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)

@@ -18,7 +18,8 @@ LIMIT_VARIABLE, _DEFAULT_LIMIT = "DFQ_MM_CACHE_LIMIT", "20GB"
 # The cache's folder may be one with other things in it, so only files of these names are ours.
 _KINDS = {
     "prepared cases": ("prepared-v*/*/*.npy", r"[0-9a-f]{32}\.npy"),
-    "facts about files": ("*/*.json", r"[0-9a-f]{24}\.json"),
+    "facts about files": ("surveys/*.json", r"[0-9a-f]{24}\.json"),
+    "digests of files": ("digests/*.json", r"[0-9a-f]{24}\.json"),
     "contact sheets": ("sheets/*.png", r"[0-9a-f]{8}\.png"),
 }
 _ABANDONED_SECONDS = 3600

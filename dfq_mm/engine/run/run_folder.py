@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import remove_half_written, write_text
 from dfq_mm.data.storage.locks import locked_folder
-from dfq_mm.metrics.results import CASES, EARLIER_SUMMARY, SOURCE_CASES, SUMMARY, withdraw_summary
+from dfq_mm.metrics.results import CASES, EARLIER_SUMMARY, SOURCE_CASES, SUMMARY, replacing_summary
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 
 _HEADER = "# The resolved config of a dfq-mm run.\n"
@@ -43,29 +43,18 @@ def check_work_dir(work_dir: Path, table: CaseTable) -> None:
 
 
 @contextmanager
-def holding(work_dir: Path, launcher: str | None) -> Iterator[bool]:
-    """Lock the folder on the first rank, and say whether this is it.
+def holding(work_dir: Path, launcher: str | None) -> Iterator[None]:
+    """On the first rank, lock the folder and set its summary aside.
 
     The other ranks write nothing until they have met the first, and so need no lock.
     """
     variable = _RANK_VARIABLES.get(str(launcher), "")
     first = (get_rank() if is_distributed() else int(os.environ.get(variable, 0))) == 0
-    with locked_folder(work_dir) if first else nullcontext():
-        yield first
-
-
-@contextmanager
-def training_in(work_dir: Path, launcher: str | None) -> Iterator[None]:
-    """``holding``, with an earlier summary withdrawn unless the run is refused before it starts."""
-    with holding(work_dir, launcher) as first:
-        withdrawn = first and withdraw_summary(work_dir)
-        try:
-            yield
-        except InputError as error:
-            if withdrawn and (work_dir / EARLIER_SUMMARY).exists():
-                (work_dir / EARLIER_SUMMARY).replace(work_dir / SUMMARY)
-                error.args = (f"{error}\n{work_dir / SUMMARY} is still the earlier run's.",)
-            raise
+    with ExitStack() as stack:
+        if first:
+            stack.enter_context(locked_folder(work_dir))
+            stack.enter_context(replacing_summary(work_dir))
+        yield
 
 
 class RunFolderHook(Hook):

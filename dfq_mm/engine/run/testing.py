@@ -25,7 +25,6 @@ from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.run_folder import check_work_dir, holding, holds_a_run
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.settings import RunSettings
-from dfq_mm.metrics.results import withdraw_summary
 
 _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
 
@@ -99,9 +98,7 @@ def score_checkpoint(
     cfg.work_dir = str(work_dir)
     check_work_dir(work_dir, table)
     rule = saved_settings(meta).get("selection") if "best_score" in meta else None
-    with holding(work_dir, cfg.get("launcher")) as writes:
-        if writes:
-            withdraw_summary(work_dir)
+    with holding(work_dir, cfg.get("launcher")):
         settings.check_data(table, Split((), (), split.test, (), split.target_site))
         split = Split((), (), split.test, tuple(block.get("source_sites", ())), split.target_site)
         runner = build_runner(cfg)

@@ -21,7 +21,7 @@ from dfq_mm.engine.run.resuming import (
     describe_data,
     latest_checkpoint,
 )
-from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, training_in
+from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, holding
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.selection import BEST, LAST, save_weights
 from dfq_mm.engine.run.settings import RunSettings, check_heads
@@ -74,7 +74,7 @@ def train(cfg: Config) -> FinishedRun:
     default_dir = Path("work_dirs", folder_name(cfg.method))
     if data_settings(cfg) is None:
         cfg.setdefault("work_dir", str(default_dir))
-        with training_in(Path(cfg.work_dir), cfg.get("launcher")):
+        with holding(Path(cfg.work_dir), cfg.get("launcher")):
             _start(cfg, as_given, {})
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
@@ -82,7 +82,7 @@ def train(cfg: Config) -> FinishedRun:
     table, split = settings.read_table()
     cfg.setdefault("work_dir", str(default_dir / folder_name(split.target_site)))
     check_work_dir(Path(cfg.work_dir), table)
-    with training_in(Path(cfg.work_dir), cfg.get("launcher")):
+    with holding(Path(cfg.work_dir), cfg.get("launcher")):
         return _train_and_score(cfg, as_given, settings, table, split)
 
 

@@ -43,7 +43,7 @@ def test_a_mask_that_lost_the_gantry_tilt_pairs_voxel_for_voxel(tmp_path):
         ((1, 1, 1), (1.5, 1.5, 10), 0, (10, 1.5, 1.5), "voxel size"),
         ((1.7, 1.7, 11), (1.5, 1.5, 10), 1, (10, 1.5, 1.5), "voxel size"),
         ((1.5, 1.5, 10), (1, 1, 1), 0, (10, 1.5, 1.5), ""),
-        ((-2, 2, 3), (2, 2, 3), 1, (3, 2, 2), "mirror"),
+        ((-2, 2, 3), (2, 2, 3), 1, (3, 2, 2), "different ways"),
     ],
 )
 def test_a_nifti_header_at_odds_with_itself(tmp_path, sform, pixdim, qform_code, spacing, said):

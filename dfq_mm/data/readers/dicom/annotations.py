@@ -9,6 +9,7 @@ import pydicom
 from pydicom.pixels import iter_pixels
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import spelling
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.dicom.contours import paint_structures
 from dfq_mm.data.readers.dicom.series import frame_of, group_value, plane_affine, read_dataset
@@ -18,6 +19,7 @@ from dfq_mm.data.readers.segments import Annotation, Canvas
 from dfq_mm.data.storage.formats import children, passed_over, source_files
 
 _KINDS = ("SEG", "RTSTRUCT")
+_SAME_NAME = "have several segments of one name, which were merged"
 _HALVED = "hold fractions, and were cut at one half"
 
 
@@ -102,7 +104,8 @@ def _paint_frames(
         int(item.SegmentNumber): str(item.get("SegmentLabel") or f"Segment_{item.SegmentNumber}")
         for item in dataset.SegmentSequence
     }
-    kind, notes = dataset.get("SegmentationType"), set()
+    kind = dataset.get("SegmentationType")
+    notes = {_SAME_NAME} if len({*map(spelling, names.values())}) < len(names) else set()
     top = int(dataset.get("MaximumFractionalValue") or 255) if kind == "FRACTIONAL" else 1
     for index, plane in enumerate(_planes(dataset, file)):
         if not plane.any():
