@@ -47,6 +47,7 @@ test_evaluator.update(type=CaseMetric, largest_component=True)
 train_cfg.update(type=SiteTrainLoop, max_iters=2)
 optim_wrapper.optimizer.update(type=AdamW)
 custom_hooks = [dict(type=FlipAveragingHook, axes=[-2])]
+kept_as_a_class = dict(norm_layer=BatchNorm2d)
 log_level, visualizer = "ERROR", None
 """
 
@@ -85,6 +86,7 @@ def test_a_pure_python_config_trains_resumes_tests_and_predicts(tiny_sites, tmp_
     config, folder = tmp_path / "mine.py", tmp_path / "run"
     config.write_text(NEW_STYLE.format(root=str(tiny_sites("fundus"))))
     if by == "dfq-mm":
+        assert load_config(config).kept_as_a_class.norm_layer is torch.nn.BatchNorm2d
         train(load_config(config, RunOptions(work_dir=folder)))
     else:
         cfg = Config.fromfile(config)

@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out.exists() and args.out.read_bytes() != plan.text.encode():
         raise InputError(f"{args.out} holds another config. Remove it, or choose another --out.")
     write_text(args.out, plan.text)
+    duration = expected_duration(load_config(args.out), plan.scored_inputs)
     say("\n".join(plan.lines))
-    say(f"{expected_duration(load_config(args.out))}\nRun it with: dfq-mm train {args.out}")
+    say(f"{duration}\nRun it with: dfq-mm train {args.out}")
     return 0

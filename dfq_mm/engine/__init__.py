@@ -8,7 +8,7 @@ from dfq_mm.engine.host.hub_backbone import HuggingFaceBackbone
 from dfq_mm.engine.loop.episodic_loop import EpisodicTrainLoop
 from dfq_mm.engine.loop.gap_hook import UnseenGapHook
 from dfq_mm.engine.loop.loops import SiteTrainLoop
-from dfq_mm.engine.loop.samplers import MixedTaskSampler, SiteBalancedSampler
+from dfq_mm.engine.loop.samplers import MixedTaskSampler, SiteBalancedSampler, WholeCaseSampler
 from dfq_mm.engine.loop.whitening_hook import RDWTLossHook
 from dfq_mm.engine.predicting.flip_hook import FlipAveragingHook
 from dfq_mm.engine.run.records import RunRecordHook
@@ -43,4 +43,5 @@ __all__ = [
     "SiteRunner",
     "SiteTrainLoop",
     "UnseenGapHook",
+    "WholeCaseSampler",
 ]

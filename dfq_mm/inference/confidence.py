@@ -1,13 +1,16 @@
 """How far to trust a mask: the Dice that the network's own probabilities lead one to expect."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dfq_mm.data.preprocessing import nearest
 from dfq_mm.inference.models import probabilities
+from dfq_mm.inference.reference import Reference
 
-_SIDE = 128
+# The most of a slice's logits that are looked at.
+_LOGITS = 1 << 20
 
 
 class ExpectedDice:
@@ -17,8 +20,12 @@ class ExpectedDice:
     That lowers the expected Dice, as does probability that cleaning has left outside the mask.
     """
 
-    def __init__(self, structures: Mapping[str, Sequence[int]], regions: bool) -> None:
+    def __init__(
+        self, structures: Mapping[str, Sequence[int]], regions: bool, reference: Reference
+    ) -> None:
         self._members, self.regions = [list(own) for own in structures.values()], regions
+        self._usual = np.array([reference.always_has(name) for name in structures])
+        self._may_be_empty, self._peak = reference.may_be_empty, 0.0
         self._total = np.zeros(len(structures))
         # Only the pixels that a structure was found at are kept, so memory is not slices × classes.
         self._found: list[list[tuple[int, np.ndarray, np.ndarray]]] = []
@@ -26,7 +33,7 @@ class ExpectedDice:
 
     def add(self, logits: np.ndarray, classes: np.ndarray) -> None:
         """A slice's logits, and its classes before cleaning."""
-        self._grid = [min(side, _SIDE) for side in logits.shape[1:]]
+        self._grid = [min(side, math.isqrt(_LOGITS // len(logits))) for side in logits.shape[1:]]
         chances = probabilities(nearest(logits, self._grid), self.regions).reshape(len(logits), -1)
         if self.regions:
             # A class is its region without the later ones, which are painted over it.
@@ -36,12 +43,13 @@ class ExpectedDice:
         for number, members in enumerate(self._members):
             own = chances[members].sum(axis=0)
             self._total[number] += own.sum()
+            self._peak = max(self._peak, float(own.max()))
             if len(places := np.flatnonzero(_among(small, members))):
-                found.append((number, places.astype(np.uint16), own[places].astype(np.float16)))
+                found.append((number, places.astype(np.uint32), own[places].astype(np.float16)))
         self._found.append(found)
 
     def of(self, mask: np.ndarray) -> float:
-        """From 0 to 1, as the mean over the structures that are found; 0 if none is."""
+        """From 0 to 1, as the mean over the structures that are found or that every case has."""
         overlap, size = np.zeros((2, len(self._members)))
         for found, plane in zip(self._found, mask.reshape(-1, *mask.shape[-2:]), strict=True):
             small = nearest(plane, self._grid).ravel()
@@ -49,8 +57,12 @@ class ExpectedDice:
                 kept = chances[_among(small[places], self._members[number])]
                 overlap[number] += kept.sum(dtype=float)
                 size[number] += len(kept)
-        dice = 2 * overlap[size > 0] / (self._total + size)[size > 0]
-        return float(dice.mean().clip(0, 1)) if len(dice) else 0.0
+        counted = (size > 0) | self._usual
+        if not counted.any():
+            return max(1 - self._peak, 0) if self._may_be_empty else 0.0
+        return float(
+            np.mean(2 * overlap[counted] / (self._total + size + 1e-9)[counted]).clip(0, 1)
+        )
 
 
 def _among(classes: np.ndarray, members: list[int]) -> np.ndarray:

@@ -47,7 +47,7 @@ _RULES = {
     "pieces": _Rule("the number of pieces of {}", "", 1.5),
 }
 _CHECKS = {
-    "spacing and field of view": "aspect ratio",
+    "size and field of view": "aspect ratio",
     "intensities": "brightness",
     "sizes and pieces": "pieces",
 }
@@ -61,7 +61,7 @@ def flags(
         return [f"it is {kind}, and each training case was {' or '.join(reference.kinds)}"]
     pieces = {name: count for name, count in measures.items() if name.startswith("pieces:")}
     is_empty = bool(pieces) and not any(pieces.values())
-    found: list[str | None] = ["the mask is empty"] * is_empty
+    found: list[str | None] = ["the mask is empty"] * (is_empty and not reference.may_be_empty)
     if "longer side" in measures.keys() - reference.ranges and "field of view" in reference.ranges:
         found.append("it states no spacing, and the training cases did")
     for name, value in measures.items():
@@ -70,7 +70,7 @@ def flags(
             continue
         if pieces.get(f"pieces:{subject}") != 0:
             found.append(_RULES[rule].flag(subject, value, reference.ranges[name]))
-        elif rule == "pieces" and reference.ranges[name][0] and not is_empty:
+        elif rule == "pieces" and reference.always_has(subject) and not is_empty:
             found.append(f"there is no {subject}, which every training case had")
     if features is not None and reference.feature_distance:
         times = reference.distance(features) / reference.feature_distance
@@ -84,6 +84,6 @@ def flags(
 def unchecked(reference: Reference, task: str) -> list[str]:
     """The checks that a model's reference does not allow."""
     known = {name.partition(":")[0] for name in reference.ranges}
-    known |= {"pieces"} if task == "classification" else set()
-    missing = [check for check, measure in _CHECKS.items() if measure not in known]
-    return missing + ["features"] * (not reference.feature_distance)
+    skipped = {"pieces"} if task == "classification" else set()
+    missing = [check for check, measure in _CHECKS.items() if measure not in known | skipped]
+    return ["spacing"] * (not known) + missing + ["features"] * (not reference.feature_distance)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.cache import content_digest
 
 PREVIOUS = "previous"
@@ -22,6 +23,8 @@ class Journal:
 
     def __init__(self, root: Path) -> None:
         self.root, self._path = root, root / ".written.jsonl"
+        for link in filter(Path.is_symlink, (self._path, root / PREVIOUS)):
+            raise InputError(f"{link} is a link, which could lead files elsewhere. Remove it.")
         self.digests: dict[str, str | None] = {}
         self.shelf: Path | None = None
         with suppress(FileNotFoundError):

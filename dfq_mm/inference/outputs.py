@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,12 @@ _OVERLAY_SLICES = 3
 def own_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
     return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
+
+
+def rows_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A record's row for each mask in its folder, whichever run wrote it."""
+    rows = (*record.get("earlier_outputs", ()), *record.get("outputs", ()))
+    return list({row["mask"]: row for row in rows}.values())
 
 
 def check_writable(root: Path) -> None:
@@ -54,9 +61,12 @@ class OutputFolder:
         kept = files.union(*map(_real_names, masks))
         self._names, self.journal = Names(kept), Journal(root)
         self.record = self.claim("predictions", ".json")
+        earlier = read_record(self.record)
+        #: The record's rows for masks that this model left here before.
+        self.earlier_rows = rows_of(earlier) if earlier.get("model") == model else []
         if not self.record.exists():
             self._refuse_to_replace_others_files()
-        elif (earlier := read_record(self.record)).get("model") != model:
+        elif earlier.get("model") != model:
             # Version 0.1.0 kept no journal.
             rows = [*earlier.get("outputs", ()), earlier]
             keys = ("mask", "probability_map", "overlay", "table")

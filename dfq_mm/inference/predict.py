@@ -269,6 +269,7 @@ def _write_record(
             "threshold": protocol.threshold if model.regions else None,
             "largest_component": protocol.largest_component,
             "fill_holes": protocol.fill_holes,
+            "earlier_outputs": folder.earlier_rows,
             "outputs": [
                 {
                     "input": printable(row.input.absolute()),

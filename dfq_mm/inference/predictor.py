@@ -173,7 +173,8 @@ class Predictor:
         if not np.isfinite(logits).all():
             return None
         temperatures = np.array([model.reference.temperature for model in self.models])
-        chances = models.probabilities(logits.T / temperatures[:, None], False).mean(axis=(1, 2))
+        each = np.log(models.probabilities(logits.T, False).mean(axis=2).clip(1e-300))
+        chances = models.probabilities(each / temperatures, False).mean(axis=1)
         label = self.labels.classes[chances.argmax()]
         return Result(None, label, lambda: chances, float(chances.max()))
 
@@ -183,7 +184,7 @@ class Predictor:
         plane, regions, finite = scan.shape[-2:], self.model.regions, True
         classes = np.empty((_length(scan), *plane), np.uint8)
         maps = np.empty((len(self.outputs) if keep_maps else 0, *classes.shape), np.float32)
-        expected = ExpectedDice(self.labels.structures, regions)
+        expected = ExpectedDice(self.labels.structures, regions, self.model.reference)
         for place, each in enumerate(slices):
             finite = finite and all(np.isfinite(own).all() for own in each)
             if not finite:
@@ -240,6 +241,9 @@ def _check_same_outputs(first: Model, other: Model) -> None:
         structures = {name: list(own) for name, own in model.labels.structures.items()}
         return f"{model.task} of the {kind} {list(model.labels.classes)}, scored as {structures}"
 
+    taken = [list(model.channel_names) for model in (first, other)]
+    if taken[0] != taken[1] and sorted(taken[0]) == sorted(taken[1]):
+        raise InputError(f"These models take their channels in different orders: {taken}.")
     if outputs(first) != outputs(other):
         raise InputError(
             f"These models' labels differ, so they cannot be averaged: one is for {outputs(first)}"

@@ -47,6 +47,15 @@ class Reference:
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
+    def always_has(self, structure: str) -> bool:
+        return self.ranges.get(f"pieces:{structure}", [0])[0] > 0
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether each structure is known to be absent from some training case."""
+        least = [own[0] for name, own in self.ranges.items() if name.startswith("pieces:")]
+        return bool(least) and not any(least)
+
     def standardised(self, features: np.ndarray) -> np.ndarray:
         return (features - self.feature_mean) / self.feature_deviation
 

@@ -20,7 +20,7 @@ from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.records import load_object
 from dfq_mm.inference.models import Model
 from dfq_mm.inference.networks import chosen_device, weights_digest
-from dfq_mm.inference.reference import Reference, geometry, ranges_of
+from dfq_mm.inference.reference import Reference, ranges_of
 from dfq_mm.metrics.protocols import get_protocol
 from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.runs.stored_files import read_checked
@@ -63,10 +63,11 @@ def _labels(description: Mapping[str, Any]) -> LabelScheme:
 
 
 def _reference(folder: Path, description: Mapping[str, Any], pictures: bool) -> Reference:
-    """nnU-Net records each case's spacing and size."""
-    record = load_object(folder / "dataset_fingerprint.json")
-    grids = zip(record.get("shapes_after_crop", ()), record.get("spacings", ()), strict=False)
-    measures = [geometry(s[1:], None) if pictures else geometry(s, step) for s, step in grids]
+    """nnU-Net records each case's spacing, but its size only after cropping."""
+    spacings = load_object(folder / "dataset_fingerprint.json").get("spacings", ())
+    # The axes are as stored, so they are taken for ours only where the slices come first.
+    axial = not pictures and all(step[0] >= max(step[1:]) for step in spacings)
+    measures = [{"pixel spacing": max(s[1:]), "slice spacing": s[0]} for s in spacings if axial]
     if pictures:
         kinds = ["a grey picture", "a colour picture"][
             : 1 + (len(description["channel_names"]) > 2)

@@ -129,7 +129,13 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
     sitk.WriteImage(segmentation, out / "patientdark1.seg.nrrd")
     assert dfq_mm(*command) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["cases"] == ["masks/patientdark0.png", "masks/patientdark1.png"]
+    assert summary["cases"] == ["corrected/patientdark0.png", "corrected/patientdark1.png"]
+
+    # A second round, after another batch went to the folder, scores only what is new.
+    predict(checkpoint, root / "noisy/images", out)
+    shutil.copy(root / "noisy/masks/patientnoisy0.png", out)
+    again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1)
+    assert (len(again["cases"]), again["scored"]) == (3, ["corrected/patientnoisy0.png"])
 
 
 def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):

@@ -35,7 +35,7 @@ def test_confidence_is_the_mean_dice_against_truths_drawn_from_the_probabilities
     cup = disc * rng.uniform(size=disc.shape)
     logits = special.logit([disc, cup]) if regions else np.log([1 - disc, disc - cup, cup])
     mask = (disc > 0.5).astype(np.uint8) + (cup > 0.5)
-    expected = ExpectedDice(FUNDUS.structures, regions)
+    expected = ExpectedDice(FUNDUS.structures, regions, Reference())
     expected.add(logits, mask)
     draws = rng.uniform(size=(20, 100, 100))
     dice = [
@@ -45,6 +45,19 @@ def test_confidence_is_the_mean_dice_against_truths_drawn_from_the_probabilities
     ]
     assert expected.of(mask) == pytest.approx(np.mean(dice), abs=0.005)
     assert expected.of(0 * mask) == 0
+
+
+@pytest.mark.parametrize(
+    ("pieces", "found", "expected"),
+    [([1, 1], 1, 0.5), ([0, 1], 1, 1), ([0, 1], 0, 1), ([1, 1], 0, 0)],
+)
+def test_missing_a_structure_lowers_confidence_if_every_case_has_it(pieces, found, expected):
+    reference = Reference(ranges={"pieces:lesion": pieces, "pieces:other": pieces})
+    mask = np.zeros((512, 512), np.uint8)
+    mask[301:303, 7:9] = found
+    confidence = ExpectedDice({"lesion": [1], "other": [2]}, False, reference)
+    confidence.add(30.0 * (mask == np.arange(3)[:, None, None]), mask)
+    assert confidence.of(mask) == pytest.approx(expected, abs=1e-3)
 
 
 REFERENCE = Reference(
@@ -77,7 +90,11 @@ def test_another_kind_of_scan_or_far_features_are_flagged_and_usual_ones_are_not
     reference = Reference(**feature_summary(rng.normal(size=(30, 64))))
     assert not any(flags(reference, "", {}, own) for own in rng.normal(size=(50, 64)))
     assert "features" in flags(reference, "", {}, rng.normal(2, size=64))[0]
-    assert unchecked(reference, "classification") == ["spacing and field of view", "intensities"]
+    assert unchecked(reference, "classification") == [
+        "spacing",
+        "size and field of view",
+        "intensities",
+    ]
 
 
 def test_volumes_are_in_millilitres_and_specks_are_no_pieces():

@@ -11,6 +11,8 @@ from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 # Of a thumbnail's deviation: the most by which a symmetric mean differs from its mirror image.
 _ASYMMETRY = 0.25
 _NEARLY_ALL = 0.9
+# Of the scan's side: how far from the middle a structure has to lie to be on one side.
+_ASIDE = 0.05
 
 
 def ct_window(cases: Sequence[Measured], channel: int) -> tuple[float, float] | None:
@@ -56,10 +58,11 @@ def _tells_sides_apart(found: Fingerprint, axis: int) -> bool:
         ]
         if len(apart) > 1 and abs(np.mean(apart)) >= _NEARLY_ALL:
             return True
-    # Classes that occur alone, as in one image of each knee, may still each keep to a side.
-    centres = [[shape.centre[axis] for _, shape in own] for own in found.shapes().values()]
-    sides = {np.sign(own[0]) for own in centres if abs(np.mean(np.sign(own))) == 1 < len(own)}
-    return len(sides) > 1
+    # So may one class alone, such as the left kidney.
+    centres = (
+        np.array([shape.centre[axis] for _, shape in own]) for own in found.shapes().values()
+    )
+    return any(abs(np.mean(np.sign(own) * (abs(own) > _ASIDE))) >= _NEARLY_ALL for own in centres)
 
 
 def mirror_axes(found: Fingerprint) -> tuple[int, ...]:

@@ -35,6 +35,7 @@ class Measured:
     case: Case
     is_volume: bool
     shape: tuple[int, ...]
+    slices: int
     spacing: tuple[float, ...] | None
     is_photograph: bool
     colour: tuple[float, ...] | None
@@ -79,6 +80,7 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
         case,
         scan.is_volume,
         scan.shape[-2:],
+        len(small),
         scan.spacing,
         is_photograph=not scan.is_volume and scan.array.dtype == np.uint8,
         colour=tuple(colours.mean(axis=(1, 2)).tolist()) if is_colour else None,

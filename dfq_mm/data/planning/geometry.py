@@ -12,7 +12,10 @@ from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 # An input spans this many of the largest structure, unless the thinnest then has too few pixels.
 _CONTEXT = 2.4
 _THINNEST = 4.0
-_MOST = 0.6
+# Even then it spans this many widths of the thickest.
+_AROUND = 1.5
+# A thin structure is so many times as long as wide. A framed one spans so much of its scan.
+_LONG, _MOST = 8, 0.6
 # Four halvings, and two positions left for instance norm.
 _MULTIPLE, _SMALLEST = 16, 32
 
@@ -57,8 +60,11 @@ def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def choose_geometry(found: Fingerprint, side: int) -> Geometry:
-    """The coarsest grid that keeps the structures, for an input of about ``side``² pixels."""
+def choose_geometry(found: Fingerprint, side: int, scan_pixels: float) -> Geometry:
+    """The coarsest grid that keeps the structures, for an input of about ``side``² pixels.
+
+    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction.
+    """
     cases = found.cases
     in_mm = found.task == "segmentation" and all(case.spacing for case in cases)
     whole = not in_mm and _shares_field_of_view(found)
@@ -74,7 +80,10 @@ def choose_geometry(found: Fingerprint, side: int) -> Geometry:
     widths = [np.median([s.thickness * unit(c) for c, s in own]) for own in shapes]
     view = min(_CONTEXT * max(extents, default=math.inf), field.max())
     thinnest = min(widths, default=math.inf)
-    step = max(min(view / side, thinnest / _THINNEST), stored)
+    around_thickest = min(_AROUND * max(widths, default=0), view) / side
+    wanted = max(min(view / side, thinnest / _THINNEST), around_thickest, stored)
+    slices = np.median([case.slices for case in cases])
+    step = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
 
     pixels = np.rint(field / step)
     size = [int(np.clip(math.ceil(n / _MULTIPLE) * _MULTIPLE, _SMALLEST, side)) for n in pixels]
@@ -93,5 +102,14 @@ def choose_geometry(found: Fingerprint, side: int) -> Geometry:
             f" There the largest structure spans {max(extents) / step:.0f} pixels, and the thinnest"
             f" is {thinnest / step:.0f} wide."
         )
+    if step > wanted:
+        reason += " Finer would be better, but too slow for this budget."
+    if all(c.is_volume and c.spacing and 2 * c.spacing[0] < max(c.spacing) for c in cases):
+        reason += (
+            " The network sees axial slices, and these volumes are not: nnU-Net may do better."
+        )
+    is_thin = [
+        w / step < 1.5 * _THINNEST and e > _LONG * w for e, w in zip(extents, widths, strict=True)
+    ]
     framed = all(pixels <= size) and max(extents, default=0) > _MOST * field.max()
-    return Geometry(settings, reason, thinnest / step < 1.5 * _THINNEST, bool(framed))
+    return Geometry(settings, reason, bool(is_thin) and all(is_thin), bool(framed))

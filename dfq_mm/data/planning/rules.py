@@ -28,24 +28,26 @@ class Effort:
     Attributes:
         side: of a U-Net's input. The ResNet halves its input at once, and gets a third more.
         width: of the finest stage.
+        scan_pixels: the most in a whole resampled scan.
     """
 
     side: int
     batch: int
     width: int
     steps: int
+    scan_pixels: float
 
 
 def effort(budget: str, gpu_bytes: int = 0) -> Effort:
     """``quick`` is the same on every machine, and ``full`` grows with a GPU's memory."""
     check_choice("The budget", budget, BUDGETS)
     if budget == "quick":
-        return Effort(48, 12, 16, 1300)
+        return Effort(48, 12, 16, 1300, 4e6)
     if not gpu_bytes:
-        return Effort(96, 12, 16, 5000)
+        return Effort(96, 12, 16, 5000, 16e6)
     side = 192 if gpu_bytes > 6 << 30 else 144
     batch = int(np.clip(gpu_bytes / 2 / (_BYTES_PER_PIXEL * side**2), 4, 32))
-    return Effort(side, batch, 32, 20_000)
+    return Effort(side, batch, 32, 20_000, 200e6)
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ def _class_weights(found: Fingerprint) -> list[float] | None:
 
 def _network(found: Fingerprint, budget: Effort, weights: str) -> tuple[bool, Geometry, str]:
     """Whether the encoder is the ResNet, the geometry for that network, and why."""
-    fine, wide = (choose_geometry(found, budget.side * thirds // 3) for thirds in (3, 4))
+    fine, wide = (choose_geometry(found, budget.side * n // 3, budget.scan_pixels) for n in (3, 4))
     start = "from scratch" if weights == "none" else "with pretrained weights"
     if found.task == "classification":
         return True, wide, f"A ResNet-18 {start}."
@@ -205,8 +207,8 @@ def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
     reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(axes)}
     if one_piece:
         reasons["cleaning"] = (
-            "Each source structure is one piece, so only the largest piece is kept, unless that "
-            "lowers source validation."
+            "Each source structure is one piece, so source validation decides whether only the "
+            "largest piece is kept."
         )
     reasons["schedule"] = f"{steps:,} steps of {batch}, with AdamW in one cycle."
     return Plan(

@@ -87,14 +87,14 @@ def _read_folder(path: Path, like: Scan) -> Annotation:
 
 
 def _organ_names(files: list[Path], case: str) -> list[str]:
-    """Without words for a mask, and without the case's name where every file has it."""
+    """Without words for a mask, and without the case's name."""
     stems = (printable(formats.split_suffix(file)[0]) for file in files)
     names = [re.sub(_NOT_THE_ORGAN, "", stem, flags=re.I).strip("-_. ") for stem in stems]
-    pattern = rf"^{re.escape(case)}($|[-_. ]+)"
-    # A lone lesion_1 in the case 1 may well be the first lesion.
-    pattern += rf"|[-_. ]+{re.escape(case)}$" if len(files) > 1 or len(case) > 2 else ""
-    bare = [re.sub(pattern, "", name, count=1, flags=re.I) for name in names]
-    return bare if all(map(str.__ne__, bare, names)) else names
+    names = [re.sub(rf"^{re.escape(case)}($|[-_. ]+)", "", name, flags=re.I) for name in names]
+    bare = [re.sub(rf"[-_. ]+{re.escape(case)}$", "", name, flags=re.I) for name in names]
+    # In the case 1, rib_1 beside rib_2 is the first rib, and a lone lesion_1 may be the first.
+    ends_all = all(map(str.__ne__, bare, names)) and (len(files) > 1 or len(case) > 2)
+    return bare if ends_all else names
 
 
 def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:

@@ -11,11 +11,11 @@ from dfq_mm.engine.host.datasets import plain
 from dfq_mm.engine.host.saved_config import build_saved_model
 from dfq_mm.engine.host.tasks import SCOPES, Task
 
-# Loading, augmentation, the loss, the optimiser and scoring, on top of the network's passes.
-_OVERHEAD = 1.4
+# Loading, augmentation, the loss, the optimiser and the masks, on top of the network's passes.
+_OVERHEAD = 1.2
 
 
-def expected_duration(cfg: Config) -> str:
+def expected_duration(cfg: Config, scored_inputs: int) -> str:
     """A sentence, from timing the config's network on a few random batches."""
     task, device = task_of(cfg), "cuda" if torch.cuda.is_available() else "cpu"
     Task.load_host(task)
@@ -29,6 +29,10 @@ def expected_duration(cfg: Config) -> str:
         model(inputs, mode="tensor").mean().backward()
         next(model.parameters()).grad.sum().item()  # A GPU has finished only when it is read.
         seconds.append(time.perf_counter() - started)
-    minutes = math.ceil(min(seconds) * _OVERHEAD * cfg.train_cfg.max_iters / 60)
+    # A forward pass is a third of a step.
+    steps = cfg.train_cfg.max_iters + scored_inputs / len(inputs) / 3
+    minutes = math.ceil(min(seconds) * _OVERHEAD * steps / 60)
+    del model, inputs
+    torch.cuda.empty_cache()
     length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} min"
-    return f"Training should take about {length} on this {'GPU' if device == 'cuda' else 'CPU'}."
+    return f"The run should take about {length} on this {'GPU' if device == 'cuda' else 'CPU'}."

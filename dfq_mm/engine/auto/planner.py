@@ -13,6 +13,9 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
 from dfq_mm.data.planning.rules import effort, make_plan
+from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.scans import read_case
+from dfq_mm.data.tiles import origins
 from dfq_mm.engine.auto.config_text import config_text
 from dfq_mm.engine.host.datasets import SplitSettings, plain
 
@@ -21,10 +24,14 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Planned:
-    """A config's ``text``, and the ``lines`` that say what was chosen and why."""
+    """A config's ``text``, and the ``lines`` that say what was chosen and why.
+
+    ``scored_inputs`` is about how many the network takes in validation and scoring.
+    """
 
     text: str
     lines: tuple[str, ...]
+    scored_inputs: int
 
 
 def _why_no_weights(encoder: str) -> str | None:
@@ -70,4 +77,10 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     settings = replace(settings, target_site=split.target_site, data_root=root)
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
     lines = (heading, *(f"  {reason}" for reason in plan.reasons.values()), *notes)
-    return Planned(config_text(plan, settings, sources.sites, budget), lines)
+    grid = Preprocessing.from_dict(plan.preprocessing)
+    sample = read_case(sources.cases[0])
+    each = len(origins(grid.grid(sample), grid.size)) * found.cases[0].slices << len(
+        plan.mirror_axes
+    )
+    scored = each * (3 * len(split.val) + len(split.test))
+    return Planned(config_text(plan, settings, sources.sites, budget), lines, scored)

@@ -1,7 +1,8 @@
 """The cases of a fine-tuning: the new ones, the sources, and the folds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from more_itertools import distribute
 
@@ -11,9 +12,10 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.formats import split_suffix
 from dfq_mm.data.storage.records import read_record
-from dfq_mm.engine.predicting.trained import TrainedModel
+from dfq_mm.engine.host.datasets import SplitSettings
+from dfq_mm.engine.run.resuming import check_same_files, describe_data
 from dfq_mm.inference.journal import Journal
-from dfq_mm.inference.outputs import RECORD
+from dfq_mm.inference.outputs import RECORD, rows_of
 
 
 def _correction(mask: Path, journal: Journal) -> Path | None:
@@ -26,10 +28,10 @@ def _correction(mask: Path, journal: Journal) -> Path | None:
 
 def new_cases(root: Path) -> CaseTable:
     """A data set, or of a folder of predictions the masks that have been corrected."""
-    outputs = read_record(root / RECORD).get("outputs") if root.is_dir() else None
+    outputs = rows_of(read_record(root / RECORD)) if root.is_dir() else None
     if not outputs:
         return load_cases(root)
-    journal, site, cases = Journal(root), root.resolve().name, []
+    journal, site, cases = Journal(root), "corrected", []
     for row in outputs:
         if mask := _correction(root / row["mask"], journal):
             channels = tuple(map(Path, row.get("channels", ())))
@@ -43,16 +45,24 @@ def new_cases(root: Path) -> CaseTable:
 
 
 def source_split(
-    model: TrainedModel, sources: str | Path | None, log: Callable[[str], object]
+    meta: Mapping[str, Any], sources: str | Path | None, log: Callable[[str], object]
 ) -> Split | None:
-    """The split that the model was trained with, if its data is at hand."""
-    if sources is not None:
-        return None if str(sources) == "none" else model.split(sources)
-    try:
-        return model.split()
-    except InputError:
-        log(f"The source data is no longer at {model.data['data_root']}; --sources can name it.")
+    """The split of a checkpoint's training, if its data is at hand and has not changed."""
+    if str(sources) == "none":
         return None
+    block = meta["dataset_meta"]["dfq_mm"]
+    root = sources or block["data"]["data_root"]
+    stated = {"data_root": root, "source_sites": block["source_sites"]}
+    stated |= {} if block["data"].get("intra_site") else {"target_site": None}
+    try:
+        split = SplitSettings.among(block["data"] | stated).apply(table := load_cases(root))
+        check_same_files(meta, describe_data(table, split), str(root))
+    except InputError as error:
+        if sources is not None:
+            raise InputError(f"--sources {root} is not what the model trained on.") from error
+        log(f"The source data is no longer at {root}, or has changed. --sources can name it.")
+        return None
+    return split
 
 
 def folds_by_patient(cases: Sequence[Case], count: int) -> list[list[Case]]:

@@ -1,7 +1,6 @@
 """Scoring before and after on held-out patients, and then training on all the new cases."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.scans import read_case
-from dfq_mm.data.splits import spread_over_sites
+from dfq_mm.data.splits import Split, spread_over_sites
+from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
@@ -22,13 +22,14 @@ from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.predicting.trained import REFERENCE, TrainedModel, load_trained, read_checkpoint
 from dfq_mm.engine.predicting.tuning import Draw, tuned
 from dfq_mm.inference.predictor import Predictor
-from dfq_mm.inference.reference import ranges_of
+from dfq_mm.inference.reference import Reference, ranges_of
 from dfq_mm.inference.sources import describe_sources
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
 
 STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
 _SOURCE_CASES = 600
+_TUNED_ON = "dfq_mm_tuned_on"
 
 
 def _draw(model: TrainedModel, cases: Sequence[Case]) -> Draw:
@@ -65,18 +66,18 @@ def _means(model: TrainedModel, rows: Sequence[CaseScore]) -> dict[str, Any] | N
     return summarize(rows, model.task)["mean"] if rows else None
 
 
-def _save(first: Path, model: TrainedModel, cases: Sequence[Case], path: Path) -> None:
-    """The first checkpoint with the new weights, which also knows the new cases as usual."""
+def _reference(model: TrainedModel, cases: Sequence[Case], split: Split | None) -> Reference:
+    """Of the sources and the new cases. Without the sources, their features cannot be renewed."""
+    if split:
+        return describe_sources(model, (*split.train, *cases), split.val)
     old, new = model.reference, describe_sources(model, cases)
+    if not old.ranges:
+        return Reference()
     ends = [{n: own[end] for n, own in r.ranges.items()} for r in (old, new) for end in (0, 1)]
-    reference = replace(
-        old,
-        kinds=sorted({*old.kinds, *new.kinds}) if old.kinds else (),
-        ranges=ranges_of(ends) if old.ranges else {},
-    )
-    meta = read_checkpoint(first)["meta"]
-    meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *(case.site for case in cases)]))
-    meta[REFERENCE] = reference.to_dict()
+    return Reference(sorted({*old.kinds, *new.kinds}), ranges_of(ends), temperature=old.temperature)
+
+
+def _save(model: TrainedModel, meta: dict[str, Any], path: Path) -> None:
     state = {name: value.cpu() for name, value in model.model.state_dict().items()}
     with atomic_path(path) as temporary:
         torch.save({"meta": meta, "state_dict": state}, temporary)
@@ -112,7 +113,13 @@ def finetune(
         raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
     model, table = load_trained(checkpoint, device), new_cases(Path(data_root))
     check_cases(table, model.labels, task=model.task, min_max=False).raise_errors()
-    cases, split = table.cases, source_split(model, sources, log)
+    model.preprocessing.check_channel_order(table.channel_names, table.root)
+    meta = read_checkpoint(checkpoint)["meta"]
+    cases, split = table.cases, source_split(meta, sources, log)
+    digests = {case: content_digest(case.image) for case in cases}
+    unseen = [case for case in cases if digests[case] not in meta.get(_TUNED_ON, ())]
+    if not unseen:
+        raise InputError("The model has been fine-tuned on all of these cases. Add new ones.")
     trained_on = {case.image.resolve() for case in split.train} if split else set()
     if seen := [case for case in cases if case.image.resolve() in trained_on]:
         raise InputError(f"The model was trained on {seen[0].image}. Give it new cases only.")
@@ -123,10 +130,11 @@ def finetune(
         return tuned(model, [_draw(model, own), *old], steps, _RATE, anchor=0 if old else _ANCHOR)
 
     with locked_folder(work_dir):
-        before, after, parts = _rows(model, cases), [], folds_by_patient(cases, folds)
+        before, after, parts = _rows(model, unseen), [], folds_by_patient(cases, folds)
         for number, held_out in enumerate(parts, start=1):
             log(f"Fold {number} of {len(parts)}")
-            after += _rows(trained([case for case in cases if case not in held_out]), held_out)
+            if scored := [case for case in held_out if case in unseen]:
+                after += _rows(trained([case for case in cases if case not in held_out]), scored)
         log("Training on all the new cases")
         final, checked = (
             trained(cases),
@@ -136,6 +144,7 @@ def finetune(
             "task": model.task,
             "started_from": str(checkpoint.resolve()),
             "cases": list(map(str, cases)),
+            "scored": list(map(str, unseen)),
             "folds": [list(map(str, part)) for part in parts],
             "steps": steps,
             "mixed_with_sources": bool(old),
@@ -144,6 +153,9 @@ def finetune(
             "source_before": _means(model, _rows(model, checked)),
             "source_after": _means(model, _rows(final, checked)),
         }
-        _save(checkpoint, final, cases, work_dir / "best.pth")
+        meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *table.sites]))
+        meta[_TUNED_ON] = sorted({*meta.get(_TUNED_ON, ()), *digests.values()})
+        meta[REFERENCE] = _reference(final, cases, split).to_dict()
+        _save(final, meta, work_dir / "best.pth")
         write_record(work_dir / SUMMARY, summary)
     return summary

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import mmengine.registry
+from mmengine.config.lazy import LazyObject
 from mmengine.registry import Registry
 
 from dfq_mm.engine.host.tasks import Task
@@ -40,7 +41,7 @@ def _registered_name(kind: Any, scope: str) -> str | None:
 def with_names(settings: Mapping[str, Any], task: str, scope: str) -> dict[str, Any]:
     """A config as plain data, in which each of the hosts' classes has its registered name.
 
-    Any other class or function has its dotted name. mmengine's pure-Python style gives the classes
+    Any other type has its dotted name. mmengine's pure-Python style gives the classes
     themselves, and its checkpoints give dotted names.
     """
 
@@ -49,9 +50,12 @@ def with_names(settings: Mapping[str, Any], task: str, scope: str) -> dict[str, 
             return {name: named(item, name) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(map(named, value))
-        text = f"{value.__module__}.{value.__name__}" if callable(value) else value
-        is_dotted = key in ("type", "runner_type") and str(text).count(".") > 1
-        if not is_dotted or text.partition(".")[0] not in _HOSTS:
+        is_named = callable(value) and hasattr(value, "__name__")
+        if key not in ("type", "runner_type"):
+            # A config gives this as the class when it is read, and as its name when it is saved.
+            return LazyObject(value.__module__, value.__name__) if is_named else value
+        text = f"{value.__module__}.{value.__name__}" if is_named else value
+        if str(text).count(".") < 2 or text.partition(".")[0] not in _HOSTS:
             return text
         Task.load_host(task)
         return _registered_name(imported(text), scope) or text

@@ -150,3 +150,25 @@ class MixedTaskSampler(SiteSampler):
 
     def __iter__(self) -> Iterator[int]:
         raise InputError("MixedTaskSampler needs train_cfg = dict(type='EpisodicTrainLoop', ...).")
+
+
+@DATA_SAMPLERS.register_module()
+class WholeCaseSampler(Sampler):
+    """For scoring: gives each rank whole cases in order, so that none waits for another's tiles.
+
+    Args:
+        dataset: a multi-site dataset.
+        seed: the runner passes one.
+    """
+
+    def __init__(self, dataset: Any, seed: int | None = None) -> None:
+        rank, world_size = get_dist_info()
+        cases = [(item["site"], item["case"]) for item in dataset.data_list]
+        own = set(list(dict.fromkeys(cases))[rank::world_size])
+        self._items = [index for index, case in enumerate(cases) if case in own]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._items)

@@ -29,11 +29,15 @@ def _samples(
     own, (planes, stride) = model.preprocessing, model.prepare(scan)
     origins = tiles.origins(planes.shape[2:], own.size)
     places = [(index, origin) for index in range(len(planes)) for origin in origins]
-    chosen = [places[place] for place in random.permutation(len(places))[:count]]
+    places = [places[place] for place in random.permutation(len(places))]
     if result.mask is None:
+        chosen = places[:count]
         labels = [np.array(model.labels.classes.index(str(result.label)))] * len(chosen)
     else:
         masks = own.masks(result.mask, scan)
+        # Half are on a structure where there are so many, or a small one would be unlearned.
+        found = [at for at in places if tiles.cut(masks[at[0]], at[1], own.size).any()]
+        chosen = list(dict.fromkeys(found[: (count + 1) // 2] + places))[:count]
         labels = [tiles.cut(masks[index], at, own.size, IGNORE).copy() for index, at in chosen]
     return [(own.item(planes, *place, stride), y) for place, y in zip(chosen, labels, strict=True)]
 

@@ -67,16 +67,19 @@ def _steps(model: TrainedModel) -> list[str]:
     if own.tiled:
         steps.append(
             "Cut tiles of `size` that overlap by half; a smaller plane is centred and its edge "
-            "repeated. Blend their logits with Gaussian weights, sigma an eighth of the side."
+            "repeated."
         )
     steps.append("Grey is repeated to fill `channels`.")
     if model.task == "segmentation":
         painting = "paint each region whose probability passes `threshold`, in order"
         choosing = painting if model.regions else "take the arg max"
         steps.append(
+            "Blend any tiles' logits with Gaussian weights, sigma an eighth of the side. "
             f"Resize the logits bilinearly to the scan, {choosing}, and clean as "
             "`largest_component` and `fill_holes` say."
         )
+    else:
+        steps.append("Average the probabilities of a scan's tiles and slices.")
     return steps
 
 

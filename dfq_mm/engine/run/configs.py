@@ -120,8 +120,7 @@ def _data_options(options: RunOptions) -> dict[str, str]:
     return {key: str(value) for key, value in changes.items() if value is not None}
 
 
-def _read_planned(options: RunOptions) -> Config:
-    plan = planned(options)
+def _read_planned(plan: Planned) -> Config:
     print_log("\n".join(plan.lines))
     with tempfile.TemporaryDirectory() as folder:
         write_text(Path(folder, f"{AUTO}.py"), plan.text)
@@ -143,7 +142,8 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
     options, path = options or RunOptions(), Path(AUTO) if config == AUTO else find_config(config)
     if options.budget and config != AUTO:
         raise InputError(f"--budget is for {AUTO}. Give {path.stem} --max-iters instead.")
-    cfg = _read_planned(options) if config == AUTO else _read(path)
+    plan = planned(options) if config == AUTO else None
+    cfg = _read_planned(plan) if plan else _read(path)
     _merge(cfg, options.cfg_options)
     cfg.setdefault("method", path.stem)
     changes = _data_options(options)
@@ -169,6 +169,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
         cfg.work_dir = str(options.work_dir)
     cfg.resume = options.resume or cfg.get("resume", False)
     cfg.launcher = options.launcher
-    if config == AUTO:
-        print_log(expected_duration(cfg))
+    # Several ranks have not yet been given their devices.
+    if plan and options.launcher == "none":
+        print_log(expected_duration(cfg, plan.scored_inputs))
     return cfg

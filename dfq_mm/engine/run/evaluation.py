@@ -12,12 +12,17 @@ from dfq_mm.engine.host.data_block import case_metric
 from dfq_mm.engine.host.saved_config import sites_seen
 from dfq_mm.engine.host.tasks import unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.engine.predicting.trained import CLEANING, VALIDATED, load_all_weights, read_checkpoint
-from dfq_mm.engine.run.cleaning import decide_cleaning
+from dfq_mm.engine.predicting.trained import (
+    CLEANING,
+    VALIDATED,
+    amend_checkpoint,
+    load_all_weights,
+    read_checkpoint,
+)
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
-from dfq_mm.metrics.results import write_results
+from dfq_mm.metrics.results import summarize, write_results
 from dfq_mm.metrics.run_records import RunFacts
 
 _PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation", "mmpretrain")
@@ -55,6 +60,26 @@ def _score_part(runner: Any, part: str) -> BaseCaseMetric:
     return next(m for m in loop.evaluator.metrics if isinstance(m, BaseCaseMetric))
 
 
+def _decide_cleaning(runner: Any, checkpoint: Path) -> BaseCaseMetric:
+    """Score source validation both ways, and keep the better in the config and the checkpoint.
+
+    A tie keeps the cleaning: stray pieces are rare at the source sites, and common at new ones.
+    """
+    scored, metric = {}, case_metric(runner.cfg)
+    for cleaned in (False, True):
+        metric[CLEANING] = cleaned
+        scored[cleaned] = _score_part(runner, "val")
+    dice = {way: summarize(own.rows, own.task)["mean"]["dice"] or 0 for way, own in scored.items()}
+    keep = metric[CLEANING] = bool(dice[True] >= dice[False])
+    runner.logger.info(
+        f"Source validation Dice is {100 * dice[True]:.2f} with the largest piece alone and "
+        f"{100 * dice[False]:.2f} with all, so {'the largest is' if keep else 'all are'} kept."
+    )
+    if is_main_process():
+        amend_checkpoint(checkpoint, {CLEANING: keep})
+    return scored[keep]
+
+
 def score_run(
     runner: Any,
     settings: RunSettings,
@@ -66,10 +91,12 @@ def score_run(
 ) -> FinishedRun:
     """Score the split's validation and test cases. ``more`` goes into the summary."""
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
-    if case_metric(runner.cfg).get(CLEANING) == VALIDATED:
-        keep = decide_cleaning(runner, checkpoint) if split.val else bool(meta.get(CLEANING))
-        case_metric(runner.cfg)[CLEANING] = keep
-    source = _score_part(runner, "val") if split.val else None
+    undecided = case_metric(runner.cfg).get(CLEANING) == VALIDATED
+    if undecided and split.val:
+        source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint)
+    else:
+        case_metric(runner.cfg).update({CLEANING: bool(meta.get(CLEANING))} if undecided else {})
+        source = _score_part(runner, "val") if split.val else None
     target = _score_part(runner, "test") if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)

@@ -47,7 +47,7 @@ class DataRecordHook(Hook):
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         if runner._resume:
-            _check_same_files(checkpoint.get("meta", {}).get(_DATA, {}), self.data, runner.work_dir)
+            check_same_files(checkpoint.get("meta", {}), self.data, runner.work_dir)
 
 
 def latest_checkpoint(folder: str | Path) -> Path | None:
@@ -80,8 +80,9 @@ def check_same_training(cfg: Config, checkpoint: Path) -> None:
         _keep_absent_rule(cfg, saved, checkpoint, recorded=_DATA in meta)
 
 
-def _check_same_files(earlier: DataRecord, now: DataRecord, work_dir: str) -> None:
+def check_same_files(meta: Mapping[str, Any], now: DataRecord, work_dir: str) -> None:
     """Another choice of sites is refused later, by name."""
+    earlier = meta.get(_DATA, {})
     changes = [
         f"{site} has other images, masks, names or marks"
         if (old := earlier[site]["cases"]) == (new := now[site]["cases"])

@@ -82,12 +82,7 @@ class RunSettings:
                 f"the head has num_classes={outputs}, but data.labels names {len(labels.classes)} "
                 f"classes: {', '.join(labels.classes)}. Make them agree."
             )
-        taken, given = self.preprocessing.channel_names, table.channel_names
-        if taken != given and sorted(taken) == sorted(given):
-            raise InputError(
-                f"the model takes the channels {', '.join(taken)}, and {table.root} has them as "
-                f"{', '.join(given)}. Put the table's columns in the model's order."
-            )
+        self.preprocessing.check_channel_order(table.channel_names, table.root)
         min_max = self.preprocessing.normalization in ("auto", "minmax")
         report = check_cases(table, labels, split, task=self.task, min_max=min_max)
         report.raise_errors()

@@ -103,5 +103,7 @@ def _train_and_score(
         runner.logger.warning(
             f"The starting weights were trained on {split.target_site}: this is no unseen score."
         )
+    finished = score_run(runner, settings, table, split, checkpoint, selection, more)
+    # Last, since no other rank may be left waiting for this one.
     describe_training_data(checkpoint, split)
-    return score_run(runner, settings, table, split, checkpoint, selection, more)
+    return finished

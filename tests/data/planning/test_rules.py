@@ -1,5 +1,7 @@
 """What the rules make of data sets whose right plan is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -120,3 +122,22 @@ def test_full_grows_with_the_device_and_quick_does_not():
     small, large = effort("full", 4 << 30), effort("full", 80 << 30)
     assert small.batch * small.side**2 < large.batch * large.side**2
     assert effort("quick", 80 << 30) == effort("quick")
+
+
+def test_a_structure_on_one_side_of_a_symmetric_body_is_not_mirrored(tmp_path):
+    left, right = (disc(64, 6, (0.5, side)) for side in (0.3, 0.7))
+    assert planned(write(tmp_path, [(0.8 * (left | right), left)] * 4)).mirror_axes == (-2,)
+
+
+def test_a_small_organ_does_not_take_a_large_ones_surroundings(tmp_path):
+    organs = disc(256, 60) + 2 * disc(256, 3, (0.1, 0.5))
+    plan = planned(pictures(tmp_path, [organs] * 2))
+    assert plan.encoder
+    assert plan.preprocessing["size"][0] * 256 / plan.preprocessing["long_side"] > 110
+
+
+def test_a_budget_bounds_the_pixels_of_a_scan(tmp_path):
+    found = fingerprint(load_cases(pictures(tmp_path, [disc(256, 3)] * 2)))
+    plan = make_plan(found, replace(effort("quick"), scan_pixels=100**2))
+    assert plan.preprocessing["long_side"] == 100
+    assert "too slow for this budget" in plan.reasons["geometry"]

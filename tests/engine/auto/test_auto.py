@@ -95,7 +95,7 @@ def test_nothing_of_the_target_site_reaches_the_plan(tiny_sites, tmp_path):
 def test_the_planned_config_trains_as_auto_does_with_either_feed(tiny_sites, tmp_path, capsys):
     data, config = tiny_sites("ct"), tmp_path / "planned.py"
     assert dfq_mm("plan", data, "--target-site", "Site4", "--out", config, *SCRATCH) == 0
-    assert all(words in capsys.readouterr().out for words in ["should take about"])
+    assert "should take about" in capsys.readouterr().out
     assert "# Intensities: CT" in config.read_text()
     short = ["--max-iters", 2, *QUICKLY, "data.preprocessing.size=32"]
     auto = ["auto", "--data-root", data, "--target-site", "Site4", *SCRATCH]
