@@ -21,6 +21,7 @@ from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.sources import describe_sources
 from tests.runs import QUIET, assert_same_weights, weights
 
@@ -155,13 +156,15 @@ def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
         tiny_sites("histology"), "Site4", "none", 1, 0, tmp_path, cfg_options=QUIET
     )
     model = load_trained(train(load_config("auto", options)).checkpoint)
+    model = replace(model, reference=Reference())
     with torch.no_grad():
-        model.model.head.fc.weight *= 1000
+        # Sure of one class, which is right for half the cases.
+        model.model.head.fc.weight.zero_()
+        model.model.head.fc.bias.copy_(torch.tensor([5.0, 0.0]))
     split = model.split()
     cooled = replace(model, reference=describe_sources(model, split.train[:4], split.train))
     hot, cool = (
         predict(own, split.test[0].image, tmp_path / "out").done[0] for own in (model, cooled)
     )
-    assert cooled.reference.temperature > 2
-    assert cool.confidence == max(cool.probabilities.values()) < hot.confidence
+    assert cool.confidence == max(cool.probabilities.values()) < 0.65 < 0.99 < hot.confidence
     assert read_own_csv(tmp_path / "out/review.csv")[0]["class"] == cool.label

@@ -45,7 +45,7 @@ def test_every_ablation_option_changes_the_loss(tiny_sites, tmp_path):
         runner.train()
         return runner.message_hub.get_scalar("train/loss").current()
 
-    assert len({first_loss(), *(first_loss(*option.split()) for option in options)}) == 8
+    assert len({first_loss(), *(first_loss(*option.split()) for option in options)}) == 9
 
 
 def test_the_template_trains_from_a_copy_anywhere(tiny_sites, tmp_path):

@@ -315,7 +315,7 @@ def test_what_methods_train_for_themselves_is_continued_and_stays_out_of_the_net
     stock = started("")
     stock.load_checkpoint(latest)
     assert stock.current_epoch == 1
-    with pytest.raises(InputError, match="began with other methods"):
+    with pytest.raises(InputError, match="began with the methods"):
         build("DG", {**block, "methods": ["MixStyle"]}).load_checkpoint(latest)
     continued = build("DG", block)
     continued.load_checkpoint(latest)

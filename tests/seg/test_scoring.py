@@ -138,7 +138,10 @@ def test_flip_averaging_commutes_with_mirroring(fundus_run):
 def test_stock_inference_reads_our_checkpoint(fundus_run, tiny_sites):
     from mmseg.apis import inference_model, init_model
 
-    stock = init_model(fundus_run.work_dir / "config.py", str(fundus_run.checkpoint), "cpu")
+    options = {"test_pipeline.1.scale": (48, 48)}
+    stock = init_model(
+        fundus_run.work_dir / "config.py", str(fundus_run.checkpoint), "cpu", options
+    )
     path = load_cases(tiny_sites("fundus")).cases[0].image
     image = np.array(Image.open(path), np.float32).transpose(2, 0, 1)[None] / 255
     logits = load_trained(fundus_run.checkpoint).logits(image, flips=False)[0]

@@ -3,12 +3,14 @@
 import shutil
 
 import pytest
+from scipy import special
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
+from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.inference.predict import predict
 
 
@@ -43,6 +45,7 @@ def test_masks_of_volumes(tmp_path):
 def test_classes_of_tiles(tmp_path):
     checkpoint, cases, scores = train(tmp_path, "deepall_resnet18_histology", "histology")
     result = predict(checkpoint, [case.image for case in cases], tmp_path / "out", batch_size=1)
+    temperature = load_trained(checkpoint).reference.temperature
     for case, row in zip(cases, read_own_csv(result.table), strict=True):
-        expected = float(scores[case.name]["p_stroma"])
+        expected = special.expit(special.logit(float(scores[case.name]["p_stroma"])) / temperature)
         assert float(row["p_stroma"]) == pytest.approx(expected, abs=1e-5)
