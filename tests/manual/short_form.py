@@ -54,6 +54,8 @@ def _options(words):
             root = Path(words[words.index("--data-root") + 1])
             site = min(path.name for path in root.iterdir() if path.is_dir())
             sites = [] if "--target-sites" in words else ["--target-sites", site]
+            if "--nnunet-options" in words:
+                return [*sites, "--max-iters", "1", "--dry-run"]
             return [*sites, "--seeds", "0", "--no-model-figures", *ONE_STEP, *_shrunk(words)]
         case ["nnunet", "prepare", *_]:
             return ["--folds", "1", *NNUNET_STEPS]
@@ -121,5 +123,5 @@ def run(line, monkeypatch):
         variables.update([words.pop(0).split("=", 1)])
     assert _status(words, variables) == 0, line
     for option, value in itertools.pairwise(words):
-        if option in OUTPUTS and "--dry-run" not in words:
+        if option in OUTPUTS and not {"--dry-run", "--nnunet-options"} & {*words}:
             assert Path(value).is_file() or any(Path(value).iterdir()), line

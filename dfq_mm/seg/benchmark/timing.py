@@ -92,7 +92,7 @@ def time_prediction(cfg: Any, checkpoint: Path, images: list[Path]) -> dict[str,
             inference_model(stock, str(path)).pred_sem_seg.data.cpu()
 
     def batched(paths: list[Path]) -> None:
-        predict(ours, paths, checkpoint.parent / "masks-out")
+        predict(ours, paths, checkpoint.parent / "masks-out", review=False)
 
     def timed(function: Callable[[list[Path]], None]) -> float:
         function(images[:16])
