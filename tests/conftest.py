@@ -7,6 +7,8 @@ from hypothesis import settings
 
 # Tests run two at a time, and so do their subprocesses.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The same precision on every CPU. Tests of bf16 ask for it.
+os.environ["DFQ_MM_BF16"] = "0"
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -22,7 +22,7 @@ class FastSettings:
         channels_last: the memory layout of images and convolutions.
         defer_logging: read losses back from the device only when they are logged.
         capture: replay the whole step as a CUDA graph.
-        bf16: autocast. ``None`` is on in a captured step only, since it slows an eager one.
+        bf16: autocast. ``None`` is on for a CPU that has it natively, and in a captured step.
         compile_blocks: ``torch.compile`` each repeated block.
     """
 

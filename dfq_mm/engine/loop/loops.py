@@ -16,6 +16,7 @@ from dfq_mm.core import Batch
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.contract.combined import Methods, Spec, as_list
 from dfq_mm.core.contract.watchdog import Watchdog
+from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import steps
@@ -159,10 +160,11 @@ class SiteTrainLoop(BaseLoop):
 
     def _build_step(self) -> Any:
         runner, fast = self.runner, self.fast
-        eager = steps.EagerStep(self.objective, runner.model, runner.optim_wrapper, bool(fast.bf16))
+        device = next(runner.model.parameters()).device
+        eager_bf16 = bf16_on_cpu(device) if fast.bf16 is None else fast.bf16
+        eager = steps.EagerStep(self.objective, runner.model, runner.optim_wrapper, eager_bf16)
         if not fast.capture:
             return eager
-        device = next(runner.model.parameters()).device
         recorder = steps.recorder_for(device)
         obstacle = "there is no CUDA device" if recorder is None else steps.capture_obstacle(runner)
         if obstacle:
