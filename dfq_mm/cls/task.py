@@ -23,6 +23,10 @@ class ClassificationTask(Task):
     def swaps_channels(self) -> bool:
         return bool(getattr(self.model.data_preprocessor, "to_rgb", False))
 
+    @property
+    def network_pass(self) -> tuple[object, str]:
+        return self.model.backbone, "forward"
+
     def classifier(self) -> nn.Module:
         head = getattr(self.model, "head", None)
         if isinstance(getattr(head, "fc", None), nn.Linear):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,9 +29,24 @@ def _pairs(channels: int) -> int:
     return channels * (channels - 1) // 2
 
 
+class _Gram(torch.autograd.Function):
+    """``x @ x.mT``, outside autocast both ways: compiling would put it around the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        with without_autocast(x):
+            return x @ x.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        with without_autocast(x):
+            return torch.baddbmm(gradient @ x, gradient.mT, x)
+
+
 def _gram(features: Tensor) -> Tensor:
-    with without_autocast(features):
-        return features @ features.mT / features.shape[-1]
+    return _Gram.apply(features * features.shape[-1] ** -0.5)
 
 
 def standardize(features: Tensor) -> Tensor:
@@ -53,7 +69,7 @@ def rdwt_loss(features: Tensor, reduction: str = "sum") -> Tensor:
     loss does not grow with C². Features with a single position cost nothing.
     """
     _check_reduction(reduction)
-    total = correlation(features).triu(1).abs().sum((1, 2)).mean()
+    total = correlation(features).abs().sum(0).triu(1).sum() / len(features)
     return total if reduction == "sum" else total / max(_pairs(features.shape[1]), 1)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dfq_mm.seg.feature_queries import attend
+from dfq_mm.seg.pointwise import pointwise
 
 
 def _on_grid(layer: Any, tokens: Tensor, hw_shape: Any) -> Tensor:
@@ -28,10 +29,10 @@ def _attention(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = 
 
 
 def _mix_ffn(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = None) -> Tensor:
-    """The 1×1 convolutions as matrix products, which spares the copies around them."""
+    """The 1×1 convolutions on the tokens as they lie, which spares the copies around them."""
     expand, depthwise, activate, drop, contract, _ = module.layers
-    hidden = _on_grid(depthwise, F.linear(x, expand.weight.flatten(1), expand.bias), hw_shape)
-    mixed = drop(F.linear(drop(activate(hidden)), contract.weight.flatten(1), contract.bias))
+    hidden = _on_grid(depthwise, pointwise(x, expand.weight, expand.bias), hw_shape)
+    mixed = drop(pointwise(drop(activate(hidden)), contract.weight, contract.bias))
     return (x if identity is None else identity) + module.dropout_layer(mixed)
 
 

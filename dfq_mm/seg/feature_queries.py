@@ -1,18 +1,26 @@
 """Cross-attention from a deep stage to the first (DFQ, Eq. 10 to 12)."""
 
+import torch
 from mmcv.cnn.bricks import DropPath
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+# Up to here the weights are small, and on a CPU the fused kernel is the slower way in bf16.
+_FEW_KEYS = 1024
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, heads: int, dropout: float = 0.0
 ) -> Tensor:
-    """Eq. 12 for tokens ``[B, N, C]``, through the fused kernel."""
-    split = [
+    """Eq. 12 for tokens ``[B, N, C]``."""
+    queries, keys, values = (
         tokens.unflatten(-1, (heads, -1)).transpose(1, 2) for tokens in (queries, keys, values)
-    ]
-    attended = F.scaled_dot_product_attention(split[0], split[1], split[2], dropout_p=dropout)
+    )
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and keys.shape[2] <= _FEW_KEYS:
+        weights = (queries @ (keys * keys.shape[-1] ** -0.5).mT).softmax(-1)
+        attended = F.dropout(weights, dropout) @ values
+    else:
+        attended = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
     return attended.transpose(1, 2).flatten(2)
 
 
@@ -52,7 +60,8 @@ class FeatureQueryBlock(nn.Module):
     def forward(self, deep: Tensor, shallow: Tensor) -> Tensor:
         normed = _grid(self.shallow_norm(_tokens(shallow)), shallow)
         window = [min(self.pool, side) for side in shallow.shape[2:]]
-        pooled = F.avg_pool2d(normed, window, ceil_mode=True)
+        # There is no padding, but counting it gives wrong gradients at the edge when compiled.
+        pooled = F.avg_pool2d(normed, window, ceil_mode=True, count_include_pad=False)
         keys, values = self.key_value(self.reduce(_tokens(pooled))).chunk(2, dim=-1)
         tokens = _tokens(deep)
         attended = attend(self.query(self.query_norm(tokens)), keys, values, self.heads)

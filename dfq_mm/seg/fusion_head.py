@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dfq_mm.core.contract.stages import finest_first
+from dfq_mm.core.precision import at_least_fp32
 from dfq_mm.data.errors import InputError
 from dfq_mm.seg.losses import head_losses
+from dfq_mm.seg.pointwise import pointwise
 from dfq_mm.seg.regions import class_scores
 
 
@@ -106,11 +108,11 @@ class FusionHead(BaseDecodeHead):
     def fuse(self, stages: Sequence[Tensor]) -> Tensor:
         """A 1×1 convolution commutes with bilinear resizing, so each stage is projected small."""
         convolution = self.fusion.conv
-        weights = convolution.weight.flatten(1).split(list(self.in_channels), dim=1)
+        weights = convolution.weight.split(list(self.in_channels), dim=1)
         fused: Any = None
         for stage, weight in zip(stages, weights, strict=True):
             bias = convolution.bias if fused is None else None
-            part = F.linear(stage.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+            part = pointwise(stage.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
             if fused is not None and part.shape != fused.shape:
                 part = F.interpolate(
                     part, fused.shape[2:], mode="bilinear", align_corners=self.align_corners
@@ -130,5 +132,5 @@ class FusionHead(BaseDecodeHead):
         return head_losses(self, seg_logits, batch_data_samples)
 
     def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
-        logits = super().predict_by_feat(seg_logits, batch_img_metas)
+        logits = super().predict_by_feat(at_least_fp32(seg_logits), batch_img_metas)
         return class_scores(logits) if self.regions else logits

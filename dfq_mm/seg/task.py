@@ -37,6 +37,10 @@ class SegmentationTask(Task):
     def sigmoid(self) -> bool:
         return bool(getattr(self.head, "regions", None)) or self.head.out_channels == 1
 
+    @property
+    def network_pass(self) -> tuple[object, str]:
+        return self.model, "encode_decode"
+
     def classifier(self) -> nn.Module:
         return self.head.conv_seg
 

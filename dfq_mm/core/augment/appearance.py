@@ -58,7 +58,7 @@ class Sharpness(Augmentation):
     def change(self, images: Tensor, sites: Tensor | None) -> Tensor:
         radius = math.ceil(2 * self.sigma)
         steps = torch.arange(-radius, radius + 1, device=images.device, dtype=images.dtype)
-        planes = images.flatten(1, -3)
+        planes = images.flatten(0, -3)[None]
         count = planes.shape[1]
         kernel = (-0.5 * (steps / self.sigma) ** 2).softmax(0).expand(count, 1, 1, -1)
         blurred = convolve(convolve(planes, kernel, count), kernel.mT, count).view(images.shape)

@@ -6,10 +6,12 @@ import time
 import torch
 from mmengine import Config
 
+from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.engine.host.data_block import task_of
 from dfq_mm.engine.host.datasets import plain
 from dfq_mm.engine.host.saved_config import build_saved_model
 from dfq_mm.engine.host.tasks import SCOPES, Task
+from dfq_mm.inference.networks import chosen_device
 
 # Loading, augmentation, the loss, the optimiser and the masks, on top of the network's passes.
 _OVERHEAD = 1.2
@@ -17,7 +19,7 @@ _OVERHEAD = 1.2
 
 def expected_duration(cfg: Config, scored_inputs: int) -> str:
     """A sentence, from timing the config's network on a few random batches."""
-    task, device = task_of(cfg), "cuda" if torch.cuda.is_available() else "cpu"
+    task, device = task_of(cfg), chosen_device(None)
     Task.load_host(task)
     model = build_saved_model(plain(cfg.model), SCOPES[task]).to(device)
     data = cfg.data.preprocessing
@@ -26,7 +28,9 @@ def expected_duration(cfg: Config, scored_inputs: int) -> str:
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
-        model(inputs, mode="tensor").mean().backward()
+        with torch.autocast("cpu", enabled=bf16_on_cpu(device)):
+            output = model(inputs, mode="tensor")
+        output.mean().backward()
         next(model.parameters()).grad.sum().item()  # A GPU has finished only when it is read.
         seconds.append(time.perf_counter() - started)
     # A forward pass is a third of a step.
@@ -35,4 +39,4 @@ def expected_duration(cfg: Config, scored_inputs: int) -> str:
     del model, inputs
     torch.cuda.empty_cache()
     length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} min"
-    return f"The run should take about {length} on this {'GPU' if device == 'cuda' else 'CPU'}."
+    return f"The run should take about {length} on this {'CPU' if device.type == 'cpu' else 'GPU'}."

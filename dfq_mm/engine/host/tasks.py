@@ -3,18 +3,22 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.errors import InputError
 
 PACKAGES = {"segmentation": "dfq_mm.seg", "classification": "dfq_mm.cls"}
 SCOPES = {"segmentation": "mmseg", "classification": "mmpretrain"}
+#: The entry of a checkpoint's meta that says whether it was trained in bf16.
+BF16 = "bf16"
 
 
 def unwrapped(model: Any) -> Any:
@@ -110,6 +114,20 @@ class Task(ABC):
     def fast_modules(self, *, fused_attention: bool) -> Iterator[None]:
         """A context in which the host's modules give the same results with less waiting."""
         yield
+
+    @property
+    @abstractmethod
+    def network_pass(self) -> tuple[object, str]:
+        """The object and the name of its method in which a prediction spends its time."""
+
+    def predicting_in(self, *, bf16: bool) -> AbstractContextManager[None]:
+        """A context for predicting in ``bf16``, on a CPU that has it. Results stay fp32."""
+        if not (bf16 and bf16_on_cpu(next(self.model.parameters()).device)):
+            return nullcontext()
+        halved = torch.autocast("cpu", torch.bfloat16)(getattr(*self.network_pass))
+        return overriding(
+            *self.network_pass, lambda *args: tree_map_only(Tensor, Tensor.float, halved(*args))
+        )
 
     def blocks(self) -> list[nn.Module]:
         """The repeated blocks that are worth compiling."""

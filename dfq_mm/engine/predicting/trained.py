@@ -25,7 +25,7 @@ from dfq_mm.data.storage.records import check_version
 from dfq_mm.engine.host.data_block import case_metric, site_datasets
 from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
 from dfq_mm.engine.host.saved_config import build_saved_model, keep_head, saved_settings
-from dfq_mm.engine.host.tasks import SCOPES, Task
+from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
 from dfq_mm.engine.predicting.adaptation import adapted
 from dfq_mm.inference.models import TiledModel
 from dfq_mm.inference.networks import chosen_device, weights_digest
@@ -71,6 +71,7 @@ class TrainedModel(TiledModel):
         data: the settings of its split.
         flip_axes: those that its run averaged over.
         augmentations: those of its training loop.
+        bf16: whether it was trained in bf16.
     """
 
     model: Any
@@ -82,6 +83,7 @@ class TrainedModel(TiledModel):
     flip_axes: tuple[int, ...]
     augmentations: Sequence[Any] = ()
     reference: Reference = field(default_factory=Reference)
+    bf16: bool = False
 
     @property
     def _host(self) -> Task:
@@ -113,7 +115,7 @@ class TrainedModel(TiledModel):
         host = self._host
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
         flipping = host.averaging_flips(axes) if axes else nullcontext()
-        with host.fast_modules(fused_attention=True), flipping:
+        with host.fast_modules(fused_attention=True), host.predicting_in(bf16=self.bf16), flipping:
             parts = [
                 host.logits(self._inputs(images[start : start + batch_size])).contiguous().cpu()
                 for start in range(0, len(images), batch_size)
@@ -194,6 +196,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
         tuple(hooks[0].get("axes", (-1,))) if hooks else (),
         (settings.get("train_cfg") or {}).get("augmentations") or (),
         Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
+        bool(meta.get(BF16)),
     )
 
 

@@ -10,7 +10,7 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import case_metric
 from dfq_mm.engine.host.saved_config import sites_seen
-from dfq_mm.engine.host.tasks import unwrapped
+from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (
     CLEANING,
@@ -92,12 +92,14 @@ def score_run(
     """Score the split's validation and test cases. ``more`` goes into the summary."""
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
     undecided = case_metric(runner.cfg).get(CLEANING) == VALIDATED
-    if undecided and split.val:
-        source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint)
-    else:
-        case_metric(runner.cfg).update({CLEANING: bool(meta.get(CLEANING))} if undecided else {})
-        source = _score_part(runner, "val") if split.val else None
-    target = _score_part(runner, "test") if split.test else None
+    with Task.of(runner.model).predicting_in(bf16=bool(meta.get(BF16))):
+        if undecided and split.val:
+            source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint)
+        else:
+            if undecided:
+                case_metric(runner.cfg)[CLEANING] = bool(meta.get(CLEANING))
+            source = _score_part(runner, "val") if split.val else None
+        target = _score_part(runner, "test") if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
     facts = RunFacts(

@@ -29,7 +29,7 @@ from dfq_mm.engine.host.pretrained import (
     take_pretrained,
 )
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.host.tasks import Task, unwrapped
+from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume
 from dfq_mm.inference.models import slab_size
 
@@ -176,6 +176,8 @@ class SiteRunner(Runner):
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
         if fn_name == "before_save_checkpoint":
             kwargs["checkpoint"]["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
+            step = getattr(self._train_loop, "step", None)
+            kwargs["checkpoint"]["meta"][BF16] = bool(getattr(step, "bf16", False))
         super().call_hook(fn_name, **kwargs)
 
     @master_only

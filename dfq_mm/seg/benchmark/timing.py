@@ -17,6 +17,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.inference.networks import chosen_device
 from dfq_mm.inference.predict import predict
 from dfq_mm.seg.benchmark.contenders import Workload
 
@@ -84,7 +85,7 @@ def time_prediction(cfg: Any, checkpoint: Path, images: list[Path]) -> dict[str,
     from mmseg.apis import inference_model, init_model
 
     warnings.simplefilter("ignore")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = str(chosen_device(None))
     stock, ours = init_model(cfg, str(checkpoint), device), load_trained(checkpoint, device)
 
     def one_by_one(paths: list[Path]) -> None:
