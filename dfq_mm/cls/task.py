@@ -53,6 +53,9 @@ class ClassificationTask(Task):
     def logits(self, inputs: Tensor) -> Tensor:
         return self.model(inputs, mode="tensor")
 
+    def losses_on(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        return {"loss": self.model.head.loss_module(logits, labels, avg_factor=len(logits))}
+
     @contextmanager
     def averaging_flips(self, axes: Sequence[int]) -> Iterator[None]:
         extract, head = self.model.extract_feat, self.model.head.forward

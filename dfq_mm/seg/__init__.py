@@ -7,6 +7,7 @@ from dfq_mm.seg.dfq_head import DFQHead
 from dfq_mm.seg.fusion_head import FusionHead
 from dfq_mm.seg.losses import CrossEntropyDiceLoss
 from dfq_mm.seg.metric import CaseMetric
+from dfq_mm.seg.site_heads import DCACHead, DoFEHead
 from dfq_mm.seg.task import SegmentationTask
 from dfq_mm.seg.transforms import PreparePicture
 from dfq_mm.seg.unet_head import UNetHead
@@ -14,7 +15,9 @@ from dfq_mm.seg.unet_head import UNetHead
 __all__ = [
     "CaseMetric",
     "CrossEntropyDiceLoss",
+    "DCACHead",
     "DFQHead",
+    "DoFEHead",
     "FusionHead",
     "MultiSiteSegDataset",
     "PreparePicture",

@@ -70,6 +70,9 @@ class SegmentationTask(Task):
         scores = self.model.inference(inputs, [dict(shapes) for _ in range(count)])
         return region_logits(scores) if getattr(self.head, "regions", None) else scores
 
+    def losses_on(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        return self.head.loss_by_feat(logits, self.samples(labels))
+
     def averaging_flips(self, axes: Sequence[int]) -> Any:
         stock = self.model.inference
 

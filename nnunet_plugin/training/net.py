@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -55,10 +56,15 @@ class TrainerNet(Net):
         scales = output[part] if isinstance(output, Tensor) else [scale[part] for scale in output]
         return self._loss(scales, batch.labels[part])
 
+    def loss_on(self, logits: Tensor, labels: Tensor) -> Tensor:
+        loss = self._trainer.loss
+        of_one_scale = loss.loss if isinstance(loss, DeepSupervisionWrapper) else loss
+        return of_one_scale(logits, labels if self.sigmoid else labels.unsqueeze(1))
+
     def _loss(self, output: Tensor | list[Tensor], labels: Tensor) -> Tensor:
-        target = labels if self.sigmoid else labels.unsqueeze(1)
         if isinstance(output, Tensor):
-            return self._trainer.loss(output, target)
+            return self.loss_on(output, labels)
+        target = labels if self.sigmoid else labels.unsqueeze(1)
         # Deep supervision's targets, as nnU-Net's loader makes them, so that labels may change.
         coarser = [
             F.interpolate(target.float(), scale.shape[2:], mode="nearest-exact").to(target.dtype)

@@ -43,6 +43,9 @@ class ToyNet(Net):
     def task_loss(self, inputs, labels, samples=None):
         return F.cross_entropy(self.module(inputs), labels)
 
+    def loss_on(self, logits, labels):
+        return F.cross_entropy(logits, labels)
+
     def targets(self, labels):
         return labels
 

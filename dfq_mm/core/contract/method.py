@@ -12,7 +12,10 @@ from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.settings import check_keys, explain, keys_of
 
 Terms = dict[str, Tensor]
-"""Weighted loss terms by name. Their sum is minimised."""
+"""Weighted loss terms by name. Their sum is minimised.
+
+Call a further task loss ``task_...``, and no warning is given when it outweighs ``task``.
+"""
 
 
 class Objective(Protocol):
@@ -98,6 +101,8 @@ def method_class(name: str | type) -> type[Method]:
 
     That is registered once its module is imported, or by a ``dfq_mm.methods`` entry point.
     """
+    if isinstance(name, str):
+        name = name.replace("-", "")  # As papers write RAM-DSIR and Epi-FCR.
     if isinstance(name, str) and name.isidentifier():
         known = list(dict.fromkeys(_subclasses(Method)))
         found = [kind for kind in known if kind.__name__ == name] or [

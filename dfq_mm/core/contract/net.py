@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dfq_mm.core.augment import Stack
-from dfq_mm.core.contract.hooks import Hooked
+from dfq_mm.core.contract.hooks import Hooked, Tap
 from dfq_mm.core.contract.stages import find_stages
 from dfq_mm.core.episodes.tasks import EpisodeShape
 from dfq_mm.core.ranks import average_over_ranks
@@ -36,6 +37,10 @@ class Batch:
     def __getitem__(self, part: slice) -> "Batch":
         samples = self.samples and self.samples[part]
         return Batch(self.inputs[part], self.labels[part], self.sites[part], samples)
+
+    def reordered(self, order: Tensor) -> "Batch":
+        """The samples at the places ``order``."""
+        return Batch(self.inputs[order], self.labels[order], self.sites[order])
 
 
 class Net(Hooked, ABC):
@@ -79,6 +84,10 @@ class Net(Hooked, ABC):
     def task_loss(self, inputs: Tensor, labels: Tensor, samples: list[Any] | None = None) -> Tensor:
         """Run the network, and return the host's own loss."""
 
+    @abstractmethod
+    def loss_on(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The host's own loss on outputs such as the classifier gives, with no pass."""
+
     def loss_of_part(self, batch: Batch, part: slice) -> Tensor:
         """The task loss of a part, ending in a pass over the whole. A host may do both in one."""
         loss = self.task_loss(batch[part].inputs, batch[part].labels, batch[part].samples)
@@ -114,6 +123,12 @@ class Net(Hooked, ABC):
         """The logits of ``example``, from a pass that leaves no trace."""
         with self.evaluating():
             return self.logits(self.example)
+
+    def rehearsed(self, tap: Tap) -> Tap:
+        """What ``tap`` holds after a pass of ``example``, for sizing a head."""
+        with self.stepping():
+            self.rehearse()
+            return copy(tap)
 
     def validation_loss(self) -> float:
         """The task loss on source validation above ``least_loss``."""

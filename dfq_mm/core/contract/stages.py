@@ -47,6 +47,11 @@ def finest_first(maps: Iterable[Tensor]) -> list[Tensor]:
     return sorted(maps, key=lambda features: -features.shape[2:].numel())
 
 
+def deepest(output: Any) -> Tensor:
+    """The coarsest feature map in an encoder's output."""
+    return finest_first(feature_maps(output))[-1]
+
+
 def _positions(value: Any) -> int:
     is_map = isinstance(value, Tensor) and value.dim() > 2
     return channels_first(value)[0, 0].numel() if is_map else 0

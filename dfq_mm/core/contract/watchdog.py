@@ -43,6 +43,8 @@ class Watchdog:
         # A task that is being learned sinks below every term, so then only a huge one is trouble.
         bar = task if task > first / 2 and not self.resumed else 10 * first
         for name, value in added.items():
+            if name.startswith("task_"):
+                continue
             self._lasted[name] = max(self._lasted[name] + (1 if abs(value) > bar else -1), 0)
             if self._lasted[name] >= self.long:
                 self._once(

@@ -52,7 +52,7 @@ def watching(classifier: nn.Module) -> Iterator[list[Embedded]]:
         yield calls
 
 
-def _at_centres(labels: Tensor, grid: torch.Size) -> Tensor:
+def at_centres(labels: Tensor, grid: torch.Size) -> Tensor:
     """Sample ``[B, R, *spatial]`` labels at the pixel centres of a coarser or finer grid."""
     if labels.dim() - 2 != len(grid):
         raise ValueError(
@@ -72,7 +72,7 @@ def sampled_points(
 
     The arguments are those of ``alignment_losses``.
     """
-    labels = _at_centres(labels if sigmoid else labels.unsqueeze(1), embeddings.shape[2:])
+    labels = at_centres(labels if sigmoid else labels.unsqueeze(1), embeddings.shape[2:])
     embeddings = embeddings.reshape(*embeddings.shape[:2], -1)
     labels = labels.reshape(*labels.shape[:2], -1)
     if max_pixels is not None and embeddings.shape[-1] > max_pixels:

@@ -20,11 +20,16 @@ class _Caller(nn.Module):
 
 
 def call_with(
-    network: nn.Module, fast_weights: Mapping[Tensor, Tensor], function: Callable[[], Result]
+    network: nn.Module,
+    fast_weights: Mapping[Tensor, Tensor],
+    function: Callable[[], Result],
+    *,
+    own_buffers: bool = False,
 ) -> Result:
     """Call ``function`` while each parameter in ``fast_weights`` is replaced by its fast weight.
 
-    The network works on copies of its buffers, so BatchNorm's running statistics stay as they were.
+    Without ``own_buffers`` the network works on copies of its buffers, so BatchNorm's running
+    statistics stay as they were.
     """
     caller = _Caller(network)
     stand_ins: dict[str, Tensor] = {}
@@ -34,7 +39,7 @@ def call_with(
         for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
             if parameter in fast_weights:
                 stand_ins[name] = fast_weights[parameter]
-        for name, buffer in module.named_buffers(prefix, recurse=False):
+        for name, buffer in () if own_buffers else module.named_buffers(prefix, recurse=False):
             stand_ins[name] = buffer.clone()
     return functional_call(caller, stand_ins, (function,), tie_weights=False)
 

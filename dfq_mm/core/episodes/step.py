@@ -131,7 +131,7 @@ def inner_step(gradients: Mapping[Tensor, Tensor], settings: EpisodeSettings) ->
     return list(torch._foreach_sub(parameters, torch._foreach_mul(values, rate)))
 
 
-def _adapt(
+def adapt(
     loss: Tensor,
     trained: Iterable[Tensor],
     network: nn.Module,
@@ -198,7 +198,7 @@ def episodic_losses(
     with _unfused_attention() if settings.second_order else nullcontext():
         loss = task_loss(slice(0, shape.meta_train_size))
     trained = network.parameters() if trained is None else trained
-    loss, fast_weights = _adapt(loss, trained, network, classifier, settings, loss_scale)
+    loss, fast_weights = adapt(loss, trained, network, classifier, settings, loss_scale)
     terms = {"task": loss}
 
     if settings.aligns:

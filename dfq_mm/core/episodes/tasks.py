@@ -87,6 +87,12 @@ class MixedTasks:
         meta_test = meta_test_size or max(size - sites * per_site, 1)
         return cls(num_sites, per_site, meta_test, held_out_share, sites)
 
+    @classmethod
+    def of_every_site(cls, num_sites: int, batch_size: int) -> "MixedTasks":
+        """As many samples from each site as fit ``batch_size``, and one at least."""
+        count = max(batch_size // num_sites, 1)
+        return cls(num_sites, count, count, held_out_share=1.0)
+
     @property
     def shape(self) -> EpisodeShape:
         others = self.num_sites - 1

@@ -93,6 +93,10 @@ class Task(ABC):
         """The model's outputs for normalised inputs: ``[B, K]``, or ``[B, K, H, W]``."""
 
     @abstractmethod
+    def losses_on(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        """The head's terms for what its classifier gave."""
+
+    @abstractmethod
     def averaging_flips(self, axes: Sequence[int]) -> Any:
         """A context in which predictions are averaged over the input's mirror images."""
 

@@ -58,6 +58,9 @@ class ModelNet(Net):
         self.logged = self.logged or {name: value.detach() for name, value in parts.items()}
         return parts["loss"]
 
+    def loss_on(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.host.total_loss(self.host.losses_on(logits, labels))["loss"]
+
     def targets(self, labels: Tensor) -> Tensor:
         return self.host.targets(labels)
 

@@ -1,0 +1,5 @@
+# DCAC on the network and budget of deepall_unet_prostate.
+_base_ = ["../baselines/deepall_unet_prostate.py"]
+
+model = dict(decode_head=dict(type="DCACHead"))
+train_cfg = dict(methods=["DCAC"])
