@@ -1,6 +1,6 @@
 """Draw one synthetic case. Anatomy is drawn alike at every site; only the imaging differs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage, special
@@ -11,9 +11,11 @@ class _Camera:
     colour: tuple[float, float, float]
     contrast: float
     gamma: float
-    blur: float  # as a share of the picture's side
+    blur: float  # as a share of the usual picture's side
     noise: float
     vignette: float
+    field: float = 1.0  # the width of retina in view, against the usual
+    spacing: float = 1.0  # the width of retina in a pixel, against the usual
 
 
 _CAMERAS = (
@@ -21,6 +23,14 @@ _CAMERAS = (
     _Camera((0.92, 0.70, 0.50), contrast=1.15, gamma=1.20, blur=0.002, noise=0.025, vignette=0.45),
     _Camera((1.00, 1.10, 1.30), contrast=0.75, gamma=0.85, blur=0.008, noise=0.008, vignette=0.10),
     _Camera((0.80, 0.92, 0.85), contrast=0.85, gamma=1.10, blur=0.013, noise=0.018, vignette=0.30),
+)
+# Three desktop cameras, and a handheld one: 45 degrees against their 30 or so, with coarse pixels,
+# a dim and hazy picture, and the noise of a small sensor.
+_SHIFTED_CAMERAS = (
+    _CAMERAS[0],
+    replace(_CAMERAS[1], field=0.9, spacing=0.7),
+    replace(_CAMERAS[2], field=1.1, spacing=1.25),
+    _Camera((0.75, 0.95, 1.10), 0.60, 1.30, 0.014, noise=0.035, vignette=0.5, field=1.5, spacing=2),
 )
 
 
@@ -55,9 +65,17 @@ _STAINS = (
 )
 
 
-def fundus(site: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """An RGB picture around an optic disc, and its classes: 0 background, 1 rim, 2 cup."""
-    grid = _grid(size, size)
+def fundus(
+    site: int, size: int, rng: np.random.Generator, *, shifted: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """An RGB picture around an optic disc, and its classes: 0 background, 1 rim, 2 cup.
+
+    ``shifted`` sites also differ in pixel spacing and field of view, and so in size.
+    """
+    camera = (_SHIFTED_CAMERAS if shifted else _CAMERAS)[site]
+    scale = size / camera.spacing
+    frame = _grid(*(round(scale * camera.field),) * 2)
+    grid = frame * camera.field
     centre = rng.uniform(-0.36, 0.36, 2)
     radii = rng.uniform(0.32, 0.54) * rng.uniform(0.92, 1.08, 2)
     ratio = rng.uniform(0.40, 0.70)
@@ -65,17 +83,16 @@ def fundus(site: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, 
     disc = _blob(grid, centre, radii, rng, 0.03)
     cup = _blob(grid, cup_centre, radii * ratio, rng, 0.04)
 
-    image = np.array([0.66, 0.30, 0.16]) * (1 + 0.07 * _texture((size, size), size / 10, rng))
+    image = np.array([0.66, 0.30, 0.16]) * (1 + 0.07 * _texture(disc.shape, scale / 10, rng))
     image = _paint(image, special.expit((1 - disc) * 30), (0.88, 0.54, 0.30))
     image = _paint(image, special.expit((1 - cup) * 16), (0.98, 0.80, 0.56))
     image = _paint(image, 0.7 * _vessels(grid, cup_centre, rng), (0.48, 0.12, 0.08))
 
-    camera = _CAMERAS[site]
-    image *= (1 - camera.vignette * (grid**2).sum(axis=0) / 2)[..., None]
+    image *= (1 - camera.vignette * (frame**2).sum(axis=0) / 2)[..., None]
     mean = image.mean(axis=(0, 1))
     image = (mean + (image - mean) * camera.contrast) * camera.colour
     image = (image * rng.uniform(0.88, 1.08) * rng.uniform(0.95, 1.05, 3)).clip(0) ** camera.gamma
-    image = ndimage.gaussian_filter(image, (camera.blur * size, camera.blur * size, 0))
+    image = ndimage.gaussian_filter(image, (camera.blur * scale, camera.blur * scale, 0))
     classes = (disc < 1) * (1 + (cup < 1))
     return _to_bytes(image + rng.normal(0, camera.noise, image.shape)), classes.astype(np.uint8)
 

@@ -15,7 +15,12 @@ from dfq_mm.data.synthetic import images
 MARKER = ".synthetic.json"
 SITES = 4
 # Cases a site and pixels a side.
-_DEFAULTS = {"fundus": (40, 128), "ct": (6, 64), "histology": (60, 64)}
+_DEFAULTS = {
+    "fundus": (40, 128),
+    "shifted-fundus": (120, 128),
+    "ct": (6, 64),
+    "histology": (60, 64),
+}
 
 
 def make_sites(
@@ -29,6 +34,8 @@ def make_sites(
     """Write four sites that differ in how they image the same kind of thing, and return ``root``.
 
     ``fundus`` has the benchmark's layout (Domain1 to Domain4, a quarter of each for testing);
+    ``shifted-fundus`` is the same from cameras that also differ in pixel spacing and field of view,
+    of which Domain4's is least like the others;
     ``ct`` has SITE/images and SITE/masks, with a liver-like organ in Hounsfield units;
     ``histology`` has SITE/epithelium and SITE/stroma. An earlier synthetic set in ``root`` is
     replaced; a folder that holds anything else is refused.
@@ -44,8 +51,8 @@ def make_sites(
     for site, index in itertools.product(range(SITES), range(count)):
         rng = np.random.default_rng([seed, site, index])
         folder, name = root / f"Site{site + 1}", f"synthetic_{site + 1}_{index:03d}"
-        if kind == "fundus":
-            image, classes = images.fundus(site, size, rng)
+        if kind.endswith("fundus"):
+            image, classes = images.fundus(site, size, rng, shifted=kind != "fundus")
             part = "test" if index >= count - max(1, count // 4) else "train"
             folder = root / f"Domain{site + 1}" / part / "ROIs"
             _save_picture(folder / "image" / f"{name}.png", image)
