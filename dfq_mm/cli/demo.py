@@ -16,41 +16,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--task",
         choices=["fundus", "ct", "histology"],
         default="fundus",
-        help="fundus shows DFQ (default); ct and histology show ETTA-SE",
+        help="fundus shows auto (default); ct and histology show ETTA-SE",
     )
     add("--max-iters", type=int, metavar="N", help="the length of each run")
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.study import run_study, write_report
-    from dfq_mm.study.demo import DEMOS, save_contours
+    from dfq_mm.study import Local, run_study, write_report
+    from dfq_mm.study.demo import DEMOS, outcome, plan_methods, review_unseen, save_contours
 
     demo, folder = DEMOS[args.task], args.out / args.task
-    data = make_sites(args.task, folder / "data")
+    data = make_sites(demo.sites, folder / "data")
     say(
         f"Four synthetic {args.task} sites are in {data}. Training on three of them; "
-        f"{demo.target_site} stays unseen."
+        f"{demo.target_site} stays unseen. {demo.story}"
     )
+    methods, plan = plan_methods(demo, data, folder / "plan.py")
+    say("\n".join(["", *plan, ""] if plan else []))
     with show_progress() as watch:
         statuses = run_study(
-            demo.methods,
+            methods,
             data_root=data,
             out=folder,
             target_sites=[demo.target_site],
             max_iters=demo.max_iters if args.max_iters is None else args.max_iters,
             pretrained="none",
             cfg_options=demo.cfg_options,
+            executor=Local(jobs=len(methods)),
             watch=watch,
         )
+    runs = []
     for status in statuses:
         if status.state != "finished":
             say(f"Failed: {status.key}. {status.detail}", style="red")
             return 1
-        summary = read_results(status.folder).summary
-        say(f"\n{summary['method']}", style="bold")
-        console().print(results_table(summary))
-    if summary["task"] == "segmentation":
-        save_contours(statuses[-1].folder / summary["checkpoint"], folder / "contours")
-        say(f"Contours (synthetic): {folder / 'contours'}")
-    say(f"Report (synthetic): {write_report(folder)}")
+        runs.append(read_results(status.folder))
+        say(f"\n{status.key.method}", style="bold")
+        console().print(results_table(runs[-1].summary))
+    say("\n".join(["", *outcome(*runs)]), style="bold")
+    say("That is one seed on synthetic images, which says nothing about real ones.\n")
+    checkpoint = runs[-1].folder / runs[-1].summary["checkpoint"]
+    if runs[-1].summary["task"] == "segmentation":
+        save_contours(checkpoint, folder / "contours")
+        say(f"Contours: {folder / 'contours'}")
+    say(f"Review of the unseen site: {review_unseen(checkpoint, folder / 'predictions')}")
+    say(f"Report: {write_report(folder)}")
     return 0

@@ -1,31 +1,43 @@
 """A small study on synthetic sites, which needs no data and no download."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_scan
-from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.data.storage.files import atomic_path, write_text
+from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
+from dfq_mm.metrics.results import SCORE_TITLES, TASK_SCORES, RunResults
 from dfq_mm.study.methods import Method
 
 
 @dataclass(frozen=True)
 class Demo:
-    """A paper's method beside DeepAll, shrunk to seconds on a CPU."""
+    """DeepAll and one other method, on sites of a kind that ``make_sites`` draws.
+
+    ``story`` says what the reader is about to see. ``max_iters`` of None keeps the plan's.
+    """
 
     methods: tuple[Method, Method]
     target_site: str
-    max_iters: int
+    max_iters: int | None
     cfg_options: tuple[str, ...]
+    sites: str
+    story: str
 
 
 DEMOS = {
     "fundus": Demo(
-        (Method("deepall_mit-b0_fundus-128", "DeepAll"), Method("dfq_mit-b0_fundus-128", "DFQ")),
+        (Method("auto", "DeepAll", ("train_cfg.augmentations=[Flip]",)), Method("auto")),
         "Domain4",
-        300,
-        ("data.preprocessing.size=64", "train_dataloader.batch_size=9"),
+        None,
+        (),
+        "shifted-fundus",
+        "Its camera has a wider field of view, coarser pixels, dimmer colours and more noise.\n"
+        "auto follows the plan. DeepAll pools the same sites, with the same network and steps, "
+        "and flips as its only augmentation.",
     ),
     "ct": Demo(
         (Method("deepall_unet_liver", "DeepAll"), Method("etta_unet_liver", "ETTA-SE")),
@@ -41,6 +53,8 @@ DEMOS = {
             "train_dataloader.batch_size=9",
             "train_cfg.val_interval=2500",
         ),
+        "ct",
+        "Its scanner is the noisiest.\nDeepAll pools the other sites, and ETTA-SE trains in episodes.",
     ),
     "histology": Demo(
         (
@@ -56,8 +70,53 @@ DEMOS = {
             "train_dataloader.batch_size=18",
             "train_cfg.val_interval=2500",
         ),
+        "histology",
+        "Its stain is the palest.\nDeepAll pools the other sites, and ETTA-SE trains in episodes.",
     ),
 }
+
+
+def plan_methods(demo: Demo, data: Path, config: Path) -> tuple[list[Method], Sequence[str]]:
+    """The methods with ``auto`` planned once for all into ``config``, and the plan in words."""
+    from dfq_mm.engine.auto.planner import AUTO, plan_config
+
+    if any(method.config != AUTO for method in demo.methods):
+        return list(demo.methods), ()
+    plan = plan_config({"data_root": str(data), "target_site": demo.target_site}, "quick", "none")
+    write_text(config, plan.text)
+    return [Method(config, method.name, method.options) for method in demo.methods], plan.lines
+
+
+def outcome(baseline: RunResults, other: RunResults) -> list[str]:
+    """The baseline's drop at the unseen site, and how much of it the other method recovers."""
+    score = TASK_SCORES[baseline.summary["task"]][0]
+    title = SCORE_TITLES[score] if score == "dice" else score
+    (source, unseen), (_, rival) = scores = [
+        [round(100 * part["mean"][score], 2) for part in (run.summary["source"], run.summary)]
+        for run in (baseline, other)
+    ]
+    first, second = names = [run.summary["method"] for run in (baseline, other)]
+    lines = [
+        f"{name}: {title} {before:.2f} on source validation and {after:.2f} at the unseen site, "
+        f"a {'drop' if after <= before else 'rise'} of {abs(before - after):.2f} points."
+        for name, (before, after) in zip(names, scores, strict=True)
+    ]
+    drop, gain = round(source - unseen, 2), round(rival - unseen, 2)
+    if 0 < gain <= drop:
+        return [
+            *lines,
+            f"{second} recovers {gain:.2f} of the {drop:.2f} points that {first} loses.",
+        ]
+    side = "below" if gain < 0 else "above"
+    return [*lines, f"At the unseen site, {second} is {abs(gain):.2f} points {side} {first}."]
+
+
+def review_unseen(checkpoint: Path, folder: Path) -> Path | None:
+    """Predict the unseen site's scored cases as if they had no labels. Returns the review page."""
+    from dfq_mm.engine.predicting.trained import load_trained
+
+    model = load_trained(checkpoint)
+    return predict(model, [case.image for case in model.split().test], folder).review
 
 
 def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
