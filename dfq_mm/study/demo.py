@@ -54,7 +54,7 @@ DEMOS = {
             "train_cfg.val_interval=2500",
         ),
         "ct",
-        "Its scanner is the noisiest.\nDeepAll pools the other sites, and ETTA-SE trains in episodes.",
+        "Its scanner is the noisiest.\nDeepAll pools the others, and ETTA-SE trains in episodes.",
     ),
     "histology": Demo(
         (
@@ -71,7 +71,7 @@ DEMOS = {
             "train_cfg.val_interval=2500",
         ),
         "histology",
-        "Its stain is the palest.\nDeepAll pools the other sites, and ETTA-SE trains in episodes.",
+        "Its stain is the palest.\nDeepAll pools the others, and ETTA-SE trains in episodes.",
     ),
 }
 

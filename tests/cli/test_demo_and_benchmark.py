@@ -8,15 +8,18 @@ import pytest
 
 from dfq_mm.cli import benchmark
 from dfq_mm.cli.main import main
+from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.run.configs import shipped_configs
 from dfq_mm.engine.run.training import train
-from dfq_mm.study.demo import DEMOS
+from dfq_mm.metrics.results import read_results
+from dfq_mm.study.demo import DEMOS, outcome
 from tests.processes import jobs_here, run_here
 from tests.runs import ROOT, python, tiny_config
+from tests.study.made_up_runs import write_run
 
 
-def test_the_demo_ends_in_scores_contours_and_a_report(tmp_path, monkeypatch, capsys):
+def test_the_demo_ends_in_scores_contours_a_review_and_a_report(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     jobs_here(monkeypatch)
     monkeypatch.setattr(
@@ -27,12 +30,37 @@ def test_the_demo_ends_in_scores_contours_and_a_report(tmp_path, monkeypatch, ca
     printed = capsys.readouterr().out.partition("\nDeepAll\n")[2]
     folder = tmp_path / "demo" / "fundus"
     summaries = [json.loads(path.read_text()) for path in folder.rglob("summary.json")]
-    assert {summary["method"] for summary in summaries} == {"DeepAll", "DFQ"}
+    assert {summary["method"] for summary in summaries} == {"DeepAll", "auto"}
     for summary in summaries:
         assert summary["synthetic"]
         assert f"{100 * summary['mean']['dice']:.2f}" in printed
+        assert f"{100 * summary['source']['mean']['dice']:.2f} on source validation" in printed
+    baseline, recipe = (
+        json.loads(path.read_text())["settings"]["config"]
+        for path in sorted(folder.glob("runs/*/*/*/study_run.json"))
+    )
+    differing = [key for key, old, new in paired_settings(baseline, recipe) if old != new]
+    assert sorted(differing) == ["method", "train_cfg.augmentations"]
+    assert (folder / "predictions" / "review.html").read_text("utf-8").count("<img") >= 6
     assert len(list((folder / "contours").glob("*.png"))) == 6
     assert "ynthetic" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("unseen", "verdict"),
+    [
+        (0.8, "new recovers 20.00 of the 34.00 points that old loses."),
+        (0.5, "At the unseen site, new is 10.00 points below old."),
+        (0.99, "At the unseen site, new is 39.00 points above old."),
+    ],
+)
+def test_the_demo_says_what_it_measured_whoever_wins(unseen, verdict, tmp_path):
+    runs = [
+        read_results(write_run(tmp_path / name, name, "A", 0, [dice]))
+        for name, dice in (("old", 0.6), ("new", unseen))
+    ]
+    first, _, last = outcome(*runs)
+    assert (first.endswith("a drop of 34.00 points."), last) == (True, verdict)
 
 
 @pytest.mark.parametrize("kind", ["ct", "histology"])

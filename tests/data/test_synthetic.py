@@ -31,6 +31,14 @@ def test_fundus_sites_differ_and_a_mean_mask_does_badly():
     assert np.mean([score_case(discs.mean(axis=0) > 0.5, disc)["dice"] for disc in discs]) < 0.7
 
 
+def test_the_shifted_sites_differ_in_spacing_and_field_of_view():
+    usual, unseen = (
+        images.fundus(site, 128, np.random.default_rng(0), shifted=True)[1] > 0 for site in (0, 3)
+    )
+    assert usual.sum() / unseen.sum() == pytest.approx(2**2, rel=0.05)
+    assert usual.mean() / unseen.mean() == pytest.approx(1.5**2, rel=0.05)
+
+
 def test_replaces_its_own_files_and_no_others(tmp_path):
     make_sites("histology", tmp_path, cases_per_site=4, size=16)
     (tmp_path / "Site1" / "notes.txt").write_text("mine")
