@@ -1,6 +1,7 @@
 """``dfq-mm report``: the tables and figures of a study, a run, or a folder of runs."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from dfq_mm.cli.common import console, say
@@ -30,8 +31,22 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-model-figures",
         action="store_true",
-        help="skip contours, correlations and t-SNE, which need the checkpoints and the data",
+        help="skip what needs the checkpoints and the data: contours, correlations, t-SNE, and "
+        "any majority mask and confidences that no earlier report has measured",
     )
+    group.add_argument(
+        "--confidence-seconds",
+        type=_seconds,
+        metavar="N",
+        help="CPU time for the masks' confidences, or inf (default: 2 a run, and at least 30)",
+    )
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no time. Give 0 or more seconds, or inf.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,9 +60,13 @@ def write_and_print(folder: Path, out: Path, args: argparse.Namespace) -> None:
     from dfq_mm.study.report.page import build_report, save_report
 
     options = FigureOptions(
-        args.figure_sites, args.data_root, not args.no_images, not args.no_model_figures
+        args.figure_sites,
+        args.data_root,
+        not args.no_images,
+        not args.no_model_figures,
+        args.confidence_seconds,
     )
-    report = build_report(folder, args.baseline, options, say)
+    report = build_report(folder, args.baseline, options, say, out)
     page = save_report(report, out)
     console().print(overview(report))
     say(f"Report: {page}")

@@ -31,7 +31,7 @@ class InspectedRun:
         state = read_json(work_dir / STATE)
         split = split_cases(table, state["target_site"])
         self.labels = LabelScheme.from_dict(state["labels"])
-        self.source_cases = split.val
+        self.training_cases, self.source_cases = split.train, split.val
         self._names = identifiers(split.train + split.val + split.test)
         self._predictions = work_dir / PREDICTIONS
         self._checkpoint = work_dir / read_json(work_dir / SUMMARY)["checkpoint"]

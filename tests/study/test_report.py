@@ -85,6 +85,22 @@ def test_mean_spread_and_worst_site(tmp_path):
     ]
 
 
+def test_the_overview_has_the_worst_site_the_gap_and_the_median_time(tmp_path):
+    for site, seed, dice, seconds in (("A", 0, 0.9, 60), ("B", 0, 0.5, 600), ("C", 0, 0.7, 90)):
+        write_run(tmp_path / site, "m", site, seed, [dice], train_seconds=seconds)
+    comparison = compare(tmp_path)
+    table = builders.overview_table(comparison, builders.score_table(comparison, "dice"))
+    assert shown(table)["m",] == ["70.00", "50.00 (B)", "94.00", "24.00", "1.50 [1.00, 10.00]"]
+
+
+def test_a_lead_within_the_seeds_spread_is_named(tmp_path):
+    dice = {("top", "A", 0): [0.8], ("top", "A", 1): [0.9]}
+    dice |= {("near", "A", 0): [0.79], ("far", "A", 0): [0.77]}
+    comparison = compare(write_study(tmp_path, dice))
+    _, spread = findings.findings(comparison, builders.score_table(comparison, "dice"))
+    assert spread.endswith("between seeds for near (6.00 against ± 7.07).")
+
+
 def test_missing_runs_are_never_a_silent_gap(tmp_path):
     dice = {(m, s, k): [0.5, 0.6] for m in ("deepall", "x", "y") for s in "AB" for k in (0, 1)}
     dice |= {("x", "A", 0): [0.9, 0.9], ("x", "A", 1): "failed"}
@@ -206,13 +222,15 @@ def test_names_stay_text_in_markdown_and_csv(odd_report):
     assert {ODD_SITE, ODD_METHOD} <= set(page.texts)
     assert "\n'=" in (odd_report / "tables/dice.csv").read_text(encoding="utf-8")
     assert read_own_csv(odd_report / "tables/dice.csv")[1]["Method"] == ODD_METHOD
+    table = json.loads((odd_report / "tables/all.json").read_bytes())["tables"]["dice"]
+    assert (table["columns"][1], table["rows"][1][:2]) == (ODD_SITE, [ODD_METHOD, 76.8333])
 
 
 def test_every_table_names_protocol_and_selection(odd_report):
     files = list((odd_report / "tables").iterdir())
-    assert len(files) == 13 * 3 + 2
+    assert len(files) == 14 * 3 + 3
     for path in files:
-        assert re.search(r"strict.*source", path.read_text(encoding="utf-8")), path
+        assert re.search(r"strict.*\s*.*source", path.read_text(encoding="utf-8")), path
 
 
 def test_names_are_escaped_for_latex_and_other_scripts_stay_text(odd_report):

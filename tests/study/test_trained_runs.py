@@ -1,6 +1,7 @@
 """Studies and reports on real, very short trainings."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_scan
 from dfq_mm.data.synthetic import make_sites
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics import get_protocol
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.study import Method, run_study, write_report
@@ -22,7 +24,9 @@ from dfq_mm.study.methods import StudyOptions
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import model_figures
-from dfq_mm.study.report.figures.probes import open_probe, true_classes
+from dfq_mm.study.report.figures.galleries import FigureOptions
+from dfq_mm.study.report.page import build_report
+from dfq_mm.study.report.probes import open_probe, true_classes
 from dfq_mm.study.runner import plan_study
 from tests.runs import QUIET
 
@@ -145,6 +149,7 @@ def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path, mon
         "tsne_site",
         "tsne_class",
         "losses",
+        "risk_coverage",
         "gap_task",
         "gap_sample_alignment",
     } <= kinds
@@ -156,6 +161,32 @@ def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path, mon
     assert "data:image/jpeg" not in page
     assert "synthetic_2_" not in page
     assert "figure-tsne" in page
+
+
+def test_confidences_are_the_reviews_and_outlive_the_checkpoint(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("dfq_mm.study.report.page.draw_galleries", lambda *_: ({}, []))
+    (run,) = collect_runs(trained / "study").runs
+    copy = shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*.pth"))
+
+    def section(folder, **options):
+        return build_report(folder, None, FigureOptions(**options), print, tmp_path).sections[0]
+
+    assert [note.partition(": ")[2] for note in section(copy).cautions] == [
+        "its checkpoint best.pth is gone."
+    ] * 2
+    (late,) = section(trained / "study", confidence_seconds=0).cautions
+    assert "ran out" in late
+    assert not section(trained / "study").cautions
+    cached = section(copy)
+    assert cached.comparison.blind
+    assert not cached.cautions
+
+    dice, predictor = case_means(run, "dice"), Predictor.load(run.folder)
+    cases = [case for case in load_cases(trained / "data").of_site(run.site) if case.name in dice]
+    cases.sort(key=lambda case: -predictor(read_scan(case.image)).confidence)
+    kept = [1 - np.mean([dice[case.name] for case in cases[:n]]) for n in (1, 2, 3)]
+    (curves,) = cached.comparison.risks.values()
+    np.testing.assert_allclose(curves.confidence, kept)
 
 
 def test_other_data_are_not_drawn_as_if_they_were_the_scored_ones(trained, tmp_path):

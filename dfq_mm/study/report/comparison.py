@@ -1,8 +1,8 @@
 """Runs that can stand in one table, and the numbers that compare them."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
 from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES, CaseScore
+from dfq_mm.metrics.risk import RiskCoverage
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Collection, Run
@@ -39,12 +40,20 @@ class Contrast:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Runs of one task, scored by one protocol and rule for absent structures, on one data set."""
+    """Runs of one task, scored by one protocol and rule for absent structures, on one data set.
+
+    Attributes:
+        blind: for each site, the scores of an answer that never looks at the image. They are no
+            method's, so they are kept apart from ``runs``.
+        risks: by method, site and seed, where the cases' confidences are known.
+    """
 
     runs: tuple[Run, ...]
     task: str
     sites: tuple[str, ...]
     baseline: str | None = None
+    blind: tuple[Run, ...] = ()
+    risks: Mapping[tuple[str, str, int | None], RiskCoverage] = field(default_factory=dict)
 
     @cached_property
     def finished(self) -> tuple[Run, ...]:
@@ -111,6 +120,10 @@ class Comparison:
                 if means and means[score] is not None:
                     values[run.seed] = means[score]
         return values
+
+    def risks_at(self, method: str, site: str) -> dict[int | None, RiskCoverage]:
+        """The curves of each seed that has them."""
+        return {key[2]: risk for key, risk in self.risks.items() if key[:2] == (method, site)}
 
     def baseline_of(self, method: str) -> str | None:
         """The chosen baseline, or else the DeepAll whose name is most like the method's."""

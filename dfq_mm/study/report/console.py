@@ -1,4 +1,4 @@
-"""A report's main table and findings, for a terminal."""
+"""A report's main tables and findings, for a terminal."""
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -12,7 +12,7 @@ from dfq_mm.study.report.tables.table import Cell, Table
 def overview(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(note, style="yellow") for note in report.notes]
     for section in report.sections:
-        parts.append(_rich_table(section.tables[0]))
+        parts += map(_rich_table, section.headline)
         parts += map(Text, section.findings)
         parts += (Text(note, style="yellow") for note in (*section.cautions, *section.figure_notes))
     return Group(*parts)
@@ -27,7 +27,9 @@ def _rich_table(table: Table) -> RichTable:
     for name in table.columns:
         shown.add_column(Text(name), justify="right", overflow="fold")
     for row in table.rows:
-        shown.add_row(*map(Text, row.labels), *map(_rich_cell, row.cells))
+        shown.add_row(
+            *map(Text, row.labels), *map(_rich_cell, row.cells), style="dim" * row.reference
+        )
     return shown
 
 

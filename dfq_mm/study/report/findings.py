@@ -1,18 +1,19 @@
 """What the numbers say, in sentences, and what a reader must know before trusting them."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
-from dfq_mm.study.report.tables.table import Cell, Table
+from dfq_mm.study.report.tables.table import Cell, Row, Table
 
 
 def findings(comparison: Comparison, main: Table) -> list[str]:
     """``main`` is the score table of the comparison's first score."""
     score = comparison.scores[0]
     title = SCORE_TITLES[score] if score == "dice" else SCORE_TITLES[score].lower()
-    rows = [row for row in main.rows if not saw_target(row.labels[0])]
+    rows = [row for row in main.rows if not (row.reference or saw_target(row.labels[0]))]
     complete = [row for row in rows if row.cells[-2].value is not None and not row.cells[-2].remark]
     sentences = []
     if len(complete) == 1:
@@ -25,6 +26,7 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
             f"Highest mean {title} on {_where(comparison)}{among}: "
             f"{top.labels[0]}, {top.cells[-2].figure}."
         )
+        sentences += _within_seeds(top, complete)
         if len(comparison.sites) > 1:
             top = max(complete, key=lambda row: row.cells[-1].value or 0)
             worst = top.cells[-1]
@@ -32,8 +34,34 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
                 f"Highest {title} on its worst site: {top.labels[0]}, {worst.figure} "
                 f"on {worst.remark}."
             )
+    sentences += _against_blind(main, complete, title)
     contrasts = [c for c in comparison.contrasts if c.score == score]
     return sentences + [_verdict(comparison, contrast, title) for contrast in contrasts]
+
+
+def _within_seeds(top: Row, rows: Sequence[Row]) -> list[str]:
+    """Names the methods that trail by no more than their own or the top's standard deviation."""
+    best, close = top.cells[-2], []
+    for row in (row for row in rows if row is not top):
+        mean = row.cells[-2]
+        spread = max(mean.spread or 0, best.spread or 0)
+        lead = (best.value or 0) - (mean.value or 0)
+        if spread and lead <= spread:
+            close.append(f"{row.labels[0]} ({lead:.2f} against ± {spread:.2f})")
+    if not close:
+        return []
+    return [f"Its lead is within the spread between seeds for {', '.join(close)}."]
+
+
+def _against_blind(main: Table, rows: Sequence[Row], title: str) -> list[str]:
+    blind = next((row for row in main.rows if row.reference), None)
+    if blind is None or (floor := blind.cells[-2].value) is None:
+        return []
+    below = [row.labels[0] for row in rows if round((row.cells[-2].value or 0) - floor, 6) <= 0]
+    return [
+        f"The {blind.labels[0].lower()}, which never looks at the image, has a mean {title} of "
+        f"{blind.cells[-2].figure}." + (f" No better than it: {', '.join(below)}." if below else "")
+    ]
 
 
 def _where(comparison: Comparison) -> str:

@@ -18,6 +18,9 @@ from dfq_mm.study.report.collect import collect_runs, find_sites
 from dfq_mm.study.report.comparison import Comparison, comparisons
 from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.figures.galleries import FigureOptions, draw_galleries
+from dfq_mm.study.report.measuring.bench import CACHE, Bench
+from dfq_mm.study.report.measuring.blind import blind_runs
+from dfq_mm.study.report.measuring.confidences import risk_curves
 from dfq_mm.study.report.tables import builders
 from dfq_mm.study.report.tables.exports import write_tables
 from dfq_mm.study.report.tables.table import Table
@@ -27,12 +30,16 @@ _WRITTEN = ".report_files.json"
 
 @dataclass(frozen=True)
 class Section:
-    """The part of a report about one comparison. ``prefix`` starts its files' names."""
+    """The part of a report about one comparison. ``prefix`` starts its files' names.
+
+    ``headline`` are those of the ``tables`` that a terminal shows.
+    """
 
     comparison: Comparison
     prefix: str
     findings: Sequence[str]
     cautions: Sequence[str]
+    headline: Sequence[Table]
     tables: Sequence[Table]
     more_tables: Sequence[Table]
     panels: Mapping[str, Sequence[Panel]]
@@ -57,6 +64,7 @@ def write_report(
     images: bool = True,
     model_figures: bool = True,
     log: Callable[[str], None] | None = None,
+    confidence_seconds: float | None = None,
 ) -> Path:
     """Report on a study, a run, or a folder of runs, and return the path of ``report.html``.
 
@@ -66,18 +74,26 @@ def write_report(
         data_root: where the data are now, if they have moved since training.
         figure_sites: the unseen sites whose runs are drawn, or ``["all"]``; the hardest by default.
         images: False leaves patients' images out.
-        model_figures: False skips the figures that load a checkpoint and read the data.
+        model_figures: False skips all that loads a checkpoint and reads the data.
         log: called with a line for each slow step.
+        confidence_seconds: the CPU time to spend on predicting masks for their confidence; by
+            default 2 for each run, and at least 30.
     """
     root = None if data_root is None else Path(data_root)
-    options = FigureOptions(figure_sites, root, images, model_figures)
-    report = build_report(Path(folder), baseline, options, log or (lambda line: None))
-    return save_report(report, Path(out or folder))
+    options = FigureOptions(figure_sites, root, images, model_figures, confidence_seconds)
+    out = Path(out or folder)
+    report = build_report(Path(folder), baseline, options, log or (lambda line: None), out)
+    return save_report(report, out)
 
 
 def build_report(
-    folder: Path, baseline: str | None, options: FigureOptions, log: Callable[[str], None]
+    folder: Path,
+    baseline: str | None,
+    options: FigureOptions,
+    log: Callable[[str], None],
+    out: Path | None = None,
 ) -> Report:
+    """What had to be measured from checkpoints and data is cached under ``out``."""
     collection = collect_runs(folder.absolute())
     found = comparisons(collection, baseline)
     if options.data_root is not None and not options.data_root.exists():
@@ -88,7 +104,7 @@ def build_report(
     sites = find_sites(options.sites, [run.site for run in collection.runs])
     options = replace(options, data_root=data_root, sites=sites)
     sections = [
-        _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log)
+        _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log, out)
         for number, comparison in enumerate(found, start=1)
     ]
     notes = list(collection.notes)
@@ -129,8 +145,19 @@ def save_report(report: Report, out: Path) -> Path:
 
 
 def _section(
-    comparison: Comparison, prefix: str, options: FigureOptions, log: Callable[[str], None]
+    comparison: Comparison,
+    prefix: str,
+    options: FigureOptions,
+    log: Callable[[str], None],
+    out: Path | None,
 ) -> Section:
+    bench = Bench(out and out / CACHE, options.data_root, options.model_figures, log)
+    comparison = replace(
+        comparison,
+        blind=blind_runs(comparison, bench),
+        risks=risk_curves(comparison, bench, options.confidence_seconds),
+    )
+
     def tables_of(score: str) -> list[Table | None]:
         several = comparison.task == "segmentation" and len(comparison.structures) > 1
         return [
@@ -143,19 +170,19 @@ def _section(
         return [replace(table, name=prefix + table.name) for table in some if table]
 
     first, *others = comparison.scores
-    main = named(
-        [
-            *tables_of(first),
-            builders.false_alarm_table(comparison),
-            builders.source_table(comparison),
-        ]
-    )
+    main, *details = named(tables_of(first))
+    headline = [
+        main,
+        *named([builders.overview_table(comparison, main), builders.risk_table(comparison)]),
+    ]
+    details += named([builders.false_alarm_table(comparison), builders.source_table(comparison)])
     return Section(
         comparison,
         prefix,
-        findings.findings(comparison, main[0]),
-        findings.cautions(comparison),
-        main,
+        findings.findings(comparison, main),
+        [*findings.cautions(comparison), *bench.notes()],
+        headline,
+        [*headline, *details],
         named([table for score in others for table in tables_of(score)]),
         *draw_galleries(comparison, options, log),
     )

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dfq_mm.data.cases import CaseTable
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.layouts import load_cases
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison
-from dfq_mm.study.report.figures import curves, model_figures, score_charts
+from dfq_mm.study.report.figures import curves, model_figures, risk_charts, score_charts
 from dfq_mm.study.report.figures.drawing import Panel, chart_style
-from dfq_mm.study.report.figures.probes import open_probe
+from dfq_mm.study.report.probes import data_of, open_probe, reason_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class FigureOptions:
     data_root: Path | None = None
     images: bool = True
     model_figures: bool = True
+    confidence_seconds: float | None = None
 
 
 def draw_galleries(
@@ -37,6 +36,7 @@ def draw_galleries(
     with chart_style():
         panels["sites"] = score_charts.site_charts(comparison)
         panels["differences"] = score_charts.difference_charts(comparison)
+        panels["risk"] = risk_charts.risk_charts(comparison)
         for run in _shown_runs(comparison, options.sites):
             log(f"Drawing {run.method}, {run.site}")
             panels["losses"] += curves.loss_chart(run)
@@ -44,7 +44,7 @@ def draw_galleries(
             if not options.model_figures:
                 continue
             with _noting(notes, "No contours, correlations or t-SNE", run):
-                table = _data_of(run, options.data_root, tables)
+                table = data_of(run, options.data_root, tables)
                 probe = open_probe(run, table)
                 if options.images and comparison.task == "segmentation":
                     with _noting(notes, "No contours", run):
@@ -76,24 +76,10 @@ def _shown_runs(comparison: Comparison, sites: Sequence[str]) -> list[Run]:
     return sorted(shown, key=lambda run: comparison.sites.index(run.site))
 
 
-def _data_of(run: Run, data_root: Path | None, tables: dict[Path, CaseTable]) -> CaseTable:
-    root = data_root or Path(run.summary.get("data_root") or "")
-    if data_root is None and not (run.summary.get("data_root") and root.exists()):
-        raise InputError("its data are not where they were. Name their folder with --data-root.")
-    if root not in tables:
-        tables[root] = load_cases(root)
-    trained_on = run.summary.get("data_fingerprint")
-    if trained_on and trained_on != tables[root].fingerprint():
-        raise InputError(f"{root} no longer holds the data that it was scored on.")
-    return tables[root]
-
-
 @contextmanager
 def _noting(notes: list[str], what: str, run: Run) -> Iterator[None]:
     try:
         yield
-    except (InputError, ArithmeticError) as error:
-        notes.append(f"{what} for {run.method}, {run.site}: {error}")
     # Any registered model can turn up here, and one that fails must not cost a study its tables.
     except Exception as error:
-        notes.append(f"{what} for {run.method}, {run.site}: {type(error).__name__}: {error}")
+        notes.append(f"{what} for {run.method}, {run.site}: {reason_of(error)}")

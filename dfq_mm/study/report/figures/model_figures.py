@@ -14,7 +14,7 @@ from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means, site_rows
 from dfq_mm.study.report.figures import drawing
 from dfq_mm.study.report.figures.drawing import Panel
-from dfq_mm.study.report.figures.probes import Probe, true_classes
+from dfq_mm.study.report.probes import Probe, true_classes
 
 _CASES_A_SITE = {"segmentation": 8, "classification": 64}
 _PIXELS_A_CLASS_AND_CASE = 8

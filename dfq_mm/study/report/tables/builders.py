@@ -2,17 +2,17 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dfq_mm.metrics.results import SCORE_TITLES, display_scale
 from dfq_mm.metrics.statistics import Difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Run
-from dfq_mm.study.report.comparison import Comparison, saw_target
+from dfq_mm.study.report.comparison import Comparison
+from dfq_mm.study.report.tables.cells import BySeed, best_in_bold, mean_cell, missing, site_cell
 from dfq_mm.study.report.tables.table import Cell, Row, Table
 
-BySeed = Mapping[int | None, float]
 _COUNT = "false_alarms"
 
 
@@ -22,7 +22,12 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
     one_unit = score not in DISTANCES or len(comparison.recorded("distance_unit")) < 2
     for structure in comparison.structures if by_structure else (None,):
         block = [_score_row(comparison, name, score, structure) for name in comparison.methods]
-        rows += _best_in_bold(block, lowest=score in DISTANCES) if one_unit else block
+        rows += best_in_bold(block, lowest=score in DISTANCES) if one_unit else block
+        if comparison.blind:
+            blind = replace(comparison, runs=comparison.blind)
+            rows.append(
+                replace(_score_row(blind, blind.methods[0], score, structure), reference=True)
+            )
     explanation = _seeds_sentence(comparison)
     if len(comparison.structures) > 1 and comparison.task == "segmentation" and not by_structure:
         explanation += f" Averaged over {', '.join(comparison.structures)}."
@@ -32,6 +37,7 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
         explanation += f" Bold is the {'lowest' if score in DISTANCES else 'highest'}{among}."
     if left_out:
         explanation += " Left out are structures that only the prediction or only the truth holds."
+    explanation += _blind_sentence(comparison)
     return Table(
         comparison,
         name=f"{score}_by_structure" if by_structure else score,
@@ -43,14 +49,62 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
     )
 
 
+def overview_table(comparison: Comparison, main: Table) -> Table:
+    """A line a method. ``main`` is the score table of the comparison's first score."""
+    score, rows = comparison.scores[0], []
+    for row in main.rows:
+        more = [Cell()] * 3
+        if not row.reference:
+            (method,) = row.labels
+            source, _, change = (own.cells[-1] for own in _source_rows(comparison, method))
+            gap = replace(change, value=change.value and -change.value, signed=False)
+            more = [source, gap, _minutes_cell(comparison, method)]
+        rows.append(replace(row, cells=(*row.cells[-2:], *more)))
+    return Table(
+        comparison,
+        name="overview",
+        title=f"{_title(comparison, score)}, the gap from the source sites, and training time",
+        explanation=f"The gap is source validation minus unseen. {_seeds_sentence(comparison)} "
+        "Training is a run's minutes by the clock: the median, with the shortest and the longest.",
+        label_columns=("Method",),
+        summaries=("Unseen", "Worst site", "Source", "Gap", "Training (min)"),
+        rows=rows,
+        by_site=False,
+    )
+
+
+def risk_table(comparison: Comparison) -> Table | None:
+    """The area under each method's risk-coverage curve, beside random and perfect order."""
+    if not comparison.risks:
+        return None
+    rows = []
+    for method in comparison.methods:
+        ranked, random, perfect = (
+            _area_cells(comparison, method, order) for order in ("confidence", "random", "perfect")
+        )
+        rows.append(Row((method,), (*ranked, random[-1], perfect[-1])))
+    risk = "100 minus its Dice" if comparison.task == "segmentation" else "100 if it is wrong"
+    return Table(
+        comparison,
+        name="risk_coverage",
+        title="Area under the risk-coverage curve (%) on the unseen site",
+        explanation=f"A case's risk is {risk}. The area averages the risk of the cases kept, as "
+        "they are set aside from the least confident up. Lower is better: a useful confidence "
+        f"lies well below random order and near perfect order. {_seeds_sentence(comparison)}",
+        label_columns=("Method",),
+        summaries=("Mean", "Random order", "Perfect order"),
+        rows=rows,
+    )
+
+
 def false_alarm_table(comparison: Comparison) -> Table | None:
     """How often a structure was predicted in a case that lacks it, if it ever was."""
     rows = []
     for method in comparison.methods:
         runs = [comparison.at(method, site) for site in comparison.sites]
         counts = list(map(_false_alarms, runs))
-        cells = [_cell(v, r, _COUNT) for v, r in zip(counts, runs, strict=True)]
-        rows.append(Row((method,), (*cells, _mean_cell(counts, cells, _COUNT))))
+        cells = [site_cell(v, r, _COUNT) for v, r in zip(counts, runs, strict=True)]
+        rows.append(Row((method,), (*cells, mean_cell(counts, cells, _COUNT))))
     if not any(cell.value for row in rows for cell in row.cells):
         return None
     return Table(
@@ -61,7 +115,7 @@ def false_alarm_table(comparison: Comparison) -> Table | None:
         f"has Dice 0. {_seeds_sentence(comparison)} Bold is the lowest.",
         label_columns=("Method",),
         summaries=("Mean",),
-        rows=_best_in_bold(rows, lowest=True),
+        rows=best_in_bold(rows, lowest=True),
     )
 
 
@@ -70,20 +124,8 @@ def source_table(comparison: Comparison) -> Table | None:
     score = comparison.scores[0]
     rows = []
     for method in comparison.methods:
-        runs = [comparison.at(method, site) for site in comparison.sites]
-        unseen = [comparison.values(method, site, score) for site in comparison.sites]
-        source = [_source_values(cell, score) for cell in runs]
-        if not any(source):
-            continue
-        change = [
-            {seed: after[seed] - before[seed] for seed in before if seed in after}
-            for before, after in zip(source, unseen, strict=True)
-        ]
-        for name, values in (("source", source), ("unseen", unseen), ("change", change)):
-            cells = [_cell(v, r, score) for v, r in zip(values, runs, strict=True)]
-            cells.append(_mean_cell(values, cells, score))
-            signed = (replace(cell, signed=name == "change") for cell in cells)
-            rows.append(Row((method, name), tuple(signed)))
+        own = _source_rows(comparison, method)
+        rows += own if any(cell.value is not None for cell in own[0].cells) else []
     if not rows:
         return None
     return Table(
@@ -153,6 +195,54 @@ def _seeds_sentence(comparison: Comparison) -> str:
     return f"Mean ± standard deviation over {number} seeds."
 
 
+def _blind_sentence(comparison: Comparison) -> str:
+    if not comparison.blind:
+        return ""
+    masks = comparison.task == "segmentation"
+    answer = "what most training masks hold at each place" if masks else "the commonest in training"
+    return f" The {comparison.blind[0].method.lower()} is {answer}, and never looks at the image."
+
+
+def _minutes_cell(comparison: Comparison, method: str) -> Cell:
+    runs = (run for run in comparison.finished if run.method == method)
+    minutes = [seconds / 60 for run in runs if (seconds := run.summary.get("train_seconds"))]
+    if not minutes:
+        return Cell(remark="n/a")
+    extremes = (min(minutes), max(minutes)) if len(minutes) > 1 else None
+    return Cell(statistics.median(minutes), interval=extremes)
+
+
+def _area_cells(comparison: Comparison, method: str, order: str) -> list[Cell]:
+    """For each site, and then their mean."""
+    values, cells = [], []
+    for site in comparison.sites:
+        runs, risks = comparison.at(method, site), comparison.risks_at(method, site)
+        values.append({seed: float(getattr(risk, order).mean()) for seed, risk in risks.items()})
+        cell = site_cell(values[-1], runs, "risk")
+        if 0 < len(risks) < sum(run.results is not None for run in runs):
+            cell = replace(cell, remark=f"{len(risks)} of {len(runs)} seeds", incomplete=True)
+        cells.append(cell)
+    return [*cells, mean_cell(values, cells, "risk")]
+
+
+def _source_rows(comparison: Comparison, method: str) -> list[Row]:
+    """The first score on source validation and on the unseen site, and its change."""
+    score, rows = comparison.scores[0], []
+    runs = [comparison.at(method, site) for site in comparison.sites]
+    unseen = [comparison.values(method, site, score) for site in comparison.sites]
+    source = [_source_values(cell, score) for cell in runs]
+    change = [
+        {seed: after[seed] - before[seed] for seed in before if seed in after}
+        for before, after in zip(source, unseen, strict=True)
+    ]
+    for name, values in (("source", source), ("unseen", unseen), ("change", change)):
+        cells = [site_cell(v, r, score) for v, r in zip(values, runs, strict=True)]
+        cells.append(mean_cell(values, cells, score))
+        signed = (replace(cell, signed=name == "change") for cell in cells)
+        rows.append(Row((method, name), tuple(signed)))
+    return rows
+
+
 def _source_values(runs: Sequence[Run], score: str) -> BySeed:
     values = {run.seed: run.summary["source"]["mean"][score] for run in runs if run.results}
     return {seed: value for seed, value in values.items() if value is not None}
@@ -168,13 +258,13 @@ def _score_row(comparison: Comparison, method: str, score: str, structure: str |
     cells = []
     for site, by_seed in zip(comparison.sites, values, strict=True):
         runs = comparison.at(method, site)
-        cell = _cell(by_seed, runs, score)
+        cell = site_cell(by_seed, runs, score)
         if score in DISTANCES and (count := _left_out(runs, structure)):
             remark = ", ".join(filter(None, [cell.remark, f"{count} left out"]))
             finished = sum(run.results is not None for run in runs)
             cell = replace(cell, remark=remark, left_out=count / finished)
         cells.append(cell)
-    mean = _mean_cell(values, cells, score)
+    mean = mean_cell(values, cells, score)
     if left_out := sum(cell.left_out for cell in cells):
         mean = replace(mean, remark=mean.remark or "some left out", left_out=left_out)
     worst = mean
@@ -196,42 +286,10 @@ def _left_out(runs: Sequence[Run], structure: str | None) -> int:
     )
 
 
-def _missing(runs: Sequence[Run]) -> str:
-    counts = Counter(run.status for run in runs if not run.results)
-    if len(counts) == 1 and counts.total() == len(runs):
-        return next(iter(counts))
-    return ", ".join(f"{count} of {len(runs)} {status}" for status, count in counts.items())
-
-
-def _spread(values: Sequence[float], score: str) -> float | None:
-    return statistics.stdev(values) * display_scale(score) if len(values) > 1 else None
-
-
-def _cell(by_seed: BySeed, runs: Sequence[Run], score: str) -> Cell:
-    remark = _missing(runs) if runs else "not run"
-    if not by_seed:
-        return Cell(remark=remark or "n/a", incomplete=bool(remark))
-    values = list(by_seed.values())
-    mean = statistics.fmean(values) * display_scale(score)
-    return Cell(mean, _spread(values, score), remark=remark, incomplete=bool(remark))
-
-
-def _mean_cell(values: Sequence[BySeed], cells: Sequence[Cell], score: str) -> Cell:
-    """The mean over all sites or none: a mean without the hardest site would flatter."""
-    incomplete = any(cell.incomplete for cell in cells)
-    means = [cell.value for cell in cells if cell.value is not None]
-    if len(means) < len(cells):
-        return Cell(remark="incomplete" if incomplete else "n/a", incomplete=incomplete)
-    seeds = [seed for seed in values[0] if all(seed in site for site in values)]
-    spread = _spread([statistics.fmean(site[seed] for site in values) for seed in seeds], score)
-    remark = "incomplete" if incomplete else ""
-    return Cell(statistics.fmean(means), spread, remark=remark, incomplete=incomplete)
-
-
 def _difference_cell(
     difference: Difference | None, runs: Sequence[Run], score: str, *, seeds: bool = False
 ) -> Cell:
-    remark = _missing(runs)
+    remark = missing(runs)
     if difference is None:
         return Cell(remark=remark or "n/a", incomplete=bool(remark))
     scale = display_scale(score)
@@ -242,28 +300,3 @@ def _difference_cell(
     low, high = interval
     better = high < 0 if score in DISTANCES else low > 0
     return replace(cell, interval=(low * scale, high * scale), bold=better)
-
-
-def _best_in_bold(rows: Sequence[Row], *, lowest: bool) -> list[Row]:
-    """Methods that saw the target site do not compete, nor do cells that lack a run."""
-    rivals = [row for row in rows if not saw_target(row.labels[-1])]
-
-    def rank(cell: Cell) -> tuple[float, float] | None:
-        if cell.value is None or cell.incomplete:
-            return None
-        # Missing the hard cases lowers a mean distance, so misses come first.
-        return round(cell.left_out, 6), round(cell.value, 2) * (1 if lowest else -1)
-
-    best = []
-    for column in zip(*(row.cells for row in rivals), strict=True):
-        ranks = set(filter(None, map(rank, column)))
-        best.append(min(ranks) if len(ranks) > 1 else None)
-
-    def marked(row: Row) -> Row:
-        cells = (
-            replace(cell, bold=top is not None and rank(cell) == top)
-            for cell, top in zip(row.cells, best, strict=True)
-        )
-        return replace(row, cells=tuple(cells))
-
-    return [marked(row) if row in rivals else row for row in rows]

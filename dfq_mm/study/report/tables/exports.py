@@ -1,4 +1,4 @@
-"""Tables as CSV, Markdown and LaTeX. Names from the user stay text in each."""
+"""Tables as CSV, Markdown, LaTeX and JSON. Names from the user stay text in each."""
 
 import re
 import unicodedata
@@ -8,6 +8,7 @@ from pathlib import Path
 from pylatexenc.latexencode import unicode_to_latex
 
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.study.report.tables.table import Cell, Table
 
@@ -23,7 +24,7 @@ _PREAMBLE = r"""\documentclass{article}
 
 
 def write_tables(folder: Path, tables: Sequence[Table]) -> list[Path]:
-    """Write each table in three formats, and a LaTeX document of them all. Return the files."""
+    """Write each table in three formats, and all together in LaTeX and JSON. Return the files."""
     texts = {"all.tex": latex_document(tables)}
     for table in tables:
         write_csv(folder / f"{table.name}.csv", *csv_rows(table))
@@ -31,7 +32,14 @@ def write_tables(folder: Path, tables: Sequence[Table]) -> list[Path]:
         texts[f"{table.name}.tex"] = latex(table)
     for name, text in texts.items():
         write_text(folder / name, text)
-    return [folder / name for name in (*texts, *(f"{table.name}.csv" for table in tables))]
+    write_record(folder / "all.json", {"tables": {t.name: _json_rows(t) for t in tables}})
+    names = (*texts, "all.json", *(f"{table.name}.csv" for table in tables))
+    return [folder / name for name in names]
+
+
+def _json_rows(table: Table) -> dict[str, object]:
+    header, lines = csv_rows(table)
+    return {"columns": header, "rows": lines}
 
 
 def csv_rows(table: Table) -> tuple[list[str], list[list[object]]]:

@@ -44,8 +44,11 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
+    """A ``reference`` is there to measure the methods by, and is not one of them."""
+
     labels: tuple[str, ...]
     cells: tuple[Cell, ...]
+    reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,11 @@ class Table:
     label_columns: tuple[str, ...]
     summaries: tuple[str, ...]
     rows: Sequence[Row]
+    by_site: bool = True
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*self.comparison.sites, *self.summaries)
+        return (*self.comparison.sites, *self.summaries) if self.by_site else self.summaries
 
     @property
     def heading(self) -> str:

@@ -1,18 +1,25 @@
 """One view of a trained run's predictions and features, whichever host trained it."""
 
 import warnings
-from typing import Protocol
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import nearest
 from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.tiles import cut, origins
+from dfq_mm.inference.models import Model, load_model
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.study.report.collect import Run
+
+if TYPE_CHECKING:
+    from dfq_mm.engine.predicting.trained import TrainedModel
 
 # The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
 # picture; and the true class of each of its positions.
@@ -23,6 +30,9 @@ class Probe(Protocol):
     @property
     def labels(self) -> LabelScheme: ...
 
+    @property
+    def training_cases(self) -> Sequence[Case]: ...
+
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         """Class indices on the scan's own grid."""
 
@@ -30,12 +40,57 @@ class Probe(Protocol):
         """Of a picture, or of one telling slice or patch of a volume."""
 
 
+def data_of(run: Run, data_root: Path | None, tables: dict[Path, CaseTable]) -> CaseTable:
+    """The data that a run was scored on. ``tables`` keeps those that have been read."""
+    root = data_root or Path(run.summary.get("data_root") or "")
+    if data_root is None and not (run.summary.get("data_root") and root.exists()):
+        raise InputError("its data are not where they were. Name their folder with --data-root.")
+    if root not in tables:
+        tables[root] = load_cases(root)
+    trained_on = run.summary.get("data_fingerprint")
+    if trained_on and trained_on != tables[root].fingerprint():
+        raise InputError(f"{root} no longer holds the data that it was scored on.")
+    return tables[root]
+
+
+def reason_of(error: Exception) -> str:
+    """Why a run could not be looked into, for the end of a sentence."""
+    expected = isinstance(error, InputError | ArithmeticError)
+    return str(error) if expected else f"{type(error).__name__}: {error}"
+
+
+def open_model(run: Run) -> Model:
+    """The model that was scored."""
+    if run.summary.get("host") == "nnunet":
+        return load_model(_checkpoint(run).parent)
+    return _load_trained(run)
+
+
+def _checkpoint(run: Run) -> Path:
+    if not run.summary.get("checkpoint"):
+        raise InputError("its summary names no checkpoint.")
+    path = run.folder / run.summary["checkpoint"]
+    if not path.is_file():
+        raise InputError(f"its checkpoint {path.name} is gone.")
+    return path
+
+
+def _load_trained(run: Run) -> "TrainedModel":
+    path = _checkpoint(run)
+    from dfq_mm.engine.predicting.trained import load_trained
+
+    with warnings.catch_warnings():
+        # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
+        warnings.filterwarnings("ignore", module="mmseg")
+        return load_trained(path)
+
+
 def open_probe(run: Run, table: CaseTable) -> Probe:
     if run.summary.get("host") == "nnunet":
         from nnunet_plugin.runs.inspection import load_run
 
         return load_run(run.folder, table)
-    return _CheckpointProbe(run)
+    return _CheckpointProbe(run, table)
 
 
 def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
@@ -45,19 +100,15 @@ def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
 
 
 class _CheckpointProbe:
-    def __init__(self, run: Run) -> None:
-        if not run.summary.get("checkpoint"):
-            raise InputError("its summary names no checkpoint.")
-        path = run.folder / run.summary["checkpoint"]
-        if not path.is_file():
-            raise InputError(f"its checkpoint {path.name} is gone.")
-        from dfq_mm.engine.predicting.trained import load_trained
-
-        with warnings.catch_warnings():
-            # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
-            warnings.filterwarnings("ignore", module="mmseg")
-            self._model = load_trained(path)
+    def __init__(self, run: Run, table: CaseTable) -> None:
+        self._model, self._table = _load_trained(run), table
         self._predictor, self.labels = Predictor(self._model, review=False), self._model.labels
+
+    @property
+    def training_cases(self) -> Sequence[Case]:
+        from dfq_mm.engine.host.datasets import SplitSettings
+
+        return SplitSettings.among(self._model.data).apply(self._table).train
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         return np.asarray(self._predictor(scan).mask)

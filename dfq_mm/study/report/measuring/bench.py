@@ -1,0 +1,71 @@
+"""What the measurements share: the data, a cache, and a line for whatever had to be left out."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.storage.records import digest, load_object, write_record
+from dfq_mm.study.report.collect import Run
+from dfq_mm.study.report.probes import data_of, reason_of
+
+CACHE = ".report_cache"
+
+
+@dataclass
+class Bench:
+    """Without ``may_open``, no data or checkpoint is read, and only the ``cache`` is used."""
+
+    cache: Path | None
+    data_root: Path | None
+    may_open: bool
+    log: Callable[[str], None]
+    _tables: dict[Path, CaseTable] = field(default_factory=dict)
+    _left_out: dict[tuple[str, str], list[Run]] = field(default_factory=dict)
+
+    def table(self, run: Run) -> CaseTable:
+        return data_of(run, self.data_root, self._tables)
+
+    def cases(self, run: Run, names: Sequence[str]) -> list[Case]:
+        """The cases of these names at the run's site."""
+        known = {case.name: case for case in self.table(run).of_site(run.site)}
+        return [known[name] for name in names]
+
+    def recall(self, kind: str, run: Run) -> dict[str, Any]:
+        """What was kept for this run, or nothing if that is missing, damaged or another format."""
+        record = load_object(self.cache / _file_name(kind, run)) if self.cache else {}
+        values = record.get("values")
+        return values if record.get("format_version") == 1 and isinstance(values, dict) else {}
+
+    def keep(self, kind: str, run: Run, values: Mapping[str, Any]) -> None:
+        if self.cache and values:
+            with suppress(OSError):  # The report can do without, and only takes longer next time.
+                write_record(self.cache / _file_name(kind, run), {"values": values})
+
+    def leave_out(self, what: str, run: Run, reason: str) -> None:
+        self._left_out.setdefault((what, reason), []).append(run)
+
+    @contextmanager
+    def trying(self, what: str, run: Run) -> Iterator[None]:
+        try:
+            yield
+        # Any registered model can turn up here, and one that fails must not cost the tables.
+        except Exception as error:
+            self.leave_out(what, run, reason_of(error))
+
+    def notes(self) -> list[str]:
+        """A line for each thing left out and each reason, however many runs share them."""
+        return [
+            f"No {what} for {first.method}, {first.site}"
+            + ("" if first.seed is None else f", seed {first.seed}")
+            + (f", and {len(more)} more like it" if more else "")
+            + f": {reason}"
+            for (what, reason), (first, *more) in self._left_out.items()
+        ]
+
+
+def _file_name(kind: str, run: Run) -> str:
+    """Named by the summary, so that it stays with a moved run and not with one trained anew."""
+    return f"{kind}_{digest([run.site, run.summary], 20, sort_keys=True)}.json"

@@ -1,0 +1,115 @@
+"""The scores, at each unseen site, of an answer that never looks at the image."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from more_itertools import map_reduce
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.scans import read_scan
+from dfq_mm.metrics.majority import count_votes, majority_mask, stretched
+from dfq_mm.metrics.protocols import get_protocol, score_structures
+from dfq_mm.metrics.results import CaseScore, RunResults, absent_rule, summarize
+from dfq_mm.study.report.collect import Run
+from dfq_mm.study.report.comparison import Comparison, site_rows
+from dfq_mm.study.report.measuring.bench import Bench
+from dfq_mm.study.report.probes import open_probe
+
+NAMES = {"segmentation": "Majority mask", "classification": "Majority class"}
+_KIND = "majority"
+# By case and structure. JSON has no NaN, so an undefined score is None.
+Scores = Mapping[str, Mapping[str, Mapping[str, Any]]]
+# A source site's votes serve every unseen site but itself.
+Votes = dict[tuple[object, ...], np.ndarray]
+
+
+def blind_runs(comparison: Comparison, bench: Bench) -> tuple[Run, ...]:
+    """For each site, with the split and labels of its first run that can still be opened."""
+    found: list[Run] = []
+    votes: Votes = {}
+    name = NAMES[comparison.task]
+    for site in comparison.sites:
+        runs = [
+            run
+            for run in comparison.finished
+            if run.site == site and site not in (run.summary.get("source_sites") or ())
+        ]
+        blind = next(filter(None, (_as_run(name, r, bench.recall(_KIND, r)) for r in runs)), None)
+        if blind is None and runs and bench.may_open:
+            # One run that opens is enough, so those that have lost their checkpoint go last.
+            run = max(runs, key=lambda r: (r.folder / str(r.summary.get("checkpoint"))).is_file())
+            with bench.trying(f"{name.lower()} from the training cases", run):
+                scores = _measure(run, bench, votes)
+                bench.keep(_KIND, run, scores)
+                blind = _as_run(name, run, scores)
+        found += [blind] if blind else []
+    return tuple(found)
+
+
+def _as_run(name: str, like: Run, scores: Scores) -> Run | None:
+    """None unless ``scores`` cover all that the run was scored on."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        rows = tuple(
+            CaseScore(row.site, row.case, row.structure, _numbers(scores[row.case][row.structure]))
+            for row in site_rows(like)
+        )
+        results = RunResults(like.folder, summarize(rows, like.summary["task"]), rows, ())
+        return Run(name, like.site, None, like.folder, results)
+    return None
+
+
+def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:
+    return {name: math.nan if value is None else float(value) for name, value in scores.items()}
+
+
+def _measure(run: Run, bench: Bench, votes: Votes) -> Scores:
+    table = bench.table(run)
+    probe = open_probe(run, table)
+    training = probe.training_cases
+    if {case.site for case in training} != set(run.summary["source_sites"]):
+        raise InputError("its model was trained on other data than it was scored on.")
+    if run.summary["task"] == "classification":
+        return _class_scores(run, training, probe.labels.classes)
+    bench.log(f"Scoring the majority mask on {run.site}")
+    mask, labels = _majority(training, probe.labels, votes), probe.labels
+    scored = map_reduce(site_rows(run), lambda row: row.case, lambda row: row.structure)
+    if any(set(names) != set(labels.structures) for names in scored.values()):
+        raise InputError("it was scored on other structures than its labels name.")
+    protocol = get_protocol(run.summary["protocol"], absent=absent_rule(run.summary))
+    scores = {}
+    for case in bench.cases(run, list(scored)):
+        scan = read_scan(case.image)
+        guess, truth = stretched(mask, scan.shape), labels.read(case, scan)
+        own = score_structures(guess, truth, labels.structures, protocol, scan.spacing)
+        scores[case.name] = {
+            structure: {k: None if math.isnan(v) else float(v) for k, v in values.items()}
+            for structure, values in own.items()
+        }
+    return scores
+
+
+def _majority(training: Sequence[Case], labels: LabelScheme, votes: Votes) -> np.ndarray:
+    counted = []
+    for cases in map_reduce(training, lambda case: case.site).values():
+        key = repr(labels), *cases
+        if key not in votes:
+            masks = (labels.read(case, read_scan(case.image)) for case in cases)
+            votes[key] = count_votes(masks, len(labels.classes))
+        counted.append(votes[key])
+    return majority_mask(sum(counted[1:], counted[0]), labels.structures)
+
+
+def _class_scores(run: Run, training: Sequence[Case], classes: Sequence[str]) -> Scores:
+    counts = Counter(case.label for case in training)
+    answer = max(classes, key=lambda name: counts[name])
+    chances = {f"p_{name}": float(name == answer) for name in classes}
+    return {
+        row.case: {row.structure: {"correct": float(row.structure == answer), **chances}}
+        for row in site_rows(run)
+    }
