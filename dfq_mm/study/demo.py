@@ -92,7 +92,7 @@ def outcome(baseline: RunResults, other: RunResults) -> list[str]:
     score = TASK_SCORES[baseline.summary["task"]][0]
     title = SCORE_TITLES[score] if score == "dice" else score
     (source, unseen), (_, rival) = scores = [
-        [round(100 * part["mean"][score], 2) for part in (run.summary["source"], run.summary)]
+        [100 * part["mean"][score] for part in (run.summary["source"], run.summary)]
         for run in (baseline, other)
     ]
     first, second = names = [run.summary["method"] for run in (baseline, other)]
@@ -101,7 +101,9 @@ def outcome(baseline: RunResults, other: RunResults) -> list[str]:
         f"a {'drop' if after <= before else 'rise'} of {abs(before - after):.2f} points."
         for name, (before, after) in zip(names, scores, strict=True)
     ]
-    drop, gain = round(source - unseen, 2), round(rival - unseen, 2)
+    drop, gain = source - unseen, rival - unseen
+    if not round(gain, 2):
+        return [*lines, f"At the unseen site, {second} and {first} score the same."]
     if 0 < gain <= drop:
         return [
             *lines,

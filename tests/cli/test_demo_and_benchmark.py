@@ -51,6 +51,7 @@ def test_the_demo_ends_in_scores_contours_a_review_and_a_report(tmp_path, monkey
     [
         (0.8, "new recovers 20.00 of the 34.00 points that old loses."),
         (0.5, "At the unseen site, new is 10.00 points below old."),
+        (0.6, "At the unseen site, new and old score the same."),
         (0.99, "At the unseen site, new is 39.00 points above old."),
     ],
 )
