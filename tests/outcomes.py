@@ -9,6 +9,10 @@ METHODS = {
     "authors": dict(type="ETTA", form="authors"),
     **{name: name for name in ("MLDG", "RDWT", "MixStyle", "DSU", "SWAD")},
 }
+#: Those that suit a classifier too, those that leave the network as it is, and those with a head.
+CLASSIFYING_RIVALS = ("MASF", "JiGen", "Epi-FCR", "MetaReg")
+RIVALS = (*CLASSIFYING_RIVALS, "SAML", "FedDG", "RAM-DSIR", "SLAug")
+HEADS = {"DoFE": "DoFEHead", "DCAC": "DCACHead"}
 PRINTED = dict(type="ETTA", form="printed")
 SIDE = 24
 _CONTRAST_AND_OFFSET = {"A": (0.35, 0.4), "B": (0.45, 0.45), "C": (0.3, 0.5), "D": (0.4, 0.42)}

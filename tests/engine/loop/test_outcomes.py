@@ -7,7 +7,17 @@ import pytest
 from PIL import Image
 
 from dfq_mm.engine.run.training import train
-from tests.outcomes import MARGIN, METHODS, PRINTED, SIDE, SITES, spot
+from tests.outcomes import (
+    CLASSIFYING_RIVALS,
+    HEADS,
+    MARGIN,
+    METHODS,
+    PRINTED,
+    RIVALS,
+    SIDE,
+    SITES,
+    spot,
+)
 from tests.runs import tiny_config
 
 STAGES = dict(strides=(1, 1, 1), enc_num_convs=(1, 1, 1), enc_dilations=(1, 1, 1))
@@ -72,6 +82,8 @@ def outcome(tmp_path_factory):
     def run(task, *methods):
         cfg = config(task, data(task), tmp_path_factory.mktemp("run"))
         cfg.train_cfg.methods, cfg.log_level = list(methods), "WARNING"
+        for head in (HEADS[name] for name in HEADS if name in methods):
+            cfg.model.decode_head.update(type=head, decoder="linear")
         finished = train(cfg)
         (log,) = finished.work_dir.glob("*/*.log")
         return next(iter(finished.summary["mean"].values())), log.read_text()
@@ -83,12 +95,14 @@ def outcome(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "task"),
     # Like the printed form, the authors' is for a trained network, and loses small structures.
-    [(name, "classification") for name in METHODS]
-    + [(name, "segmentation") for name in METHODS if name != "authors"],
+    [(name, "classification") for name in (*METHODS, *CLASSIFYING_RIVALS)]
+    + [(name, "segmentation") for name in (*METHODS, *RIVALS, *HEADS) if name != "authors"],
 )
 def test_each_method_learns_about_as_well_as_plain_training(outcome, name, task):
     assert outcome.plain(task) > 0.85
-    assert outcome(task, METHODS[name])[0] > outcome.plain(task) - MARGIN
+    # At its authors' weight, MASF's triplet loss slows the learning of the smallest structure.
+    margin = 0.4 if (name, task) == ("MASF", "segmentation") else MARGIN
+    assert outcome(task, METHODS.get(name, name))[0] > outcome.plain(task) - margin
 
 
 def test_the_printed_form_fails_that_test(outcome):

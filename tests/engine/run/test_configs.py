@@ -7,7 +7,10 @@ from dfq_mm.cli.main import main
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.run.configs import RunOptions, load_config, shipped_configs
+from tests import outcomes
 from tests.runs import QUIET, TINY_MIT, python
+
+RIVALS = tuple(name.lower() for name in (*outcomes.RIVALS, *outcomes.HEADS))
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -59,6 +62,16 @@ def test_compared_configs_share_their_baselines_backbone_data_and_budget(method,
         return cfg.model.backbone, cfg.data, budget, fitting
 
     assert terms(method) == terms("deepall")
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith(RIVALS)])
+def test_a_rivals_config_is_its_baselines_but_for_the_method(name):
+    method, _, setting = name.partition("_")
+    rival, pooled = (load_config(f"{n}_{setting}").to_dict() for n in (method, "deepall"))
+    assert [name.lower() for name in rival["train_cfg"].pop("methods")] == [method]
+    for cfg in (rival, pooled):
+        cfg.pop("method"), cfg["model"].get("decode_head", {}).pop("type", None)
+    assert rival == pooled
 
 
 def test_max_iters_scales_a_stock_schedule(tmp_path):
