@@ -42,7 +42,8 @@ class DCACHead(SiteHead):
     true_sites: Tensor | None = None
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**{**options, "shares": None})
+        options.pop("shares", None)
+        super().__init__(**options)
         outputs = self.conv_seg.out_channels
         width, deepest = self.max_sites * outputs, self.in_channels[-1]
         self.conv_seg = nn.Conv2d(self.conv_seg.in_channels, width, 1)
