@@ -26,3 +26,8 @@ def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
     """Refuse a value of the option ``name`` that is not among those ``allowed``."""
     if value not in allowed:
         raise InputError(f"{name} {value!r} is none of: {', '.join(map(str, allowed))}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What an error says before its advice and its context, or else its kind."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

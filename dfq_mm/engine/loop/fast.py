@@ -1,14 +1,15 @@
 """The settings of the fast path, and what they change in a model and its optimiser."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.tasks import Task, overriding
+from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.loop.compiled_blocks import CompiledBlocks
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class FastSettings:
         fused_optimizer: Adam and AdamW in one kernel.
         channels_last: the memory layout of images and convolutions.
         defer_logging: read losses back from the device only when they are logged.
-        capture: replay the whole step as a CUDA graph.
+        capture: replay the whole step as a CUDA graph. ``None`` is on where there is CUDA.
         bf16: autocast. ``None`` is on for a CPU that has it natively, and in a captured step.
         compile_blocks: ``torch.compile`` each repeated block.
+        check: compare a captured or compiled step with the eager one before trusting it.
     """
 
     cache: bool = True
@@ -31,9 +33,10 @@ class FastSettings:
     fused_optimizer: bool = True
     channels_last: bool = True
     defer_logging: bool = True
-    capture: bool = False
+    capture: bool | None = None
     bf16: bool | None = None
     compile_blocks: bool = False
+    check: bool = True
 
     @classmethod
     def from_config(cls, fast: bool | Mapping[str, Any]) -> "FastSettings":
@@ -59,6 +62,9 @@ def can_fuse(optimizer: Any) -> bool:
 
 def _align_optimizer(optimizer: Any, fused: bool) -> None:
     """Set the kernel, and lay any resumed state out as its parameters are, which fusing assumes."""
+    if fused:
+        # As Adam(fused=True) does. Without it, a gradient scaler waits for the device at each step.
+        optimizer._step_supports_amp_scaling = True
     for group in optimizer.param_groups:
         if fused:
             group.update(fused=True, foreach=False)
@@ -72,22 +78,10 @@ def _align_optimizer(optimizer: Any, fused: bool) -> None:
 
 
 @contextmanager
-def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[None]:
+def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[CompiledBlocks]:
     """A context in which the model and optimiser run as ``fast`` says. Checkpoint keys stay."""
     optimizer = optim_wrapper.optimizer
     _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
-    with ExitStack() as stack:
-        stack.enter_context(task.fast_modules(fused_attention=fast.fused_attention))
-        if fast.compile_blocks:
-            # Blocks of one class share their code, and each stage, mode and size is a new variant.
-            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=64))
-            for block in task.blocks():
-                compiled = torch.compile(block.forward, dynamic=False)
-                stack.enter_context(overriding(block, "forward", _in_training(block, compiled)))
-        yield
-
-
-def _in_training(block: torch.nn.Module, compiled: Any) -> Any:
-    """Validation's batch sizes would each cost another compilation, so it runs uncompiled."""
-    eager = block.forward
-    return lambda *args, **kwargs: (compiled if block.training else eager)(*args, **kwargs)
+    blocks = CompiledBlocks(task.blocks() if fast.compile_blocks else [])
+    with task.fast_modules(fused_attention=fast.fused_attention), blocks.installed():
+        yield blocks

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from dfq_mm.engine.loop.loss_log import BackgroundHook, LossLog
 from dfq_mm.engine.loop.method_state import MethodStateHook, resumed_record
 from dfq_mm.engine.loop.net import ModelNet
 from dfq_mm.engine.loop.rehearsal import rehearse
+from dfq_mm.engine.loop.step_check import StepCheck
 
 
 @LOOPS.register_module()
@@ -162,21 +164,26 @@ class SiteTrainLoop(BaseLoop):
         runner, fast = self.runner, self.fast
         device = next(runner.model.parameters()).device
         eager_bf16 = bf16_on_cpu(device) if fast.bf16 is None else fast.bf16
-        eager = steps.EagerStep(self.objective, runner.model, runner.optim_wrapper, eager_bf16)
-        if not fast.capture:
+        wrapper = runner.optim_wrapper
+        eager = self._eager = steps.EagerStep(self.objective, runner.model, wrapper, eager_bf16)
+        self._check = StepCheck(self.net, self.methods, wrapper.optimizer)
+        self._blocks_unchecked = fast.check and self.blocks.active
+        recorder = steps.recorder_for(device) if fast.capture in (None, True) else None
+        if recorder is None and not fast.capture:
             return eager
-        recorder = steps.recorder_for(device)
         obstacle = "there is no CUDA device" if recorder is None else steps.capture_obstacle(runner)
         if obstacle:
             steps.report_fallback(obstacle)
             return eager
-        bf16 = fast.bf16
-        if bf16 is None:
-            bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        # Compiled code steps aside under the probe, so there the recording has to speak for itself.
-        probe = not fast.compile_blocks
         return steps.CapturedStep(
-            self.objective, runner.optim_wrapper, recorder, eager, bf16=bf16, probe=probe
+            self.objective,
+            wrapper,
+            recorder,
+            eager,
+            bf16=steps.bf16_when_captured(device) if fast.bf16 is None else fast.bf16,
+            blocks=self.blocks,
+            check=self._check,
+            verify=fast.check,
         )
 
     def new_feed(self, start: int) -> CacheFeed | LoaderFeed:
@@ -202,7 +209,7 @@ class SiteTrainLoop(BaseLoop):
         self._attach_methods()
         self._watchdog.resumed = self._iter > 0
         runner.call_hook("before_train")
-        with sped_up(self.task, runner.optim_wrapper, self.fast), self.net.undo:
+        with sped_up(self.task, runner.optim_wrapper, self.fast) as self.blocks, self.net.undo:
             self.feed, self.step = self.new_feed(self._iter), self._build_step()
             if self._iter > 0:
                 # A checkpoint is written before its iteration's end of epoch and validation.
@@ -230,6 +237,9 @@ class SiteTrainLoop(BaseLoop):
         capturing = isinstance(self.step, steps.CapturedStep)
         if capturing and batch.samples and not self.task.labels_say_all(batch.samples):
             self.step.give_up("the data samples hold more than class indices")
+        if self._blocks_unchecked:
+            self._blocks_unchecked, bf16 = False, self.step.bf16
+            self.blocks.verify(self._check, partial(self._eager.trial, bf16=bf16), batch, bf16)
         losses = self.step(batch)
         if runner.optim_wrapper.should_update():
             self.methods.after_step(self._iter + 1)

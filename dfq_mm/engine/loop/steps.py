@@ -1,7 +1,8 @@
 """The two ways to take a training step: eagerly, or by replaying a recording of it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor
 
 from dfq_mm.core import Batch
+from dfq_mm.data.errors import first_line
+from dfq_mm.engine.loop.compiled_blocks import CompiledBlocks
 from dfq_mm.engine.loop.fast import can_fuse
+from dfq_mm.engine.loop.step_check import Outcome, StepCheck, gradients_of
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 
 Losses = dict[str, Tensor]
@@ -42,6 +46,15 @@ class EagerStep:
         self.optim_wrapper.update_params(losses["loss"])
         return _detached(losses)
 
+    def trial(self, batch: Batch, bf16: bool) -> Outcome:
+        """This rank's losses and gradients, without an update."""
+        with getattr(self.model, "no_sync", nullcontext)():
+            with self.optim_wrapper.optim_context(self.model), _autocast(batch, bf16):
+                losses = self.objective(batch)
+            # Unscaled gradients underflow in fp16, and at the scaler's first factor may overflow.
+            (losses["loss"] * (256 if hasattr(self.optim_wrapper, "loss_scaler") else 1)).backward()
+        return losses, gradients_of(self.optim_wrapper.optimizer)
+
 
 class CudaGraphRecorder:
     """Records a function's kernels once, and launches them again as one."""
@@ -57,19 +70,25 @@ class CudaGraphRecorder:
             yield
         torch.cuda.current_stream().wait_stream(self._stream)
 
-    def record(self, function: Callable[[], Losses]) -> Callable[[], Losses]:
+    def record(self, function: Callable[[], Outcome]) -> Callable[[], Outcome]:
         """Record ``function`` without running it. Each replay refills the same outputs."""
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.current_stream()
+        generator: Any = torch.cuda.default_generators[torch.cuda.current_device()]
+        spare = generator.clone_state()
         try:
             # A loader's pinning thread may call CUDA meanwhile, which the global mode forbids.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 outputs = function()
+        except BaseException:
+            # The state stays in capture mode and then refuses to draw (PyTorch issue 171263).
+            generator.graphsafe_set_state(spare)
+            raise
         finally:
             # A failed recording leaves its own stream selected.
             torch.cuda.set_stream(stream)
 
-        def replay() -> Losses:
+        def replay() -> Outcome:
             graph.replay()
             return outputs
 
@@ -79,6 +98,11 @@ class CudaGraphRecorder:
 def recorder_for(device: torch.device) -> Any:
     """The recorder for a device, or ``None`` where there is none."""
     return CudaGraphRecorder() if device.type == "cuda" else None
+
+
+def bf16_when_captured(device: torch.device) -> bool:
+    """Whether a captured step is in bf16 by default: on Ampere and later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def capture_obstacle(runner: Any) -> str | None:
@@ -104,8 +128,12 @@ def report_fallback(reason: str) -> None:
 class CapturedStep:
     """Augmentation, forward, backward, clipping and the update, replayed over fixed buffers.
 
-    The first few steps are real, eager ones that warm up and are probed for obstacles. After an
-    obstacle, every step goes to ``fallback``.
+    The first few steps are real, eager ones that warm up and are probed for obstacles. Then the
+    step is recorded and, if ``verify``, its replay is compared with it. After an obstacle or a
+    difference, every step goes to ``fallback``.
+
+    Attributes:
+        obstacle: why it has given up, if it has.
     """
 
     WARM_UP = 3
@@ -118,24 +146,31 @@ class CapturedStep:
         fallback: EagerStep,
         *,
         bf16: bool,
-        probe: bool = True,
+        blocks: CompiledBlocks,
+        check: StepCheck,
+        verify: bool = True,
     ) -> None:
-        self.objective, self.optim_wrapper, self.bf16 = objective, optim_wrapper, bf16
-        self.recorder, self.fallback, self.probe = recorder, fallback, probe
+        self.objective, self.optim_wrapper, self._bf16 = objective, optim_wrapper, bf16
+        self.recorder, self.fallback = recorder, fallback
+        self.blocks, self.check, self.verify = blocks, check, verify
+        self.obstacle: str | None = None
         self._groups = optim_wrapper.optimizer.param_groups
         self._buffers: Batch | None = None
-        self._replay: Callable[[], Losses] | None = None
+        self._replay: Callable[[], Outcome] | None = None
         self._steps = 0
-        self._given_up = False
 
     @property
     def captured(self) -> bool:
         return self._replay is not None
 
+    @property
+    def bf16(self) -> bool:
+        return self.fallback.bf16 if self.obstacle else self._bf16
+
     def give_up(self, reason: str) -> None:
-        if not self._given_up:
+        if not self.obstacle:
             report_fallback(reason)
-        self._given_up, self._replay = True, None
+            self.obstacle, self._replay = reason, None
 
     def _fill(self, batch: Batch) -> bool:
         """Copy the batch and the learning rates to the fixed buffers, if the shapes allow."""
@@ -164,7 +199,7 @@ class CapturedStep:
             for group, settings in zip(self._groups, saved, strict=True):
                 group.update(settings)
 
-    def _body(self) -> Losses:
+    def _body(self) -> Outcome:
         assert self._buffers is not None
         wrapper = self.optim_wrapper
         with _autocast(self._buffers, self.bf16):
@@ -177,33 +212,58 @@ class CapturedStep:
                 losses[wrapper.grad_name] = norm
         with self._rates_on_device():
             wrapper.optimizer.step()
+        gradients = gradients_of(wrapper.optimizer)
         wrapper.optimizer.zero_grad(set_to_none=True)
-        return _detached(losses)
+        return _detached(losses), gradients
 
     def _warm_up(self) -> Losses:
         probe = SyncProbe(self._rates.device)
-        # The first step sets the optimiser up, which is allowed to touch the host.
-        with (
-            self.recorder.warming_up(),
-            probe if self.probe and self._steps == 1 else nullcontext(),
-        ):
-            losses = self._body()
+        with self.recorder.warming_up(), ExitStack() as probing:
+            # The first step sets the optimiser up, which is allowed to touch the host.
+            if self._steps == 1:
+                # The probe cannot see into compiled code.
+                probing.enter_context(self.blocks.set_aside())
+                probing.enter_context(probe)
+            losses, _ = self._body()
         if probe.obstacle:
             self.give_up(probe.obstacle)
         return losses
 
+    def _twice(self, step: Callable[[], Outcome], batch: Batch) -> Outcome:
+        """The second of two steps, which also shows whether the first left the right state."""
+        for _ in range(2):
+            self._fill(batch)
+            outcome = step()
+        return outcome
+
+    def _record(self, batch: Batch) -> str | None:
+        """Record the step, and say what is wrong with the recording, if anything."""
+        difference = None
+        if self.verify:
+            # First, so that the eager step's memory is not needed beside the recording's.
+            with self.recorder.warming_up():
+                difference = self.check.against(partial(self._twice, self._body), batch, self.bf16)
+        try:
+            # On other data, so that a recording that ignored its buffers would not pass.
+            self._fill(Batch(batch.inputs.flip(-1), batch.labels.roll(1, 0), batch.sites))
+            with self.check.at_another_step():
+                self._replay = replay = self.recorder.record(self._body)
+            fault = difference(partial(self._twice, replay)) if difference else None
+        except RuntimeError as error:
+            return f"recording failed: {first_line(error)}"
+        self._fill(batch)
+        return fault and f"in a replay {fault}"
+
     def __call__(self, batch: Batch) -> Losses:
-        if self._given_up or not self._fill(batch):
+        if self.obstacle or not self._fill(batch):
             return self.fallback(batch)
-        if self._steps == self.WARM_UP:
-            try:
-                self._replay = self.recorder.record(self._body)
-            except RuntimeError as error:
-                self.optim_wrapper.optimizer.zero_grad(set_to_none=True)
-                self.give_up(f"recording failed: {str(error).splitlines()[0]}")
-                return self.fallback(batch)
-        losses = self._warm_up() if self._replay is None else self._replay()
+        if self._steps == self.WARM_UP and (fault := self._record(batch)):
+            self.give_up(fault)
+            return self.fallback(batch)
+        losses = self._warm_up() if self._replay is None else self._replay()[0]
         self._steps += 1
         # What OptimWrapper.backward and the schedulers' wrapper of step() would have counted.
         self.optim_wrapper._inner_count += 1
+        if hasattr(self.optim_wrapper, "_global_step"):
+            self.optim_wrapper._global_step += 1
         return losses

@@ -24,18 +24,15 @@ class Tape(TorchDispatchMode):
 
 
 class ReplayRecorder:
-    """The recording's own run serves as the first replay, since it cannot be held back here."""
+    """Unlike a graph it runs what it records, which the step has to undo."""
 
     warming_up = nullcontext
 
     def record(self, function):
         with Tape() as tape:
-            pending = [function()]
-        outputs = pending[0]
+            outputs = function()
 
         def replay():
-            if pending:
-                return pending.pop()
             fresh = {}
 
             def current(tree):

@@ -13,7 +13,7 @@ from dfq_mm.engine.run.training import build_runner
 from tests.engine.loop.replay import ReplayRecorder
 from tests.runs import tiny_config, without_validation
 
-CAPTURE = "train_cfg.fast.capture=True"
+CAPTURE, EAGER = "train_cfg.fast.capture=True", "train_cfg.fast.capture=False"
 CLIP = "optim_wrapper.clip_grad.max_norm=0.5"
 EPISODIC = ("train_cfg.type=EpisodicTrainLoop", "train_dataloader.sampler.type=MixedTaskSampler")
 PRINTED = (*EPISODIC, "train_cfg.form=printed")
@@ -86,13 +86,14 @@ def test_replays_get_new_batches_rates_and_random_numbers(
     build, fallbacks, options, iterations, passes
 ):
     options = (*options, CLIP, "optim_wrapper.optimizer.eps=1e-4")
-    eager_losses, eager_weights = trained(build(*options, iterations=iterations))
+    eager_losses, eager_weights = trained(build(*options, EAGER, iterations=iterations))
     captured, calls = build(*options, CAPTURE, iterations=iterations), []
     captured.model.backbone.register_forward_hook(lambda m, *_: calls.append(m.training))
     losses, weights = trained(captured)
     assert captured.train_loop.step.captured
     assert not fallbacks
-    assert sum(calls) == 4 * passes
+    # Three to warm up, four for the check, and the recording.
+    assert sum(calls) == 8 * passes
     np.testing.assert_allclose(losses, eager_losses, rtol=1e-4)
     assert relative_error(weights, eager_weights) < 0.02
     assert isinstance(captured.optim_wrapper.optimizer.param_groups[0]["lr"], float)
@@ -111,7 +112,7 @@ def test_every_augmentation_and_weight_averaging_join_a_captured_dfq_episode(
         return losses, average.module.decode_head.conv_seg.weight
 
     every = "train_cfg.augmentations=[Flip,EnlargeAndCrop,BigAug,AmplitudeMix,GIN,BiasField]"
-    eager_losses, eager_average = run(every)
+    eager_losses, eager_average = run(every, EAGER)
     losses, average = run(every, CAPTURE)
     assert not fallbacks
     np.testing.assert_allclose(losses, eager_losses, rtol=1e-4)
@@ -121,7 +122,7 @@ def test_every_augmentation_and_weight_averaging_join_a_captured_dfq_episode(
 
 @pytest.mark.usefixtures("_replaying")
 def test_a_step_that_reads_a_value_falls_back_and_trains_the_same(build, fallbacks):
-    expected = trained(build(iterations=6))[0]
+    expected = trained(build(EAGER, iterations=6))[0]
     runner, sums = build(CAPTURE, iterations=6), []
     runner.model.backbone.register_forward_hook(
         lambda _m, _i, out: sums.append(out[0].sum().item())
