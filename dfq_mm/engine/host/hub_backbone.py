@@ -8,7 +8,22 @@ from mmengine.registry import MODELS
 from torch import Tensor
 from torch.nn import functional as F
 
+from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.datasets import plain
+from dfq_mm.engine.host.pretrained import ENOUGH, REMEDY
+
+
+def _pretrained(kind: Any, name: str, config: Any) -> Any:
+    """transformers only warns of weights that it does not find. A few new norms are usual."""
+    model, loading = kind.from_pretrained(name, config=config, output_loading_info=True)
+    sizes = {key: parameter.numel() for key, parameter in model.named_parameters()}
+    share = 1 - sum(sizes.get(key, 0) for key in loading["missing_keys"]) / sum(sizes.values())
+    if share < ENOUGH:
+        raise InputError(
+            f"{name} holds only {share:.0%} of the weights of a {kind.__name__}, and lacks "
+            f"{min(loading['missing_keys'])}. Check model_name. {REMEDY}"
+        )
+    return model
 
 
 @MODELS.register_module()
@@ -50,9 +65,10 @@ class HuggingFaceBackbone(BaseModule):
         config.out_indices = list(out_indices)
         # AutoBackbone.from_pretrained asks the hub about the name, even when it is a folder.
         kind: Any = MODEL_FOR_BACKBONE_MAPPING[type(config)]
+        # transformers 5 keeps the checkpoint's own precision, in which small updates are lost.
         self.hub_model = (
-            kind.from_pretrained(model_name, config=config) if pretrained else kind(config)
-        )
+            _pretrained(kind, model_name, config) if pretrained else kind(config)
+        ).float()
         for name, parameter in self.hub_model.named_parameters():
             # Only masked pretraining uses it, and DDP waits for every gradient.
             parameter.requires_grad_(not name.endswith("mask_token"))

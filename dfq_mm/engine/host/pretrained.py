@@ -16,7 +16,7 @@ REMEDY = (
     "--pretrained none to train from scratch."
 )
 _FILE_PREFIXES = ("", "backbone.", "module.", "module.backbone.")
-_ENOUGH = 0.9
+ENOUGH = 0.9
 
 
 def is_hub_backbone(backbone: Mapping[str, Any]) -> bool:
@@ -102,7 +102,7 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     matched = fitting(start)
     names = [name for name, _ in target.named_parameters()]
     missing = [name for name in names if name not in matched]
-    if len(missing) > (1 - _ENOUGH) * len(names):
+    if len(missing) > (1 - ENOUGH) * len(names):
         raise InputError(
             f"{source} fits only {len(names) - len(missing)} of the {len(names)} parameters of "
             f"{type(backbone).__name__}; it lacks {missing[0]}, for one. Use the weights of this "
@@ -114,7 +114,7 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     inside = [n.removeprefix(start) for n in weights if isinstance(n, str) and n.startswith(start)]
     unused = [name for name in inside if name.partition(".")[0] in parts and name not in own]
     # Two spare tensors are the ImageNet classifier.
-    if len(unused) > max((1 - _ENOUGH) * len(own), 2):
+    if len(unused) > max((1 - ENOUGH) * len(own), 2):
         raise InputError(
             f"{source} holds a deeper network than this {type(backbone).__name__}: {len(unused)} "
             f"tensors, such as {unused[0]}, have no place. Use the weights of its own size."
@@ -130,7 +130,7 @@ def check_covers_backbone(backbone: nn.Module, checkpoint: Any, source: str) -> 
     weights = {name.removeprefix("module."): v for name, v in _tensors(checkpoint).items()}
     own = dict(backbone.named_parameters("backbone"))
     fitting = sum(name in weights and weights[name].shape == own[name].shape for name in own)
-    if fitting < _ENOUGH * len(own):
+    if fitting < ENOUGH * len(own):
         raise InputError(
             f"load_from={source} fits only {fitting} of the backbone's {len(own)} parameters. It "
             "takes a whole model's checkpoint; give a backbone's own file to --pretrained."

@@ -104,3 +104,22 @@ def test_a_hugging_face_backbone_trains_and_then_needs_only_the_checkpoint(tiny_
         48,
         48,
     )
+
+
+def test_a_hub_checkpoint_is_loaded_in_fp32_and_has_to_fit(tmp_path):
+    from transformers import ConvNextConfig, ConvNextModel
+
+    from dfq_mm.engine import HuggingFaceBackbone
+
+    config = ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])
+    published = ConvNextModel(config).bfloat16()
+    published.save_pretrained(tmp_path)
+    # As a backbone it has a norm after each stage, which no checkpoint holds.
+    backbone = HuggingFaceBackbone(str(tmp_path), [1, 2])
+    assert {parameter.dtype for parameter in backbone.parameters()} == {torch.float32}
+    assert_same_weights(
+        backbone.hub_model.encoder.state_dict(), published.float().encoder.state_dict()
+    )
+    save_file({"other.weight": torch.ones(2)}, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match="holds only 0% of the weights"):
+        HuggingFaceBackbone(str(tmp_path), [1, 2])
