@@ -1,6 +1,8 @@
 """Where jobs run: submitit on this machine, or submitit on Slurm."""
 
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -53,6 +55,21 @@ class Slurm:
             _check_positive(f"--{name}", getattr(self, name))
         if self.gpus not in (0, 1):
             raise InputError(f"--gpus is {self.gpus}. A run uses 1, or 0 to train on the CPU.")
+        self.time_limit()
+
+    def time_limit(self) -> int:
+        """In minutes. A ``time`` among the options wins, as it does in sbatch."""
+        text = str(self.options.get("time", self.minutes))
+        if text.lower() in ("unlimited", "infinite", "-1"):
+            return _YEAR_IN_MINUTES
+        if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+            raise InputError(
+                f"--sbatch time is {text}. Give minutes, HH:MM:SS or D-HH:MM:SS, or use --minutes."
+            )
+        parts = [int(part) for part in found[2].split(":")]
+        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+        return int(found[1] or 0) * 24 * 60 + math.ceil(seconds / 60) or _YEAR_IN_MINUTES
 
 
 class Dispatcher:
@@ -121,18 +138,22 @@ class Dispatcher:
         )
 
     def _start_array(self, jobs: Sequence[Job], slurm: Slurm) -> None:
+        options = {key.replace("-", "_"): value for key, value in slurm.options.items()}
         executor = submitit.SlurmExecutor(self._logs, max_num_timeout=20)
         executor.update_parameters(
             job_name="dfq-mm",
             partition=slurm.partition,
-            time=slurm.minutes,
+            # By this submitit tells a timeout, which counts towards the cap, from a preemption.
+            time=slurm.time_limit(),
             cpus_per_task=slurm.cpus,
+            # From Slurm 22.05 until 23.11, srun does not inherit it from sbatch.
+            srun_args=[f"--cpus-per-task={options.get('cpus_per_task', slurm.cpus)}"],
             gpus_per_node=None if "gres" in slurm.options else slurm.gpus or None,
             array_parallelism=slurm.jobs or len(jobs),
             stderr_to_stdout=True,
             # submitit would send a key of its own, which clusters that track keys refuse.
             wckey=None,
-            additional_parameters={k.replace("-", "_"): v for k, v in slurm.options.items()},
+            additional_parameters=options,
         )
         try:
             submitted = executor.submit_array(list(jobs))

@@ -1,11 +1,13 @@
 """The Slurm path. Set DFQ_MM_TEST_SLURM=1 on a test cluster to submit real jobs."""
 
 import os
+import pickle
 import subprocess
 
 import pytest
 
 from dfq_mm.cli.main import main
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import read_record
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.study import Method, Slurm, run_study
@@ -44,6 +46,26 @@ def test_one_array_and_no_second_job_for_a_queued_run(bench, scripted_slurm, cap
     (scripted_slurm / "queue").write_text("7_0 RUNNING\n7_1 PENDING\n7_2 PENDING\n")
     assert main(arguments) == 0
     assert (scripted_slurm / "submitted").read_text() == script
+
+
+@pytest.mark.parametrize(("options", "cpus"), [((), 3), (("cpus-per-task=6",), 6)])
+def test_srun_gets_the_cpus_and_submitit_the_time_limit(bench, scripted_slurm, options, cpus):
+    slurm = ("--executor", "slurm", "--no-wait", "--cpus", "3", "--sbatch", "time=1:30:00")
+    assert main(bench.arguments(*slurm, *options)) == 0
+    script = (scripted_slurm / "submitted").read_text()
+    (srun,) = (line for line in script.splitlines() if line.startswith("srun"))
+    assert f" --cpus-per-task={cpus} " in srun
+    assert "#SBATCH --time=1:30:00\n" in script
+    (job,) = bench.out.rglob("*_submitted.pkl")
+    assert pickle.loads(job.read_bytes())._timeout_min == 90
+
+
+def test_slurms_ways_to_write_a_time():
+    times = {"45": 45, "10:30": 11, "2:05:00": 125, "1-2": 1560, "1-0:30": 1470, "1-0:0:1": 1441}
+    assert {text: Slurm(options={"time": text}).time_limit() for text in times} == times
+    assert Slurm(options={"time": "0"}).time_limit() > 100_000
+    with pytest.raises(InputError, match="time is 2h"):
+        Slurm(options={"time": "2h"})
 
 
 def test_a_job_that_vanishes_has_failed(bench, scripted_slurm):
