@@ -19,6 +19,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch.profiler import ProfilerActivity, profile
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.inference.networks import chosen_device
 from nnunet_plugin import STOCK_TRAINER, trainers
 from nnunet_plugin.block import KEY, with_settings
 from nnunet_plugin.folders import Folders, read_json
@@ -88,7 +89,7 @@ def step_costs(
     description[KEY] = with_settings(description.get(KEY, {}), settings)
     if batch_size := description[KEY].get("batch_size"):
         plans["configurations"][configuration]["batch_size"] = batch_size
-    on = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    on = chosen_device(device)
     # A step ends by reading its loss, so the GPU has finished. On a CPU, other work must not count.
     clock = time.perf_counter if on.type == "cuda" else time.process_time
 

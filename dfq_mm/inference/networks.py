@@ -1,21 +1,54 @@
 """What both hosts' trained networks need of torch."""
 
 import hashlib
+import os
 from collections.abc import Mapping
+from itertools import takewhile
 
 import torch
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, first_line
+
+
+def assigned_gpus() -> list[str] | None:
+    """The GPUs that a scheduler or the user has given this process, if either has said."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return None
+    names = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    # A GPU is a number or a UUID. Anything else, such as -1, ends the list.
+    return list(takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
+
+
+def why_no_cuda() -> str:
+    """What torch says when it is made to start CUDA."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return first_line(error)
+    return "torch finds no CUDA device"
 
 
 def chosen_device(name: str | None) -> torch.device:
-    """The named device, or a GPU if there is one."""
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
+    """The named device, or a GPU if there is one. One that was assigned has to be usable."""
+    if name:
+        try:
+            return torch.empty(0, device=name).device
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"cannot use the device {name}: {first_line(error)}") from None
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if gpus := assigned_gpus():
+        raise InputError(
+            f"CUDA_VISIBLE_DEVICES assigns GPU {', '.join(gpus)}, but torch {torch.__version__} "
+            f"cannot use it: {why_no_cuda()}\nTo run on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+        )
+    return torch.device("cpu")
+
+
+def device_facts(device: torch.device) -> dict[str, str | None]:
+    """What ``summary.json`` says of a device."""
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    return {"device": device.type, "gpu": gpu}
 
 
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:

@@ -18,6 +18,7 @@ from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.survey.label_guess import guess_labels
+from dfq_mm.inference.networks import chosen_device, device_facts
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
@@ -73,10 +74,18 @@ def _trainer(name: str) -> str:
     return "nnUNetTrainerDeepAll" if name == STOCK_TRAINER else name
 
 
-def _workers() -> int:
+def _cores() -> int:
     """nnU-Net's pools ignore the share of the machine that a job was given."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(os.environ.get("nnUNet_def_n_proc") or min(max((cores or 1) // 2, 1), 8))  # noqa: SIM112
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _workers() -> int:
+    return int(os.environ.get("nnUNet_def_n_proc") or min(max(_cores() // 2, 1), 8))  # noqa: SIM112
+
+
+def _loaders() -> str:
+    """Training's workers, up to nnU-Net's usual 12. It starts half as many again to validate."""
+    return os.environ.get("nnUNet_n_proc_DA") or str(min(max(_cores() - 1, 1), 12))  # noqa: SIM112
 
 
 class _Job:
@@ -102,7 +111,9 @@ class _Job:
         if "methods" in block and self.trainer != "nnUNetTrainerDG":
             raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
         self.labels = options.labels or guess_labels(self.table)
-        self.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = options.device or chosen_device(None).type
+        # A run may be finished on another machine, and older ones did not note this.
+        self.trained_on: dict[str, str | None] = dict.fromkeys(("device", "gpu", "precision"))
         self.folder = options.work_dir.resolve()
         self.folders = Folders.under(self.folder)
         model = f"{self.trainer}__{_PLANS}__{options.configuration}"
@@ -150,7 +161,8 @@ class _Job:
         return self._score()
 
     def _record(self, done: list[str]) -> None:
-        write_json(self.folder / STATE, {"format_version": 1, **self.request, "done": done})
+        state = {**self.request, "done": done, "trained_on": self.trained_on}
+        write_json(self.folder / STATE, {"format_version": 1, **state})
 
     def _steps_done(self) -> list[str]:
         own = [Path(path) for path in self.folders.environment().values()]
@@ -162,6 +174,7 @@ class _Job:
         state = read_json(self.folder / STATE)
         changed = [key for key, value in self.request.items() if state.get(key) != value]
         if not changed:
+            self.trained_on = state.get("trained_on", self.trained_on)
             return list(state["done"])
         if "train" in state["done"] or any(self.folder.glob("nnUNet_results/*/*/*/*.pth")):
             key = changed[0]
@@ -236,7 +249,11 @@ class _Job:
         self._nnunet(
             *("nnUNetv2_train", 1, self.options.configuration, 0, "--c"),
             *("-tr", self.trainer, "-device", self.device),
+            nnUNet_n_proc_DA=_loaders(),
         )
+        # nnU-Net uses autocast on CUDA alone.
+        precision = "fp16" if self.device == "cuda" else "fp32"
+        self.trained_on = {**device_facts(torch.device(self.device)), "precision": precision}
 
     def _predict(self) -> None:
         # With none, nnU-Net predicts in its own process, which on a CPU is the quickest.
@@ -282,6 +299,7 @@ class _Job:
         about = {
             "host": "nnunet",
             **facts.describe(self.table, ("torch", "nnunetv2")),
+            **self.trained_on,
             "trainer": self.trainer,
             "configuration": self.options.configuration,
             "distance_unit": target.distance_unit,

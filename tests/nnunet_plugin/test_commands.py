@@ -20,6 +20,7 @@ from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import read_results
 from nnunet_plugin.install import DISCOVERY_FOLDER
+from nnunet_plugin.runs import run
 from nnunet_plugin.runs.inspection import load_run
 from tests.processes import nnunet_here
 
@@ -120,6 +121,21 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
     assert scored["mean"]["dice"] == pytest.approx(np.mean(dice))
 
 
+@pytest.mark.parametrize(
+    ("cores", "stated", "workers"), [(4, "", "3"), (64, "", "12"), (4, "0", "0")]
+)
+def test_training_starts_workers_for_the_jobs_own_cores(
+    tiny_sites, tmp_path, monkeypatch, cores, stated, workers
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setenv("nnUNet_n_proc_DA", stated)
+    started = {}
+    monkeypatch.setattr(run, "run_command", lambda _, variables, *__: started.update(variables))
+    options = run.RunOptions(TRAINER, "2d", "Domain2", tmp_path, device="cpu")
+    run._Job(tiny_sites("fundus"), options, print)._train()
+    assert started["nnUNet_n_proc_DA"] == workers
+
+
 def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     data = make_sites("fundus", tmp_path / "eyes", cases_per_site=3, size=16)
     work = tmp_path / "work"
@@ -166,6 +182,7 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     (work / "moved").rename(work / "predictions")
     assert dfq_mm(*command, "--absent", "perfect") == 0
     assert read_results(work).absent == "perfect"
+    assert [read(work / "summary.json")[key] for key in ("device", "precision")] == ["cpu", "fp32"]
 
     changed = shutil.copytree(data, tmp_path / "changed")
     shutil.copy(*sorted(changed.glob("Domain1/train/*/mask/*.png"))[:2])

@@ -22,6 +22,7 @@ from dfq_mm.engine.predicting.trained import (
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.inference.networks import device_facts
 from dfq_mm.metrics.results import summarize, write_results
 from dfq_mm.metrics.run_records import RunFacts
 
@@ -119,6 +120,7 @@ def score_run(
         source_rows=source.rows if source else (),
         run={
             **facts.describe(table, _PACKAGES),
+            **device_facts(next(runner.model.parameters()).device),
             **more,
             "target_was_seen": split.target_site in sites_seen(meta),
             "config": settings.config,

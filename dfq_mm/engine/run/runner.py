@@ -30,8 +30,10 @@ from dfq_mm.engine.host.pretrained import (
 )
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
 from dfq_mm.engine.host.tasks import Task, unwrapped
+from dfq_mm.engine.run.ranks import SameBuffersHook, shard_by_case
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume
 from dfq_mm.inference.models import slab_size
+from dfq_mm.inference.networks import chosen_device
 
 _RUNNERS_BUILT = itertools.count()
 
@@ -64,7 +66,7 @@ def scoring_loop(runner: Any, part: str) -> Any:
         dataset["part"] = part
     case_metric(sections)
     with config_mistakes("test_dataloader or test_evaluator"):
-        return TestLoop(runner, *sections.values())
+        return shard_by_case(TestLoop(runner, *sections.values()))
 
 
 def _score_in_slabs(cfg: Config) -> None:
@@ -89,7 +91,6 @@ class SiteRunner(Runner):
     _pretrained: dict[str, Any] | None = None
 
     build_train_loop = config_mistakes("train_cfg or train_dataloader")(Runner.build_train_loop)
-    build_val_loop = config_mistakes("val_dataloader or val_evaluator")(Runner.build_val_loop)
     build_optim_wrapper = config_mistakes("optim_wrapper")(Runner.build_optim_wrapper)
     build_param_scheduler = config_mistakes("param_scheduler")(Runner.build_param_scheduler)
 
@@ -104,11 +105,19 @@ class SiteRunner(Runner):
             _score_in_slabs(cfg)
             return super().from_cfg(cfg)
 
+    @config_mistakes("val_dataloader or val_evaluator")
+    def build_val_loop(self, loop: Any) -> Any:
+        if self.distributed and not any(isinstance(hook, SameBuffersHook) for hook in self.hooks):
+            self.register_hook(SameBuffersHook())
+        return shard_by_case(super().build_val_loop(loop))
+
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         # mmengine up to 0.10.7 selects a CUDA device whatever the backend.
         if self.launcher == "pytorch" and not torch.cuda.is_available() and not is_distributed():
             torch.distributed.init_process_group("gloo")
         super().setup_env(env_cfg)
+        # mmengine would take the CPU in place of an assigned GPU that does not work.
+        chosen_device(None)
 
     def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
         # mmengine up to 0.10.7 always gives DDP device_ids, which a model on the CPU refuses.

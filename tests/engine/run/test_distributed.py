@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from dfq_mm.engine.run.configs import RunOptions
 from dfq_mm.engine.run.testing import score_checkpoint
@@ -45,6 +46,8 @@ def ranks(tiny_sites, tmp_path_factory):
         name="dfq_mit-b0_prostate-128",
         target_site="Site1",
     )
+    for name in ("first", "list", "plain"):
+        configs[name].train_cfg.fast = dict(compile_blocks=True)
     configs["plain"].custom_hooks = [dict(type="RDWTLossHook")]
     for name, cfg in configs.items():
         cfg.dump(str(folder / f"{name}.py"))
@@ -70,7 +73,17 @@ def test_two_ranks_match_one_process_on_the_same_episodes(ranks, order, tiny_sit
     assert_same_weights(network, weights(alone.checkpoint), 2e-5)
 
 
-def test_ranks_that_share_a_volumes_slices_score_it_whole(ranks, tmp_path):
+def test_ranks_validate_whole_cases_with_the_same_statistics(ranks):
+    (first, ours), (second, theirs) = (
+        torch.load(ranks / "plain" / f"rank{rank}.validation") for rank in (0, 1)
+    )
+    assert min(len(first), len(second)) > 3
+    assert set(first).isdisjoint(second)
+    assert any(name.endswith("running_mean") for name in ours)
+    assert_same_weights(ours, theirs)
+
+
+def test_two_ranks_score_as_one_does(ranks, tmp_path):
     from dfq_mm.metrics.results import read_results
 
     folder = ranks / "plain"
