@@ -24,6 +24,7 @@ COMMANDS = {
     "study": "run configs × target sites × seeds",
     "report": "write the tables and figures of a study or a run",
     "benchmark": "time training and prediction beside stock mmsegmentation",
+    "doctor": "test this installation and its device, and describe both for a bug report",
     "cache": "show or clear the cache of prepared cases",
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }

@@ -52,6 +52,14 @@ def write_progress(
     write_json(Path(folder, PROGRESS), {"format_version": FORMAT_VERSION, **progress})
 
 
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
+    return {
+        name: distribution.version
+        for name in packages
+        for distribution in importlib.metadata.distributions(name=name)
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
     """What every host's ``summary.json`` says of a run."""
@@ -67,16 +75,11 @@ class RunFacts:
 
     def describe(self, table: CaseTable, packages: Iterable[str]) -> dict[str, Any]:
         """For ``write_results``, with the versions of those ``packages`` that are installed."""
-        versions = {
-            name: distribution.version
-            for name in packages
-            for distribution in importlib.metadata.distributions(name=name)
-        }
         return {
             **asdict(self),
             "source_sites": list(self.source_sites),
             "data_root": str(Path(self.data_root).resolve()),
             "data_fingerprint": table.fingerprint(),
             "synthetic": is_synthetic(table.root),
-            "versions": {"dfq-mm": __version__, **versions},
+            "versions": {"dfq-mm": __version__, **installed_versions(packages)},
         }

@@ -1,0 +1,1 @@
+"""What ``dfq-mm doctor`` finds out about an installation and its device."""

@@ -1,0 +1,127 @@
+"""The doctor's checks in order. A fault in one does not stop the others."""
+
+import importlib
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from dfq_mm import __version__
+from dfq_mm.data.errors import InputError, first_line
+from dfq_mm.metrics.run_records import installed_versions
+
+if TYPE_CHECKING:
+    import torch
+
+_PACKAGES = (
+    *("torch", "torchvision", "triton", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation"),
+    *("mmpretrain", "timm", "transformers", "nnunetv2", "pydicom", "SimpleITK"),
+)
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DFQ_MM_BF16", "nnUNet_n_proc_DA")
+# Each host's own package, our part for it, and the extra that installs it.
+_HOSTS = {
+    "mmsegmentation": ("mmseg", "dfq_mm.seg", "mm"),
+    "mmpretrain": ("mmpretrain", "dfq_mm.cls", "mm"),
+    "nnU-Net": ("nnunetv2", "nnunet_plugin.trainers", "nnunet"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the report."""
+
+    subject: str
+    text: str
+    failed: bool = False
+
+
+def _found(subject: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, check())
+    except InputError as error:
+        return Finding(subject, " ".join(str(error).splitlines()), failed=True)
+    except Exception as error:  # A broken installation may raise anything.
+        return Finding(subject, f"{type(error).__name__}: {first_line(error)}", failed=True)
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("dfq-mm", __version__)
+    yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
+    found = installed_versions(_PACKAGES)
+    yield Finding("packages", ", ".join(f"{name} {version}" for name, version in found.items()))
+    settings = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
+    yield Finding("variables", " ".join(settings) or "none set")
+
+
+def _installed(package: str) -> bool:
+    # pip may leave an empty folder behind, which has a spec but no origin.
+    return getattr(find_spec(package), "origin", None) is not None
+
+
+def _host(package: str, ours: str, extra: str) -> str:
+    if not _installed(package):
+        return f"not installed; the extra `{extra}` adds it"
+    importlib.import_module(ours)
+    return "loads with dfq-mm"
+
+
+def _drivers_gpus() -> list[str]:
+    """The GPUs that the driver lists, whatever torch makes of them."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    return done.stdout.replace(", ", " with driver ").splitlines() if done.returncode == 0 else []
+
+
+def _device() -> str:
+    import torch
+
+    from dfq_mm.inference.networks import assigned_gpus, chosen_device, why_no_cuda
+
+    if (device := chosen_device(None)).type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        driver = next(iter(_drivers_gpus()), "").rpartition(" ")[2] or "unknown"
+        return (
+            f"cuda, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability "
+            f"{gpu.major}.{gpu.minor}, driver {driver}, CUDA {torch.version.cuda}, "
+            f"cuDNN {torch.backends.cudnn.version()}"
+        )
+    if assigned_gpus() is None and (gpus := _drivers_gpus()):
+        raise InputError(
+            f"this machine has {gpus[0]}, but runs would use the CPU: {why_no_cuda()}\n"
+            "Install a torch that suits the driver, or set CUDA_VISIBLE_DEVICES=-1."
+        )
+    return f"cpu, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+
+
+def _self_tests(device: "torch.device", trains: bool) -> Iterator[Finding]:
+    from dfq_mm.doctor import precision
+
+    for name in precision.in_use(device):
+        yield _found(name, partial(precision.check, device, name))
+    if not trains:
+        yield Finding("training", "not tested: it needs mmsegmentation")
+        return
+    from dfq_mm.doctor import trial_runs
+
+    yield _found("training", trial_runs.eager)
+    yield _found("capture", partial(trial_runs.captured, device))
+
+
+def examine() -> Iterator[Finding]:
+    """The findings, each as soon as it is made."""
+    yield from _versions()
+    yield (device := _found("device", _device))
+    hosts = {name: _found(name, partial(_host, *host)) for name, host in _HOSTS.items()}
+    yield from hosts.values()
+    if not device.failed:
+        from dfq_mm.inference.networks import chosen_device
+
+        trains = _installed("mmseg") and not hosts["mmsegmentation"].failed
+        yield from _self_tests(chosen_device(None), trains)
