@@ -1,0 +1,158 @@
+"""Forward passes on a fake CUDA device, which refuses a tensor that was left on the host.
+
+Every shipped head and method is found by its base class. A backward pass would need a real device,
+so an inner gradient is a tensor of the right shape here.
+"""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dfq_mm.core.methods  # noqa: F401
+from dfq_mm.cls.models import LinearClsHead
+from dfq_mm.core import Batch, Method
+from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.loop.net import ModelNet
+from dfq_mm.engine.loop.sync_probe import SyncProbe
+from dfq_mm.engine.run.training import build_runner
+from dfq_mm.seg.fusion_head import BaseDecodeHead
+from tests.runs import tiny_config
+
+CUDA = torch.device("cuda", 0)
+AUGMENTATIONS = "train_cfg.augmentations=[Flip,EnlargeAndCrop,BigAug,AmplitudeMix,GIN,BiasField]"
+
+
+def shipped(base, package=""):
+    found = {kind for child in base.__subclasses__() for kind in (child, *shipped(child))}
+    return sorted((kind for kind in found if kind.__module__.startswith(package)), key=str)
+
+
+def public(base, package):
+    return [kind for kind in shipped(base, package) if not kind.__name__.startswith("_")]
+
+
+HEADS = [
+    *(("segmentation", kind.__name__) for kind in public(BaseDecodeHead, "dfq_mm.")),
+    *(("classification", kind.__name__) for kind in public(LinearClsHead.__base__, "dfq_mm.")),
+]
+METHODS = [
+    *((task, k.__name__, {}) for k in public(Method, "dfq_mm.core.methods.") for task in k.tasks),
+    *(("segmentation", "ETTA", {"form": form}) for form in ("printed", "authors")),
+]
+
+
+class StrictIndexing(TorchDispatchMode):
+    """Unlike real tensors, a fake one on the host takes indices that lie on the device."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        indexes_host = func is torch.ops.aten.index.Tensor and args[0].device != CUDA
+        if indexes_host and any(index is not None and index.device == CUDA for index in args[1]):
+            raise RuntimeError("indices should be on the same device as the indexed tensor")
+        return func(*args, **(kwargs or {}))
+
+
+def zero_gradients(_outputs, inputs, *_, **__):
+    return tuple(map(torch.zeros_like, [inputs] if torch.is_tensor(inputs) else inputs))
+
+
+def convert(module, function, recurse=True):
+    """What ``Module.to`` does, with new parameters, since fake data cannot enter the old ones."""
+    for part in module.modules():
+        for name, tensor in [*part._parameters.items(), *part._buffers.items()]:
+            if tensor is not None and (moved := function(tensor)) is not tensor:
+                trained = name in part._parameters
+                setattr(part, name, Parameter(moved, tensor.requires_grad) if trained else moved)
+    return module
+
+
+@pytest.fixture(autouse=True)
+def _what_fake_tensors_lack(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "grad", zero_gradients)
+    monkeypatch.setattr(torch.nn.Module, "_apply", convert)
+    for sampler in ("_sample_dirichlet", "_standard_gamma"):
+        monkeypatch.setattr(torch, sampler, torch.rand_like)
+
+
+@pytest.fixture
+def config(tiny_sites, tmp_path):
+    def make(task, *options):
+        if task == "segmentation":
+            return tiny_config(tiny_sites("fundus"), tmp_path, *options)
+        small = ("data.preprocessing.size=32", "train_dataloader.batch_size=12", *options)
+        name = "deepall_resnet18_histology"
+        cfg = tiny_config(tiny_sites("histology"), tmp_path, *small, name=name, target_site="Site4")
+        cfg.model.backbone = dict(type="ResNet", depth=18, stem_channels=4, base_channels=4)
+        cfg.model.backbone.update(num_stages=2, strides=(1, 2), dilations=(1, 1), out_indices=[1])
+        cfg.model.head.in_channels = 8
+        return cfg
+
+    return make
+
+
+def devices(cfg, predicts=False):
+    """Where the results of a step's forward passes lie, as the real loop makes them."""
+    runner = build_runner(cfg)
+    loop = runner.train_loop
+    runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    loop.task, loop._added = Task.of(runner.model), set()
+    real = next(loop.new_feed(0))
+    with FakeTensorMode(allow_non_fake_inputs=True), loop.task.fast_modules(fused_attention=True):
+        runner.model.to(CUDA).train()
+        batch = Batch(*(tensor.to(CUDA) for tensor in (real.inputs, real.labels, real.sites)))
+        # The hosts' preprocessors read values, and are not part of a step.
+        with mock.patch.object(ModelNet, "_preprocessed", return_value=batch[:1]):
+            loop._attach_methods()
+        with StrictIndexing(), SyncProbe(CUDA) as probe:
+            results = list(loop.objective(batch).values())
+        # Only here can it see copies from the host, which would keep the step from being captured.
+        assert probe.obstacle is None
+        if predicts:
+            runner.model.eval()
+            results.append(loop.task.logits(batch.inputs))
+    return {result.device for result in results}
+
+
+@pytest.mark.parametrize(("task", "head"), HEADS)
+def test_heads(config, task, head):
+    cfg = config(task, *([AUGMENTATIONS] if head == "DFQHead" else []))
+    cfg.model["decode_head" if task == "segmentation" else "head"].type = head
+    assert devices(cfg, predicts=True) == {CUDA}
+
+
+@pytest.mark.parametrize(("task", "method", "settings"), METHODS)
+def test_methods(config, task, method, settings):
+    cfg = config(task, "train_cfg.augmentations=None")
+    if task == "segmentation":
+        cfg.model.decode_head.type = "FusionHead"
+    cfg.train_cfg.methods = [dict(type=method, **settings)]
+    assert devices(cfg) == {CUDA}
+
+
+def test_the_search_finds_subclasses_of_subclasses():
+    assert {"DFQHead", "BottleneckClsHead"} <= {head for _, head in HEADS}
+    assert {"MLDG", "SWAD"} <= {method for _, method, _ in METHODS}
+
+
+class ForgetsTheDevice(Method):
+    def losses(self, net, batch):
+        return {"weighted": (batch.sites * torch.ones(len(batch.sites))).sum()}
+
+
+class KeepsAPlainTensor(Method):
+    def attach(self, net):
+        self.weights = torch.ones(net.sites)
+
+    def losses(self, net, batch):
+        return {"weighted": self.weights[batch.sites].sum()}
+
+
+@pytest.mark.parametrize("method", [ForgetsTheDevice, KeepsAPlainTensor])
+def test_a_tensor_left_on_the_host_is_noticed(config, method):
+    cfg = config("classification")
+    cfg.train_cfg.methods = [method.__name__]
+    with pytest.raises(RuntimeError, match="same device"):
+        devices(cfg)
