@@ -23,6 +23,10 @@ class ClassificationTask(Task):
     def swaps_channels(self) -> bool:
         return bool(getattr(self.model.data_preprocessor, "to_rgb", False))
 
+    @property
+    def network_pass(self) -> tuple[object, str]:
+        return self.model.backbone, "forward"
+
     def classifier(self) -> nn.Module:
         head = getattr(self.model, "head", None)
         if isinstance(getattr(head, "fc", None), nn.Linear):
@@ -48,6 +52,9 @@ class ClassificationTask(Task):
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.model(inputs, mode="tensor")
+
+    def losses_on(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        return {"loss": self.model.head.loss_module(logits, labels, avg_factor=len(logits))}
 
     @contextmanager
     def averaging_flips(self, axes: Sequence[int]) -> Iterator[None]:

@@ -37,6 +37,10 @@ class SegmentationTask(Task):
     def sigmoid(self) -> bool:
         return bool(getattr(self.head, "regions", None)) or self.head.out_channels == 1
 
+    @property
+    def network_pass(self) -> tuple[object, str]:
+        return self.model, "encode_decode"
+
     def classifier(self) -> nn.Module:
         return self.head.conv_seg
 
@@ -65,6 +69,9 @@ class SegmentationTask(Task):
         count = inputs.shape[0] if isinstance(inputs.shape[0], int) else 1
         scores = self.model.inference(inputs, [dict(shapes) for _ in range(count)])
         return region_logits(scores) if getattr(self.head, "regions", None) else scores
+
+    def losses_on(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        return self.head.loss_by_feat(logits, self.samples(labels))
 
     def averaging_flips(self, axes: Sequence[int]) -> Any:
         stock = self.model.inference
