@@ -8,6 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from mmpretrain.registry import MODELS as CLS_MODELS
+from mmseg.registry import MODELS as SEG_MODELS
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,18 +33,22 @@ def shipped(base, package=""):
     return sorted((kind for kind in found if kind.__module__.startswith(package)), key=str)
 
 
-def public(base, package):
-    return [kind for kind in shipped(base, package) if not kind.__name__.startswith("_")]
+def registered(base, registry):
+    return [kind.__name__ for kind in shipped(base, "dfq_mm.") if kind.__name__ in registry]
 
 
+KINDS = {k.__name__: k for k in shipped(Method, "dfq_mm.") if not k.__name__.startswith("_")}
+SEG_HEADS = registered(BaseDecodeHead, SEG_MODELS)
 HEADS = [
-    *(("segmentation", kind.__name__) for kind in public(BaseDecodeHead, "dfq_mm.")),
-    *(("classification", kind.__name__) for kind in public(LinearClsHead.__base__, "dfq_mm.")),
+    *(("segmentation", name) for name in SEG_HEADS),
+    *(("classification", name) for name in registered(LinearClsHead.__base__, CLS_MODELS)),
 ]
 METHODS = [
-    *((task, k.__name__, {}) for k in public(Method, "dfq_mm.core.methods.") for task in k.tasks),
+    *((task, name, {}) for name, kind in KINDS.items() for task in kind.tasks),
     *(("segmentation", "ETTA", {"form": form}) for form in ("printed", "authors")),
 ]
+SMALL = dict(type="ResNet", depth=18, stem_channels=4, base_channels=4, num_stages=2)
+SMALL |= dict(strides=(1, 2), dilations=(1, 1))
 
 
 class StrictIndexing(TorchDispatchMode):
@@ -85,8 +91,7 @@ def config(tiny_sites, tmp_path):
         small = ("data.preprocessing.size=32", "train_dataloader.batch_size=12", *options)
         name = "deepall_resnet18_histology"
         cfg = tiny_config(tiny_sites("histology"), tmp_path, *small, name=name, target_site="Site4")
-        cfg.model.backbone = dict(type="ResNet", depth=18, stem_channels=4, base_channels=4)
-        cfg.model.backbone.update(num_stages=2, strides=(1, 2), dilations=(1, 1), out_indices=[1])
+        cfg.model.backbone = dict(SMALL, out_indices=[1])
         cfg.model.head.in_channels = 8
         return cfg
 
@@ -120,6 +125,8 @@ def devices(cfg, predicts=False):
 def test_heads(config, task, head):
     cfg = config(task, *([AUGMENTATIONS] if head == "DFQHead" else []))
     cfg.model["decode_head" if task == "segmentation" else "head"].type = head
+    # A head may need the method of its name, and the other way round.
+    cfg.train_cfg.methods = list(KINDS.keys() & {head.removesuffix("Head")})
     assert devices(cfg, predicts=True) == {CUDA}
 
 
@@ -127,7 +134,9 @@ def test_heads(config, task, head):
 def test_methods(config, task, method, settings):
     cfg = config(task, "train_cfg.augmentations=None")
     if task == "segmentation":
-        cfg.model.decode_head.type = "FusionHead"
+        head = f"{method}Head" if f"{method}Head" in SEG_HEADS else "FusionHead"
+        cfg.model.backbone = dict(SMALL, out_indices=[0, 1])
+        cfg.model.decode_head.update(type=head, in_channels=[4, 8])
     cfg.train_cfg.methods = [dict(type=method, **settings)]
     assert devices(cfg) == {CUDA}
 
