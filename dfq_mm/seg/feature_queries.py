@@ -24,6 +24,13 @@ def attend(
     return attended.transpose(1, 2).flatten(2)
 
 
+def window_means(features: Tensor, side: int) -> Tensor:
+    """Average pooling that keeps the part windows at the edges."""
+    window = [min(side, length) for length in features.shape[2:]]
+    # There is no padding, but counting it gives wrong gradients at the edge when compiled.
+    return F.avg_pool2d(features, window, ceil_mode=True, count_include_pad=False)
+
+
 def _tokens(features: Tensor) -> Tensor:
     return features.flatten(2).transpose(1, 2)
 
@@ -59,9 +66,7 @@ class FeatureQueryBlock(nn.Module):
 
     def forward(self, deep: Tensor, shallow: Tensor) -> Tensor:
         normed = _grid(self.shallow_norm(_tokens(shallow)), shallow)
-        window = [min(self.pool, side) for side in shallow.shape[2:]]
-        # There is no padding, but counting it gives wrong gradients at the edge when compiled.
-        pooled = F.avg_pool2d(normed, window, ceil_mode=True, count_include_pad=False)
+        pooled = window_means(normed, self.pool)
         keys, values = self.key_value(self.reduce(_tokens(pooled))).chunk(2, dim=-1)
         tokens = _tokens(deep)
         attended = attend(self.query(self.query_norm(tokens)), keys, values, self.heads)

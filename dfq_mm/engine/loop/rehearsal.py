@@ -52,6 +52,10 @@ def rehearse(task: Task, loader: Any, fast: FastSettings, distributed: bool) -> 
     model = task.model.eval()
     data = model.data_preprocessor(loader.collate_fn([loader.dataset[0]]), True)
 
+    # Instance norm copies its input to the usual layout, which on a CPU costs more than is gained.
+    if data["inputs"].is_cpu and any(type(m) is torch.nn.InstanceNorm2d for m in model.modules()):
+        fast = replace(fast, channels_last=False)
+
     def failure(layout: torch.memory_format) -> Exception | None:
         try:
             # DDP has already laid its gradient buckets out as the weights were.

@@ -1,5 +1,6 @@
 """A trained model, from its checkpoint alone."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ from dfq_mm.metrics.protocols import Protocol, get_protocol
 #: ``CaseMetric``'s setting, which as ``VALIDATED`` stands for the checkpoint's entry of that name.
 CLEANING, VALIDATED = "largest_component", "validated"
 REFERENCE = "dfq_mm_reference"
+# A larger pass outgrows a CPU's caches, and is slower for each image.
+_CPU_PIXELS = 4 * 256 * 256
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -113,6 +116,8 @@ class TrainedModel(TiledModel):
         ``flips`` averages over mirror images; ``None`` does as the training config did.
         """
         host = self._host
+        if next(self.model.parameters()).is_cpu:
+            batch_size = min(batch_size, max(_CPU_PIXELS // math.prod(images.shape[2:]), 1))
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
         flipping = host.averaging_flips(axes) if axes else nullcontext()
         with host.fast_modules(fused_attention=True), host.predicting_in(bf16=self.bf16), flipping:

@@ -1,0 +1,58 @@
+"""Operations that must give the same whatever the compiler, the precision or the device."""
+
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from dfq_mm.core import rdwt_loss
+from dfq_mm.seg.feature_queries import attend, window_means
+from dfq_mm.seg.pointwise import pointwise
+
+
+def gradient(function, features):
+    return torch.autograd.grad(function(features), features)[0]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+def test_compiled_pooling_has_the_right_gradient_in_a_part_window():
+    features = torch.rand(1, 1, 3, 3, requires_grad=True)
+    # Finding the CPU's vector instructions would take most of this test's time.
+    compiled = torch.compile(lambda x: window_means(x, 2).sum(), options={"cpp.vec_isa_ok": False})
+    shares = torch.tensor([0.5, 0.5, 1.0])
+    torch.testing.assert_close(gradient(compiled, features)[0, 0], shares.outer(shares))
+
+
+def test_compiled_whitening_keeps_its_small_gradients_under_fp16():
+    features = torch.randn(2, 4, 16, 16, requires_grad=True)
+
+    def faint(x):
+        return 1e-7 * rdwt_loss(x)
+
+    with torch.autocast("cpu", torch.float16):
+        loss = torch.compile(faint, backend="aot_eager", fullgraph=True)(features)
+    found = torch.autograd.grad(loss, features)[0]
+    torch.testing.assert_close(found, gradient(faint, features), atol=1e-14, rtol=1e-3)
+
+
+def test_attention_in_bf16_is_the_fused_kernels():
+    tokens = [torch.randn(2, count, 8) for count in (9, 5, 5)]
+    found = attend(*(each.bfloat16() for each in tokens), heads=2)
+    torch.testing.assert_close(found.float(), attend(*tokens, heads=2), atol=0.03, rtol=0)
+
+
+def test_on_cuda_a_pointwise_layer_is_a_convolution_and_gives_the_same(monkeypatch):
+    features, layer = torch.randn(2, 3, 5, 4), torch.nn.Conv2d(4, 6, 1)
+    expected = F.conv2d(features.movedim(-1, 1), layer.weight, layer.bias).movedim(1, -1)
+    torch.testing.assert_close(pointwise(features, layer.weight, layer.bias), expected)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with FlopCounterMode(display=False) as counter:
+        torch.testing.assert_close(pointwise(features, layer.weight, layer.bias), expected)
+    assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.convolution]
