@@ -90,6 +90,9 @@ def _status(words, variables):
     match words:
         case ["dfq-mm", *rest]:
             return main([*rest, *_options(rest)])
+        case ["python", "-c", code]:
+            exec(code, {})
+            return 0
         case ["python", script, *rest]:
             arguments = [script, *rest, *_options([Path(script).stem, *rest])]
             return run_here(arguments, lambda: runpy.run_path(script, run_name="__main__"))

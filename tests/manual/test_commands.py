@@ -8,7 +8,6 @@ import pytest
 from matplotlib.figure import Figure
 
 from dfq_mm.data.synthetic import make_sites
-from dfq_mm.engine.run.configs import find_config
 from nnunet_plugin import install
 from tests.manual import short_form
 from tests.manual.pages import PAGES, commands, page_name
@@ -17,7 +16,8 @@ from tests.runs import ROOT
 
 # These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
 RUN_ELSEWHERE = (
-    *("make test", "make check", "pip install", "source .venv/bin/activate"),
+    *("make test", "make check", "make docs"),
+    *("python3 -m venv", "source .venv/bin/activate", "pip install"),
     *("make demo", "python tools/benchmark.py"),
 )
 OWN_SITES = ("Leeds", "Lyon", "Oslo", "Porto")
@@ -57,7 +57,6 @@ def for_readme():
 
 def for_own_data():
     shutil.copytree(sites("ct", "data", OWN_SITES) / "Porto/masks", "predictions")
-    shutil.copy(find_config("own-data_segmentation"), "my_config.py")
 
 
 def for_predicting():
@@ -89,10 +88,19 @@ GIVEN = {
     "README.md": for_readme,
     "docs/auto.md": lambda: sites("ct", "my_data", OWN_SITES),
     "docs/new-hospital.md": for_a_new_hospital,
-    "docs/data.md": for_own_data,
+    "docs/own-data.md": for_own_data,
+    "docs/tutorial.md": lambda: None,
     "docs/predict.md": for_predicting,
     "docs/nnunet.md": lambda: sites("ct", "DATA", PROSTATE_SITES, cases=2),
     "docs/own-method.md": for_own_method,
+}
+# And the commands that it takes its reader to have run.
+RUN_BEFORE = {
+    "README.md": [
+        "export nnUNet_raw=raw nnUNet_preprocessed=preprocessed nnUNet_results=results",
+        "dfq-mm nnunet prepare my_data --dataset-id 1 --target-site Porto",
+        "nnUNetv2_plan_and_preprocess -d 1",
+    ]
 }
 
 
@@ -128,12 +136,14 @@ def to_run(page):
 @pytest.mark.parametrize("page", list(filter(to_run, PAGES)), ids=page_name)
 def test_the_commands_run(page, checkout, monkeypatch):
     GIVEN.get(page_name(page), benchmarks)()
-    lines = to_run(page)
+    lines = RUN_BEFORE.get(page_name(page), []) + to_run(page)
     for line in lines:
         if line.startswith("dfq-mm finetune"):
             correct_two_masks()
         short_form.run(line, monkeypatch)
     assert Path("bin/submitted").exists() == any("--executor slurm" in line for line in lines)
+    if page.name == "tutorial.md":
+        assert Path("masks/review.html").is_file()
     if page.name == "own-method.md":
         logs = [log for log in Path().rglob("losses.jsonl") if "loss_steady" in log.read_text()]
         assert {log.parts[0] for log in logs} == {"steady_run", "steady_study", "steady_nnunet"}
