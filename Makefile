@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lint clean
+.PHONY: demo test check lint docs clean
 
 demo: .venv/.ready
 	$(BIN)/dfq-mm demo --out demo
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n 2 --dist loadscope -q
 
 check: lint
@@ -18,6 +18,9 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.ready
+	$(BIN)/mkdocs build --strict
+
 .venv/.ready: pyproject.toml setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
@@ -26,4 +29,4 @@ lint: .venv/.ready
 	touch $@
 
 clean:
-	rm -rf build dist *.egg-info .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf build dist site *.egg-info .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

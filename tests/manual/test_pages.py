@@ -1,13 +1,16 @@
 """The manual's links lead somewhere, and its configs and options are the program's."""
 
+import importlib
 import re
 
 import pytest
 
+from dfq_mm.core import Method
 from dfq_mm.engine.run.configs import find_config, shipped_configs
 from dfq_mm.engine.run.training import build_runner, train
 from tests.manual.pages import PAGES, page_name
 from tests.runs import ROOT, tiny_config, without_validation
+from tools.manual_hooks import relinked, with_plain_bars
 
 
 def anchors(page):
@@ -26,6 +29,41 @@ def test_links_and_config_names(page):
         r"[a-z-]+_(?:mit-b\d|unet|alexnet|resnet\d+|dinov2-\w+)_[a-z]+(?:-\d+)?", text
     ):
         assert name in shipped_configs()
+
+
+@pytest.mark.parametrize(
+    ("page", "written", "built"),
+    [
+        ("data.md", "[a](../configs/README.md#b)", "[a](configs/README.md#b)"),
+        ("configs/README.md", "[a](../docs/data.md#splits)", "[a](../data.md#splits)"),
+        ("CONTRIBUTING.md", "[a](docs/data.md)", "[a](data.md)"),
+        ("api/core.md", "[`a`](../data.md)", "[`a`](../data.md)"),
+        ("data.md", "[a](../configs/templates)", "a"),
+        # The build has to see this one, to fail on it.
+        ("data.md", "[a](../nowhere)", "[a](../nowhere)"),
+        ("data.md", "`a[0](../configs)`", "`a[0](../configs)`"),
+    ],
+)
+def test_the_site_relinks_what_lies_outside_it(page, written, built):
+    assert relinked(written, page) == built
+
+
+def test_the_site_prints_no_backslash_before_a_bar():
+    assert with_plain_bars(r"| `a\|b` | c\|d |") == r"| `a|b` | c\|d |"
+
+
+@pytest.mark.parametrize("package", ["core", "metrics", "seg", "study"])
+def test_the_api_has_each_exported_name(package):
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
+    listed = re.findall(rf"^::: dfq_mm\.{package}\.(\w+)$", pages, re.M)
+    assert set(importlib.import_module(f"dfq_mm.{package}").__all__) <= set(listed)
+
+
+def test_the_list_of_methods_is_complete():
+    importlib.import_module("dfq_mm.seg")
+    listed = (ROOT / "docs" / "method-settings.md").read_text(encoding="utf-8")
+    shipped = [kind for kind in Method.__subclasses__() if kind.__module__.startswith("dfq_mm.")]
+    assert [kind for kind in shipped if f"`{kind.__name__}`" not in listed] == []
 
 
 def test_the_list_of_configs_is_complete():
