@@ -32,7 +32,7 @@ plugins:
             # Sources are parsed, never imported.
             allow_inspection: false
             # One entry may describe several arguments, as in "inner_lr, inner_clip: ...".
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false, warnings: false}
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3

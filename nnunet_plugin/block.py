@@ -47,7 +47,7 @@ class Schedule:
 
 
 class Block(BaseModel):
-    """docs/nnunet.md describes each key. ``None`` leaves nnU-Net's own value.
+    """docs/nnunet-reference.md describes each key. ``None`` leaves nnU-Net's own value.
 
     A block travels with results, so reading one imports nothing that its ``methods`` name.
     """

@@ -30,6 +30,8 @@ NNUNET = {
     "nnUNetv2_predict": (*ON_CPU, "--disable_tta", "-npp", "0", "-nps", "0"),
     "nnUNetv2_predict_from_modelfolder": (*ON_CPU, "--disable_tta", "-npp", "1", "-nps", "1"),
 }
+#: A study of more methods is only planned. Each method trains in its own tests.
+MOST_TRAINED = 3
 OUTPUTS = ("--out", "--work-dir", "--sheet", "-o")
 
 
@@ -56,6 +58,8 @@ def _options(words):
             sites = [] if "--target-sites" in words else ["--target-sites", site]
             if "--nnunet-options" in words:
                 return [*sites, "--max-iters", "1", "--dry-run"]
+            if words.count("--variant") > MOST_TRAINED:
+                return ["--dry-run", "--pretrained", "none"]
             return [*sites, "--seeds", "0", "--no-model-figures", *ONE_STEP, *_shrunk(words)]
         case ["nnunet", "prepare", *_]:
             return ["--folds", "1", *NNUNET_STEPS]
@@ -125,6 +129,7 @@ def run(line, monkeypatch):
     while "=" in words[0]:
         variables.update([words.pop(0).split("=", 1)])
     assert _status(words, variables) == 0, line
+    planned = "--dry-run" in (*words, *_options(words[1:]))
     for option, value in itertools.pairwise(words):
-        if option in OUTPUTS and not {"--dry-run", "--nnunet-options"} & {*words}:
+        if option in OUTPUTS and not planned:
             assert Path(value).is_file() or any(Path(value).iterdir()), line

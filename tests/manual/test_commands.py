@@ -42,6 +42,8 @@ def benchmark_data(tmp_path_factory):
     root = tmp_path_factory.mktemp("benchmarks")
     sites("fundus", root / "fundus")
     sites("ct", root / "prostate", PROSTATE_SITES)
+    sites("ct", root / "liver", ("BTCV", "CHAOS", "IRCAD", "LiTS"))
+    sites("fundus", root / "vessels")
     sites("histology", root / "histology", cases=8)
     return root
 

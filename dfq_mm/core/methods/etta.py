@@ -65,8 +65,8 @@ class ETTA(Method):
         meta_lr: the rate of the second Adam, in the authors' form.
         max_pixels: by default 4,096, or in the other two forms all, unless memory is tight.
         held_out_share, samples_per_site, meta_test_size: see ``MixedTasks.filling``.
-        inner_lr, inner_clip, second_order, sample_weight, prototype_weight, meta_test_weight,
-            temperature: see ``EpisodeSettings``.
+        inner_lr, inner_clip, second_order, temperature: see ``EpisodeSettings``.
+        sample_weight, prototype_weight, meta_test_weight: see ``EpisodeSettings``.
     """
 
     least_sites = 2

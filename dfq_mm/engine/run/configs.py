@@ -129,7 +129,7 @@ def _read_planned(plan: Planned) -> Config:
 
 def _set_amp(cfg: Config) -> None:
     if not torch.cuda.is_available():
-        print_log("--amp needs a GPU, and there is none: training in fp32.", level=30)
+        print_log("--amp needs a GPU, and there is none, so it is left out.", level=30)
     elif cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
         cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
 
