@@ -8,6 +8,7 @@ model = dict(
         in_channels=[64, 64, 128],
         channels=32,
         num_classes=2,
+        shares=[0.1],
         mlp_ratio=2,
         pool_ratios=[4, 8],
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 from mmcv.cnn import ConvModule
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
@@ -34,6 +35,8 @@ class FusionHead(BaseDecodeHead):
             ETTA-SE's printed form needs.
         sort_stages: take the stages finest first, whatever the backbone's order. ``in_channels``
             that only fall are then read as deepest first.
+        shares: of the pixels, for each foreground class or region. The classifier starts from them,
+            so that the first steps are not spent on silencing the small ones.
         **options: ``BaseDecodeHead``'s. The loss defaults to ``CrossEntropyDiceLoss``.
     """
 
@@ -46,6 +49,7 @@ class FusionHead(BaseDecodeHead):
         regions: Sequence[Sequence[int]] | None = None,
         embedding_channels: int | None = None,
         sort_stages: bool = True,
+        shares: Sequence[float] | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(in_channels, Sequence):
@@ -59,7 +63,7 @@ class FusionHead(BaseDecodeHead):
         if sort_stages and all(wide >= narrow for wide, narrow in pairwise(in_channels)):
             in_channels = in_channels[::-1]
         super().__init__(in_channels, channels, num_classes=num_classes, **options)
-        self.sort_stages = sort_stages
+        self.sort_stages, self.shares = sort_stages, shares
         self.regions = [list(region) for region in regions] if regions else None
         if self.regions:
             self._check_regions(self.regions, options["loss_decode"])
@@ -73,6 +77,13 @@ class FusionHead(BaseDecodeHead):
                 )
             self.embedding = nn.Conv2d(channels, embedding_channels, 1)
             self.conv_seg = nn.Conv2d(embedding_channels, self.conv_seg.out_channels, 1)
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        if self.shares:
+            shares = torch.tensor(self.shares)
+            odds = shares.logit() if self.regions else F.pad(shares.log(), (1, 0))
+            self.conv_seg.get_parameter("bias").data.copy_(odds)
 
     def _build_fusion(self) -> None:
         self.fusion = ConvModule(

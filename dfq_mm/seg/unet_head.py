@@ -1,7 +1,6 @@
 """A U-Net's decoder for any backbone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmcv.cnn import ConvModule
@@ -16,25 +15,9 @@ from dfq_mm.seg.fusion_head import FusionHead
 class UNetHead(FusionHead):
     """Goes up from the coarsest stage, and merges each finer one by a 3×3 convolution.
 
-    With one stage it is the classifier alone.
-
-    Args:
-        shares: of the pixels, for each foreground class or region. The classifier starts from them,
-            so that the first steps are not spent on silencing the small ones.
-        **options: ``FusionHead``'s. ``channels`` is the width at the finest stage, and doubles with
-            each coarser one.
+    With one stage it is the classifier alone. The arguments are ``FusionHead``'s. ``channels`` is
+    the width at the finest stage, and doubles with each coarser one.
     """
-
-    def __init__(self, *, shares: Sequence[float] | None = None, **options: Any) -> None:
-        super().__init__(**options)
-        self.shares = shares
-
-    def init_weights(self) -> None:
-        super().init_weights()
-        if self.shares:
-            shares = torch.tensor(self.shares)
-            odds = shares.logit() if self.regions else F.pad(shares.log(), (1, 0))
-            self.conv_seg.get_parameter("bias").data.copy_(odds)
 
     def _build_fusion(self) -> None:
         layers = {"norm_cfg": self.norm_cfg, "act_cfg": self.act_cfg}

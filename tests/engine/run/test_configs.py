@@ -89,11 +89,11 @@ def test_a_dumped_config_loads_the_same(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_amp_on_a_cpu_says_so_and_trains_in_fp32(capsys):
+def test_amp_on_a_cpu_says_that_it_is_left_out(capsys):
     assert (
         load_config("dfq_mit-b3_fundus", RunOptions(amp=True)).optim_wrapper.type == "OptimWrapper"
     )
-    assert "fp32" in capsys.readouterr().out
+    assert "--amp needs a GPU" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
