@@ -15,8 +15,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.loop import steps
 from dfq_mm.engine.run.configs import RunOptions, load_config
-from dfq_mm.engine.run.runner import build_runner
-from dfq_mm.engine.run.training import training_precision
+from dfq_mm.engine.run.runner import build_runner, training_precision
 
 _SIZE, _BATCH = 64, 6
 _UNTIMED, _TIMED = steps.CapturedStep.WARM_UP + 1, 4

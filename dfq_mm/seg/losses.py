@@ -58,7 +58,10 @@ def head_losses(head: Any, logits: Tensor, samples: list[Any]) -> dict[str, Tens
     """
     labels = torch.cat([sample.gt_sem_seg.data for sample in samples])
     logits = F.interpolate(
-        logits.contiguous(), labels.shape[1:], mode="bilinear", align_corners=head.align_corners
+        at_least_fp32(logits).contiguous(),
+        labels.shape[1:],
+        mode="bilinear",
+        align_corners=head.align_corners,
     )
     regions = getattr(head, "regions", None)
     target = region_targets(labels, regions, head.ignore_index) if regions else labels

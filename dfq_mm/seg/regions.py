@@ -1,6 +1,7 @@
 """Overlapping sigmoid regions in a host that knows only exclusive classes."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -29,4 +30,5 @@ def class_scores(region_logits: Tensor) -> Tensor:
 
 def region_logits(scores: Tensor) -> Tensor:
     """The inverse of ``class_scores``."""
-    return scores[:, 1:] - scores[:, :-1].cummax(1).values
+    # ONNX has no cummax.
+    return scores[:, 1:] - torch.stack(list(accumulate(scores[:, :-1].unbind(1), torch.maximum)), 1)

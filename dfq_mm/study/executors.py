@@ -14,6 +14,7 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError
 
+from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.study.job import Job, is_busy, tail
@@ -129,7 +130,7 @@ class Dispatcher:
         # submitit's own setting takes numbers only, where ours may be UUIDs.
         environment = {"CUDA_VISIBLE_DEVICES": gpu}
         if slots > 1 and "OMP_NUM_THREADS" not in os.environ:
-            environment["OMP_NUM_THREADS"] = str(max(1, _cores() // slots))
+            environment["OMP_NUM_THREADS"] = str(max(1, usable_cores() // slots))
         executor = submitit.LocalExecutor(self._logs)
         executor.update_parameters(timeout_min=_YEAR_IN_MINUTES, stderr_to_stdout=True)
         started = self._local[job.folder] = executor.submit(replace(job, environment=environment))
@@ -203,10 +204,6 @@ def _visible_gpus() -> list[str]:
     import torch
 
     return [str(index) for index in range(torch.cuda.device_count())]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _check_positive(option: str, value: int | None) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from dfq_mm.core.contract.combined import Methods
 from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
@@ -74,18 +75,13 @@ def _trainer(name: str) -> str:
     return "nnUNetTrainerDeepAll" if name == STOCK_TRAINER else name
 
 
-def _cores() -> int:
-    """nnU-Net's pools ignore the share of the machine that a job was given."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _workers() -> int:
-    return int(os.environ.get("nnUNet_def_n_proc") or min(max(_cores() // 2, 1), 8))  # noqa: SIM112
+    return int(os.environ.get("nnUNet_def_n_proc") or min(max(usable_cores() // 2, 1), 8))  # noqa: SIM112
 
 
 def _loaders() -> str:
     """Training's workers, up to nnU-Net's usual 12. It starts half as many again to validate."""
-    return os.environ.get("nnUNet_n_proc_DA") or str(min(max(_cores() - 1, 1), 12))  # noqa: SIM112
+    return os.environ.get("nnUNet_n_proc_DA") or str(min(max(usable_cores() - 1, 1), 12))  # noqa: SIM112
 
 
 class _Job:

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfq_mm.core import rdwt_loss
 from dfq_mm.seg.feature_queries import attend, window_means
 from dfq_mm.seg.pointwise import pointwise
+from dfq_mm.seg.regions import region_logits
 
 
 def gradient(function, features):
@@ -56,3 +57,10 @@ def test_on_cuda_a_pointwise_layer_is_a_convolution_and_gives_the_same(monkeypat
     with FlopCounterMode(display=False) as counter:
         torch.testing.assert_close(pointwise(features, layer.weight, layer.bias), expected)
     assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.convolution]
+
+
+def test_a_regions_logits_can_be_exported():
+    layer, scores = torch.nn.Identity().eval(), torch.randn(2, 4, 3, 3)
+    layer.forward = region_logits
+    (found,) = torch.onnx.export(layer, (scores,), dynamo=True, verbose=False)(scores)
+    torch.testing.assert_close(found, scores[:, 1:] - scores[:, :-1].cummax(1).values)

@@ -42,6 +42,15 @@ def test_dofe_adds_the_pool_of_the_sites_that_an_image_resembles(decoder):
     torch.testing.assert_close(head(stages), expected, atol=1e-6, rtol=0)
 
 
+def test_dofe_learns_the_sites_by_their_squared_error_even_from_one_sample(monkeypatch):
+    monkeypatch.setattr("dfq_mm.seg.site_heads.dofe.soft_site_labels", lambda own, _: own * 1.0)
+    run, batch = run_with(DoFEHead, ["DoFE"]), toy_batch()[4:5]
+    deepest = run.network.encoder(batch.inputs)[1].amax((2, 3))
+    likeness = run.network.head.site_branch(deepest)[0, :3].softmax(0)
+    expected = 0.1 * F.mse_loss(likeness, torch.eye(3).double()[2])
+    assert run.terms(batch)["site"].item() == pytest.approx(expected.item())
+
+
 def test_soft_site_labels_give_the_true_site_most_and_unused_sites_nothing():
     own = F.one_hot(torch.arange(300) % 3, 5).bool()
     labels = soft_site_labels(own, torch.arange(5) < 3)

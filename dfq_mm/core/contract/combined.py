@@ -8,6 +8,7 @@ from torch import distributed, nn
 
 from dfq_mm.core.contract.method import Method, Terms, build_method, method_class
 from dfq_mm.core.contract.net import Batch, Net
+from dfq_mm.core.contract.replicas import Replica
 from dfq_mm.core.episodes.fast_weights import run_through
 from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.ranks import average_over_ranks, is_distributed
@@ -116,13 +117,25 @@ class Methods(nn.ModuleDict):
             raise ValueError(
                 "ZeRO cannot optimise a method's own parameters. Use its optimizer_type"
             )
-        # In the last group they follow the host's schedule, clipping and scaler with no more ado.
-        optimizer.param_groups[-1]["params"] += self._own
+        self._join_groups()
         if is_distributed():
             for tensor in (*self.parameters(), *self.buffers()):
                 distributed.broadcast(tensor.data, 0)
             for parameter in self._own:
                 parameter.register_post_accumulate_grad_hook(_average_gradient)
+
+    def _join_groups(self) -> None:
+        """In the host's groups they follow its schedule, clipping and scaler with no more ado.
+
+        A replica goes with its original, and any other parameter into the last group.
+        """
+        groups = self._optimizer.param_groups
+        group_of = {parameter: group for group in groups for parameter in group["params"]}
+        for replica in (module for module in self.modules() if isinstance(module, Replica)):
+            for original, copy in replica.weights().items():
+                group_of[copy] = group_of.get(original, groups[-1])
+        for parameter in self._own:
+            group_of.get(parameter, groups[-1])["params"].append(parameter)
 
     def describe(self) -> str:
         """The methods and the episode, for the log."""
@@ -141,8 +154,10 @@ class Methods(nn.ModuleDict):
     def detach(self) -> None:
         """Leave the network and the optimiser as the host made them."""
         self._net.undo.close()
-        for parameter in self._own:
-            self._optimizer.param_groups[-1]["params"].pop()
+        own = set(self._own)
+        for group in self._optimizer.param_groups:
+            group["params"][:] = [p for p in group["params"] if p not in own]
+        for parameter in own:
             self._optimizer.state.pop(parameter, None)
         self._own = []
 
@@ -173,15 +188,15 @@ class Methods(nn.ModuleDict):
         """The optimiser's ``state_dict`` as a stock one would have saved it."""
         if not self._own:
             return dict(optimizer_state)
-        *groups, last = optimizer_state["param_groups"]
-        kept, own = last["params"][: -len(self._own)], last["params"][-len(self._own) :]
-        return {
-            **optimizer_state,
-            "state": {
-                key: value for key, value in optimizer_state["state"].items() if key not in own
-            },
-            "param_groups": [*groups, {**last, "params": kept}],
-        }
+        own, groups = set(self._own), []
+        for saved, live in zip(
+            optimizer_state["param_groups"], self._optimizer.param_groups, strict=True
+        ):
+            count = sum(parameter not in own for parameter in live["params"])
+            groups.append({**saved, "params": saved["params"][:count]})
+        kept = {key for group in groups for key in group["params"]}
+        state = {key: value for key, value in optimizer_state["state"].items() if key in kept}
+        return {**optimizer_state, "state": state, "param_groups": groups}
 
     def terms(self, batch: Batch, wrapper: nn.Module) -> Terms:
         """One step's terms. ``wrapper`` is the network as the host has wrapped it."""

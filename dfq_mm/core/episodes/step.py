@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dfq_mm.core.episodes.embeddings import alignment_losses, check_classifier, watching
 from dfq_mm.core.episodes.fast_weights import call_with
@@ -91,15 +92,6 @@ class _FirstOrder(torch.autograd.Function):
         total = torch._foreach_mul(ctx.gradients, loss_gradient)
         torch._foreach_add_(total, fast_gradients)
         return (None, None, None, *total)
-
-
-def _unfused_attention() -> Any:
-    """Fused attention has no second derivative."""
-    if torch.__version__ < "2.3":
-        return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    return sdpa_kernel(SDPBackend.MATH)
 
 
 def inner_gradients(
@@ -195,7 +187,8 @@ def episodic_losses(
     """
     if len(labels) != shape.size:
         raise ValueError(f"the episode has {len(labels)} samples instead of {shape.size}")
-    with _unfused_attention() if settings.second_order else nullcontext():
+    # Fused attention has no second derivative.
+    with sdpa_kernel(SDPBackend.MATH) if settings.second_order else nullcontext():
         loss = task_loss(slice(0, shape.meta_train_size))
     trained = network.parameters() if trained is None else trained
     loss, fast_weights = adapt(loss, trained, network, classifier, settings, loss_scale)

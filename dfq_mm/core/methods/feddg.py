@@ -22,10 +22,11 @@ class FedDG(Method):
     """Each site trains its own weights on its part of each batch, and they are averaged in rounds.
 
     A site takes an inner step on its images, and is then judged on copies of them that have another
-    site's Fourier amplitudes. Between rounds, the network holds the first site's weights.
+    site's Fourier amplitudes. Within a round the network holds the first site's weights, so only
+    the final average is validated.
 
     Args:
-        local_steps: in a round. Make the validation interval a multiple of it.
+        local_steps: in a round.
         inner_lr: see ``EpisodeSettings``.
         band: see ``AmplitudeMix``.
         contrast_weight, temperature: of the loss that tells edges from their surroundings.
@@ -34,6 +35,7 @@ class FedDG(Method):
 
     least_sites = 2
     tasks = ("segmentation",)
+    chooses_weights = True
 
     @checked
     def __init__(

@@ -1,5 +1,7 @@
 """JiGen (Carlucci et al., CVPR 2019)."""
 
+from dataclasses import replace
+
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
@@ -81,11 +83,14 @@ class JiGen(Method):
         count, device = len(batch.inputs), batch.inputs.device
         drawn = torch.randint(1, len(self.orders), (count,), device=device)
         drawn = drawn * (torch.rand(count, device=device) >= self.whole)
-        orders, labels, grey = self.orders[drawn], batch.labels, None
+        orders = self.orders[drawn]
         if self._segments:
-            labels = shuffled(labels, orders)
+            batch = Batch(
+                shuffled(batch.inputs, orders), shuffled(batch.labels, orders), batch.sites
+            )
         else:
             grey = torch.rand(count, 9, device=device) < self.grey
-        terms = objective(Batch(shuffled(batch.inputs, orders, grey), labels, batch.sites))
+            batch = replace(batch, inputs=shuffled(batch.inputs, orders, grey))
+        terms = objective(batch)
         puzzle = F.cross_entropy(self.solver(self._features(self.tap)), drawn)
         return {**terms, "puzzle": self.weight * puzzle}

@@ -1,7 +1,5 @@
 """MetaReg (Balaji, Sankaranarayanan and Chellappa, NeurIPS 2018)."""
 
-import math
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
@@ -26,6 +24,7 @@ class MetaReg(Method):
 
     least_sites = 2
     applied: Tensor
+    learned: Tensor
 
     @checked
     def __init__(
@@ -51,6 +50,7 @@ class MetaReg(Method):
         self.of_sites = nn.ModuleList(self.replicas)
         self.penalty = nn.Parameter(torch.full_like(weight, self.start))
         self.register_buffer("applied", torch.zeros_like(weight))
+        self.register_buffer("learned", torch.tensor(False))
 
     def losses(self, net: Net, batch: Batch) -> Terms:
         features, weight = self.tap.input.detach(), net.classifier.get_parameter("weight")
@@ -80,5 +80,6 @@ class MetaReg(Method):
     def after_step(self, net: Net) -> None:
         # A negative weight would reward growth without bound.
         self.penalty.clamp_(min=0)
-        if net.iteration == max(math.ceil(self.learning * net.iterations), 1):
-            self.applied.copy_(self.penalty)
+        if net.iteration >= self.learning * net.iterations:
+            self.applied.copy_(torch.where(self.learned, self.applied, self.penalty))
+            self.learned.fill_(True)

@@ -94,6 +94,8 @@ class RAMDSIR(Method):
         features = deepest(net.rehearsed(self.encoded).output)
         if features.dim() != net.example.dim():
             raise ValueError("the encoder gives no feature map to restore an image from")
+        if net.rehearsed(self.classified).output.shape[1] != net.rehearse().shape[1]:
+            raise ValueError("the network's logits are not the output of its classifier")
         self.restorer = Restorer(features, net.example, net.sites)
 
     def losses(self, net: Net, batch: Batch) -> Terms:

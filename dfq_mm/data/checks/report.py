@@ -225,7 +225,9 @@ def check_cases(
     segmenting = (task or table.task) == "segmentation"
     if segmenting and table.task == "classification":
         problem = f"{table.root} has classes ({examples(table.class_names)}) and no masks."
-        return CheckReport({}, (f"{problem} Add masks, or train a classifier with `dfq-mm train auto`.",))
+        return CheckReport(
+            {}, (f"{problem} Add masks, or train a classifier with `dfq-mm train auto`.",)
+        )
     if not segmenting and not table.class_names:
         problem = f"{table.root} has masks and no class labels."
         return CheckReport({}, (f"{problem} Add a label column, or use a segmentation config.",))

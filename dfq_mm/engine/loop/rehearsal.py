@@ -30,7 +30,7 @@ class _PoolingWatch(TorchDispatchMode):
 def _refusal(error: Exception, shape: str) -> InputError:
     if re.search("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", str(error)):
         return InputError(
-            f"memory ran out on a single {shape} image. Free the device, or choose a smaller size "
+            f"memory ran out on two {shape} images. Free the device, or choose a smaller size "
             f"or network. {first_line(error)}"
         )
     if re.search("CUDA|cuDNN|CUDNN|CUBLAS|HIP error|same device", str(error)):
@@ -50,7 +50,8 @@ def _lay_out(model: torch.nn.Module, layout: torch.memory_format) -> None:
 def rehearse(task: Task, loader: Any, fast: FastSettings, distributed: bool) -> FastSettings:
     """Refuse an input that the model cannot take, and move it to channels-last if it allows."""
     model = task.model.eval()
-    data = model.data_preprocessor(loader.collate_fn([loader.dataset[0]]), True)
+    # Two images, since some views of one image work in any layout.
+    data = model.data_preprocessor(loader.collate_fn([loader.dataset[0], loader.dataset[0]]), True)
 
     # Instance norm copies its input to the usual layout, which on a CPU costs more than is gained.
     if data["inputs"].is_cpu and any(type(m) is torch.nn.InstanceNorm2d for m in model.modules()):

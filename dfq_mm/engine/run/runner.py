@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,8 @@ from dfq_mm.engine.run.resuming import latest_checkpoint, resume
 from dfq_mm.inference.models import slab_size
 from dfq_mm.inference.networks import chosen_device
 
+#: In the message hub: how long a resumed run had trained before.
+SECONDS = "dfq_mm_earlier_seconds"
 _RUNNERS_BUILT = itertools.count()
 
 
@@ -55,6 +58,14 @@ def build_runner(cfg: Config) -> Any:
     Task.load_host(task_of(cfg))
     cfg.setdefault("runner_type", "SiteRunner")
     return RUNNERS.build(cfg)
+
+
+def training_precision(runner: Any) -> str:
+    """``"fp32"``, ``"bf16"`` or ``"fp16"``: that of a runner's latest steps, in any loop."""
+    if hasattr(wrapper := runner.optim_wrapper, "loss_scaler"):
+        names = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+        return names.get(wrapper.cast_dtype, "fp16")
+    return "bf16" if getattr(getattr(runner._train_loop, "step", None), "bf16", False) else "fp32"
 
 
 def scoring_loop(runner: Any, part: str) -> Any:
@@ -112,6 +123,7 @@ class SiteRunner(Runner):
         return shard_by_case(super().build_val_loop(loop))
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
+        self._started = time.monotonic()
         # mmengine up to 0.10.7 selects a CUDA device whatever the backend.
         if self.launcher == "pytorch" and not torch.cuda.is_available() and not is_distributed():
             torch.distributed.init_process_group("gloo")
@@ -185,8 +197,9 @@ class SiteRunner(Runner):
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
         if fn_name == "before_save_checkpoint":
             kwargs["checkpoint"]["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
-            step = getattr(self._train_loop, "step", None)
-            kwargs["checkpoint"]["meta"][BF16] = bool(getattr(step, "bf16", False))
+            kwargs["checkpoint"]["meta"][BF16] = training_precision(self) == "bf16"
+            seconds = self.message_hub.get_info(SECONDS, 0) + time.monotonic() - self._started
+            kwargs["checkpoint"]["message_hub"]["runtime_info"][SECONDS] = seconds
         super().call_hook(fn_name, **kwargs)
 
     @master_only

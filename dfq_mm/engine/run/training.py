@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine import Config
 
 from dfq_mm.data.cases import CaseTable
@@ -23,7 +22,7 @@ from dfq_mm.engine.run.resuming import (
     latest_checkpoint,
 )
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, holding
-from dfq_mm.engine.run.runner import build_runner
+from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, save_weights
 from dfq_mm.engine.run.settings import RunSettings, check_heads
 
@@ -69,14 +68,6 @@ def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
     return runner
 
 
-def training_precision(runner: Any) -> str:
-    """``"fp32"``, ``"bf16"`` or ``"fp16"``: that of a runner's latest steps, in any loop."""
-    if hasattr(wrapper := runner.optim_wrapper, "loss_scaler"):
-        names = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-        return names.get(wrapper.cast_dtype, "fp16")
-    return "bf16" if getattr(getattr(runner.train_loop, "step", None), "bf16", False) else "fp32"
-
-
 def train(cfg: Config) -> FinishedRun:
     """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
     cfg, as_given = copy.deepcopy(cfg), copy.deepcopy(cfg)
@@ -104,7 +95,7 @@ def _train_and_score(
     started = time.monotonic()
     runner = _start(cfg, as_given, data)
     more = {
-        "train_seconds": time.monotonic() - started,
+        "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
         "max_iters": runner.max_iters,
         "precision": training_precision(runner),
     }

@@ -7,11 +7,22 @@ import torch
 from mmseg.registry import MODELS
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dfq_mm.core import Batch, Method, Net
 from dfq_mm.core.contract.method import Terms
 from dfq_mm.core.settings import Share, checked
 from dfq_mm.seg.site_heads.base import SiteHead
+
+
+class _VectorNorm(nn.BatchNorm1d):
+    """A lone sample has no spread, so it takes the running statistics in training too."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        if not self.training or len(vectors) > 1:
+            return super().forward(vectors)
+        statistics = self.running_mean, self.running_var
+        return F.batch_norm(vectors, *statistics, self.weight, self.bias, eps=self.eps)
 
 
 @MODELS.register_module()
@@ -27,7 +38,7 @@ class DoFEHead(SiteHead):
         super().__init__(**options)
         deepest = self.in_channels[-1]
         self.site_branch = nn.Sequential(
-            nn.BatchNorm1d(deepest), nn.ReLU(), nn.Linear(deepest, self.max_sites)
+            _VectorNorm(deepest), nn.ReLU(), nn.Linear(deepest, self.max_sites)
         )
         self.selector = nn.Conv2d(self.channels, self.channels, 1)
         self.register_buffer("pool", torch.zeros(self.max_sites, self.channels))

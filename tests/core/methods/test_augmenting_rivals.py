@@ -45,6 +45,9 @@ def test_ram_dsir_restores_the_original_from_the_altered_copys_features():
     scaled = torch.stack([2 * (x - x.min()) / (x.max() - x.min()) - 1 for x in plain])
     errors = [F.mse_loss(restored[s : s + 2], scaled[s : s + 2]) for s in (0, 2, 4)]
     torch.testing.assert_close(terms["restoration"], 0.1 * sum(errors))
+    logits = run.network(plain), run.network(altered)
+    torch.testing.assert_close(terms["task_altered"], F.cross_entropy(logits[1], batch.labels))
+    torch.testing.assert_close(terms["consistency"], 0.5 * consistency(*logits, False))
 
 
 def test_the_bezier_table_is_scipys_bernstein_curve():

@@ -11,12 +11,15 @@ from torch.nn import functional as F
 
 from dfq_mm.core import Batch, EpisodeShape
 from dfq_mm.core.augment import Stack
+from dfq_mm.core.contract.classes import edge_and_ring
+from dfq_mm.core.episodes.contrast import nt_xent_loss, semi_hard_triplet_loss
 from dfq_mm.core.methods.masf import class_relation_loss
 from dfq_mm.core.methods.saml import compactness
 from tests.core.toy import ToyRun, toy_batch
 
 # The last site first, as in an episode that holds the first one out.
 BATCH = Batch(toy_batch().inputs, toy_batch().labels, torch.tensor([1, 1, 2, 2, 0, 0]))
+INVERTED = Stack((lambda images, masks, _: (1 - images, masks),))
 
 
 def loss_of(network, batch):
@@ -61,10 +64,18 @@ def test_masfs_class_relations_are_scipys_divergences():
 
 def test_masf_compares_the_classes_after_the_inner_step():
     run = ToyRun([dict(type="MASF", inner_lr=0.7, inner_clip=None)])
-    logits = stepped(run.network, BATCH[:4], 0.7)(BATCH.inputs)
+    moved = stepped(run.network, BATCH[:4], 0.7)
+    logits = moved(BATCH.inputs)
     classes = F.one_hot(BATCH.labels).movedim(-1, 1).bool()
     expected = class_relation_loss(logits, classes, EpisodeShape(2, 2, 2), 2)
-    torch.testing.assert_close(run.terms(BATCH)["class_relations"], expected)
+    terms = run.terms(BATCH)
+    torch.testing.assert_close(terms["class_relations"], expected)
+    features = moved.encoder(BATCH.inputs).movedim(1, -1)
+    found = [(image, c) for image in range(6) for c in BATCH.labels[image].unique()]
+    points = torch.stack([features[i][BATCH.labels[i] == c].mean(0) for i, c in found])
+    embedded, labels = run.methods["MASF"].metric(points), torch.stack([c for _, c in found])
+    expected = 0.005 * semi_hard_triplet_loss(embedded, labels, 10)
+    torch.testing.assert_close(terms["triplets"], expected)
 
 
 def test_compactness_is_one_for_a_disc_and_follows_ramanujans_ellipse():
@@ -86,9 +97,28 @@ def test_samls_gradient_is_the_tasks_plus_the_held_out_sites_after_the_inner_ste
     torch.testing.assert_close(found, tuple(expected))
 
 
+def test_saml_tells_edges_from_rings_in_the_whole_episode_after_the_inner_step():
+    run = ToyRun([dict(type="SAML", inner_lr=0.7, inner_clip=None)])
+    features = stepped(run.network, BATCH[:4], 0.7).encoder(BATCH.inputs)
+    points, sides = edge_and_ring(run.net, BATCH.labels, features, 5)
+    expected = 0.005 * semi_hard_triplet_loss(run.methods["SAML"].metric(points), sides, 10)
+    torch.testing.assert_close(run.terms(BATCH)["smoothness"], expected)
+
+
+def test_feddg_contrasts_each_sites_images_with_their_altered_copies_after_its_inner_step():
+    run, losses = ToyRun([dict(type="FedDG", inner_lr=0.7)]), []
+    run.methods["FedDG"].exchange = INVERTED
+    for own in map(of_site, range(3)):
+        altered = stepped(run.network, own, 0.7).encoder(1 - own.inputs)
+        features = torch.cat([run.network.encoder(own.inputs), altered])
+        points = edge_and_ring(run.net, own.labels.repeat(2, 1, 1), features, 5)
+        losses.append(nt_xent_loss(*points, 0.05))
+    torch.testing.assert_close(run.terms(BATCH)["contrast"], 0.1 * sum(losses) / 3)
+
+
 def test_feddg_is_the_average_of_sites_that_train_apart():
     run = ToyRun([dict(type="FedDG", local_steps=2, inner_lr=0.7, contrast_weight=0)])
-    run.methods["FedDG"].exchange = Stack((lambda images, masks, _: (1 - images, masks),))
+    run.methods["FedDG"].exchange = INVERTED
     sites = [copy.deepcopy(run.network) for _ in range(3)]
     for step in range(2):
         for number, own in enumerate(sites):
@@ -185,6 +215,8 @@ def test_metareg_applies_its_penalty_once_learned_and_then_keeps_it():
     method = run.methods["MetaReg"]
     run.step(BATCH)
     assert run.terms(BATCH)["penalty"] == 0
+    # Under gradient accumulation, the iteration at which learning ends may see no update.
+    run.net.iteration += 1
     run.step(BATCH)
     learned = method.penalty.detach().clone()
     run.step(BATCH)

@@ -10,7 +10,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import rehearsal
 from dfq_mm.engine.loop.fast import FastSettings, sped_up
-from dfq_mm.engine.run.training import build_runner, train, training_precision
+from dfq_mm.engine.run.runner import training_precision
+from dfq_mm.engine.run.training import build_runner, train
 from dfq_mm.inference.networks import chosen_device
 from tests.runs import tiny_config
 

@@ -100,9 +100,11 @@ def outcome(tmp_path_factory):
 )
 def test_each_method_learns_about_as_well_as_plain_training(outcome, name, task):
     assert outcome.plain(task) > 0.85
-    # At its authors' weight, MASF's triplet loss slows the learning of the smallest structure.
-    margin = 0.4 if (name, task) == ("MASF", "segmentation") else MARGIN
-    assert outcome(task, METHODS.get(name, name))[0] > outcome.plain(task) - margin
+    method = METHODS.get(name, name)
+    if (name, task) == ("MASF", "segmentation"):
+        # At its authors' weight, the triplet loss slows the learning of the smallest structure.
+        method = dict(type=name, local_weight=2e-4)
+    assert outcome(task, method)[0] > outcome.plain(task) - MARGIN
 
 
 def test_the_printed_form_fails_that_test(outcome):
