@@ -32,13 +32,13 @@ def _print(result: dict[str, Any]) -> None:
     hardware, workload = result["hardware"], result["workload"]
     device = hardware["gpu"] or f"{hardware['cpu']}, {hardware['threads']} threads"
     title = "MiT-{backbone}, batch {batch_size}, {size} px".format(**workload)
-    columns = ("", "ms a step", "first step, with compiling (s)", "warm-up (s)", "peak MB", "graph")
+    times = ("ms a step", "first step, with compiling (s)", "warm-up (s)")
+    columns = ("", *times, "peak MB", "graph", "precision")
     table = Table(*columns, title=f"{title}; {device}; torch {hardware['torch']}")
     for name, run in result["training"].items():
         keys = ("ms_per_iteration", "first_step_seconds", "warm_up_seconds", "peak_memory_mb")
-        table.add_row(
-            name, *(f"{run[key]:.1f}" for key in keys), "yes" if run["captured"] else "no"
-        )
+        graph = "yes" if run["captured"] else "no"
+        table.add_row(name, *(f"{run[key]:.1f}" for key in keys), graph, run["precision"])
     console().print(
         table,
         f"Training: {result['train_speedup']:.2f}× as fast as {result['baseline']}",
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     workload = Workload(capture=gpu and not args.no_capture, compile_blocks=args.compile)
     if not gpu:
         workload = replace(
-            workload, warm_up=2, blocks=3, block_steps=1, predicted_images=16, workers=1
+            workload, warm_up=3, blocks=7, block_steps=1, predicted_images=16, workers=1
         )
     if args.quick:
         workload = replace(workload, **QUICK)

@@ -17,6 +17,7 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.engine.run.runner import training_precision
 from dfq_mm.inference.networks import chosen_device
 from dfq_mm.inference.predict import predict
 from dfq_mm.seg.benchmark.contenders import Workload
@@ -74,6 +75,7 @@ def time_training(cfg: Any, workload: Workload, checkpoint: Path | None = None) 
         "warm_up_seconds": marks[0] - first,
         "peak_memory_mb": max(watch.peak, _peak_megabytes()),
         "captured": getattr(getattr(runner.train_loop, "step", None), "captured", False),
+        "precision": training_precision(runner),
     }
     if checkpoint is not None:
         runner.save_checkpoint(str(checkpoint.parent), checkpoint.name, None, False, False)
