@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dfq_mm.seg.feature_queries import attend
-from dfq_mm.seg.pointwise import pointwise
 
 
 def _on_grid(layer: Any, tokens: Tensor, hw_shape: Any) -> Tensor:
@@ -29,10 +28,11 @@ def _attention(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = 
 
 
 def _mix_ffn(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = None) -> Tensor:
-    """The 1×1 convolutions on the tokens as they lie, which spares the copies around them."""
-    expand, depthwise, activate, drop, contract, _ = module.layers
-    hidden = _on_grid(depthwise, pointwise(x, expand.weight, expand.bias), hw_shape)
-    mixed = drop(pointwise(drop(activate(hidden)), contract.weight, contract.bias))
+    """The stock one copies its tokens to the usual layout and back.
+
+    Its 1×1 convolutions stay convolutions: as matrix products they would lose TF32 on CUDA.
+    """
+    mixed = _on_grid(module.layers, x, hw_shape)
     return (x if identity is None else identity) + module.dropout_layer(mixed)
 
 
@@ -40,7 +40,4 @@ def fast_forward(module: Any) -> Any:
     """The function to call with ``module`` in place of its ``forward``, or ``None``."""
     if type(module) is EfficientMultiheadAttention and module.batch_first:
         return _attention
-    # A hook on an inner layer, such as RDWTLossHook's, needs that layer to be called.
-    if type(module) is MixFFN and not any(m._forward_hooks for m in module.layers.modules()):
-        return _mix_ffn
-    return None
+    return _mix_ffn if type(module) is MixFFN else None

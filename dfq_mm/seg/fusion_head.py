@@ -15,7 +15,6 @@ from dfq_mm.core.contract.stages import finest_first
 from dfq_mm.core.precision import at_least_fp32
 from dfq_mm.data.errors import InputError
 from dfq_mm.seg.losses import head_losses
-from dfq_mm.seg.pointwise import pointwise
 from dfq_mm.seg.regions import class_scores
 
 
@@ -123,7 +122,7 @@ class FusionHead(BaseDecodeHead):
         fused: Any = None
         for stage, weight in zip(stages, weights, strict=True):
             bias = convolution.bias if fused is None else None
-            part = pointwise(stage.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+            part = F.conv2d(stage, weight, bias)
             if fused is not None and part.shape != fused.shape:
                 part = F.interpolate(
                     part, fused.shape[2:], mode="bilinear", align_corners=self.align_corners
@@ -143,5 +142,6 @@ class FusionHead(BaseDecodeHead):
         return head_losses(self, seg_logits, batch_data_samples)
 
     def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
-        logits = super().predict_by_feat(at_least_fp32(seg_logits), batch_img_metas)
+        # A few channels are resized far more slowly when they come last.
+        logits = super().predict_by_feat(at_least_fp32(seg_logits).contiguous(), batch_img_metas)
         return class_scores(logits) if self.regions else logits

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from dfq_mm.core import rdwt_loss
+from dfq_mm.seg import FusionHead
+from dfq_mm.seg.fast_mit import fast_forward
 from dfq_mm.seg.feature_queries import attend, window_means
-from dfq_mm.seg.pointwise import pointwise
 from dfq_mm.seg.regions import region_logits
 
 
@@ -49,14 +49,16 @@ def test_attention_in_bf16_is_the_fused_kernels():
     torch.testing.assert_close(found.float(), attend(*tokens, heads=2), atol=0.03, rtol=0)
 
 
-def test_on_cuda_a_pointwise_layer_is_a_convolution_and_gives_the_same(monkeypatch):
-    features, layer = torch.randn(2, 3, 5, 4), torch.nn.Conv2d(4, 6, 1)
-    expected = F.conv2d(features.movedim(-1, 1), layer.weight, layer.bias).movedim(1, -1)
-    torch.testing.assert_close(pointwise(features, layer.weight, layer.bias), expected)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+def test_pointwise_layers_stay_convolutions_which_alone_get_tf32_on_cuda():
+    from mmseg.models.backbones.mit import MixFFN
+
+    block, head = MixFFN(4, 8), FusionHead([4, 8], 4, num_classes=2)
+    tokens = torch.randn(2, 6, 4)
     with FlopCounterMode(display=False) as counter:
-        torch.testing.assert_close(pointwise(features, layer.weight, layer.bias), expected)
+        found = fast_forward(block)(block, tokens, (2, 3))
+        head.fuse([torch.randn(2, 4, 4, 4), torch.randn(2, 8, 2, 2)])
     assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.convolution]
+    torch.testing.assert_close(found, block(tokens, (2, 3)))
 
 
 def test_a_regions_logits_can_be_exported():
