@@ -7,6 +7,8 @@ from hypothesis import settings
 
 # Tests run two at a time, and so do their subprocesses.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# nnU-Net takes every core all the same, and its idle threads would spin on the other test's.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The same precision on every CPU. Tests of bf16 ask for it.
 os.environ["DFQ_MM_BF16"] = "0"
 

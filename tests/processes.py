@@ -20,6 +20,13 @@ def stand_in_programs(folder, monkeypatch, **scripts):
     return folder
 
 
+def dfq_mm(*words):
+    """Run one of our commands in this process, and return its status."""
+    from dfq_mm.cli.main import main
+
+    return main(list(map(str, words)))
+
+
 def run_here(words, function):
     """Call a program's entry point with these words as ``sys.argv``, and return its status."""
     with mock.patch.object(sys, "argv", list(map(str, words))):

@@ -16,8 +16,6 @@ from dfq_mm.data.scans import Scan
 
 NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
-#: Only CT, in Hounsfield units, reaches below this.
-AIR = -800
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 

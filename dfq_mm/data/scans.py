@@ -20,6 +20,9 @@ from dfq_mm.data.storage.files import atomic_path
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
+#: Only CT reaches below this: Hounsfield units put air at -1000, and MR is never negative.
+AIR = -800
+
 
 def read_scan(path: str | Path, channels: Sequence[str | Path] = ()) -> Scan:
     """Read a picture, a volume or a DICOM folder, and the files of its further ``channels``.

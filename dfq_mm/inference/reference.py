@@ -11,8 +11,7 @@ import numpy as np
 from more_itertools import map_reduce
 from scipy import ndimage
 
-from dfq_mm.data.preprocessing import AIR
-from dfq_mm.data.scans import Scan
+from dfq_mm.data.scans import AIR, Scan
 from dfq_mm.data.storage.records import check_version
 
 FORMAT_VERSION = 1

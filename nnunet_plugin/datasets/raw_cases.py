@@ -17,13 +17,11 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import examples
-from dfq_mm.data.scans import Scan, read_case, to_sitk
+from dfq_mm.data.scans import AIR, Scan, read_case, to_sitk
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
 _PICTURE_ENDINGS = (".png", ".tif")
 _LUMA = (0.299, 0.587, 0.114)
-# Hounsfield units put air at -1000. MR magnitudes are never negative.
-_AIR = -800
 
 
 def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, str]:
@@ -75,7 +73,7 @@ def describe(
         colour |= scan.array.ndim > len(scan.shape)
         ignores |= classes is not None and bool((classes == IGNORE).any())
         png &= _fits_png(scan)
-        with_air.append([scan.is_volume and a.min() < _AIR for a in (scan.array, *scan.others)])
+        with_air.append([scan.is_volume and a.min() < AIR for a in (scan.array, *scan.others)])
     volumes = scan.is_volume
     png = png and not volumes and all(_fits_png(read_case(case)) for case in unseen)
     channels = (

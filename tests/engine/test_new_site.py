@@ -11,7 +11,6 @@ import SimpleITK as sitk
 import torch
 from PIL import Image
 
-from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.tables import read_own_csv
@@ -23,6 +22,7 @@ from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.sources import describe_sources
+from tests.processes import dfq_mm
 from tests.runs import QUIET, assert_same_weights, weights
 
 SIDE = 32
@@ -40,10 +40,6 @@ def write_site(folder, count, sign=1, noise=0.05):
             path = folder / part / f"patient{folder.name}{number}.png"
             Image.fromarray((255 * array).astype(np.uint8)).save(path)
     return folder
-
-
-def dfq_mm(*words):
-    return main(list(map(str, words)))
 
 
 @pytest.fixture(scope="module")

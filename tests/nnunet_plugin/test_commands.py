@@ -13,7 +13,6 @@ import pytest
 import SimpleITK as sitk
 import torch
 
-from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.tables import read_own_csv
@@ -22,7 +21,7 @@ from dfq_mm.metrics.results import read_results
 from nnunet_plugin.install import DISCOVERY_FOLDER
 from nnunet_plugin.runs import run
 from nnunet_plugin.runs.inspection import load_run
-from tests.processes import nnunet_here
+from tests.processes import dfq_mm, nnunet_here
 
 TRAINER = "nnUNetTrainerETTA_RDWT"
 # Importing the plugin fails in this process, as it would where the plugin is not installed.
@@ -40,10 +39,6 @@ def call(*command):
 
 def nnunet(name, *arguments):
     return call(shutil.which(f"nnUNetv2_{name}", path=Path(sys.executable).parent), *arguments)
-
-
-def dfq_mm(*arguments):
-    return main(list(map(str, arguments)))
 
 
 def read(path):

@@ -10,8 +10,8 @@ from more_itertools import map_reduce
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.planning.shapes import Shape, measure_shapes
-from dfq_mm.data.preprocessing import AIR, Preprocessing
-from dfq_mm.data.scans import Scan, read_case
+from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.scans import AIR, Scan, read_case
 from dfq_mm.data.splits import Split, spread_over_sites
 from dfq_mm.data.survey.label_guess import guess_labels
 

@@ -15,7 +15,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels.maps import distinct_values
 from dfq_mm.data.names import printable
 from dfq_mm.data.readers.segments import Annotation, Segments
-from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
+from dfq_mm.data.scans import AIR, Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.survey.lookalikes import signature
 
@@ -25,8 +25,7 @@ Progress = Callable[[Sequence[Case]], Iterable[Case]]
 _FACTS_VERSION = 3
 _MOST_VALUES = 512
 _SAMPLED = 1 << 16
-# Hounsfield units put air at -1000. MR magnitudes are never negative.
-_AIR, _LEAST_AIR = -800, 0.01
+_LEAST_AIR = 0.01
 _MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
 
 
@@ -92,7 +91,7 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
         "shape": list(scan.shape),
         "spacing": scan.spacing and [float(step) for step in scan.spacing],
         "pixel_type": f"{'RGB ' * colour}{array.dtype}",
-        "is_ct": scan.is_volume and bool(np.mean(_sample(array) < _AIR) > _LEAST_AIR),
+        "is_ct": scan.is_volume and bool(np.mean(_sample(array) < AIR) > _LEAST_AIR),
         "channels": 1 + len(scan.others),
         "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
     }

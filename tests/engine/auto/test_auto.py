@@ -8,21 +8,17 @@ import pytest
 import timm
 import torch
 
-from dfq_mm.cli.main import main
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
 from dfq_mm.engine.run.configs import RunOptions, load_config, planned
 from dfq_mm.engine.run.training import train
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.results import read_results
+from tests.processes import dfq_mm
 from tests.runs import QUIET, assert_same_weights, weights
 
 SCRATCH = ["--pretrained", "none"]
 QUICKLY = ["--cfg-options", *QUIET, "train_dataloader.batch_size=4"]
-
-
-def dfq_mm(*words):
-    return main(list(map(str, words)))
 
 
 @pytest.fixture(scope="module")
