@@ -65,6 +65,7 @@ nav:
       - The rival methods: rivals.md
       - How auto plans: planning.md
       - Results: results.md
+      - How the defaults were chosen: defaults.md
       - Speed: speed.md
       - Architecture: architecture.md
   - Reference:
