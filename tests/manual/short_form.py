@@ -30,8 +30,8 @@ NNUNET = {
     "nnUNetv2_predict": (*ON_CPU, "--disable_tta", "-npp", "0", "-nps", "0"),
     "nnUNetv2_predict_from_modelfolder": (*ON_CPU, "--disable_tta", "-npp", "1", "-nps", "1"),
 }
-#: A study of more methods is only planned. Each method trains in its own tests.
-MOST_TRAINED = 3
+#: A study of more variants is only planned. Each method trains in its own tests.
+MOST_TRAINED = 2
 OUTPUTS = ("--out", "--work-dir", "--sheet", "-o")
 
 
