@@ -43,6 +43,8 @@ plugins:
             show_signature_annotations: true
             show_source: false
 
+extra_css: [tables.css]
+
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
