@@ -77,6 +77,15 @@ def test_any_map_survives_json_and_inverts(label_map, picture):
     )
 
 
+def test_codes_are_saved_only_where_they_are_given():
+    codes = {"organ": {"type": ["10200004", "SCT", "Liver"]}}
+    scheme = LabelScheme.from_dict(dict(classes=THREE, codes=codes, site_label_maps={"B": None}))
+    assert scheme.for_site("B").codes["organ"].type == ("10200004", "SCT", "Liver")
+    assert json.loads(json.dumps(scheme.to_dict()))["codes"] == codes
+    assert LabelScheme.from_dict(scheme.to_dict()) == scheme
+    assert "codes" not in LabelScheme(THREE).to_dict()
+
+
 def test_predictions_are_stored_in_the_data_sets_convention():
     assert FUNDUS.encode(np.arange(3), picture=True).tolist() == [255, 128, 0]
     assert LabelScheme(TWO).encode(np.arange(2), picture=True).tolist() == [0, 255]
@@ -104,6 +113,9 @@ def test_a_site_can_have_its_own_map_and_cannot_be_forgotten():
         (dict(classes=TWO, label_map={"organ": 6}), "sends organ to 6"),
         (dict(classes=TWO, label_map={"organ": 1}), "the key 'organ'"),
         (dict(classes=TWO, structures=dict(whole=[1, 2])), "structure 'whole'"),
+        (dict(classes=TWO, codes=dict(liver={})), "codes names 'liver'"),
+        (dict(classes=TWO, codes=dict(organ=["1", "SCT", "Liver"])), "Give a type"),
+        (dict(classes=TWO, codes=dict(organ=dict(type=["1", "SCT"]))), "Give a value, a coding"),
     ],
 )
 def test_a_wrong_setting_is_named(settings, cause):

@@ -11,13 +11,14 @@ import numpy as np
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import maps
+from dfq_mm.data.labels.codes import SegmentCode, parse_codes
 from dfq_mm.data.labels.maps import IGNORE, LabelMap, parse_label_map, plain_label_map
 from dfq_mm.data.labels.naming import classes_of_values, parse_segments
 from dfq_mm.data.names import fold
 from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.scans import Scan, read_annotation
 
-_KEYS = ("classes", "label_map", "structures", "site_label_maps", "segments")
+_KEYS = ("classes", "label_map", "structures", "site_label_maps", "segments", "codes")
 
 
 def _parse_classes(classes: Any) -> tuple[str, ...]:
@@ -64,6 +65,8 @@ class LabelScheme:
         site_label_maps: A label map for each site that departs from ``label_map``.
         segments: For masks with named segments: the class of each name that is no class's or
             structure's own, with ``"other"`` for the rest. Where two overlap, the later wins.
+        codes: For a DICOM SEG: by class name, the coded ``type`` and optionally ``category``, each
+            as ``[value, scheme, meaning]``.
     """
 
     classes: tuple[str, ...]
@@ -71,6 +74,7 @@ class LabelScheme:
     structures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     site_label_maps: Mapping[str, LabelMap] = field(default_factory=dict)
     segments: Mapping[str, int | str] = field(default_factory=dict)
+    codes: Mapping[str, SegmentCode] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         classes = _parse_classes(self.classes)
@@ -87,6 +91,7 @@ class LabelScheme:
         object.__setattr__(self, "structures", _parse_structures(self.structures, classes))
         object.__setattr__(self, "site_label_maps", by_site)
         object.__setattr__(self, "segments", parse_segments(self.segments, classes))
+        object.__setattr__(self, "codes", parse_codes(self.codes, classes))
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "LabelScheme":
@@ -111,6 +116,8 @@ class LabelScheme:
             }
         if self.segments:
             settings["segments"] = dict(self.segments)
+        if self.codes:
+            settings["codes"] = {name: code.to_dict() for name, code in self.codes.items()}
         return settings
 
     def for_site(self, site: str) -> "LabelScheme":
