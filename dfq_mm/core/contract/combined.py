@@ -31,13 +31,8 @@ def _build(spec: Spec, saved: Mapping[str, Any] | None) -> Method:
     if "type" not in settings:
         raise ValueError(f"{spec} has no type. Write a method as dict(type='MixStyle')")
     kind = method_class(settings.pop("type"))
-    kept: Mapping[str, Any]
-    if saved is None:
-        kept = {}
-    elif saved:
-        kept = saved["defaults"].get(kind.__name__, {})
-    else:
-        kept = kind.first_defaults
+    recorded = (saved or {}).get("defaults", {}).get(kind.__name__, {})
+    kept = {} if saved is None else {**kind.first_defaults, **recorded}
     # A subclass may fix what its parent takes as a setting.
     keys = keys_of(kind)
     kept = {key: value for key, value in kept.items() if keys is None or key in keys}

@@ -41,7 +41,7 @@ class Method(nn.Module):
         least_sites: the source sites that it needs.
         tasks: those that it suits.
         chooses_weights: it sets the final weights, so validation must not pick earlier ones.
-        first_defaults: ``defaults_in_use`` for a run of version 0.1.0, which saved none.
+        first_defaults: each of ``defaults_in_use`` as it was before runs recorded it.
     """
 
     least_sites: ClassVar[int] = 1
