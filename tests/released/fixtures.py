@@ -20,9 +20,9 @@ import torch
 
 ARCHIVE = Path(__file__).resolve().with_name("fixtures.tar.xz")
 # Runs record their absolute paths, so they are made where the path says nothing of the machine.
-_WORKSHOP = Path("/tmp/dfq-mm-release")
+WORKSHOP = Path("/tmp/dfq-mm-release")
 
-_SHORT = [
+SHORT = [
     "log_level=ERROR",
     "visualizer.vis_backends=None",
     "data.preprocessing.size=32",
@@ -35,7 +35,7 @@ _SHORT = [
     "optim_wrapper.optimizer.eps=1e-2",
     "optim_wrapper.optimizer.lr=1e-2",
 ]
-_MIT = [
+MIT = [
     "model.backbone.embed_dims=4",
     "model.backbone.num_heads=[1,1,1,1]",
     "model.backbone.num_layers=[1,1,1,1]",
@@ -44,7 +44,7 @@ _MIT = [
     "model.decode_head.in_channels=[4,4,4,4]",
     "model.decode_head.channels=8",
 ]
-_SMALL_RESNET = [
+SMALL_RESNET = [
     "model.backbone.model_name=test_resnet",
     "model.backbone.channels=(4,4,4,4)",
     "model.backbone.stem_width=4",
@@ -64,7 +64,7 @@ RUNS = {
 STUDY = [
     *("study", "deepall_mit-b0_fundus-128", "etta_mit-b0_fundus-128", "--data-root=fundus"),
     *("--out=finished/study", "--target-sites=Domain4", "--seeds=0", "--pretrained=none"),
-    *("--no-model-figures", "--cfg-options", *_SHORT, *_MIT),
+    *("--no-model-figures", "--cfg-options", *SHORT, *MIT),
 ]
 CHECKPOINTS = {
     "segmentation": "finished/segmentation.pth",
@@ -76,13 +76,13 @@ NNUNET_FOLD = "nnUNet_results/Dataset001_Run/nnUNetTrainerETTA_RDWT__nnUNetPlans
 def train_command(name, work_dir):
     config, data = RUNS[name]
     where = [*data, f"--work-dir={work_dir}", "--pretrained=none"]
-    return ["train", config, *where, "--cfg-options", *_SHORT, *_MIT]
+    return ["train", config, *where, "--cfg-options", *SHORT, *MIT]
 
 
-def nnunet_command(work_dir):
+def nnunet_command(work_dir, data=("fundus", "--target-site=Domain4")):
     return [
-        *("nnunet", "run", "fundus", "--trainer=nnUNetTrainerETTA_RDWT", "--configuration=2d"),
-        *("--target-site=Domain4", f"--work-dir={work_dir}", "--device=cpu", "--max-iters=4"),
+        *("nnunet", "run", *data, "--trainer=nnUNetTrainerETTA_RDWT", "--configuration=2d"),
+        *(f"--work-dir={work_dir}", "--device=cpu", "--max-iters=4"),
         *("--set", "iterations_per_epoch=2", "batch_size=6"),
     ]
 
@@ -114,19 +114,19 @@ def weights_in(checkpoint):
     return {name: tensor.numpy() for name, tensor in weights.items()}
 
 
-def unpack(folder):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(folder, path=ARCHIVE):
+    with tarfile.open(path) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
 
-def _run(command, status=0):
+def run_command(command, status=0):
     from dfq_mm.cli.main import main
 
     assert main(command) == status, command
 
 
-def _expect(name, checkpoint):
+def expect(name, checkpoint):
     folder = Path("expected", name)
     folder.mkdir(parents=True)
     np.savez(folder / "weights.npz", **weights_in(checkpoint))
@@ -145,26 +145,26 @@ def _stopping(owner, method, when):
     return mock.patch.object(owner, method, interrupted)
 
 
-def _write_runs():
+def write_runs(names, train_command):
     from dfq_mm.engine.configs import load_config
     from dfq_mm.engine.loops import SiteTrainLoop
 
-    own = load_config("deepall_mit-b0_fundus-128")
-    own.custom_hooks = [dict(type="RDWTLossHook")]
-    own.dump("rdwt_hook.py")
-    for name in RUNS:
-        _run(train_command(name, f"scratch/{name}"))
-        _expect(name, f"scratch/{name}/iter_4.pth")
+    config = load_config("deepall_mit-b0_fundus-128")
+    config.custom_hooks = [dict(type="RDWTLossHook")]
+    config.dump("rdwt_hook.py")
+    for name in names:
+        run_command(train_command(name, f"scratch/{name}"))
+        expect(name, f"scratch/{name}/iter_4.pth")
         with _stopping(SiteTrainLoop, "run_iter", lambda loop: loop.iter == 3):
-            _run(train_command(name, f"half/{name}"), 130)
+            run_command(train_command(name, f"half/{name}"), 130)
 
 
 def _write_predictions():
     from dfq_mm.engine.predict import predict
 
     where = ["--data-root=histology", "--target-site=Site4", "--work-dir=scratch/classification"]
-    options = ["--pretrained=none", "--cfg-options", *_SHORT, *_SMALL_RESNET]
-    _run(["train", "etta_resnet18_histology", *where, *options])
+    options = ["--pretrained=none", "--cfg-options", *SHORT, *SMALL_RESNET]
+    run_command(["train", "etta_resnet18_histology", *where, *options])
     Path("finished").mkdir()
     shutil.copy("scratch/dfq/best.pth", CHECKPOINTS["segmentation"])
     shutil.copy("scratch/classification/best.pth", CHECKPOINTS["classification"])
@@ -173,7 +173,7 @@ def _write_predictions():
         predict(CHECKPOINTS[task], inputs, f"expected/{task}", probabilities=True)
 
 
-def _write_nnunet_runs():
+def write_nnunet_runs(nnunet_command):
     from nnunet_plugin.runs.run import _Job
 
     stock_plan = _Job._plan
@@ -188,10 +188,10 @@ def _write_nnunet_runs():
 
     with mock.patch.dict(os.environ, nnunet_environment("half/nnunet")):
         with mock.patch.object(_Job, "_plan", plan_narrowly), _stopping(_Job, "_train", bool):
-            _run(nnunet_command("half/nnunet"), 130)
+            run_command(nnunet_command("half/nnunet"), 130)
         shutil.copytree("half/nnunet", "finished/nnunet")
-        _run(nnunet_command("finished/nnunet"))
-        _expect("nnunet", f"finished/nnunet/{NNUNET_FOLD}/checkpoint_final.pth")
+        run_command(nnunet_command("finished/nnunet"))
+        expect("nnunet", f"finished/nnunet/{NNUNET_FOLD}/checkpoint_final.pth")
         trainer = nnunet_trainer("half/nnunet")
         with _stopping(type(trainer), "train_step", lambda self: self.current_epoch == 1):
             try:
@@ -200,7 +200,7 @@ def _write_nnunet_runs():
                 return
 
 
-def _pack():
+def _pack(destination):
     """Leaves out logs, which describe the machine, and large files that no test opens."""
     of_study = ("submitit", "*report*", "figures", "tables", "**/iter_*.pth")
     unwanted = [
@@ -213,7 +213,7 @@ def _pack():
     for record in Path().glob("**/study_run.json"):
         record.write_text(record.read_text().replace(sys.executable, "python"))
     private = [sys.prefix, f"{Path.home()}/", os.environ["PYTHONPATH"] + "/"]
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
+    with tarfile.open(destination, "w:xz") as archive:
         for path in sorted(path for path in Path().rglob("*") if path.is_file()):
             assert not [word for word in private if word.encode() in path.read_bytes()], path
             entry = tarfile.TarInfo(path.as_posix())
@@ -227,16 +227,21 @@ def _write():
 
     for kind, cases, size in (("fundus", 4, 32), ("ct", 2, 16), ("histology", 6, 16)):
         make_sites(kind, kind, cases_per_site=cases, size=size)
-    _write_runs()
+    write_runs(RUNS, train_command)
     _write_predictions()
-    _run(STUDY)
-    _write_nnunet_runs()
-    _pack()
+    run_command(STUDY)
+    write_nnunet_runs(nnunet_command)
+
+
+def write_archive(write, destination):
+    WORKSHOP.mkdir()
+    os.environ.update(PYTHONPATH=str(Path.cwd()), DFQ_MM_CACHE=str(WORKSHOP / "cache"))
+    os.environ["DFQ_MM_BF16"] = "0"  # As in the tests.
+    os.chdir(WORKSHOP)
+    write()
+    _pack(destination)
+    shutil.rmtree(WORKSHOP)
 
 
 if __name__ == "__main__":
-    _WORKSHOP.mkdir()
-    os.environ.update(PYTHONPATH=str(Path.cwd()), DFQ_MM_CACHE=str(_WORKSHOP / "cache"))
-    os.chdir(_WORKSHOP)
-    _write()
-    shutil.rmtree(_WORKSHOP)
+    write_archive(_write, ARCHIVE)

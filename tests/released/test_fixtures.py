@@ -6,14 +6,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 
 from dfq_mm.cli.main import main
-from tests.released import fixtures
+from tests.released import fixtures, fixtures_9927954
+
+RELEASES = {"0.1.0": fixtures, "9927954": fixtures_9927954}
+of_each_release = pytest.mark.parametrize("release", RELEASES)
+of_9927954 = pytest.mark.parametrize("release", ["9927954"])
+
+
+@pytest.fixture
+def release():
+    return "0.1.0"
 
 
 @pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(fixtures.unpack(tmp_path))
+def _in_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(RELEASES[release].unpack(tmp_path))
 
 
 def assert_ends_as_released(name, checkpoint):
@@ -35,6 +45,12 @@ def contents(folder, *patterns):
     found = {path: path.read_bytes() for name in patterns for path in Path(folder).rglob(name)}
     assert found
     return found
+
+
+def scored_cases(folder):
+    """Of validation and of the target site, which show the split."""
+    tables = ((folder / name).read_text() for name in ("source_cases.csv", "cases.csv"))
+    return [{row["case"] for row in csv.DictReader(table.splitlines())} for table in tables]
 
 
 def predicted(task, image):
@@ -59,13 +75,61 @@ def test_a_classifier_predicts_the_same_probabilities():
         assert float(now[column]) == pytest.approx(float(then[column]), abs=1e-5)
 
 
+def probabilities_in(folder):
+    (path,) = Path(folder, "probabilities").iterdir()
+    return np.load(path) if path.suffix == ".npy" else sitk.GetArrayFromImage(sitk.ReadImage(path))
+
+
+@of_9927954
+@pytest.mark.parametrize("name", fixtures_9927954.MODELS)
+def test_a_planned_or_fine_tuned_model_predicts_the_same_probabilities(name):
+    assert main(["predict", *fixtures_9927954.MODELS[name], "--out=now", "--probabilities"]) == 0
+    then = probabilities_in(f"expected/predicted-{name}")
+    np.testing.assert_allclose(probabilities_in("now"), then, atol=1e-4)
+
+
+@of_9927954
+@pytest.mark.parametrize(("model", "scored"), [("auto-slices", 2), ("finetuned", 1)])
+def test_corrections_are_found_and_those_learnt_already_are_not_scored(model, scored):
+    checkpoint, _ = fixtures_9927954.MODELS[model]
+    where = [f"--data-root={fixtures_9927954.PREDICTIONS}", "--work-dir=now"]
+    assert main(["finetune", checkpoint, *where, "--max-iters=1", "--folds=0"]) == 0
+    summary = json.loads(Path("now/summary.json").read_text())
+    corrected = [f"corrected/{name}" for name in fixtures_9927954.CORRECTED]
+    assert (summary["cases"], summary["scored"]) == (corrected, corrected[-scored:])
+    assert summary["mixed_with_sources"]
+
+
+@of_9927954
+def test_predicting_again_loses_no_correction():
+    folder, (checkpoint, _) = (
+        Path(fixtures_9927954.PREDICTIONS),
+        fixtures_9927954.MODELS["finetuned"],
+    )
+    corrections = {(folder / name).read_bytes() for name in fixtures_9927954.CORRECTED}
+    assert main(["predict", checkpoint, "new/images", f"--out={folder}"]) == 0
+    assert corrections <= set(contents(folder, "*.png").values())
+
+
+@of_9927954
+@pytest.mark.parametrize("name", ["auto", "auto-slices"])
+def test_a_finished_run_is_not_trained_again_and_keeps_its_cases(name):
+    folder = Path("finished", name)
+    before = contents(folder, "iter_*.pth"), scored_cases(folder)
+    assert main([*fixtures_9927954.train_command(name, folder), "--resume"]) == 0
+    assert (contents(folder, "iter_*.pth"), scored_cases(folder)) == before
+
+
 @pytest.mark.parametrize("config", ["as first given", "from the run's folder"])
-@pytest.mark.parametrize("name", fixtures.RUNS)
-def test_a_half_finished_run_ends_where_it_would_have(name, config):
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in RELEASES for name in RELEASES[release].RUNS],
+)
+def test_a_half_finished_run_ends_where_it_would_have(release, name, config):
     folder = Path("half", name)
     begun = contents(folder, "iter_2.pth")
     if config == "as first given":
-        command = fixtures.train_command(name, folder)
+        command = RELEASES[release].train_command(name, folder)
     else:
         command = ["train", str(folder / "config.py"), f"--work-dir={folder}"]
     assert main([*command, "--resume"]) == 0
@@ -73,6 +137,7 @@ def test_a_half_finished_run_ends_where_it_would_have(name, config):
     assert_ends_as_released(name, folder / "iter_4.pth")
 
 
+@of_each_release
 def test_a_half_finished_nnunet_run_ends_where_it_would_have(monkeypatch):
     for name, value in fixtures.nnunet_environment("half/nnunet").items():
         monkeypatch.setenv(name, value)
@@ -83,9 +148,10 @@ def test_a_half_finished_nnunet_run_ends_where_it_would_have(monkeypatch):
     assert_ends_as_released("nnunet", fold / "checkpoint_final.pth")
 
 
-def test_the_same_command_finds_an_nnunet_run_finished():
+@of_each_release
+def test_the_same_command_finds_an_nnunet_run_finished(release):
     before = contents("finished/nnunet", "*.pth", "summary.json")
-    assert main(fixtures.nnunet_command("finished/nnunet")) == 0
+    assert main(RELEASES[release].nnunet_command("finished/nnunet")) == 0
     assert contents("finished/nnunet", "*.pth", "summary.json") == before
 
 
