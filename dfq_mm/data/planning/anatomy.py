@@ -1,18 +1,16 @@
 """What a fingerprint says of the modality, and of what the anatomy allows."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
+from dfq_mm.data.planning.sides import sided_axes
 
 # Of a thumbnail's deviation: the most by which a symmetric mean differs from its mirror image.
 _ASYMMETRY = 0.25
 _NEARLY_ALL = 0.9
-# Of the scan's side: how far from the middle a structure has to lie to be on one side.
-_ASIDE = 0.05
 
 
 def ct_window(cases: Sequence[Measured], channel: int) -> tuple[float, float] | None:
@@ -43,28 +41,6 @@ def _asymmetry(cases: Sequence[Measured], axis: int) -> float:
     return float(np.sqrt(max((odd.mean(axis=0) ** 2).mean() - chance, 0)))
 
 
-def _tells_sides_apart(found: Fingerprint, axis: int) -> bool:
-    """Whether two classes keep their order along an axis, as left and right kidney do."""
-    for first, second in itertools.combinations(found.shapes(), 2):
-        pairs = [
-            (case.shapes[first], case.shapes[second])
-            for case in found.cases
-            if first in case.shapes and second in case.shapes
-        ]
-        apart = [
-            np.sign(one.centre[axis] - other.centre[axis]) * (first != other.within)
-            for one, other in pairs
-            if one.within != second
-        ]
-        if len(apart) > 1 and abs(np.mean(apart)) >= _NEARLY_ALL:
-            return True
-    # So may one class alone, such as the left kidney.
-    centres = (
-        np.array([shape.centre[axis] for _, shape in own]) for own in found.shapes().values()
-    )
-    return any(abs(np.mean(np.sign(own) * (abs(own) > _ASIDE))) >= _NEARLY_ALL for own in centres)
-
-
 def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
     """The axes along which a mirrored scan could be a real one: -1 left to right, -2 up and down.
 
@@ -72,11 +48,15 @@ def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
     """
     by_class = map_reduce(found.cases, lambda case: case.case.label).values()
     groups = [map_reduce(own, lambda case: case.case.site).values() for own in by_class]
+    sided = sided_axes(
+        [{kind: shape.position for kind, shape in case.shapes.items()} for case in found.cases],
+        [case.case.site for case in found.cases],
+    )
     return tuple(
         axis
         for axis in ((-1,) if found.cases[0].is_volume else (-1, -2))
         if all(min(_asymmetry(site, axis) for site in sites) < _ASYMMETRY for sites in groups)
-        and not _tells_sides_apart(found, axis)
+        and axis not in sided
     )
 
 

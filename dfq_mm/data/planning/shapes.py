@@ -7,9 +7,11 @@ import numpy as np
 from scipy import ndimage
 
 from dfq_mm.data.labels import IGNORE
+from dfq_mm.data.survey.positions import Position
 
 # A structure lies within a class that makes up this share of what borders on it.
 _ENCLOSED = 0.8
+_SAMPLED = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Shape:
         share: of the scan's pixels.
         extent: the longer side of the box around it.
         thickness: the width of a strip whose pixels lie as deep as its own, on its largest slice.
-        centre: (row, column), from -0.5 to 0.5 of the scan's sides.
+        position: along the rows and the columns.
         largest_piece: the share of its pixels that are in its largest connected part.
         within: the class that surrounds it, or 0.
     """
@@ -28,7 +30,7 @@ class Shape:
     share: float
     extent: float
     thickness: float
-    centre: tuple[float, float]
+    position: Position
     largest_piece: float
     within: int
 
@@ -62,13 +64,13 @@ def measure_shapes(classes: np.ndarray, spacing: Sequence[float]) -> dict[int, S
         plane = np.pad(own[own.sum(axis=(1, 2)).argmax()], 1)
         depth = ndimage.distance_transform_edt(plane, spacing)[plane].mean() - min(spacing) / 2
         pieces = np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own])
-        centre = np.add(ndimage.center_of_mass(own), [span.start + 0.5 for span in box])
-        row, column = (centre / classes.shape - 0.5)[1:].tolist()
+        sample = np.flatnonzero(own)[:: int(own.sum()) // _SAMPLED | 1]
+        voxels = np.transpose(np.unravel_index(sample, own.shape)) + [span.start for span in box]
         shapes[kind] = Shape(
             share=float(own.sum() / classes.size),
             extent=float(np.multiply(own.shape[1:], spacing).max()),
             thickness=float(4 * depth),
-            centre=(row, column),
+            position=Position.of_voxels(voxels[:, 1:], classes.shape[1:]),
             largest_piece=float(pieces.max() / pieces.sum()),
             within=within[kind],
         )

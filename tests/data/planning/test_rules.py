@@ -53,7 +53,7 @@ def test_a_strips_width_and_a_rings_content_are_measured():
     assert [shape.within for shape in shapes.values()] == [0, 1, 0]
     assert shapes[1].share == pytest.approx(np.pi * 30**2 / mask.size, rel=0.02)
     assert (shapes[3].thickness, shapes[3].extent) == pytest.approx((5, 90), rel=0.05)
-    assert shapes[3].centre == pytest.approx((-0.35, 1 / 6))
+    assert shapes[3].position.centre == pytest.approx((-0.35, 1 / 6))
 
 
 def test_thin_structures_keep_the_stored_resolution_and_thick_ones_do_not(tmp_path):

@@ -1,0 +1,121 @@
+"""Along which axes the classes have sides, so that a mirrored mask would be a wrong one.
+
+Mirroring such an axis costs half the Dice, and not mirroring another costs little. So a clear
+majority of the cases is enough to forbid it, and so is one site.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from more_itertools import map_reduce
+
+from dfq_mm.data.survey.positions import Position
+
+# Of the scan's side: this far from the middle, a structure of any size lies on one side.
+_ASIDE = 0.05
+# One site settles a side alone from this many cases.
+_SITE_CASES = 6
+
+
+@dataclass(frozen=True)
+class Side:
+    """One class that keeps to a side of ``axis``, or two that keep their order along it.
+
+    Attributes:
+        axis: counted from the end, so that -1 is the last.
+        odd: the indices of the cases that have it the other way round, where that looks like a
+            slip. A lesion that is usually on the left may well be on the right.
+    """
+
+    axis: int
+    classes: tuple[int, ...]
+    odd: tuple[int, ...]
+
+
+def _is_steady(offsets: np.ndarray) -> bool:
+    """Whether offsets are of one length, as an organ's are and a lesion's are not."""
+    lengths = np.abs(offsets)
+    return bool(np.percentile(np.abs(lengths / np.median(lengths) - 1), 75) < 0.25)
+
+
+def _leans(signs: np.ndarray, ratio: int) -> bool:
+    """Whether one sign has a third of the cases, and ``ratio`` times as many as the other."""
+    fewer, more = sorted([(signs < 0).sum(), (signs > 0).sum()])
+    return bool(more and 3 * more >= len(signs) and more >= ratio * fewer)
+
+
+def _keeps_sign(signs: np.ndarray, sites: np.ndarray, ratio: int) -> bool:
+    """Sites that contradict each other hide a side from the pooled cases, so each is asked too."""
+    by_site = map_reduce(range(len(signs)), sites.__getitem__, signs.__getitem__, np.array).values()
+    return (
+        _leans(signs, ratio)
+        or any(len(site) >= _SITE_CASES and _leans(site, _SITE_CASES) for site in by_site)
+        or all(abs(site.sum()) == len(site) > 1 for site in by_site)
+    )
+
+
+def _are_twins(centres: np.ndarray, spreads: np.ndarray) -> bool:
+    """Whether two classes, ``[cases, 2, axes]``, mirror each other along the last axis."""
+    reach = spreads.mean(axis=1)
+    mirrored = centres[:, 1] * [*[1] * (centres.shape[2] - 1), -1]
+    alike = (np.abs(centres[:, 0] - mirrored) < 2 * reach) & (np.ptp(spreads, axis=1) < reach / 2)
+    opposite = (centres[..., -1].prod(axis=1) < 0) & (
+        np.ptp(centres[..., -1], axis=1) > 2 * reach[:, -1]
+    )
+    return bool(np.mean(alike.all(axis=1) & opposite) > 0.5)
+
+
+def _odd_cases(centres: np.ndarray, spreads: np.ndarray, sites: np.ndarray) -> np.ndarray | None:
+    """Whether each case is odd, or None if there is no side. Shapes are as in ``_are_twins``."""
+    centre, spread = centres[..., -1], spreads[..., -1]
+    if centre.shape[1] == 1:
+        offsets, least = centre[:, 0], np.minimum(_ASIDE, 2 * spread[:, 0])
+    else:
+        # A class within another, or around the same centre, is on no side of it.
+        offsets, least = centre[:, 0] - centre[:, 1], spread.max(axis=1) / 2
+    signs = np.sign(offsets) * (np.abs(offsets) > least)
+    if not signs.any():
+        return None
+    steady = _is_steady(offsets[signs != 0])
+    twins = centre.shape[1] == 2 and _are_twins(centres, spreads)
+    if not (twins or _keeps_sign(signs, sites, 2 if steady else 3)):
+        return None
+    odd = signs == (-1 if signs.sum() >= 0 else 1)
+    far = np.abs(offsets) > 2 * spread.max(axis=1)
+    is_slip = twins or (steady and far.mean() > 0.5 and 4 * odd.sum() <= len(odd))
+    return odd & far & is_slip
+
+
+def find_sides(
+    cases: Sequence[Mapping[int, Position]], sites: Sequence[str] | None = None
+) -> Iterator[Side]:
+    """Every side, given where each case has each of its classes, and each case's site.
+
+    One of two like organs that is labelled alone, such as the left kidney, keeps to a side.
+    """
+    names = np.array([""] * len(cases) if sites is None else sites)
+    classes = sorted({kind for case in cases for kind in case})
+    for group in (*combinations(classes, 1), *combinations(classes, 2)):
+        having = np.flatnonzero([all(kind in case for kind in group) for case in cases])
+        if not having.size:
+            continue
+        centres = np.array([[cases[index][kind].centre for kind in group] for index in having])
+        spreads = np.array([[cases[index][kind].spread for kind in group] for index in having])
+        for axis in range(-centres.shape[2], 0):
+            turned = (np.roll(values, -1 - axis, axis=2) for values in (centres, spreads))
+            if (odd := _odd_cases(next(turned), next(turned), names[having])) is not None:
+                yield Side(axis, group, tuple(having[odd].tolist()))
+
+
+def sided_axes(
+    cases: Sequence[Mapping[int, Position]], sites: Sequence[str] | None = None
+) -> set[int]:
+    """The axes of ``find_sides``, counted from the end. These must not be mirrored."""
+    found: set[int] = set()
+    for side in find_sides(cases, sites):
+        found.add(side.axis)
+        if len(found) == len(next(place for case in cases for place in case.values()).centre):
+            break
+    return found
