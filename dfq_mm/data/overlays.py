@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from dfq_mm.data.scans import Scan
+from dfq_mm.data.slicing import slicing_of
 
 #: The structures' colours, in order: Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#56b4e9", "#f0e442", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#0072b2")
@@ -32,6 +33,7 @@ def draw_contours(
     """Outline each structure of ``prediction`` and ``truth``, class indices of ``scan.shape``.
 
     A lone mask is drawn in the structures' colours. Beside a prediction, the truth is dashed white.
+    A volume is shown in the plane that it was acquired in.
 
     Args:
         side: the longer side of a panel, in pixels.
@@ -42,6 +44,8 @@ def draw_contours(
     masks = [mask for mask in (prediction, truth) if mask is not None]
     if any(mask.shape != scan.shape for mask in masks):
         raise ValueError(f"The masks to draw must have the scan's shape, {scan.shape}.")
+    slicing = slicing_of(scan)
+    scan, masks = slicing.scan(scan), list(map(slicing.apply, masks))
     size = _panel_size(scan, side)
     chosen: list[Any] = (
         _telling_slices(scan, structures, masks, slices) if scan.is_volume else [...]
@@ -64,7 +68,7 @@ def draw_contours(
     picture = _with_text(Image.fromarray(np.hstack(panels)), lines)
     if scan.is_volume:
         for place, index in enumerate(chosen):
-            text = f"slice {index + 1}/{scan.shape[0]}"
+            text = f"{slicing.plane if slicing.turns else 'slice'} {index + 1}/{scan.shape[0]}"
             ImageDraw.Draw(picture).text(
                 (place * size[0] + 4, 2), text, font=_font(), stroke_width=1, stroke_fill="black"
             )

@@ -50,7 +50,7 @@ class PreparedSet:
 
     Attributes:
         case_index: for each item, its place in ``cases``.
-        slice_index: for each item, its slice in the canonical volume; 0 for a picture.
+        slice_index: for each item, its slice as the preprocessing cuts the volume; 0 for a picture.
         foreground: for each item, whether its mask holds a class other than the background.
         grids: for each case, the shape of its planes.
     """

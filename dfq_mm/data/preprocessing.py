@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from dfq_mm.data import tiles
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
+from dfq_mm.data.slicing import PLANES, Slicing, slicing_of
 
 NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
@@ -45,6 +48,11 @@ class Preprocessing:
         others: for each further channel of a scan, its ``normalization``, ``percentiles`` and
             ``window``.
         channel_names: of the scan's channels, by which ``predict`` finds their files.
+        slice_planes: any of ``axial``, ``coronal`` and ``sagittal``. A volume that was acquired in
+            one of them keeps its slices, and any other is cut in the first. With none, all are cut
+            axially. Training fills in those of the sources, unless its config states them.
+        keep_small_pieces: where shrinking a mask would lose a piece of a class, keep one pixel of
+            it. Training turns this on, unless its config states it.
     """
 
     size: tuple[int, int]
@@ -59,6 +67,8 @@ class Preprocessing:
     slice_distance: float | None = None
     others: tuple[Mapping[str, Any], ...] = ()
     channel_names: tuple[str, ...] = ()
+    slice_planes: tuple[str, ...] = ()
+    keep_small_pieces: bool = False
 
     def __post_init__(self) -> None:
         self._check_geometry()
@@ -86,6 +96,11 @@ class Preprocessing:
         for name in ("long_side", "zoom", "slice_distance"):
             if getattr(self, name) is not None and not _is_positive(getattr(self, name)):
                 raise _wrong(name, getattr(self, name), "a positive number, or None")
+        planes: Any = self.slice_planes or ()
+        planes = [planes] if isinstance(planes, str) else planes
+        if not isinstance(planes, list | tuple) or not all(plane in PLANES for plane in planes):
+            raise _wrong("slice_planes", self.slice_planes, f"any of {', '.join(PLANES)}")
+        object.__setattr__(self, "slice_planes", tuple(planes))
 
     def _check_channels(self) -> None:
         if not isinstance(self.slices, int) or self.slices < 1 or self.slices % 2 == 0:
@@ -131,6 +146,10 @@ class Preprocessing:
     def tiled(self) -> bool:
         return bool(self.spacing or self.long_side or self.zoom)
 
+    def slicing(self, scan: Scan) -> Slicing:
+        """How ``planes`` and ``masks`` cut this scan."""
+        return slicing_of(scan, self.slice_planes)
+
     def grid(self, scan: Scan) -> tuple[int, int]:
         """The shape of a scan's planes, once they are resampled.
 
@@ -145,6 +164,7 @@ class Preprocessing:
             )
         if not self.tiled:
             return self.size
+        scan = self.slicing(scan).scan(scan)
         sides = np.multiply(scan.shape[-2:], (scan.spacing or (1.0, 1.0))[-2:])
         if self.spacing and scan.spacing:
             sides = sides / self.spacing
@@ -171,7 +191,7 @@ class Preprocessing:
     def stride(self, scan: Scan) -> float:
         """How many of the scan's slices lie between two neighbours."""
         if self.slice_distance and scan.is_volume and scan.spacing:
-            return self.slice_distance / scan.spacing[0]
+            return self.slice_distance / scan.spacing[self.slicing(scan).order[0]]
         return 1.0
 
     def inputs(self, planes: np.ndarray, stride: float) -> Iterator[np.ndarray]:
@@ -187,12 +207,16 @@ class Preprocessing:
 
     def masks(self, classes: np.ndarray, scan: Scan) -> np.ndarray:
         """uint8 ``[N, H, W]``: the class under the centre of each pixel of ``planes``."""
-        stack = classes if scan.is_volume else classes[None]
-        return np.ascontiguousarray(nearest(stack, self.grid(scan)), dtype=np.uint8)
+        stack = self.slicing(scan).apply(classes) if scan.is_volume else classes[None]
+        masks = np.ascontiguousarray(nearest(stack, self.grid(scan)), dtype=np.uint8)
+        if self.keep_small_pieces and np.less(masks.shape, stack.shape).any():
+            for plane, shrunk in zip(stack, masks, strict=True):
+                _restore_lost_pieces(plane, shrunk)
+        return masks
 
     def planes(self, scan: Scan) -> np.ndarray:
         """The resampled scan: uint8 or uint16 ``[N, its channels, H, W]``, one N for each slice."""
-        grid = self.grid(scan)
+        grid, scan = self.grid(scan), self.slicing(scan).scan(scan)
         if not self.others:
             return self._scaled(scan, grid, grey=self.channels != 3)
         scans = [scan, *(replace(scan, array=array) for array in scan.others)]
@@ -259,11 +283,28 @@ def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 def nearest(planes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The last two axes at another size: the value under the centre of each new pixel."""
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for new, old in zip(shape, planes.shape[-2:], strict=True)
-    )
-    return planes[..., rows[:, None], columns]
+    rows, columns = _nearest_places(planes.shape[-2:], shape)
+    return planes[..., rows, columns]
+
+
+def _nearest_places(shape: Sequence[int], new_shape: Sequence[int]) -> tuple[np.ndarray, ...]:
+    sides = zip(new_shape, shape, strict=True)
+    return np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for new, old in sides))
+
+
+def _restore_lost_pieces(classes: np.ndarray, shrunk: np.ndarray) -> None:
+    """Paint into ``shrunk`` a pixel of each connected piece of a class that ``nearest`` missed."""
+    sampled = np.zeros(classes.shape, bool)
+    sampled[_nearest_places(classes.shape, shrunk.shape)] = True
+    for kind, box in enumerate(ndimage.find_objects(classes, IGNORE - 1), start=1):
+        if box is None:
+            continue
+        pieces, count = ndimage.label(classes[box] == kind, np.ones((3, 3)))
+        if not len(lost := np.setdiff1d(np.arange(1, count + 1), pieces[sampled[box]])):
+            continue
+        corner = [span.start + 0.5 for span in box]
+        centres = np.add(ndimage.center_of_mass(pieces > 0, pieces, lost), corner)
+        shrunk[tuple((centres * shrunk.shape / classes.shape).astype(int).T)] = kind
 
 
 def _is_8_bit_picture(scan: Scan) -> bool:
