@@ -15,8 +15,10 @@ from dfq_mm.engine.host.tasks import SCOPES
 from dfq_mm.engine.host.type_names import imported, with_names
 
 STARTED_FROM = "sites_of_starting_weights"
+#: Stands for each path in a checkpoint that is made to be handed on.
+LOCAL_PATH = "<local path>"
 WEIGHT_SOURCES = ("init_cfg", "pretrained", "checkpoint_path", "architecture")
-_NOT_FOR_INFERENCE = (
+NOT_FOR_INFERENCE = (
     *("init_cfg", "train_cfg", "sampler", "class_weight", "_scope_"),
     *("checkpoint_path", "pretrained_cfg_overlay", "trust_remote_code"),
 )
@@ -63,7 +65,7 @@ def _for_inference(model: Any) -> Any:
     kept = {
         key: _for_inference(value)
         for key, value in model.items()
-        if key not in _NOT_FOR_INFERENCE and not str(key).lstrip("_").startswith(_KERNEL_KEYS)
+        if key not in NOT_FOR_INFERENCE and not str(key).lstrip("_").startswith(_KERNEL_KEYS)
     }
     if "pretrained" in kept:
         kept["pretrained"] = False if isinstance(kept["pretrained"], bool) else None
@@ -131,4 +133,5 @@ def keep_head(model: Any, meta: Mapping[str, Any]) -> None:
 def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:
     """``KEY: saved → current`` wherever two sections differ, but for ``ignored`` prefixes."""
     pairs = paired_settings(saved, current, key, ignored=ignored)
-    return [f"{name}: {old} → {new}" for name, old, new in pairs if plain(old) != plain(new)]
+    changed = (pair for pair in pairs if plain(pair[1]) not in (plain(pair[2]), LOCAL_PATH))
+    return [f"{name}: {old} → {new}" for name, old, new in changed]
