@@ -52,10 +52,9 @@ def data_roots(checkpoint: str | Path, meta: Mapping[str, Any]) -> list[str]:
         paths += [folder / path for path in noted]
     # A periodic checkpoint holds the path as it was typed, as does any that has no key.
     stated = os.path.expanduser(_block(meta).get("data", {}).get("data_root") or LOCAL_PATH)
-    summary = load_object(folder / SUMMARY)
-    if "started_from" in summary:
-        summary = load_object(Path(folder, summary["started_from"]).with_name(SUMMARY))
-    in_summary = summary.get("data_root")
+    trained = folder / load_object(folder / SUMMARY).get("started_from", Path(checkpoint).name)
+    summary = load_object(trained.parent / SUMMARY)
+    in_summary = summary.get("data_root") if summary.get("checkpoint") == trained.name else None
     paths += [stated, in_summary] if os.path.isabs(stated) else [in_summary, stated]
     existing = (os.path.abspath(path) for path in paths if path and os.path.exists(path))
     return list(dict.fromkeys(existing))
@@ -64,7 +63,8 @@ def data_roots(checkpoint: str | Path, meta: Mapping[str, Any]) -> list[str]:
 def training_data(checkpoint: str | Path, meta: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a checkpoint's split. They have a ``data_root`` if the data can be found."""
     data = {k: v for k, v in _block(meta).get("data", {}).items() if k != "data_root"}
-    return data | {"data_root": root for root in data_roots(checkpoint, meta)[:1]}
+    roots = data_roots(checkpoint, meta)
+    return data | {"data_root": roots[0]} if roots else data
 
 
 def _is_local(text: object, setting: str) -> bool:
