@@ -84,6 +84,11 @@ def _device_argument(parser: argparse.ArgumentParser, *devices: str) -> None:
     parser.add_argument("--device", choices=devices, help="default: cuda if there is one, else cpu")
 
 
+def folds(text: str) -> int | str:
+    """argparse names this function when it refuses a value."""
+    return text if text == "sites" else int(text)
+
+
 def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data",
@@ -97,7 +102,12 @@ def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target-site", help="the unseen site; it goes to imagesTs and labelsTs")
     _set_argument(parser)
     add("--name", help="the name after DatasetN_ (default: that of DATA)")
-    add("--folds", type=int, help="default: 5, or 1 if rows are marked val")
+    add(
+        "--folds",
+        type=folds,
+        help="a number (default: 5, or 1 if rows are marked val), or 'sites' to leave out one "
+        "source site in each",
+    )
     add("--split-seed", type=int, default=0, help="of the division into folds")
     _label_arguments(parser)
     add = parser.add_argument_group("for a data set already in nnU-Net's format").add_argument
@@ -124,6 +134,9 @@ def _prepare(args: argparse.Namespace) -> None:
     print(f"Labels: {prepared.description['labels']}")
     for note in prepared.notes:
         print(f"note: {note}")
+    if args.folds == "sites":
+        numbers = " ".join(map(str, range(len(counts["Tr"]))))
+        print(f"Train the folds {numbers}, and give nnUNetv2_find_best_configuration -f {numbers}")
     if len(folders.copies(prepared.folder, "dataset.json")) == 1:
         print(f"Next: nnUNetv2_plan_and_preprocess -d {args.dataset_id}")
 

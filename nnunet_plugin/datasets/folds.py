@@ -1,9 +1,11 @@
-"""splits_final.json: folds by patient, with every source site in each training part."""
+"""splits_final.json: folds by patient, or one for each source site."""
 
 import itertools
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from more_itertools import map_reduce
 
@@ -16,10 +18,30 @@ from nnunet_plugin.folders import read_json
 
 SPLITS = "splits_final.json"
 Folds = list[dict[str, list[str]]]
+FoldCount = int | Literal["sites"] | None
 _USUAL_FOLDS = 5
 
 
-def make_folds(names: dict[Case, str], count: int | None, seed: int) -> Folds:
+def _site_folds(cases: Sequence[Case]) -> list[tuple[tuple[Case, ...], tuple[Case, ...]]]:
+    """Each source site in turn is the validation part, as unseen as a target site."""
+    table = CaseTable(Path(), "nnunet", tuple(replace(case, split=None) for case in cases))
+    if len(table.sites) < 2:
+        raise InputError(
+            "--folds sites leaves out one source site in each fold, so it needs two or more. Name "
+            "the sites, or give a number of folds."
+        )
+    original = dict(zip(table.cases, cases, strict=True))
+    splits = (split_cases(table, site, val_fraction=0) for site in table.sites)
+    return [
+        (
+            tuple(original[case] for case in split.train),
+            tuple(original[case] for case in split.test),
+        )
+        for split in splits
+    ]
+
+
+def make_folds(names: dict[Case, str], count: FoldCount, seed: int) -> Folds:
     """``count`` folds of the cases, under their ``names``.
 
     One fold is the split that every other dfq-mm command makes. It is the default where the case
@@ -31,7 +53,9 @@ def make_folds(names: dict[Case, str], count: int | None, seed: int) -> Folds:
         spare = sum(len(own) for own in patients.values() if len(own) > 1)
         marked = any(case.split == "val" for case in cases)
         count = 1 if marked else max(min(_USUAL_FOLDS, spare), 1)
-    if count == 1:
+    if count == "sites":
+        parts = _site_folds(cases)
+    elif count == 1:
         split = split_cases(CaseTable(Path(), "nnunet", cases), None, seed=seed)
         if not split.val:
             raise InputError("every source site has one patient, so none can be validated on.")
@@ -71,8 +95,12 @@ def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
             f"{path} is not a list of folds with train and val. Correct it, or pass "
             "--overwrite-splits."
         ) from error
+    sites = {case.site for case in cases}
+    by_site = sorted(sorted({case.site for case in val}) for _, val in folds) == [
+        [site] for site in sorted(sites)
+    ]
     for number, (train, val) in enumerate(folds):
-        if lacking := sorted({case.site for case in cases} - {case.site for case in train}):
+        if not by_site and (lacking := sorted(sites - {case.site for case in train})):
             notes.append(f"Its fold {number} trains on no case of {examples(lacking)}.")
         patients = {(case.site, case.patient) for case in train}
         if leaked := [case.name for case in val if (case.site, case.patient) in patients]:

@@ -20,7 +20,8 @@ from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
 from nnunet_plugin.datasets.existing import is_raw_dataset, read_description, read_sites
-from nnunet_plugin.datasets.folds import SPLITS, make_folds, replace_folds, review_folds
+from nnunet_plugin.datasets.folds import SPLITS, FoldCount, make_folds, replace_folds, review_folds
+from nnunet_plugin.datasets.groups import group_notes
 from nnunet_plugin.datasets.raw_cases import CaseWriter, describe, identifiers
 from nnunet_plugin.folders import Folders, new_folder, read_json
 
@@ -35,7 +36,7 @@ class PrepareOptions:
     target_site: str | None = None
     settings: Sequence[str] = ()
     name: str | None = None
-    folds: int | None = None
+    folds: FoldCount = None
     split_seed: int = 0
     labels: LabelScheme | None = None
     regions: bool = False
@@ -161,6 +162,8 @@ def _create(
         write_json(folder / SPLITS, folds)
         write_json(folder / "dataset.json", description)
     notes += writer.notes()
+    if len(split.source_sites) == 1:
+        notes += group_notes(table.root, sources)
     if split.target_site is None:
         notes.append("There is no --target-site, so every site is trained on.")
     return Prepared(path, description, notes)
@@ -184,7 +187,8 @@ def _with_options(folder: Path, options: PrepareOptions) -> tuple[Description, l
         block["patients"] = {**block.get("patients", {}), **patients}
     description[KEY] = with_settings(block, options.settings)
     parsed = _parsed(description, folder)
-    if not (parsed.names_sites or options.target_site or options.add or options.overwrite_splits):
+    replaces_folds = options.overwrite_splits or options.folds == "sites"
+    if not (parsed.names_sites or options.target_site or options.add or replaces_folds):
         return description, []
     cases = [
         Case(site, name, folder, patient=str(parsed.patients.get(name, name)))
@@ -218,8 +222,11 @@ def _save(
     folders: Folders,
 ) -> Prepared:
     notes = []
+    if not cases:
+        files = raw_cases(folder, description).items()
+        notes += group_notes(folder, [Case("", name, case.images[0]) for name, case in files])
     present = folders.copies(folder, SPLITS)
-    if cases and present and not options.overwrite_splits:
+    if cases and present and not options.overwrite_splits and options.folds != "sites":
         notes = review_folds(present[-1], cases)
     elif cases:
         folds = make_folds({case: case.name for case in cases}, options.folds, options.split_seed)

@@ -15,9 +15,10 @@ from PIL import Image
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import Names
+from dfq_mm.data.hounsfield import share_hounsfield, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.names import examples
-from dfq_mm.data.scans import AIR, Scan, read_case, to_sitk
+from dfq_mm.data.names import examples, fold
+from dfq_mm.data.scans import Scan, read_case, to_sitk
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
 _PICTURE_ENDINGS = (".png", ".tif")
@@ -44,17 +45,15 @@ def _fits_png(scan: Scan) -> bool:
     return all(a.dtype == np.uint8 or (a.dtype == np.uint16 and a.ndim == 2) for a in arrays)
 
 
-def _channel_names(own: Sequence[str], with_air: Sequence[bool], modality: str | None) -> list[str]:
+def _channel_names(stated: Sequence[str], is_ct: Sequence[bool], modality: str | None) -> list[str]:
     """nnU-Net normalises each channel by its name."""
     if modality:
-        names = modality.split(",") if len(with_air) > 1 else [modality]
-        if len(names) not in (1, len(with_air)):
-            raise InputError(f"--modality needs one name, or {len(with_air)} joined by commas.")
-        return names * (len(with_air) // len(names))
-    return [
-        "CT" if air else name if name and not name.isdecimal() else "intensity"
-        for air, name in zip_longest(with_air, own)
-    ]
+        names = modality.split(",") if len(is_ct) > 1 else [modality]
+        if len(names) not in (1, len(is_ct)):
+            raise InputError(f"--modality needs one name, or {len(is_ct)} joined by commas.")
+        return names * (len(is_ct) // len(names))
+    usable = [None if name.isdecimal() or fold(name) == "ct" else name for name in stated]
+    return ["CT" if ct else name or "intensity" for ct, name in zip_longest(is_ct, usable)]
 
 
 def describe(
@@ -67,19 +66,19 @@ def describe(
     channel_names: Sequence[str] = (),
 ) -> dict[str, Any]:
     """nnU-Net's keys of dataset.json. The unseen cases decide only the lossless file format."""
-    colour, ignores, png, with_air = False, False, True, []
+    colour, png, units = False, True, []
     for case in sources:
-        scan, classes = _read(case, labels)
+        scan = read_case(case)
         colour |= scan.array.ndim > len(scan.shape)
-        ignores |= classes is not None and bool((classes == IGNORE).any())
         png &= _fits_png(scan)
-        with_air.append([scan.is_volume and a.min() < AIR for a in (scan.array, *scan.others)])
+        units.append([(case.site, units_of(array)) for array in (scan.array, *scan.others)])
     volumes = scan.is_volume
+    is_ct = [volumes and share_hounsfield(channel) for channel in zip(*units, strict=True)]
     png = png and not volumes and all(_fits_png(read_case(case)) for case in unseen)
     channels = (
         [modality or channel for channel in "RGB"]
         if colour
-        else _channel_names(channel_names, list(np.mean(with_air, axis=0) > 0.5), modality)
+        else _channel_names(channel_names, is_ct, modality)
     )
     description = {
         "channel_names": {str(index): name for index, name in enumerate(channels)},
@@ -91,9 +90,15 @@ def describe(
             "SimpleITKIOWithReorient" if volumes else "NaturalImage2DIO"
         ),
     }
-    if ignores:
+    if _can_ignore(labels):
         description["labels"]["ignore"] = len(labels.classes)
     return description
+
+
+def _can_ignore(labels: LabelScheme) -> bool:
+    """The labels decide this, and not the masks, since the unseen site's may be the only such."""
+    maps = (labels.label_map, *labels.site_label_maps.values(), labels.segments)
+    return any(isinstance(targets, Mapping) and "ignore" in targets.values() for targets in maps)
 
 
 def _named(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,7 +159,7 @@ class CaseWriter:
         if classes is None:
             return
         ignored = classes == IGNORE
-        if part == "Tr" and ignored.any() and "ignore" not in self.description["labels"]:
+        if ignored.any() and "ignore" not in self.description["labels"]:
             raise InputError(
                 f"{case.mask} has ignored pixels, but the data set has no ignore label. Add one to "
                 "its dataset.json, or write a new data set."

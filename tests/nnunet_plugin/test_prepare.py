@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -254,7 +255,8 @@ def test_cases_that_do_not_fit_are_not_added(own, ct, capsys):
 def test_each_channel_gets_a_file_and_the_result_reads_as_a_data_set(folders, tmp_path):
     for seed, case in enumerate(f"{site}/{number}" for site in "AB" for number in range(2)):
         image = noise((4, 6, 5), seed=seed)
-        for name, array in (("ct", image - 1000), ("pet", image * 2), ("label", image % 2)):
+        ct = np.where(image % 2, 40, -1000) + image % 9
+        for name, array in (("ct", ct), ("pet", image * 2), ("label", image % 2)):
             save_volume(tmp_path / "data" / case / f"{name}.nii.gz", array)
     assert prepare(tmp_path / "data", "--target-site", "B") == 0
     dataset = folders.raw / "Dataset001_data"
@@ -278,3 +280,75 @@ def test_the_labels_of_a_tilted_series_score_against_it(folders, tmp_path, capsy
     labels = folders.raw / "Dataset001_data/labelsTs"
     assert sitk.ReadImage(labels / "B_3.nii.gz").GetSpacing() == pytest.approx((0.5, 0.75, 4.8))
     assert [row.scores["dice"] for row in score_folder(labels, data).rows] == [1]
+
+
+def test_pixels_ignored_only_at_the_target_site_are_left_out_of_its_score(folders, tmp_path):
+    truth = np.zeros((6, 20, 24), np.uint8)
+    truth[1:4, 4:10, 5:13] = 1
+    partly = truth.copy()
+    partly[3:] = 255
+    for seed, (site, case) in enumerate(itertools.product(("Leeds", "Porto"), "12")):
+        image = np.random.default_rng(seed).integers(0, 900, truth.shape, np.int16)
+        save_volume(tmp_path / f"data/{site}/images/{seed}{case}.nii.gz", image)
+        mask = partly if site == "Porto" else truth
+        save_volume(tmp_path / f"data/{site}/masks/{seed}{case}.nii.gz", mask)
+    labels = json.dumps({"classes": ["background", "liver"], "label_map": {1: 1, 255: "ignore"}})
+    (tmp_path / "labels.json").write_text(labels)
+    options = "--target-site", "Porto", "--labels", tmp_path / "labels.json"
+    assert prepare(tmp_path / "data", *options) == 0
+    dataset = folders.raw / "Dataset001_data"
+    assert main(["check", str(dataset)]) == 0
+    for path in (dataset / "labelsTs").iterdir():
+        save_volume(tmp_path / "predicted" / path.name, truth)
+    shutil.copy(dataset / "dataset.json", tmp_path / "predicted")
+    assert [
+        row["dice"] for row in score_folder(tmp_path / "predicted", load_cases(dataset)).rows
+    ] == [1, 1]
+
+
+@pytest.mark.parametrize("start", ["a case table", "a raw data set"])
+def test_each_fold_can_leave_out_one_source_site(folders, ct, request, start, capsys):
+    if start == "a case table":
+        assert prepare(ct, "--target-site", "Site2", "--folds", "sites") == 0
+        folder, sites = folders.raw / "Dataset001_ct", ["Site1", "Site3", "Site4"]
+    else:
+        folder, sites = request.getfixturevalue("own")[1], ["A", "B", "C"]
+        assert prepare("--folds", "sites") == 2
+        assert prepare("--site-pattern", "^(.)_", "--folds", "sites") == 0
+    assert "nnUNetv2_find_best_configuration -f 0 1 2" in capsys.readouterr().out
+    for site, fold in zip(sites, read(folder / "splits_final.json"), strict=True):
+        train, val = ([name.partition("_")[0] for name in fold[part]] for part in ("train", "val"))
+        assert val == [site] * 4
+        assert train == [other for other in sites if other != site for _ in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "gains", "said"),
+    [
+        ([1, 1.1, 0.9, 1, 5, 5, 4, 5], [1] * 8, "slice spacing, the cases fall into 2 groups"),
+        ([3] * 8, [1, 1.2, 0.9, 6, 1.1, 7, 8, 6.5], "intensity, the cases fall into 2 groups"),
+        ([1, 1.2, 1.4, 1.7, 2, 2.4, 2.9, 3.4], [1] * 8, None),
+        ([3] * 7 + [9], [1] * 6 + [9, 9], None),
+    ],
+)
+def test_clear_groups_among_cases_with_no_site_are_pointed_out(folders, capsys, steps, gains, said):
+    dataset, rng = folders.raw / "Dataset001_Plain", np.random.default_rng(0)
+    for number, (step, gain) in enumerate(zip(steps, gains, strict=True)):
+        image = (gain * rng.uniform(0, 100, (6, 16, 16))).astype(np.float32)
+        save_volume(dataset / f"imagesTr/c{number}_0000.nii.gz", image, spacing=(0.5, 0.5, step))
+    description = {"channel_names": {"0": "T2"}, "labels": {"background": 0, "organ": 1}}
+    (dataset / "dataset.json").write_text(json.dumps({**description, "file_ending": ".nii.gz"}))
+    assert prepare() == 0
+    notes = [line for line in capsys.readouterr().out.splitlines() if "fall into" in line]
+    assert [said in note for note in notes] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(("offset", "name"), [(0, "CT"), (1024, "intensity")])
+def test_the_channel_is_ct_only_if_every_site_is_in_hounsfield_units(
+    folders, ct, tmp_path, offset, name
+):
+    data = shutil.copytree(ct, tmp_path / "data")
+    for path in data.glob("Site3/images/*"):
+        sitk.WriteImage(sitk.ReadImage(path) + offset, path)
+    assert prepare(data) == 0
+    assert read(folders.raw / "Dataset001_data/dataset.json")["channel_names"] == {"0": name}
