@@ -9,7 +9,13 @@ from typing import Any
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from dfq_mm.data.storage.records import folder_name, paired_settings, read_record, write_record
+from dfq_mm.data.storage.records import (
+    folder_name,
+    load_object,
+    paired_settings,
+    read_record,
+    write_record,
+)
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.job import Job
 from dfq_mm.study.methods import Recipe
@@ -100,7 +106,7 @@ class PlannedRun:
     def _changed_meanwhile(self) -> list[str]:
         """Data may change while a job waits, so that it trains on others than were planned."""
         planned = read_record(self.folder / RUN_RECORD).get("settings", {}).get("data")
-        used = read_record(self.folder / SUMMARY).get("data_fingerprint", planned)
+        used = load_object(self.folder / SUMMARY).get("data_fingerprint", planned)
         return [] if used == planned else ["data"]
 
 

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dfq_mm.data.storage.records import read_record
+from dfq_mm.data.storage.records import load_object, read_record
 from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, format_score
 from dfq_mm.study.records import FAILURE, RunKey
 
@@ -34,7 +34,7 @@ def run_status(key: RunKey, folder: Path, state: str) -> RunStatus:
     if state == "failed":
         detail = read_record(folder / FAILURE).get("reason", "")
     elif state == "finished":
-        summary = read_record(folder / SUMMARY)
+        summary = load_object(folder / SUMMARY)
         score = TASK_SCORES[summary["task"]][0]
         detail = f"{score} {format_score(score, summary['sites'][key.site]['mean'][score])}"
     elif state == "running" and (progress := read_record(folder / "progress.json")):
