@@ -12,20 +12,23 @@ import numpy as np
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.hounsfield import Units, units_of
 from dfq_mm.data.labels.maps import distinct_values
 from dfq_mm.data.names import printable
+from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.segments import Annotation, Segments
-from dfq_mm.data.scans import AIR, Scan, read_annotation, read_case, read_scan
+from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
-from dfq_mm.data.survey.lookalikes import signature
+from dfq_mm.data.storage.formats import is_dicom_file, slice_files
+from dfq_mm.data.survey.lookalikes import copy_hash, signature
+from dfq_mm.data.survey.positions import value_positions
 
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 3
+_FACTS_VERSION = 4
 _MOST_VALUES = 512
 _SAMPLED = 1 << 16
-_LEAST_AIR = 0.01
 _MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
 
 
@@ -41,13 +44,21 @@ class Facts:
     intensity: list[float] = field(default_factory=list)  # least and greatest
     digest: str = ""  # of the pixels, so the same in any lossless format
     signature: str = ""
+    copy_hash: str = ""
+    dicom_ids: dict[str, str] = field(default_factory=dict)  # of the patient and the study
     values: list[int] = field(default_factory=list)  # stored in the mask
     corners: list[int] = field(default_factory=list)  # the mask's values there
     drawn_share: float = 0  # of a picture's mask that is unlike its corner
     segment_names: dict[str, list[str]] = field(default_factory=dict)  # by value
     segments_stored: bool = False
-    is_ct: bool = False
+    units: list[Units] = field(default_factory=list)  # of each channel
+    unit_affine: bool = False  # whether its affine is the unit matrix, as when saved from an array
+    positions: dict[str, list[list[float]]] = field(default_factory=dict)  # by value in the mask
     notes: list[list[str]] = field(default_factory=list)  # each a file, and what is said of it
+
+    @property
+    def is_ct(self) -> bool:
+        return len(self.shape) == 3 and self.units[0] == "hounsfield"
 
     @property
     def segments(self) -> Segments:
@@ -82,6 +93,20 @@ def _notes(case: Case, scan: Scan, mask: Annotation | None) -> list[list[str]]:
     return [[printable(path), said] for path, said in notes]
 
 
+def _dicom_ids(path: Path) -> dict[str, str]:
+    files = [*filter(is_dicom_file, slice_files(path) if path.is_dir() else [path])]
+    if not files:
+        return {}
+    import pydicom
+
+    keywords = ["PatientID", "IssuerOfPatientID", "StudyInstanceUID"]
+    with reading(path):
+        header = pydicom.dcmread(
+            files[len(files) // 2], stop_before_pixels=True, force=True, specific_tags=keywords
+        )
+        return {keyword: str(header.get(keyword) or "").strip() for keyword in keywords}
+
+
 def _image_facts(scan: Scan) -> dict[str, Any]:
     array = scan.array
     colour = array.ndim > len(scan.shape)
@@ -91,14 +116,20 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
         "shape": list(scan.shape),
         "spacing": scan.spacing and [float(step) for step in scan.spacing],
         "pixel_type": f"{'RGB ' * colour}{array.dtype}",
-        "is_ct": scan.is_volume and bool(np.mean(_sample(array) < AIR) > _LEAST_AIR),
+        "units": [units_of(channel) for channel in (array, *scan.others)],
+        "unit_affine": bool(scan.grid and np.allclose(np.abs(scan.grid.affine), np.eye(4))),
+        "dicom_ids": _dicom_ids(scan.path),
         "channels": 1 + len(scan.others),
         "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
     }
     if all(low == high for low, high in ranges):
         error = f"{scan.path} is constant: every pixel is the same. Export it again, or remove it."
         return facts | {"errors": [error]}
-    return facts | {"digest": _pixel_digest(array), "signature": signature(scan)}
+    return facts | {
+        "digest": _pixel_digest(array),
+        "signature": signature(scan),
+        "copy_hash": copy_hash(scan),
+    }
 
 
 def _mask_facts(mask: Annotation) -> dict[str, Any]:
@@ -115,6 +146,7 @@ def _mask_facts(mask: Annotation) -> dict[str, Any]:
         "drawn_share": round(float(unlike.mean()), 5),
         "segment_names": {str(value): [*own] for value, own in mask.segments.names.items()},
         "segments_stored": mask.segments.stored,
+        "positions": value_positions(stored),
     }
 
 
@@ -134,12 +166,12 @@ def _channel_hint(case: Case, mask: Path) -> str:
 def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
     try:
         scan = read_case(case)
+        facts = _image_facts(scan)
     except InputError as error:
         errors = [str(error)]
         if mask and not mask.exists():
             errors.append(f"{mask} does not exist. Check the path.")
         raise _UnreadableError({"errors": errors}) from error
-    facts = _image_facts(scan)
     if mask is None:
         return facts | {"notes": _notes(case, scan, None)}
     try:
