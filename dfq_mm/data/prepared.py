@@ -175,7 +175,7 @@ class PreparedSet:
     def _trim(self, limit: int) -> int | None:
         """Returns the limit, or None once nothing is left to remove."""
         self._written = 0
-        in_use = {own._path(index) for own in list(_IN_USE) for index in range(len(own.cases))}
+        in_use = {used._path(index) for used in list(_IN_USE) for index in range(len(used.cases))}
         if trim_cache(limit, in_use) <= limit:
             return limit
         warnings.warn(

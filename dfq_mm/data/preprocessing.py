@@ -13,14 +13,20 @@ from scipy import ndimage
 
 from dfq_mm.data import tiles
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.hounsfield import units_of
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
-from dfq_mm.data.slicing import PLANES, Slicing, slicing_of
+from dfq_mm.data.slicing import PLANES, Slicing, slicing_of, thick_axis
 
 NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+# No tissue but bone lies above this many Hounsfield units.
+_SOFT_TISSUE = 200
+# A window blanks a scan if it clips this share of the scan's brighter half.
+_BLANKED = 0.9
 
 _SCALING = ("normalization", "percentiles", "window")
 
@@ -187,6 +193,32 @@ class Preprocessing:
                 f"the model takes the channels {', '.join(self.channel_names)}, and {source} has "
                 f"them as {', '.join(names)}. Put the table's columns in the model's order."
             )
+
+    def mismatches(self, scan: Scan) -> list[str]:
+        """In plain words, how these settings spoil a scan that they were not made for."""
+        found = []
+        thick = thick_axis(scan.spacing) if scan.is_volume and scan.shape[0] > 1 else None
+        slicing = self.slicing(scan)
+        if self.slice_planes and thick not in (None, slicing.order[0]):
+            found.append(
+                f"its slices are {slicing_of(scan).plane}, so the model has to cut across them to "
+                f"get {slicing.plane} ones"
+            )
+        scalings = zip([self, *self._other_scalings], (scan.array, *scan.others), strict=False)
+        if any(scaling._blanks(array) for scaling, array in scalings):
+            found.append(
+                "it is not in Hounsfield units, so the model's window turns it white (a CT may "
+                "have been saved without its intercept)"
+            )
+        return found
+
+    def _blanks(self, array: np.ndarray) -> bool:
+        """Whether a window for CT meets a channel in other units, and clips nearly all of it."""
+        if self.normalization != "window" or not self.window or self.window[0] > _SOFT_TISSUE:
+            return False
+        sample = array[(slice(None, None, 3),) * array.ndim]
+        body = sample[sample >= sample.mean()]
+        return (body > self.window[1]).sum() > _BLANKED * len(body) and units_of(array) == "other"
 
     def stride(self, scan: Scan) -> float:
         """How many of the scan's slices lie between two neighbours."""

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import read_case
-from dfq_mm.inference.flags import flags
+from dfq_mm.inference.flags import scan_flags
 from dfq_mm.inference.models import Model
-from dfq_mm.inference.reference import geometry, kind_of
 
 
 def compare(model: Model, cases: Iterable[Case]) -> dict[Case, list[str]]:
@@ -20,6 +19,5 @@ def compare(model: Model, cases: Iterable[Case]) -> dict[Case, list[str]]:
         except InputError as error:
             found[case] = [str(error).rstrip(".")]
             continue
-        measures = geometry(scan.shape, scan.spacing) | glance.measures
-        found[case] = flags(model.reference, kind_of(scan), measures, glance.features)
+        found[case] = scan_flags(model, scan, glance)
     return found

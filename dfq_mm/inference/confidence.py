@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dfq_mm.data.preprocessing import nearest
-from dfq_mm.inference.models import probabilities
+from dfq_mm.inference.models import class_probabilities
 from dfq_mm.inference.reference import Reference
+from dfq_mm.metrics.cleaning import among
 
 # The most of a slice's logits that are looked at.
 _LOGITS = 1 << 20
@@ -23,7 +24,7 @@ class ExpectedDice:
     def __init__(
         self, structures: Mapping[str, Sequence[int]], regions: bool, reference: Reference
     ) -> None:
-        self._members, self.regions = [list(own) for own in structures.values()], regions
+        self._members, self.regions = list(map(list, structures.values())), regions
         self._usual = np.array([reference.always_has(name) for name in structures])
         self._may_be_empty, self._peak = reference.may_be_empty, 0.0
         self._total = np.zeros(len(structures))
@@ -34,18 +35,15 @@ class ExpectedDice:
     def add(self, logits: np.ndarray, classes: np.ndarray) -> None:
         """A slice's logits, and its classes before cleaning."""
         self._grid = [min(side, math.isqrt(_LOGITS // len(logits))) for side in logits.shape[1:]]
-        chances = probabilities(nearest(logits, self._grid), self.regions).reshape(len(logits), -1)
-        if self.regions:
-            # A class is its region without the later ones, which are painted over it.
-            later = np.maximum.accumulate(chances[::-1])[::-1]
-            chances = -np.diff(later, axis=0, prepend=1, append=0)
+        pixels = nearest(logits, self._grid).reshape(len(logits), -1)
+        chances = class_probabilities(pixels, self.regions)
         small, found = nearest(classes, self._grid).ravel(), []
         for number, members in enumerate(self._members):
-            own = chances[members].sum(axis=0)
-            self._total[number] += own.sum()
-            self._peak = max(self._peak, float(own.max()))
-            if len(places := np.flatnonzero(_among(small, members))):
-                found.append((number, places.astype(np.uint32), own[places].astype(np.float16)))
+            chance = chances[members].sum(axis=0)
+            self._total[number] += chance.sum()
+            self._peak = max(self._peak, float(chance.max()))
+            if len(places := np.flatnonzero(among(small, members))):
+                found.append((number, places.astype(np.uint32), chance[places].astype(np.float16)))
         self._found.append(found)
 
     def of(self, mask: np.ndarray) -> float:
@@ -54,7 +52,7 @@ class ExpectedDice:
         for found, plane in zip(self._found, mask.reshape(-1, *mask.shape[-2:]), strict=True):
             small = nearest(plane, self._grid).ravel()
             for number, places, chances in found:
-                kept = chances[_among(small[places], self._members[number])]
+                kept = chances[among(small[places], self._members[number])]
                 overlap[number] += kept.sum(dtype=float)
                 size[number] += len(kept)
         counted = (size > 0) | self._usual
@@ -63,7 +61,3 @@ class ExpectedDice:
         return float(
             np.mean(2 * overlap[counted] / (self._total + size + 1e-9)[counted]).clip(0, 1)
         )
-
-
-def _among(classes: np.ndarray, members: list[int]) -> np.ndarray:
-    return (classes[:, None] == members).any(axis=1)

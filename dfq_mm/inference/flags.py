@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dfq_mm.inference.reference import Reference
+from dfq_mm.data.scans import Scan
+from dfq_mm.inference.models import Glance, Model
+from dfq_mm.inference.reference import Reference, geometry, kind_of
 
 _FEATURE_MARGIN = 1.25
+# Of a structure: less than this is specks, whose removal needs no second look.
+_REMOVED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,41 @@ def flags(
                 f"the network's features are {times:.1f} times as unusual as any in training"
             )
     return list(filter(None, found))
+
+
+def scan_measures(model: Model, scan: Scan, glance: Glance) -> dict[str, float]:
+    """Of a scan as the model cuts and scales it."""
+    sliced = model.slicing(scan).scan(scan)
+    return geometry(sliced.shape, sliced.spacing) | glance.measures
+
+
+def scan_flags(
+    model: Model, scan: Scan, glance: Glance, of_mask: Mapping[str, float] | None = None
+) -> list[str]:
+    """All that is unusual in a scan, and in the ``structure_measures`` of its mask."""
+    measures = {**scan_measures(model, scan, glance), **(of_mask or {})}
+    unusual = flags(model.reference, kind_of(scan), measures, glance.features)
+    return unusual + model.mismatches(scan)
+
+
+def cleaning_flags(
+    found: np.ndarray, cleaned: np.ndarray, structures: Mapping[str, Sequence[int]]
+) -> list[str]:
+    """What cleaning took from the classes that the network ``found``."""
+    if cleaned is found or not (changed := found != cleaned).any():
+        return []
+    before, after = found[changed], cleaned[changed]
+    sizes = np.bincount(found[found > 0], minlength=256)
+    shares = {
+        name: (np.isin(before, members) & ~np.isin(after, members)).sum()
+        / max(sizes[list(members)].sum(), 1)
+        for name, members in structures.items()
+    }
+    return [
+        f"cleaning removed separate pieces of {name}, {share:.0%} of what the network found"
+        for name, share in shares.items()
+        if share >= _REMOVED_SHARE
+    ]
 
 
 def unchecked(reference: Reference, task: str) -> list[str]:

@@ -17,6 +17,7 @@ from dfq_mm.data.finding.channels import numbered_channels
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan
+from dfq_mm.data.slicing import Slicing
 from dfq_mm.data.tiles import blend, origins
 from dfq_mm.inference.reference import Reference, appearance
 from dfq_mm.metrics.protocols import Protocol
@@ -47,6 +48,7 @@ class Model(ABC):
         task: ``"segmentation"`` or ``"classification"``.
         regions: whether the logits are overlapping sigmoids' rather than a softmax's.
         reference: what its training data was like, as far as that is known.
+        cleaned: the structures whose stray pieces are removed.
         identity: the same for the same weights.
     """
 
@@ -55,6 +57,7 @@ class Model(ABC):
     protocol: Protocol
     regions: bool
     reference: Reference = Reference()
+    cleaned: tuple[str, ...] = ()
     identity: str = ""
 
     @property
@@ -71,6 +74,14 @@ class Model(ABC):
         self, prepared: Sequence[Any], batch_size: int, flips: bool | None
     ) -> Iterator[np.ndarray]:
         """The logits of each picture or slice in turn: ``[K]``, or ``[K, h, w]`` of any size."""
+
+    def slicing(self, scan: Scan) -> Slicing:
+        """How ``slices`` cuts this scan."""
+        return Slicing()
+
+    def mismatches(self, scan: Scan) -> list[str]:
+        """In plain words, how the model's preprocessing spoils this scan."""
+        return []
 
     def glances(self, prepared: Sequence[Any]) -> list[Glance]:
         return [Glance() for _ in prepared]
@@ -95,8 +106,14 @@ class TiledModel(Model):
 
     @property
     def channel_names(self) -> Sequence[str]:
-        own = self.preprocessing
-        return own.channel_names or numbered_channels(1 + len(own.others))
+        settings = self.preprocessing
+        return settings.channel_names or numbered_channels(1 + len(settings.others))
+
+    def slicing(self, scan: Scan) -> Slicing:
+        return self.preprocessing.slicing(scan)
+
+    def mismatches(self, scan: Scan) -> list[str]:
+        return self.preprocessing.mismatches(scan)
 
     def prepare(self, scan: Scan) -> tuple[np.ndarray, float]:
         return self.preprocessing.planes(scan), self.preprocessing.stride(scan)
@@ -104,28 +121,34 @@ class TiledModel(Model):
     def slices(
         self, prepared: Sequence[Any], batch_size: int, flips: bool | None
     ) -> Iterator[np.ndarray]:
-        own, segments = self.preprocessing, self.task == "segmentation"
+        settings, segments = self.preprocessing, self.task == "segmentation"
         if segments:
-            batch_size = slab_size(batch_size, own, len(self.labels.classes))
-        batches = chunked((item for scan in prepared for item in own.inputs(*scan)), batch_size)
+            batch_size = slab_size(batch_size, settings, len(self.labels.classes))
+        batches = chunked(
+            (item for scan in prepared for item in settings.inputs(*scan)), batch_size
+        )
         logits = (row for b in batches for row in self.logits(np.stack(b), batch_size, flips))
         for planes, _ in prepared:
             grid = planes.shape[2:]
             for _ in planes:
-                tiles = islice(logits, len(origins(grid, own.size)))
-                yield blend(tiles, grid, own.size) if segments else mean_logits(list(tiles), False)
+                tiles = islice(logits, len(origins(grid, settings.size)))
+                yield (
+                    blend(tiles, grid, settings.size)
+                    if segments
+                    else mean_logits(list(tiles), False)
+                )
 
     def glances(self, prepared: Sequence[Any]) -> list[Glance]:
         """From the middle tile of a few slices, or from a few tiles of a picture."""
-        own, seen = self.preprocessing, []
+        settings, seen = self.preprocessing, []
         for planes, stride in prepared:
-            tiles = origins(planes.shape[2:], own.size)
+            tiles = origins(planes.shape[2:], settings.size)
             if len(planes) > 1:
-                tiles = [tuple(np.subtract(planes.shape[2:], own.size) // 2)]
+                tiles = [tuple(np.subtract(planes.shape[2:], settings.size) // 2)]
             places = [(index, origin) for index in range(len(planes)) for origin in tiles]
             count = min(len(places), _GLANCED_SLICES)
             chosen = (places[(2 * n + 1) * len(places) // (2 * count)] for n in range(count))
-            seen.append(np.stack([own.item(planes, *place, stride) for place in chosen]))
+            seen.append(np.stack([settings.item(planes, *place, stride) for place in chosen]))
         features = self.pooled_features(np.concatenate(seen)) if seen else None
         ends = np.cumsum([len(images) for images in seen])
         return [
@@ -140,6 +163,16 @@ class TiledModel(Model):
 def probabilities(logits: np.ndarray, regions: bool) -> np.ndarray:
     """Of logits ``[K, ...]``."""
     return special.expit(logits) if regions else special.softmax(logits, axis=0)
+
+
+def class_probabilities(logits: np.ndarray, regions: bool) -> np.ndarray:
+    """Of logits ``[K, ...]``, for each class and first the background."""
+    chances = probabilities(logits, regions)
+    if not regions:
+        return chances
+    # A class is its region without the later ones, which are painted over it.
+    later = np.maximum.accumulate(chances[::-1])[::-1]
+    return -np.diff(later, axis=0, prepend=1, append=0)
 
 
 def mean_logits(each: Sequence[np.ndarray], regions: bool) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 Logits never outlive their slab: each slice becomes a byte a pixel as soon as it leaves the network.
 Validation and testing let the host's loop run the network, so that its hooks and other metrics
-work, and take the same way from there: ``slab_size``, ``blend``, ``slice_classes`` and the
+work, and take the same way from there: ``slab_size``, ``blend``, ``MaskRules`` and the
 protocol's cleaning.
 """
 
@@ -18,20 +18,14 @@ import numpy as np
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import resize_plane
 from dfq_mm.data.scans import Scan, scan_from_array
+from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference import models
 from dfq_mm.inference.confidence import ExpectedDice
-from dfq_mm.inference.flags import flags as find_flags
+from dfq_mm.inference.flags import cleaning_flags, scan_flags
+from dfq_mm.inference.masks import MaskRules
 from dfq_mm.inference.models import Glance, Model, load_model, mean_logits
-from dfq_mm.inference.reference import geometry, kind_of, structure_measures
-from dfq_mm.metrics.protocols import Protocol, classes_from_logits, clean_classes
-
-
-def slice_classes(
-    logits: np.ndarray, shape: Sequence[int], protocol: Protocol, *, regions: bool
-) -> np.ndarray:
-    """One slice's logits ``[K, h, w]`` as uint8 classes on the scan's own ``shape``."""
-    outputs = (resize_plane(output, shape) for output in logits)
-    return classes_from_logits(outputs, protocol, regions=regions)
+from dfq_mm.inference.reference import structure_measures
+from dfq_mm.metrics.protocols import clean_classes
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +66,8 @@ class Predictor:
         others: further models, whose probabilities are averaged with its own. The first decides
             the cleaning and the flags.
         flips: average over the input's mirror images.
-        largest_component: keep only each structure's largest part.
+        largest_component: keep only each structure's largest part, or all its parts. By default
+            the model's ``cleaned`` structures lose their stray pieces.
         fill_holes: fill each structure's holes.
         batch_size: the most pictures, slices or tiles in one pass of the network.
         review: also work out each result's confidence, flags and volumes.
@@ -97,6 +92,8 @@ class Predictor:
         self.segments = model.task == "segmentation"
         asked: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
         self.protocol = replace(model.protocol, **{k: v for k, v in asked.items() if v is not None})
+        overruled = largest_component is not None or self.protocol.largest_component
+        self.cleaned = () if overruled else model.cleaned
 
     @classmethod
     def load(
@@ -133,17 +130,20 @@ class Predictor:
         """Each scan with its result, or with why it has none. Small scans share a batch."""
         for group in self._groups(scans):
             prepared = [self._prepared(scan) for scan in group]
-            usable = [own for own in prepared if not isinstance(own, InputError)]
+            usable = [inputs for inputs in prepared if not isinstance(inputs, InputError)]
             streams = [
-                model.slices([own[place] for own in usable], self.batch_size, self.flips)
+                model.slices([inputs[place] for inputs in usable], self.batch_size, self.flips)
                 for place, model in enumerate(self.models)
             ]
-            glances = iter(self.model.glances([own[0] for own in usable]) if self.review else ())
-            for scan, own in zip(group, prepared, strict=True):
-                if isinstance(own, InputError):
-                    yield scan, own
+            glances = iter(self.model.glances([each[0] for each in usable]) if self.review else ())
+            for scan, inputs in zip(group, prepared, strict=True):
+                if isinstance(inputs, InputError):
+                    yield scan, inputs
                     continue
-                each = islice(zip(*streams, strict=True), _length(scan))
+                each = [
+                    islice(stream, _length(model, scan))
+                    for model, stream in zip(self.models, streams, strict=True)
+                ]
                 result = (
                     self._mask(scan, each, probabilities) if self.segments else self._label(each)
                 )
@@ -162,51 +162,62 @@ class Predictor:
         for scan in scans:
             group.append(scan)
             waiting = sum(member.array.nbytes for member in group)
-            if sum(map(_length, group)) >= self.batch_size or waiting > models.SLAB_BYTES:
+            slices = sum(_length(self.model, member) for member in group)
+            if slices >= self.batch_size or waiting > models.SLAB_BYTES:
                 yield group
                 group = []
         if group:
             yield group
 
-    def _label(self, slices: Iterable[Sequence[np.ndarray]]) -> Result | None:
-        logits = np.array(list(slices), np.float64)
-        if not np.isfinite(logits).all():
+    def _label(self, by_model: Sequence[Iterable[np.ndarray]]) -> Result | None:
+        logits = [np.array(list(slices), np.float64) for slices in by_model]
+        if not all(np.isfinite(rows).all() for rows in logits):
             return None
         temperatures = np.array([model.reference.temperature for model in self.models])
-        each = np.log(models.probabilities(logits.T, False).mean(axis=2).clip(1e-300))
+        means = [models.probabilities(rows.T, False).mean(axis=1) for rows in logits]
+        each = np.log(np.stack(means, axis=1).clip(1e-300))
         chances = models.probabilities(each / temperatures, False).mean(axis=1)
         label = self.labels.classes[chances.argmax()]
         return Result(None, label, lambda: chances, float(chances.max()))
 
     def _mask(
-        self, scan: Scan, slices: Iterable[Sequence[np.ndarray]], keep_maps: bool
+        self, scan: Scan, by_model: Sequence[Iterable[np.ndarray]], keep_maps: bool
     ) -> Result | None:
-        plane, regions, finite = scan.shape[-2:], self.model.regions, True
-        classes = np.empty((_length(scan), *plane), np.uint8)
-        maps = np.empty((len(self.outputs) if keep_maps else 0, *classes.shape), np.float32)
-        expected = ExpectedDice(self.labels.structures, regions, self.model.reference)
-        for place, each in enumerate(slices):
-            finite = finite and all(np.isfinite(own).all() for own in each)
+        slicing, structures = self.model.slicing(scan), self.labels.structures
+        plane, regions, finite = slicing.scan(scan).shape[-2:], self.model.regions, True
+        rules, slices = MaskRules(self.protocol, structures, self.cleaned), []
+        maps = np.empty((len(self.outputs) if keep_maps else 0, *scan.shape), np.float32)
+        expected = ExpectedDice(structures, regions, self.model.reference)
+        aligned = (
+            _recut(logits, scan, model.slicing(scan), slicing)
+            for model, logits in zip(self.models, by_model, strict=True)
+        )
+        for place, each in enumerate(zip(*aligned, strict=True)):
+            finite = finite and all(np.isfinite(logits).all() for logits in each)
             if not finite:
                 continue
             small = (
                 each[0] if len(each) == 1 else mean_logits([_on(plane, e) for e in each], regions)
             )
-            classes[place] = slice_classes(small, plane, self.protocol, regions=regions)
+            slices.append(rules.slice(small, plane, regions=regions))
             if keep_maps:
-                maps[:, place] = models.probabilities(_on(plane, small), regions)
+                chances = models.probabilities(_on(plane, small), regions)
+                for whole, chance in zip(maps, chances, strict=True):
+                    slicing.apply(whole)[place if scan.is_volume else ...] = chance
             if self.review:
-                expected.add(small, classes[place])
+                expected.add(small, slices[-1].classes)
         if not finite:
             return None
-        mask = clean_classes(classes.reshape(scan.shape), self.labels.structures, self.protocol)
+        found, mask = rules.stack(slices, scan, slicing)
+        mask = clean_classes(mask, structures, self.protocol)
 
         def all_maps() -> np.ndarray:
-            if keep_maps:
-                return maps.reshape(-1, *scan.shape)
-            return self(scan, probabilities=True).probabilities
+            return maps if keep_maps else self(scan, probabilities=True).probabilities
 
-        return Result(mask, None, all_maps, expected.of(mask) if self.review else 0.0)
+        if not self.review:
+            return Result(mask, None, all_maps)
+        removed = tuple(cleaning_flags(found, mask, structures))
+        return Result(mask, None, all_maps, expected.of(slicing.apply(mask)), removed)
 
     def _reviewed(
         self, scan: Scan, result: Result | None, glance: Glance | None
@@ -218,27 +229,37 @@ class Predictor:
             )
         if glance is None:
             return result
-        measures = geometry(scan.shape, scan.spacing) | glance.measures
-        if result.mask is not None:
-            measures |= structure_measures(result.mask, self.labels.structures, scan.spacing)
-        flags = find_flags(self.model.reference, kind_of(scan), measures, glance.features)
-        names = self.labels.structures
+        mask, names = result.mask, self.labels.structures
+        measures = {} if mask is None else structure_measures(mask, names, scan.spacing)
+        flags = (*scan_flags(self.model, scan, glance, measures), *result.flags)
         volumes = {n: measures[f"volume:{n}"] for n in names if f"volume:{n}" in measures}
-        return replace(result, flags=tuple(flags), volumes=volumes, features=glance.features)
+        return replace(result, flags=flags, volumes=volumes, features=glance.features)
 
 
 def _on(plane: Sequence[int], logits: np.ndarray) -> np.ndarray:
     return np.stack([resize_plane(output, plane) for output in logits])
 
 
-def _length(scan: Scan) -> int:
-    return scan.shape[0] if scan.is_volume else 1
+def _length(model: Model, scan: Scan) -> int:
+    return model.slicing(scan).scan(scan).shape[0] if scan.is_volume else 1
+
+
+def _recut(
+    slices: Iterable[np.ndarray], scan: Scan, given: Slicing, wanted: Slicing
+) -> Iterable[np.ndarray]:
+    """A model's logits in another model's slices. That takes the whole volume's at once."""
+    if (given.order, given.reverse) == (wanted.order, wanted.reverse):
+        return slices
+    plane = given.scan(scan).shape[1:]
+    volumes = np.stack([_on(plane, logits) for logits in slices], axis=1)
+    turned = [wanted.apply(given.undo(volume)) for volume in volumes]
+    return map(np.stack, zip(*turned, strict=True))
 
 
 def _check_same_outputs(first: Model, other: Model) -> None:
     def outputs(model: Model) -> str:
         kind = "regions" if model.regions else "classes"
-        structures = {name: list(own) for name, own in model.labels.structures.items()}
+        structures = {name: list(members) for name, members in model.labels.structures.items()}
         return f"{model.task} of the {kind} {list(model.labels.classes)}, scored as {structures}"
 
     taken = [list(model.channel_names) for model in (first, other)]

@@ -11,7 +11,8 @@ import numpy as np
 from more_itertools import map_reduce
 from scipy import ndimage
 
-from dfq_mm.data.scans import AIR, Scan
+from dfq_mm.data.hounsfield import is_hounsfield
+from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.records import check_version
 
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ class Reference:
     @property
     def may_be_empty(self) -> bool:
         """Whether each structure is known to be absent from some training case."""
-        least = [own[0] for name, own in self.ranges.items() if name.startswith("pieces:")]
+        least = [ends[0] for name, ends in self.ranges.items() if name.startswith("pieces:")]
         return bool(least) and not any(least)
 
     def standardised(self, features: np.ndarray) -> np.ndarray:
@@ -66,7 +67,7 @@ class Reference:
 def ranges_of(cases: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
     items = (item for case in cases for item in case.items())
     values = map_reduce(items, lambda item: item[0], lambda item: item[1])
-    return {name: [float(min(own)), float(max(own))] for name, own in values.items()}
+    return {name: [float(min(seen)), float(max(seen))] for name, seen in values.items()}
 
 
 def feature_summary(features: np.ndarray) -> dict[str, Any]:
@@ -80,9 +81,9 @@ def feature_summary(features: np.ndarray) -> dict[str, Any]:
         return deviation + 0.5 * deviation.mean() + 1e-6
 
     apart = []
-    for index, own in enumerate(features):
+    for index, case in enumerate(features):
         others = np.delete(features, index, axis=0)
-        apart.append(np.sqrt(np.mean(((own - others.mean(axis=0)) / spread(others)) ** 2)))
+        apart.append(np.sqrt(np.mean(((case - others.mean(axis=0)) / spread(others)) ** 2)))
     return {
         "feature_mean": features.mean(axis=0).tolist(),
         "feature_deviation": spread(features).tolist(),
@@ -92,7 +93,7 @@ def feature_summary(features: np.ndarray) -> dict[str, Any]:
 
 def kind_of(scan: Scan) -> str:
     if scan.is_volume:
-        return "a CT volume" if scan.array[len(scan.array) // 2].min() < AIR else "a non-CT volume"
+        return "a CT volume" if is_hounsfield(scan.array) else "a non-CT volume"
     colour = scan.array.ndim == 3 and np.ptp(scan.array[::8, ::8], axis=2).any()
     return "a colour picture" if colour else "a grey picture"
 
@@ -130,7 +131,7 @@ def structure_measures(
     measures: dict[str, float] = {}
     for name, members in structures.items():
         spans = zip(*filter(None, (boxes[member - 1] for member in members)), strict=True)
-        box = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in spans)
+        box = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in spans)
         sizes: np.ndarray = np.zeros(0, int)
         if box:
             inside = np.isin(mask[box], members)

@@ -12,7 +12,7 @@ def clean(
     classes: np.ndarray, structures: Iterable[Sequence[int]], *, largest: bool, fill: bool
 ) -> np.ndarray:
     """A cleaned copy of class indices. Outer structures go first, so that nesting is kept."""
-    canvas = _Canvas(classes)
+    canvas = Canvas(classes)
     groups = sorted(map(frozenset, structures), key=len, reverse=True)
     for group in groups:
         planes = canvas.planes(group)
@@ -20,19 +20,19 @@ def clean(
             continue
         outer = [other for other in groups if other > group]
         part = canvas.cut(planes)
-        mask = _members(part, group)
+        mask = among(part, group)
         if largest:
             kept = _largest_component(mask)
-            canvas.paint(planes, mask ^ kept, _own_class(outer[-1] - group, groups) if outer else 0)
+            canvas.paint(planes, mask ^ kept, surrounding_class(group, groups))
             mask = kept
         if fill:
             surroundings = frozenset({0}).union(*outer) - group
-            holes = _holes(mask) & _members(canvas.cut(planes), surroundings)
+            holes = _holes(mask) & among(canvas.cut(planes), surroundings)
             canvas.paint(planes, holes, _own_class(group, groups))
     return canvas.classes
 
 
-class _Canvas:
+class Canvas:
     """Class indices, and along each axis the planes in which each class occurs.
 
     A bounding box would not do: one stray voxel stretches it across the volume.
@@ -62,23 +62,29 @@ class _Canvas:
     def planes(self, group: Group) -> list[np.ndarray]:
         """Those that hold the group, and one of each gap, which keeps its parts apart."""
         held = (np.asarray(occurs[sorted(group)].any(axis=0)) for occurs in self._occurs)
-        return [np.flatnonzero(own | np.append(False, own[:-1])) for own in held]
+        return [np.flatnonzero(holds | np.append(False, holds[:-1])) for holds in held]
 
     def cut(self, planes: Sequence[np.ndarray]) -> np.ndarray:
-        part = self.classes[tuple(slice(own[0], own[-1] + 1) for own in planes)]
-        for axis, own in enumerate(planes):
-            if len(own) < part.shape[axis]:
-                part = part[(slice(None),) * axis + (own - own[0],)]
+        part = self.classes[tuple(slice(chosen[0], chosen[-1] + 1) for chosen in planes)]
+        for axis, chosen in enumerate(planes):
+            if len(chosen) < part.shape[axis]:
+                part = part[(slice(None),) * axis + (chosen - chosen[0],)]
         return np.ascontiguousarray(part)
 
-    def paint(self, planes: Sequence[np.ndarray], mask: np.ndarray, value: int) -> None:
+    @staticmethod
+    def places(planes: Sequence[np.ndarray], mask: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Where the pixels of a mask of ``cut(planes)`` lie in the whole."""
         found = np.unravel_index(np.flatnonzero(mask), mask.shape)
-        where = tuple(own[places] for own, places in zip(planes, found, strict=True))
+        return tuple(chosen[places] for chosen, places in zip(planes, found, strict=True))
+
+    def paint(self, planes: Sequence[np.ndarray], mask: np.ndarray, value: int) -> None:
+        where = self.places(planes, mask)
         self.classes[where] = value
         self._note(where, value)
 
 
-def _members(classes: np.ndarray, members: Group) -> np.ndarray:
+def among(classes: np.ndarray, members: Iterable[int]) -> np.ndarray:
+    """As ``np.isin``, which is slower for a few members."""
     mask = np.zeros(classes.shape, dtype=bool)
     for member in members:
         mask |= classes == member
@@ -91,9 +97,19 @@ def _own_class(group: Group, groups: Sequence[Group]) -> int:
     return min(group - nested or group)
 
 
+def surrounding_class(group: Group, groups: Sequence[Group]) -> int:
+    """What a removed piece becomes: the structure around it, or 0. ``groups`` run outer first."""
+    outer = [other for other in groups if other > group]
+    return _own_class(outer[-1] - group, groups) if outer else 0
+
+
+def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:
+    """Numbered from 1, and their count. Pixels that share a corner within a plane are connected."""
+    return ndimage.label(mask, ndimage.generate_binary_structure(mask.ndim, 2))
+
+
 def _largest_component(mask: np.ndarray) -> np.ndarray:
-    # Pixels that share an edge or a corner within a plane are connected.
-    parts, count = ndimage.label(mask, ndimage.generate_binary_structure(mask.ndim, 2))
+    parts, count = connected_pieces(mask)
     return mask if count < 2 else parts == np.bincount(parts[mask]).argmax()
 
 

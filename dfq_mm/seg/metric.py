@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from mmengine.logging import print_log
 from mmseg.registry import METRICS
 
 from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import check_choice
 from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.tiles import Origin, blend, origins
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.inference.predictor import slice_classes
-from dfq_mm.metrics.protocols import classes_from_logits, get_protocol, score_structures
+from dfq_mm.inference.masks import MaskRules, SliceMask
+from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
+from dfq_mm.metrics.strays import without_strays
 from dfq_mm.seg.regions import region_logits
 
 # A case with its number of slices, and the classes of those that have arrived, on its own grid.
-_Waiting = dict[tuple[Case, int], dict[int, np.ndarray]]
+_Waiting = dict[tuple[Case, int], dict[int, SliceMask]]
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,13 @@ class CaseMetric(BaseCaseMetric):
     Args:
         protocol: ``"strict"``, or ``"paper"`` to compare with published tables.
         largest_component, fill_holes: ``None`` keeps the protocol's rule. With
-            ``largest_component="validated"``, ``dfq-mm train`` decides on source validation.
+            ``largest_component="validated"``, ``dfq-mm train`` fills in ``remove_strays`` with the
+            structures that clearly gain on source validation.
         structures: the classes in each scored structure; by default the dataset's.
         prefix: of the logged names.
         absent: for a structure in neither mask, ``"skip"`` or ``"perfect"``; ``None`` keeps the
             protocol's rule.
+        remove_strays: the structures whose small or doubtful separate pieces are removed.
     """
 
     task = "segmentation"
@@ -77,23 +83,40 @@ class CaseMetric(BaseCaseMetric):
         structures: Mapping[str, Sequence[int]] | None = None,
         prefix: str | None = None,
         absent: str | None = None,
+        remove_strays: Sequence[str] = (),
     ) -> None:
         super().__init__(prefix)
-        largest = False if isinstance(largest_component, str) else largest_component
+        largest = None if isinstance(largest_component, str) else largest_component
         self.protocol = get_protocol(
             protocol, largest_component=largest, fill_holes=fill_holes, absent=absent
         )
         self.structures = structures
+        self.remove_strays = [remove_strays] if isinstance(remove_strays, str) else remove_strays
         self.distance_unit: str | None = None
         self._waiting: _Waiting = {}
         self._tiles: dict[_Slice, dict[Origin, np.ndarray]] = {}
         self._latest: Scan | None = None
+        self._warned = False
 
     def _labels(self) -> LabelScheme:
         meta = self.dataset_meta
         settings = meta["dfq_mm"]["labels"] if "dfq_mm" in meta else {"classes": meta["classes"]}
         chosen = {"structures": self.structures} if self.structures else {}
         return LabelScheme.from_dict({**settings, **chosen})
+
+    @property
+    def cleaned(self) -> list[str]:
+        """The structures that lose their stray pieces: none if only the largest is kept anyway."""
+        return [] if self.protocol.largest_component else list(self.remove_strays)
+
+    def _rules(self) -> MaskRules:
+        structures = self._labels().structures
+        for name in self.cleaned:
+            check_choice("Each of remove_strays", name, structures)
+        return MaskRules(self.protocol, structures, self.cleaned)
+
+    def _preprocessing(self) -> Preprocessing:
+        return Preprocessing.from_dict(self.dataset_meta["dfq_mm"]["preprocessing"])
 
     def _score(
         self, case: Case, prediction: np.ndarray, truth: np.ndarray, spacing: Any
@@ -112,34 +135,41 @@ class CaseMetric(BaseCaseMetric):
             self._latest = read_scan(case.image)
         return self._latest
 
-    def _add(self, case: Case, length: int, arrived: dict[int, np.ndarray]) -> list[_Scored]:
+    def _add(self, case: Case, length: int, arrived: dict[int, SliceMask]) -> list[_Scored]:
         """Collect slices, and score their case once it is whole."""
         slices = self._waiting.setdefault((case, length), {})
         slices.update(arrived)
         if len(slices) < length:
             return []
         del self._waiting[case, length]
-        scan = self._scan(case)
-        prediction = np.stack([slices.pop(place) for place in range(length)]).reshape(scan.shape)
+        scan, preprocessing = self._scan(case), self._preprocessing()
+        if not self._warned and (mismatches := preprocessing.mismatches(scan)):
+            self._warned = True
+            print_log(f"Expect a poor score for {case}: {'; '.join(mismatches)}.", "current", 30)
+        ordered = [slices[place] for place in range(length)]
+        _, prediction = self._rules().stack(ordered, scan, preprocessing.slicing(scan))
         return [self._score(case, prediction, self._labels().read(case, scan), scan.spacing)]
 
-    def _add_tiles(self, own: _Slice, arrived: dict[Origin, np.ndarray]) -> list[_Scored]:
+    def _add_tiles(self, plane: _Slice, arrived: dict[Origin, np.ndarray]) -> list[_Scored]:
         """Collect a slice's tiles, and pass it on once it is whole."""
-        tiles = self._tiles.setdefault(own, {})
+        tiles = self._tiles.setdefault(plane, {})
         tiles.update(arrived)
         size = self.dataset_meta["dfq_mm"]["preprocessing"]["size"]
-        places = origins(own.grid, size)
+        places = origins(plane.grid, size)
         if len(tiles) < len(places):
             return []
-        del self._tiles[own]
+        del self._tiles[plane]
         # Host transforms may have resized an untiled plane.
-        untiled = own.grid == tuple(size)
-        logits = tiles[0, 0] if untiled else blend((tiles[at] for at in places), own.grid, size)
+        untiled = plane.grid == tuple(size)
+        logits = tiles[0, 0] if untiled else blend((tiles[at] for at in places), plane.grid, size)
         # A shuffled loader must not read the scan again for each slice.
-        earlier = self._waiting.get((own.case, own.length), {}).values()
-        shape = (next(iter(earlier)) if earlier else self._scan(own.case)).shape[-2:]
-        classes = slice_classes(logits, shape, self.protocol, regions=own.regions)
-        return self._add(own.case, own.length, {own.index: classes})
+        if earlier := self._waiting.get((plane.case, plane.length), {}).values():
+            shape = next(iter(earlier)).classes.shape
+        else:
+            scan = self._scan(plane.case)
+            shape = self._preprocessing().slicing(scan).scan(scan).shape[-2:]
+        mask = self._rules().slice(logits, shape, regions=plane.regions)
+        return self._add(plane.case, plane.length, {plane.index: mask})
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
@@ -149,11 +179,13 @@ class CaseMetric(BaseCaseMetric):
                 mask = Path(sample["mask_path"])
                 case = Case(site, sample["case"], image, mask, patient=sample["patient"])
                 length, index = sample["num_slices"], sample["slice_index"]
-                own = _Slice(case, length, index, sample["plane_shape"], regions)
-                self.results += self._add_tiles(own, {sample["tile_origin"]: logits})
+                plane = _Slice(case, length, index, sample["plane_shape"], regions)
+                self.results += self._add_tiles(plane, {sample["tile_origin"]: logits})
             else:
                 case = Case(site, str(sample["img_path"]), image)
-                prediction = classes_from_logits(logits, self.protocol, regions=regions)
+                rules = self._rules()
+                found = rules.slice(logits, logits.shape[1:], regions=regions)
+                prediction = without_strays(found.classes, rules.structures, found.probabilities)
                 truth = sample["gt_sem_seg"]["data"][0].cpu().numpy()
                 self.results.append(self._score(case, prediction, truth, None))
 

@@ -30,8 +30,8 @@ class PreparePicture(BaseTransform):
         settings = plain(preprocessing or {}) | ({"size": tuple(scale[::-1])} if scale else {})
         if not settings:
             raise InputError(f"Give init_model the config.py in the run's folder. Or: {_INSTEAD}")
-        self.preprocessing = own = Preprocessing.from_dict(settings)
-        if own.tiled or own.others or own.slices > 1:
+        self.preprocessing = steps = Preprocessing.from_dict(settings)
+        if steps.tiled or steps.others or steps.slices > 1:
             raise InputError(f"inference_model takes no volumes, tiles or channels. {_INSTEAD}")
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:

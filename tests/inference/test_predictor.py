@@ -13,7 +13,8 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import scan_from_array, write_mask
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.inference import models as module
-from dfq_mm.inference.predictor import Predictor, slice_classes
+from dfq_mm.inference.masks import MaskRules
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.seg import CaseMetric
 from tests.inference.stand_in import Brightness, spot
@@ -98,7 +99,7 @@ def test_a_slices_classes_are_the_arg_max_of_its_resized_logits():
     logits = torch.randn(1, 7, 5, 6, generator=torch.Generator().manual_seed(0))
     best = F.interpolate(logits, (15, 13), mode="bilinear")[0].topk(2, dim=0)
     clear = best.values[0] - best.values[1] > 1e-4
-    found = slice_classes(logits[0].numpy(), (15, 13), get_protocol(), regions=False)
+    found = MaskRules(get_protocol(), {}).slice(logits[0].numpy(), (15, 13), regions=False).classes
     np.testing.assert_array_equal(found[clear], best.indices[0][clear])
 
 

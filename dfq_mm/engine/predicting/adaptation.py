@@ -26,20 +26,22 @@ def _samples(
     model: Trained, scan: Scan, result: Result, count: int, random: np.random.RandomState
 ) -> list[Sample]:
     """Up to ``count`` of a scan's tiles, with what the model made of the whole scan."""
-    own, (planes, stride) = model.preprocessing, model.prepare(scan)
-    origins = tiles.origins(planes.shape[2:], own.size)
+    settings, (planes, stride) = model.preprocessing, model.prepare(scan)
+    origins = tiles.origins(planes.shape[2:], settings.size)
     places = [(index, origin) for index in range(len(planes)) for origin in origins]
     places = [places[place] for place in random.permutation(len(places))]
     if result.mask is None:
         chosen = places[:count]
         labels = [np.array(model.labels.classes.index(str(result.label)))] * len(chosen)
     else:
-        masks = own.masks(result.mask, scan)
+        masks = settings.masks(result.mask, scan)
         # Half are on a structure where there are so many, or a small one would be unlearned.
-        found = [at for at in places if tiles.cut(masks[at[0]], at[1], own.size).any()]
+        found = [at for at in places if tiles.cut(masks[at[0]], at[1], settings.size).any()]
         chosen = list(dict.fromkeys(found[: (count + 1) // 2] + places))[:count]
-        labels = [tiles.cut(masks[index], at, own.size, IGNORE).copy() for index, at in chosen]
-    return [(own.item(planes, *place, stride), y) for place, y in zip(chosen, labels, strict=True)]
+        labels = [tiles.cut(masks[index], at, settings.size, IGNORE).copy() for index, at in chosen]
+    return [
+        (settings.item(planes, *place, stride), y) for place, y in zip(chosen, labels, strict=True)
+    ]
 
 
 def _by_statistics(model: Trained, samples: list[Sample]) -> Trained:
@@ -50,7 +52,7 @@ def _by_statistics(model: Trained, samples: list[Sample]) -> Trained:
     order = np.array_split(
         np.random.RandomState(0).permutation(len(samples)), len(samples) // 32 or 1
     )
-    batches = (torch.from_numpy(np.stack([samples[n][0] for n in own])) for own in order)
+    batches = (torch.from_numpy(np.stack([samples[n][0] for n in batch])) for batch in order)
     update_bn((host.normalize(batch.to(device)) for batch in batches), network)
     return replace(model, model=network)
 
@@ -71,11 +73,13 @@ def adapted(model: Trained, scans: Iterable[Scan], count: int, by: str) -> Train
     if not by_class:
         raise InputError("None of the scans suits this model, so it cannot adapt to them.")
     if by == "statistics":
-        return _by_statistics(model, [s for own in by_class.values() for _, of in own for s in of])
+        return _by_statistics(
+            model, [s for cases in by_class.values() for _, of in cases for s in of]
+        )
     # Each predicted class keeps its own half, or the commonest would take over.
     pools = []
-    for own in by_class.values():
-        surest = sorted(own, key=lambda case: -case[0])[: (len(own) + 1) // 2]
+    for cases in by_class.values():
+        surest = sorted(cases, key=lambda case: -case[0])[: (len(cases) + 1) // 2]
         pools.append([sample for _, samples in surest for sample in samples])
 
     def draw(random: np.random.RandomState) -> Sample:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from mmengine.model import revert_sync_batchnorm
 from mmengine.runner import CheckpointLoader
+from more_itertools import always_iterable
 from torch import Tensor
 
 from dfq_mm.core.contract.stages import feature_maps
@@ -20,11 +21,14 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan
+from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
 from dfq_mm.engine.host.data_block import case_metric, site_datasets
 from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
+from dfq_mm.engine.host.local_paths import training_data
+from dfq_mm.engine.host.mirroring import augmentations_in
 from dfq_mm.engine.host.saved_config import build_saved_model, keep_head, saved_settings
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
 from dfq_mm.engine.predicting.adaptation import adapted
@@ -33,8 +37,9 @@ from dfq_mm.inference.networks import chosen_device, weights_digest
 from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
-#: ``CaseMetric``'s setting, which as ``VALIDATED`` stands for the checkpoint's entry of that name.
-CLEANING, VALIDATED = "largest_component", "validated"
+#: ``CaseMetric``'s settings. As ``VALIDATED``, the first leaves the second to source validation,
+#: whose choice is the checkpoint's entry of that name.
+LARGEST, STRAYS, VALIDATED = "largest_component", "remove_strays", "validated"
 REFERENCE = "dfq_mm_reference"
 # A larger pass outgrows a CPU's caches, and is slower for each image.
 _CPU_PIXELS = 4 * 256 * 256
@@ -54,15 +59,26 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Path) -> None:
     """Load every tensor or refuse; mmengine only warns, and then scores a half-random model."""
-    own = model.state_dict()
-    wrong = [name for name in own if name not in weights or weights[name].shape != own[name].shape]
-    wrong += [name for name in weights if name not in own]
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    wrong = [name for name in shapes if name not in weights or weights[name].shape != shapes[name]]
+    wrong += [name for name in weights if name not in shapes]
     if wrong:
         raise InputError(
             f"{source} does not fit the config's model: {len(wrong)} tensors differ, such as "
             f"{wrong[0]}. Use the config.py in the checkpoint's folder."
         )
     model.load_state_dict(weights)
+
+
+def stored_cleaning(meta: Mapping[str, Any], structures: Iterable[str]) -> list[str]:
+    """Those of ``structures`` that a checkpoint's validation chose to clean.
+
+    Earlier versions stored one choice for all, under ``LARGEST``.
+    """
+    chosen = meta.get(STRAYS)
+    return [
+        name for name in structures if (meta.get(LARGEST) if chosen is None else name in chosen)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +103,7 @@ class TrainedModel(TiledModel):
     augmentations: Sequence[Any] = ()
     reference: Reference = field(default_factory=Reference)
     bf16: bool = False
+    cleaned: tuple[str, ...] = ()
 
     @property
     def _host(self) -> Task:
@@ -119,6 +136,7 @@ class TrainedModel(TiledModel):
         if next(self.model.parameters()).is_cpu:
             batch_size = min(batch_size, max(_CPU_PIXELS // math.prod(images.shape[2:]), 1))
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
+        axes = mirrorable(axes, self.preprocessing.slice_planes)
         flipping = host.averaging_flips(axes) if axes else nullcontext()
         with host.fast_modules(fused_attention=True), host.predicting_in(bf16=self.bf16), flipping:
             parts = [
@@ -149,7 +167,7 @@ class TrainedModel(TiledModel):
     def split(self, data_root: str | Path | None = None) -> Split:
         """The split that it was trained with, of the data where it was or at ``data_root``."""
         settings = SplitSettings.among(
-            {**self.data, "data_root": data_root or self.data["data_root"]}
+            {**self.data, "data_root": data_root or self.data.get("data_root")}
         )
         return settings.apply(load_cases(settings.data_root))
 
@@ -186,22 +204,26 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
         raise InputError(f"{checkpoint} is refused: {error}") from None
     load_all_weights(model, content["state_dict"], checkpoint)
     model.to(chosen_device(device))
-    metric = case_metric(settings)
-    cleaning = {key: metric.get(key) for key in ("largest_component", "fill_holes")}
-    if cleaning[CLEANING] == VALIDATED:
-        cleaning[CLEANING] = bool(meta.get(CLEANING))
+    metric, labels = case_metric(settings), LabelScheme.from_dict(block["labels"])
+    cleaning = {key: metric.get(key) for key in (LARGEST, "fill_holes")}
+    cleaned = list(always_iterable(metric.get(STRAYS)))
+    if cleaning[LARGEST] == VALIDATED:
+        cleaning[LARGEST], cleaned = None, stored_cleaning(meta, labels.structures)
+    preprocessing = Preprocessing.from_dict(block["preprocessing"])
+    planes = preprocessing.slice_planes
     hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
     return TrainedModel(
         model.eval(),
         block["task"],
-        Preprocessing.from_dict(block["preprocessing"]),
-        LabelScheme.from_dict(block["labels"]),
-        block["data"],
+        preprocessing,
+        labels,
+        training_data(checkpoint, meta),
         get_protocol(metric.get("protocol", "strict"), **cleaning),
-        tuple(hooks[0].get("axes", (-1,))) if hooks else (),
-        (settings.get("train_cfg") or {}).get("augmentations") or (),
+        mirrorable(hooks[0].get("axes", (-1,)), planes) if hooks else (),
+        augmentations_in(planes, (settings.get("train_cfg") or {}).get("augmentations")),
         Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
         bool(meta.get(BF16)),
+        tuple(name for name in labels.structures if name in cleaned),
     )
 
 

@@ -1,6 +1,7 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,21 @@ from dfq_mm.engine.host.saved_config import sites_seen
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (
-    CLEANING,
+    LARGEST,
+    STRAYS,
     VALIDATED,
     amend_checkpoint,
     load_all_weights,
     read_checkpoint,
+    stored_cleaning,
 )
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
 from dfq_mm.inference.networks import device_facts
-from dfq_mm.metrics.results import summarize, write_results
+from dfq_mm.metrics.results import write_results
 from dfq_mm.metrics.run_records import RunFacts
+from dfq_mm.metrics.strays import clear_gains
 
 _PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation", "mmpretrain")
 
@@ -61,24 +65,28 @@ def _score_part(runner: Any, part: str) -> BaseCaseMetric:
     return next(m for m in loop.evaluator.metrics if isinstance(m, BaseCaseMetric))
 
 
-def _decide_cleaning(runner: Any, checkpoint: Path) -> BaseCaseMetric:
-    """Score source validation both ways, and keep the better in the config and the checkpoint.
+def _decide_cleaning(runner: Any, checkpoint: Path, structures: list[str]) -> BaseCaseMetric:
+    """Score source validation with and without stray pieces, and clean what clearly gains.
 
-    A tie keeps the cleaning: stray pieces are rare at the source sites, and common at new ones.
+    The choice stays in the config and in the checkpoint. Returns the scores under it.
     """
-    scored, metric = {}, case_metric(runner.cfg)
-    for cleaned in (False, True):
-        metric[CLEANING] = cleaned
-        scored[cleaned] = _score_part(runner, "val")
-    dice = {way: summarize(own.rows, own.task)["mean"]["dice"] or 0 for way, own in scored.items()}
-    keep = metric[CLEANING] = bool(dice[True] >= dice[False])
+    metric = case_metric(runner.cfg)
+
+    @cache
+    def scored(*cleaned: str) -> BaseCaseMetric:
+        metric[STRAYS] = list(cleaned)
+        return _score_part(runner, "val")
+
+    gains = clear_gains(scored().rows, scored(*structures).rows)
+    chosen = [name for name in structures if name in gains]
+    source, metric[STRAYS] = scored(*chosen), chosen
     runner.logger.info(
-        f"Source validation Dice is {100 * dice[True]:.2f} with the largest piece alone and "
-        f"{100 * dice[False]:.2f} with all, so {'the largest is' if keep else 'all are'} kept."
+        "Stray pieces are removed where that clearly helps on source validation: from "
+        f"{', '.join(chosen) or 'no structure'}."
     )
     if is_main_process():
-        amend_checkpoint(checkpoint, {CLEANING: keep})
-    return scored[keep]
+        amend_checkpoint(checkpoint, {STRAYS: chosen})
+    return source
 
 
 def score_run(
@@ -92,13 +100,15 @@ def score_run(
 ) -> FinishedRun:
     """Score the split's validation and test cases. ``more`` goes into the summary."""
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
-    undecided = case_metric(runner.cfg).get(CLEANING) == VALIDATED
+    metric = case_metric(runner.cfg)
+    undecided = metric.get(LARGEST) == VALIDATED
+    structures = list(metric.get("structures") or settings.labels.structures)
     with Task.of(runner.model).predicting_in(bf16=bool(meta.get(BF16))):
         if undecided and split.val:
-            source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint)
+            source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint, structures)
         else:
             if undecided:
-                case_metric(runner.cfg)[CLEANING] = bool(meta.get(CLEANING))
+                metric[STRAYS] = stored_cleaning(meta, structures)
             source = _score_part(runner, "val") if split.val else None
         target = _score_part(runner, "test") if split.test else None
     if not is_main_process():
@@ -129,6 +139,7 @@ def score_run(
             "intra_site": bool(settings.split.intra_site),
             "distance_unit": getattr(target or source, "distance_unit", None),
             "largest_component": protocol.largest_component if protocol else None,
+            STRAYS: getattr(target or source, "cleaned", None),
             "fill_holes": protocol.fill_holes if protocol else None,
             **({"absent": protocol.absent} if protocol else {}),
         },

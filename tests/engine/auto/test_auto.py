@@ -59,11 +59,11 @@ def test_it_learns_and_predict_gives_the_scored_masks(run, two_channels, tmp_pat
 
 
 def test_the_cleaning_that_validation_chose_stays_with_the_checkpoint(run):
-    chosen = read_results(run).summary["largest_component"]
-    assert Predictor.load(run / "best.pth").protocol.largest_component is chosen
+    chosen = read_results(run).summary["remove_strays"]
+    assert list(Predictor.load(run / "best.pth").cleaned) == chosen
     assert dfq_mm("test", run / "config.py", run / "best.pth") == 0
     again = read_results(run / "test_C_strict").summary
-    assert (again["largest_component"], again["mean"]) == (
+    assert (again["remove_strays"], again["mean"]) == (
         chosen,
         read_results(run).summary["mean"],
     )
