@@ -8,6 +8,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.slicing import mirrorable
+from dfq_mm.engine.host.mirroring import dataset_planes
 from dfq_mm.engine.host.tasks import Task
 
 
@@ -16,7 +18,8 @@ class FlipAveragingHook(Hook):
     """Averages predictions over mirror images in validation and testing; ``predict`` follows it.
 
     Args:
-        axes: -1 is left to right, -2 top to bottom. Two axes make four passes.
+        axes: -1 is left to right, -2 top to bottom. Two axes make four passes. Sagittal slices
+            have no left and right, so -1 is left out for them.
     """
 
     def __init__(self, axes: Sequence[int] = (-1,)) -> None:
@@ -26,9 +29,16 @@ class FlipAveragingHook(Hook):
         self._stack = ExitStack()
 
     def before_test(self, runner: Any) -> None:
-        self._stack.enter_context(Task.of(runner.model).averaging_flips(self.axes))
+        self._average(runner.model, runner.test_dataloader)
+
+    def before_val(self, runner: Any) -> None:
+        self._average(runner.model, runner.val_dataloader)
+
+    def _average(self, model: Any, loader: Any) -> None:
+        axes = mirrorable(self.axes, dataset_planes(loader.dataset))
+        self._stack.enter_context(Task.of(model).averaging_flips(axes))
 
     def after_test(self, runner: Any) -> None:
         self._stack.close()
 
-    before_val, after_val = before_test, after_test
+    after_val = after_test
