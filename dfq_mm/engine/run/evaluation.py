@@ -11,6 +11,7 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import case_metric
 from dfq_mm.engine.host.saved_config import sites_seen
+from dfq_mm.engine.host.stored_preprocessing import keep_preprocessing
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (
@@ -100,6 +101,7 @@ def score_run(
 ) -> FinishedRun:
     """Score the split's validation and test cases. ``more`` goes into the summary."""
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
+    keep_preprocessing(runner.cfg, meta)
     metric = case_metric(runner.cfg)
     undecided = metric.get(LARGEST) == VALIDATED
     structures = list(metric.get("structures") or settings.labels.structures)
