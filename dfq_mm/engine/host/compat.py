@@ -1,6 +1,7 @@
 """Fixes that let the OpenMMLab packages run on current PyTorch, each guarded by its condition."""
 
 import codecs
+import glob
 import importlib.machinery
 import importlib.util
 import itertools
@@ -10,10 +11,14 @@ import re
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import URLError
 from urllib.parse import urlparse
 
+import mmengine.runner.checkpoint
 import numpy as np
 import torch
 from filelock import FileLock
@@ -23,6 +28,8 @@ from mmengine.runner import CheckpointLoader, IterBasedTrainLoop
 from mmengine.runner.loops import _InfiniteDataloaderIterator
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.files import atomic_path, remove_half_written
+from dfq_mm.engine.host.pretrained import REMEDY
 
 
 class _MissingOps(types.ModuleType):
@@ -120,15 +127,30 @@ def _load_file(filename: str, map_location: Any = None) -> Any:
 
 
 def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) -> Any:
-    """mmengine up to 0.10.7 opens downloads through torch.hub, whose default is to allow code."""
+    """mmengine up to 0.10.7 opens downloads through torch.hub, whose default is to allow code.
+
+    torch.hub, up to 2.14, also caches a download that was cut short. Here a file enters the cache
+    only once it has been read, and one that cannot be read is downloaded again.
+    """
     folder = Path(model_dir or Path(torch.hub.get_dir(), "checkpoints"))
     path = folder / Path(urlparse(url).path).name
-    if not path.is_file():
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.is_file():
-                torch.hub.download_url_to_file(url, str(path), progress=sys.stderr.isatty())
-    return _load_file(str(path), map_location)
+    unusable = suppress(FileNotFoundError, InputError)
+    with unusable:
+        return _load_file(str(path), map_location)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        with unusable:  # Another process may have held the lock to download it.
+            return _load_file(str(path), map_location)
+        remove_half_written(folder, f"{glob.escape(path.name)}*")
+        with atomic_path(path) as temporary:
+            try:
+                torch.hub.download_url_to_file(url, str(temporary), progress=sys.stderr.isatty())
+                return _load_file(str(temporary), map_location)
+            except (InputError, URLError, HTTPException, ConnectionError, TimeoutError) as error:
+                cause = str(error).replace(str(temporary), "the download")
+                raise InputError(
+                    f"cannot get {url}: {cause}\nThe same command tries again. {REMEDY}"
+                ) from None
 
 
 def _seek_on_resume() -> None:
@@ -161,4 +183,6 @@ def apply() -> None:
     # These two are for every version: no checkpoint may run code.
     CheckpointLoader.register_scheme("", _load_file, force=True)
     CheckpointLoader.register_scheme(("http://", "https://"), _load_url, force=True)
+    # Its loaders of torchvision://, open-mmlab:// and mmcls:// call this directly.
+    mmengine.runner.checkpoint.load_from_http = _load_url
     _seek_on_resume()
