@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.processes import safe_path_for_children
 from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
 COMMANDS = {
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for message in ("`torch.jit", "``build_loss``", "pkg_resources is", "For binary segmentation"):
         warnings.filterwarnings("ignore", message)
     try:
-        with logs_quiet_when_full():
+        with logs_quiet_when_full(), safe_path_for_children():
             return int(args.run_command(args))
     except InputError as error:
         return _refuse(error)

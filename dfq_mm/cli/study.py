@@ -13,7 +13,7 @@ from dfq_mm.cli.common import SETTINGS, add_budget, console, from_arguments, say
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
 from dfq_mm.study.executors import Local, Slurm
-from dfq_mm.study.methods import Method, StudyOptions
+from dfq_mm.study.methods import PROGRAM, Method, StudyOptions
 from dfq_mm.study.progress import RunStatus, progress_table
 from dfq_mm.study.report.collect import find_sites
 from dfq_mm.study.runner import Study, Watcher, carry_out, exclusive, plan_study
@@ -119,7 +119,7 @@ def _print_plan(study: Study, *, commands: bool) -> None:
         if commands or outlook not in ("keep", "train"):
             say(f"{run.key}: {outlook}")
         if commands and outlook.startswith(("train", "resume")):
-            say(f"  {shlex.join(run.command)}", style="dim")
+            say(f"  {shlex.join(('dfq-mm', *run.command[len(PROGRAM) :]))}", style="dim")
     if any(run.changes() for run in study.runs):
         say(f"Changed runs move to {study.folder / 'superseded'}")
     say(f"Runs: {len(outlooks)}, of which finished: {outlooks.count('keep')}")

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from submitit.core.utils import FailedJobError
 
 from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.processes import HARMLESS_FOLDER, in_harmless_folder
 from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.study.job import Job, is_busy, tail
 from dfq_mm.study.records import JOB_RECORD
@@ -133,7 +135,9 @@ class Dispatcher:
             environment["OMP_NUM_THREADS"] = str(max(1, usable_cores() // slots))
         executor = submitit.LocalExecutor(self._logs)
         executor.update_parameters(timeout_min=_YEAR_IN_MINUTES, stderr_to_stdout=True)
-        started = self._local[job.folder] = executor.submit(replace(job, environment=environment))
+        with in_harmless_folder():
+            started = executor.submit(replace(job, environment=environment))
+        self._local[job.folder] = started
         write_record(
             job.folder / JOB_RECORD, {"executor": "local", "id": started.job_id, "gpu": gpu}
         )
@@ -152,6 +156,7 @@ class Dispatcher:
             gpus_per_node=None if "gres" in slurm.options else slurm.gpus or None,
             array_parallelism=slurm.jobs or len(jobs),
             stderr_to_stdout=True,
+            setup=[f"cd {shlex.quote(HARMLESS_FOLDER)}"],
             # submitit would send a key of its own, which clusters that track keys refuse.
             wckey=None,
             additional_parameters=options,

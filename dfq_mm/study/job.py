@@ -25,7 +25,8 @@ class Job(Checkpointable):
     """``command`` continues from its last checkpoint, so a requeued job just runs it again.
 
     ``digest`` is that of the settings for which the job was submitted. ``to_resume`` is added
-    to the command once the run has a checkpoint.
+    to the command once the run has a checkpoint. The command runs in ``working_directory``, from
+    which a config's relative paths lead, unless the job's machine has no such folder.
     """
 
     command: tuple[str, ...]
@@ -33,6 +34,7 @@ class Job(Checkpointable):
     digest: str
     to_resume: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    working_directory: str = field(default_factory=os.getcwd)
 
     def __call__(self) -> None:
         # submitit ignores SIGTERM, which on Slurm announces a requeue. Elsewhere it means stop.
@@ -51,6 +53,7 @@ class Job(Checkpointable):
                 # The command inherits the lock, which so outlives this process if that is killed.
                 status = subprocess.call(
                     self.command + (self.to_resume if started else ()),
+                    cwd=self.working_directory if os.path.isdir(self.working_directory) else None,
                     env={**os.environ, "PYTHONUNBUFFERED": "1", **self.environment},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

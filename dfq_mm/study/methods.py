@@ -4,7 +4,6 @@ import math
 import os
 import pprint
 import re
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.processes import python_command
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.study.records import safe_name, settings_digest
 
 if TYPE_CHECKING:
     from dfq_mm.engine.run.settings import RunSettings
 
-PROGRAM = (sys.executable, "-m", "dfq_mm")
+PROGRAM = python_command("dfq_mm")
 _AUTO, _NNUNET = "auto", "nnunet:"
 # Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
 _NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions", "absent")
