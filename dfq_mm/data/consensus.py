@@ -1,6 +1,40 @@
-"""When cases that disagree with the rest are few enough to count as slips."""
+"""Summaries of cases that one or two odd ones cannot move."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def most_slips(total: int) -> int:
+    """How many cases may be odd: two or a tenth of ``total``, but no more than a quarter."""
+    return min(max(2, total // 10), total // 4)
 
 
 def are_few(odd: int, total: int) -> bool:
-    """Whether ``odd`` cases are at most two or a tenth of ``total``, and at most a quarter."""
-    return odd <= max(2, total / 10) and 4 * odd <= total
+    return odd <= most_slips(total)
+
+
+def nearly_all(flags: Iterable[object]) -> bool:
+    """Whether all but a few are true."""
+    found = [bool(flag) for flag in flags]
+    return are_few(found.count(False), len(found))
+
+
+def upper_quartile(values: ArrayLike) -> float:
+    """The 75th percentile, but never above the third largest value, or the median if that is more."""
+    ordered = np.sort(values, axis=None)
+    limit = ordered[-1 - min(2, len(ordered) // 2)]
+    return float(min(np.percentile(ordered, 75), limit))
+
+
+def lower_quartile(values: ArrayLike) -> float:
+    """The mirror image of ``upper_quartile``."""
+    return -upper_quartile(np.negative(values))
+
+
+def trimmed_deviation(values: ArrayLike) -> float:
+    """The standard deviation without the few values that lie furthest from the median."""
+    flat = np.ravel(values)
+    nearest = np.argsort(np.abs(flat - np.median(flat)))
+    return float(flat[nearest[: len(flat) - most_slips(len(flat))]].std())

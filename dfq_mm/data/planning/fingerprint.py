@@ -8,10 +8,12 @@ import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.consensus import most_slips
+from dfq_mm.data.hounsfield import AIR, Units, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.planning.shapes import Shape, measure_shapes
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import AIR, Scan, read_case
+from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.splits import Split, spread_over_sites
 from dfq_mm.data.survey.label_guess import guess_labels
 
@@ -27,7 +29,8 @@ class Measured:
         shape: of a plane.
         spacing: ``Scan``'s.
         colour: the mean red, green and blue, from 0 to 1, of a colour picture.
-        hounsfield: for each channel that reaches down to air, the 0.5 and 99.5 percentiles of its
+        units: of each channel.
+        hounsfield: for each channel that may be CT, the 0.5 and 99.5 percentiles of its
             structures, or of its body where there is no mask.
         thumbnail: the mean slice, tiny and standardised.
     """
@@ -39,27 +42,39 @@ class Measured:
     spacing: tuple[float, ...] | None
     is_photograph: bool
     colour: tuple[float, ...] | None
-    channels: int
+    units: tuple[Units, ...]
     hounsfield: Mapping[int, tuple[float, float]]
     thumbnail: np.ndarray
     shapes: Mapping[int, Shape]
 
+    @property
+    def channels(self) -> int:
+        return len(self.units)
+
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """``class_counts`` is the training cases of each class, in a classification set."""
+    """``class_counts`` is each site's cases of each class, in a classification set."""
 
     task: str
     labels: LabelScheme
     sites: tuple[str, ...]
     channel_names: tuple[str, ...]
-    class_counts: Mapping[str, int]
+    class_counts: Mapping[str, Mapping[str, int]]
     cases: tuple[Measured, ...]
 
     def shapes(self) -> dict[int, list[tuple[Measured, Shape]]]:
         """Each class, with the cases that have it."""
-        found = ((kind, (case, own)) for case in self.cases for kind, own in case.shapes.items())
+        found = (
+            (kind, (case, shape)) for case in self.cases for kind, shape in case.shapes.items()
+        )
         return dict(map_reduce(found, lambda pair: pair[0], lambda pair: pair[1]))
+
+    def established_shapes(self) -> dict[int, list[tuple[Measured, Shape]]]:
+        """``shapes`` without the classes of one or two cases, which may be stray values."""
+        shapes = self.shapes()
+        stray = min(most_slips(max(map(len, shapes.values()), default=0)), 2)
+        return {kind: members for kind, members in shapes.items() if len(members) > stray}
 
 
 def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float, float]:
@@ -75,6 +90,7 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
     colours = small.mean(axis=0) / np.iinfo(small.dtype).max
     thumbnail = colours.mean(axis=0)
     is_colour = len(colours) == 3 and not np.allclose(colours[0], colours[1:], atol=0.01)
+    units = tuple(map(units_of, (scan.array, *scan.others)))
     steps = (scan.spacing or (1.0, 1.0))[-2:]
     return Measured(
         case,
@@ -84,11 +100,11 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
         scan.spacing,
         is_photograph=not scan.is_volume and scan.array.dtype == np.uint8,
         colour=tuple(colours.mean(axis=(1, 2)).tolist()) if is_colour else None,
-        channels=1 + len(scan.others),
+        units=units,
         hounsfield={
             channel: _hounsfield(array, structures)
             for channel, array in enumerate((scan.array, *scan.others))
-            if array.min() < AIR < array.max()
+            if units[channel] != "other"
         },
         thumbnail=(thumbnail - thumbnail.mean()) / (thumbnail.std() + 1e-6),
         shapes={}
@@ -106,12 +122,13 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
     """Measure a ``source_table``. Without ``labels``, they are guessed as ``check`` does."""
     labels = labels or guess_labels(sources)
     masks = labels if sources.task == "segmentation" else None
+    labelled = [case for case in sources.cases if case.label and not masks]
     chosen = spread_over_sites(sources.cases, _CASES)
     return Fingerprint(
         sources.task,
         labels,
         sources.sites,
         sources.channel_names,
-        Counter(case.label for case in sources.cases if case.label and not masks),
+        dict(map_reduce(labelled, lambda case: case.site, lambda case: case.label or "", Counter)),
         tuple(_measure(case, read_case(case), masks) for case in chosen),
     )

@@ -1,12 +1,12 @@
 """The resolution and the size of the network's input."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.consensus import lower_quartile, trimmed_deviation, upper_quartile
 from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 
 # An input spans this many of the largest structure, unless the thinnest then has too few pixels.
@@ -14,8 +14,14 @@ _CONTEXT = 2.4
 _THINNEST = 4.0
 # Even then it spans this many widths of the thickest.
 _AROUND = 1.5
-# A thin structure is so many times as long as wide. A framed one spans so much of its scan.
-_LONG, _MOST = 8, 0.6
+# But that gives way where a small structure would be narrower than this many pixels.
+_NARROWEST = 2.0
+# The ratio of length to width above which a structure counts as thin.
+_LONG = 8
+# The share of its scan's side above which a structure counts as framed.
+_MOST = 0.6
+# Lengths are in millimetres if this share of the cases states a spacing.
+_SPACED = 0.75
 # Four halvings, and two positions left for instance norm.
 _MULTIPLE, _SMALLEST = 16, 32
 
@@ -41,19 +47,17 @@ def _pixel(case: Measured) -> float:
     return min((case.spacing or (1.0,))[-2:])
 
 
-def _spread(values: Sequence[float]) -> float:
-    return float(np.log(values).std())
-
-
 def _shares_field_of_view(found: Fingerprint) -> bool:
     """Of pictures with no spacing: whether structures grow with the picture, as between cameras.
 
     Otherwise they keep their pixels, as in crops from one microscope.
     """
-    own = max(found.shapes().values(), key=len, default=[])
-    widths = [shape.thickness / _pixel(case) for case, shape in own]
-    sides = [max(case.shape) for case, _ in own]
-    return not own or _spread(np.divide(widths, sides).tolist()) <= _spread(widths) + 0.05
+    members = max(found.shapes().values(), key=len, default=[])
+    if not members:
+        return True
+    widths = np.log([shape.thickness / _pixel(case) for case, shape in members])
+    sides = np.log([max(case.shape) for case, _ in members])
+    return trimmed_deviation(widths - sides) <= trimmed_deviation(widths) + 0.05
 
 
 def _rounded(value: float) -> float:
@@ -65,8 +69,10 @@ def choose_geometry(found: Fingerprint, side: int, scan_pixels: float) -> Geomet
 
     A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction.
     """
+    spaced = tuple(case for case in found.cases if case.spacing)
+    in_mm = found.task == "segmentation" and len(spaced) >= _SPACED * len(found.cases)
+    found = replace(found, cases=spaced) if in_mm else found
     cases = found.cases
-    in_mm = found.task == "segmentation" and all(case.spacing for case in cases)
     whole = not in_mm and _shares_field_of_view(found)
 
     def unit(case: Measured) -> float:
@@ -75,13 +81,16 @@ def choose_geometry(found: Fingerprint, side: int, scan_pixels: float) -> Geomet
 
     field = np.median([_sides(case) * unit(case) for case in cases], axis=0)
     stored = float(np.median([_pixel(case) * unit(case) for case in cases]))
-    shapes = found.shapes().values()
-    extents = [np.percentile([s.extent * unit(c) for c, s in own], 75) for own in shapes]
-    widths = [np.median([s.thickness * unit(c) for c, s in own]) for own in shapes]
+    shapes = found.established_shapes().values()
+    extents = [upper_quartile([s.extent * unit(c) for c, s in members]) for members in shapes]
+    thicknesses = [[s.thickness * unit(c) for c, s in members] for members in shapes]
+    widths = [np.median(values) for values in thicknesses]
+    narrowest = min(map(lower_quartile, thicknesses), default=math.inf)
     view = min(_CONTEXT * max(extents, default=math.inf), field.max())
     thinnest = min(widths, default=math.inf)
     around_thickest = min(_AROUND * max(widths, default=0), view) / side
-    wanted = max(min(view / side, thinnest / _THINNEST), around_thickest, stored)
+    wanted = max(min(view / side, thinnest / _THINNEST), around_thickest)
+    wanted = max(min(wanted, narrowest / _NARROWEST), stored)
     slices = np.median([case.slices for case in cases])
     step = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
 

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.consensus import most_slips, nearly_all
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.names import examples
 from dfq_mm.data.planning import anatomy
 from dfq_mm.data.planning.fingerprint import Fingerprint
 from dfq_mm.data.planning.geometry import Geometry, choose_geometry
+from dfq_mm.data.planning.mirroring import mirror_axes
 
 BUDGETS = ("quick", "full")
 
@@ -19,6 +22,8 @@ BUDGETS = ("quick", "full")
 ENCODER = "resnet18.a1_in1k"
 # Twice what a U-Net of width 32 keeps for its backward pass.
 _BYTES_PER_PIXEL = 9000
+# From this share of 8-bit pictures, they are scaled as such, and the others by their extremes.
+_PHOTOGRAPHS = 0.75
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,13 @@ class Plan:
     reasons: Mapping[str, str]
 
 
+def _why_no_unit(found: Fingerprint, channel: int) -> str:
+    if nearly_all(case.units[channel] != "hounsfield" for case in found.cases):
+        return "no fixed unit, as in MRI"
+    sites = {case.case.site: None for case in found.cases if case.units[channel] != "hounsfield"}
+    return f"some scans are CT, but some of {examples([*sites])} are not in Hounsfield units"
+
+
 def _intensities(found: Fingerprint) -> tuple[dict[str, Any], str]:
     counts = {case.channels for case in found.cases}
     kinds = {case.is_volume for case in found.cases}
@@ -99,12 +111,14 @@ def _intensities(found: Fingerprint) -> tuple[dict[str, Any], str]:
         if window := anatomy.ct_window(found.cases, channel):
             scalings.append({"normalization": "window", "window": window})
             words.append(f"CT, in one window from {window[0]} to {window[1]} HU")
-        elif all(case.is_photograph for case in found.cases):
+        elif np.mean([case.is_photograph for case in found.cases]) >= _PHOTOGRAPHS:
             scalings.append({"normalization": "auto"})
             words.append("8-bit pictures, from black to white")
         else:
             scalings.append({"normalization": "percentile"})
-            words.append("no fixed unit, as in MRI, so between each scan's robust percentiles")
+            words.append(
+                f"{_why_no_unit(found, channel)}, so between each scan's robust percentiles"
+            )
     settings = scalings[0] | ({"others": scalings[1:]} if scalings[1:] else {})
     if scalings[1:] and found.channel_names:
         settings["channel_names"] = list(found.channel_names)
@@ -124,7 +138,7 @@ def _channels(found: Fingerprint, geometry: Geometry) -> dict[str, Any]:
 
 def _augmentations(found: Fingerprint, axes: tuple[int, ...]) -> tuple[list[dict[str, Any]], str]:
     first = found.cases[0]
-    colour = first.channels == 1 and any(case.colour for case in found.cases)
+    colour = first.channels == 1 and not nearly_all(not case.colour for case in found.cases)
     steps: list[dict[str, Any]] = [{"type": "Flip", "axes": list(axes)}] if axes else []
     words = "Training warps each input, and changes its intensity, sharpness and noise."
     if colour and anatomy.is_stained(found.cases):
@@ -155,10 +169,24 @@ def _shares(found: Fingerprint) -> list[float]:
 
 
 def _class_weights(found: Fingerprint) -> list[float] | None:
-    counts = np.array([found.class_counts.get(name, 0) for name in found.labels.classes])
-    if not counts.all() or counts.max() < 2 * counts.min():
+    """The inverse of each class's share. A class of one or two cases is left at 1.
+
+    Training draws equally from each site, so a class that fills a small site is not rare to it.
+    """
+    if not found.class_counts:
         return None
-    return (counts.mean() / counts).round(3).tolist()
+    classes = found.labels.classes
+    by_site = np.array([[site.get(c, 0) for c in classes] for site in found.class_counts.values()])
+    counts = by_site.sum(axis=0)
+    weighed = counts > min(most_slips(counts.max()), 2)
+    pooled = counts / counts.sum()
+    drawn = (by_site / by_site.sum(axis=1, keepdims=True)).mean(axis=0)
+    shares = np.maximum(pooled, drawn)[weighed]
+    if min(np.ptp(np.log2(shares)), np.ptp(np.log2(counts[weighed]))) < 1 - 1e-9:
+        return None
+    weights = np.ones(len(classes))
+    weights[weighed] = shares.mean() / shares
+    return weights.round(3).tolist()
 
 
 def _network(found: Fingerprint, budget: Effort, weights: str) -> tuple[bool, Geometry, str]:
@@ -182,7 +210,7 @@ def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
     resnet, geometry, network_reason = _network(found, budget, weights)
     scaling, scaling_reason = _intensities(found)
-    axes = anatomy.mirror_axes(found)
+    axes = mirror_axes(found)
     augmentations, augmentation_reason = _augmentations(found, axes)
     regions, class_weights = anatomy.nested_regions(found), _class_weights(found)
     one_piece = segments and anatomy.is_one_piece(found)
