@@ -35,5 +35,7 @@ def run(args: argparse.Namespace) -> int:
     write_text(args.out, plan.text)
     duration = expected_duration(load_config(args.out), plan.scored_inputs)
     say("\n".join(plan.lines))
+    for warning in plan.warnings:
+        say(warning, heading=("warning: ", "yellow"))
     say(f"{duration}\nRun it with: dfq-mm train {args.out}")
     return 0

@@ -6,13 +6,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def most_slips(total: int) -> int:
+def _most_slips(total: int) -> int:
     """How many cases may be odd: two or a tenth of ``total``, but no more than a quarter."""
     return min(max(2, total // 10), total // 4)
 
 
 def are_few(odd: int, total: int) -> bool:
-    return odd <= most_slips(total)
+    return odd <= _most_slips(total)
+
+
+def are_stray(count: int, usual: int) -> bool:
+    """Whether a class has only one or two cases, and another has a ``usual`` of many more."""
+    return count <= 2 and are_few(count, usual)
 
 
 def nearly_all(flags: Iterable[object]) -> bool:
@@ -22,7 +27,7 @@ def nearly_all(flags: Iterable[object]) -> bool:
 
 
 def upper_quartile(values: ArrayLike) -> float:
-    """The 75th percentile, but never above the third largest value, or the median if that is more."""
+    """The 75th percentile, but one or two large values do not raise it."""
     ordered = np.sort(values, axis=None)
     limit = ordered[-1 - min(2, len(ordered) // 2)]
     return float(min(np.percentile(ordered, 75), limit))
@@ -37,4 +42,4 @@ def trimmed_deviation(values: ArrayLike) -> float:
     """The standard deviation without the few values that lie furthest from the median."""
     flat = np.ravel(values)
     nearest = np.argsort(np.abs(flat - np.median(flat)))
-    return float(flat[nearest[: len(flat) - most_slips(len(flat))]].std())
+    return float(flat[nearest[: len(flat) - _most_slips(len(flat))]].std())

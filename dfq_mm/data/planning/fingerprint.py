@@ -1,21 +1,23 @@
 """What the source sites' scans and masks are like. No other site is opened."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
-from dfq_mm.data.consensus import most_slips
+from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.hounsfield import AIR, Units, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.planning.shapes import Shape, measure_shapes
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan, read_case
+from dfq_mm.data.slicing import slicing_of
 from dfq_mm.data.splits import Split, spread_over_sites
 from dfq_mm.data.survey.label_guess import guess_labels
+from dfq_mm.data.survey.planes import source_planes
 
 _CASES = 144
 _THUMBNAIL = 12
@@ -23,10 +25,11 @@ _THUMBNAIL = 12
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """One case.
+    """One case. A volume is measured as it is cut for the network.
 
     Attributes:
-        shape: of a plane.
+        plane: in which it is cut.
+        shape: of a slice.
         spacing: ``Scan``'s.
         colour: the mean red, green and blue, from 0 to 1, of a colour picture.
         units: of each channel.
@@ -37,6 +40,7 @@ class Measured:
 
     case: Case
     is_volume: bool
+    plane: str
     shape: tuple[int, ...]
     slices: int
     spacing: tuple[float, ...] | None
@@ -60,6 +64,7 @@ class Fingerprint:
     labels: LabelScheme
     sites: tuple[str, ...]
     channel_names: tuple[str, ...]
+    planes: tuple[str, ...]
     class_counts: Mapping[str, Mapping[str, int]]
     cases: tuple[Measured, ...]
 
@@ -73,8 +78,8 @@ class Fingerprint:
     def established_shapes(self) -> dict[int, list[tuple[Measured, Shape]]]:
         """``shapes`` without the classes of one or two cases, which may be stray values."""
         shapes = self.shapes()
-        stray = min(most_slips(max(map(len, shapes.values()), default=0)), 2)
-        return {kind: members for kind, members in shapes.items() if len(members) > stray}
+        most = max(map(len, shapes.values()), default=0)
+        return {kind: found for kind, found in shapes.items() if not are_stray(len(found), most)}
 
 
 def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float, float]:
@@ -83,8 +88,10 @@ def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float
     return float(low), float(high)
 
 
-def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
-    classes = None if labels is None else labels.read(case, scan)
+def _measure(case: Case, scan: Scan, labels: LabelScheme | None, planes: Sequence[str]) -> Measured:
+    slicing = slicing_of(scan, planes)
+    classes = None if labels is None else slicing.apply(labels.read(case, scan))
+    scan = slicing.scan(scan)
     structures = None if classes is None else (classes > 0) & (classes != IGNORE)
     small = Preprocessing((_THUMBNAIL, _THUMBNAIL)).planes(replace(scan, others=()))
     colours = small.mean(axis=0) / np.iinfo(small.dtype).max
@@ -95,6 +102,7 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None) -> Measured:
     return Measured(
         case,
         scan.is_volume,
+        slicing.plane,
         scan.shape[-2:],
         len(small),
         scan.spacing,
@@ -123,12 +131,14 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
     labels = labels or guess_labels(sources)
     masks = labels if sources.task == "segmentation" else None
     labelled = [case for case in sources.cases if case.label and not masks]
+    planes = source_planes(sources.root, sources.cases, masks=masks is not None)
     chosen = spread_over_sites(sources.cases, _CASES)
     return Fingerprint(
         sources.task,
         labels,
         sources.sites,
         sources.channel_names,
+        planes,
         dict(map_reduce(labelled, lambda case: case.site, lambda case: case.label or "", Counter)),
-        tuple(_measure(case, read_case(case), masks) for case in chosen),
+        tuple(_measure(case, read_case(case), masks, planes) for case in chosen),
     )

@@ -113,10 +113,6 @@ def choose_geometry(found: Fingerprint, side: int, scan_pixels: float) -> Geomet
         )
     if step > wanted:
         reason += " Finer would be better, but too slow for this budget."
-    if all(c.is_volume and c.spacing and 2 * c.spacing[0] < max(c.spacing) for c in cases):
-        reason += (
-            " The network sees axial slices, and these volumes are not: nnU-Net may do better."
-        )
     is_thin = [
         w / step < 1.5 * _THINNEST and e > _LONG * w for e, w in zip(extents, widths, strict=True)
     ]

@@ -8,6 +8,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 from dfq_mm.data.planning.sides import sided_axes
+from dfq_mm.data.slicing import mirrorable
 
 # Of a thumbnail's deviation: the most by which a symmetric mean differs from its mirror image.
 _ASYMMETRY = 0.25
@@ -47,7 +48,7 @@ def _looks_symmetric(cases: Sequence[Measured], axis: int) -> bool:
 
 
 def _side_tells_class(cases: Sequence[Measured], axis: int) -> bool:
-    """Whether the classes of pictures differ in their asymmetry, as a left and a right lesion do."""
+    """Whether a classifier's classes differ in asymmetry, as a left and a right lesion do."""
     groups = map_reduce(cases, lambda case: case.case.label).values()
     if len(groups) < 2 or len(cases) < 4 * len(groups):
         return False
@@ -68,11 +69,11 @@ def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
     )
     if any(_SIDE_WORD.search(name.lower()) for name in found.labels.classes):
         sided.add(-1)
-    by_class = map_reduce(cases, lambda case: case.case.label).values()
+    alike = map_reduce(cases, lambda case: (case.case.label, case.plane)).values()
     return tuple(
         axis
-        for axis in ((-1,) if cases[0].is_volume else (-1, -2))
+        for axis in (mirrorable((-1,), found.planes) if cases[0].is_volume else (-1, -2))
         if axis not in sided
-        and all(_looks_symmetric(members, axis) for members in by_class)
+        and all(_looks_symmetric(members, axis) for members in alike)
         and not any(_side_tells_class(group, axis) for group in (cases, *_by_site(cases)))
     )

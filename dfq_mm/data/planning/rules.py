@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.consensus import most_slips, nearly_all
+from dfq_mm.data.consensus import are_stray, nearly_all
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
@@ -151,7 +151,23 @@ def _augmentations(found: Fingerprint, axes: tuple[int, ...]) -> tuple[list[dict
     return steps, words
 
 
-def _mirror_reason(axes: tuple[int, ...]) -> str:
+def _slicing(found: Fingerprint) -> tuple[dict[str, Any], str]:
+    settings: dict[str, Any] = {"keep_small_pieces": True} if found.task == "segmentation" else {}
+    if not found.planes:
+        return settings, ""
+    first = found.planes[0]
+    reason = (
+        f" Volumes are cut into {first} slices."
+        if len(found.planes) == 1
+        else f" Each volume keeps its {' or '.join(found.planes)} slices, and any other is cut "
+        f"into {first} ones."
+    )
+    return settings | {"slice_planes": list(found.planes)}, reason
+
+
+def _mirror_reason(found: Fingerprint, axes: tuple[int, ...]) -> str:
+    if "sagittal" in found.planes:
+        return "Nothing is mirrored: a sagittal slice has no left and right."
     if not axes:
         return "Nothing is mirrored: the sources' anatomy or classes have sides."
     ways = " and ".join({-1: "left to right", -2: "top to bottom"}[axis] for axis in axes)
@@ -178,7 +194,7 @@ def _class_weights(found: Fingerprint) -> list[float] | None:
     classes = found.labels.classes
     by_site = np.array([[site.get(c, 0) for c in classes] for site in found.class_counts.values()])
     counts = by_site.sum(axis=0)
-    weighed = counts > min(most_slips(counts.max()), 2)
+    weighed = np.array([not are_stray(count, counts.max()) for count in counts])
     pooled = counts / counts.sum()
     drawn = (by_site / by_site.sum(axis=1, keepdims=True)).mean(axis=0)
     shares = np.maximum(pooled, drawn)[weighed]
@@ -210,6 +226,7 @@ def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
     resnet, geometry, network_reason = _network(found, budget, weights)
     scaling, scaling_reason = _intensities(found)
+    slicing, slicing_reason = _slicing(found)
     axes = mirror_axes(found)
     augmentations, augmentation_reason = _augmentations(found, axes)
     regions, class_weights = anatomy.nested_regions(found), _class_weights(found)
@@ -221,7 +238,7 @@ def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
     )
 
     reasons = {
-        "geometry": geometry.reason,
+        "geometry": geometry.reason + slicing_reason,
         "intensities": scaling_reason,
         "network": network_reason,
     }
@@ -232,17 +249,17 @@ def make_plan(found: Fingerprint, budget: Effort, weights: str = "hub") -> Plan:
     else:
         weighted = ", weighted for unequal classes" if class_weights else ""
         reasons["loss"] = f"Cross-entropy{weighted}."
-    reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(axes)}
+    reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(found, axes)}
     if one_piece:
         reasons["cleaning"] = (
-            "Each source structure is one piece, so source validation decides whether only the "
-            "largest piece is kept."
+            "Each source structure is one piece, so small or doubtful stray pieces are removed "
+            "where that clearly helps on source validation."
         )
     reasons["schedule"] = f"{steps:,} steps of {batch}, with AdamW in one cycle."
     return Plan(
         task=found.task,
         labels=found.labels,
-        preprocessing=geometry.settings | _channels(found, geometry) | scaling,
+        preprocessing=geometry.settings | _channels(found, geometry) | scaling | slicing,
         encoder=ENCODER if resnet else None,
         pretrained=resnet and weights == "hub",
         stages=stages,

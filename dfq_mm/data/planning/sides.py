@@ -11,6 +11,7 @@ from itertools import combinations
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.consensus import are_few
 from dfq_mm.data.survey.positions import Position
 
 # Of the scan's side: this far from the middle, a structure of any size lies on one side.
@@ -78,13 +79,15 @@ def _odd_cases(centres: np.ndarray, spreads: np.ndarray, sites: np.ndarray) -> n
     signs = np.sign(offsets) * (np.abs(offsets) > least)
     if not signs.any():
         return None
+    if abs(signs.sum()) == len(signs):
+        return np.zeros(len(signs), bool)
     steady = _is_steady(offsets[signs != 0])
     twins = centre.shape[1] == 2 and _are_twins(centres, spreads)
     if not (twins or _keeps_sign(signs, sites, 2 if steady else 3)):
         return None
     odd = signs == (-1 if signs.sum() >= 0 else 1)
     far = np.abs(offsets) > 2 * spread.max(axis=1)
-    is_slip = twins or (steady and far.mean() > 0.5 and 4 * odd.sum() <= len(odd))
+    is_slip = twins or (steady and far.mean() > 0.5 and are_few(odd.sum(), len(odd)))
     return odd & far & is_slip
 
 

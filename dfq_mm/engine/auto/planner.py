@@ -1,5 +1,6 @@
 """Planning for this machine: its device, and the pretrained weights that it can get."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,11 +28,13 @@ class Planned:
     """A config's ``text``, and the ``lines`` that say what was chosen and why.
 
     ``scored_inputs`` is about how many the network takes in validation and scoring.
+    ``warnings`` are ``check``'s of the sources.
     """
 
     text: str
     lines: tuple[str, ...]
     scored_inputs: int
+    warnings: tuple[str, ...] = ()
 
 
 def _why_no_weights(encoder: str) -> str | None:
@@ -62,7 +65,8 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     split = settings.apply(table)
     sources = source_table(table, split)
     labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
-    check_cases(sources, labels, min_max=False).raise_errors()
+    report = check_cases(sources, labels, min_max=False)
+    report.raise_errors()
     found = fingerprint(sources, labels)
     plan, notes = make_plan(found, bought, weights), []
     if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
@@ -78,9 +82,11 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
     lines = (heading, *(f"  {reason}" for reason in plan.reasons.values()), *notes)
     grid = Preprocessing.from_dict(plan.preprocessing)
-    sample = read_case(sources.cases[0])
-    each = len(origins(grid.grid(sample), grid.size)) * found.cases[0].slices << len(
-        plan.mirror_axes
-    )
+    by_area = sorted(found.cases, key=lambda case: math.prod(case.shape))
+    typical = by_area[len(by_area) // 2]
+    tiles = len(origins(grid.grid(read_case(typical.case)), grid.size))
+    each = tiles * typical.slices << len(plan.mirror_axes)
     scored = each * (3 * len(split.val) + len(split.test))
-    return Planned(config_text(plan, settings, sources.sites, budget), lines, scored)
+    return Planned(
+        config_text(plan, settings, sources.sites, budget), lines, scored, report.warnings
+    )
