@@ -1,6 +1,7 @@
 """``dfq-mm check``: describe a data set by site, and list its problems."""
 
 import argparse
+import filecmp
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from dfq_mm.data.labels.maps import list_values
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases, unlabelled_cases
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.records import digest
+from dfq_mm.data.storage.shelf import Shelf
 
 _MOST_SHOWN = 50
 
@@ -148,18 +150,32 @@ def _checked(args: argparse.Namespace) -> tuple[CaseTable, CheckReport]:
     return table, check_cases(table, read_labels(args), progress=with_progress)
 
 
+def _save_sheet(sheet: Path, table: CaseTable, report: CheckReport, *, named: bool) -> list[str]:
+    """A file that the user ``named`` is kept, and the notes say where."""
+    from dfq_mm.data.checks.contact_sheet import write_contact_sheet
+
+    if not (named and sheet.exists()):
+        write_contact_sheet(sheet, table, report.labels)
+        return []
+    shelf = Shelf(sheet.parent)
+    with shelf.replacing(sheet) as temporary:
+        write_contact_sheet(temporary, table, report.labels)
+        # A folder of earlier files would be read as a site or a class.
+        among_data = sheet.resolve().is_relative_to(table.root.resolve())
+        if among_data and not filecmp.cmp(sheet, temporary, shallow=False):
+            raise InputError(f"--sheet {sheet} exists. Remove it, or choose another name.")
+    return [f"The earlier {sheet.name} is in {shelf.folder}."] if shelf.folder else []
+
+
 def _check(args: argparse.Namespace) -> tuple[CaseTable, CheckReport, Path | None]:
     table, report = _compared(args) if args.checkpoint else _checked(args)
     sheet = _sheet_path(args, table)
-    if sheet:
-        from dfq_mm.data.checks.contact_sheet import write_contact_sheet
-
-        try:
-            write_contact_sheet(sheet, table, report.labels)
-        except OSError as error:
-            note = f"The contact sheet was not saved ({error}). Choose a place with --sheet."
-            return table, replace(report, warnings=(*report.warnings, note)), None
-    return table, report, sheet
+    try:
+        notes = _save_sheet(sheet, table, report, named=bool(args.sheet)) if sheet else []
+    except OSError as error:
+        sheet = None
+        notes = [f"The contact sheet was not saved ({error}). Choose a place with --sheet."]
+    return table, replace(report, warnings=(*report.warnings, *notes)), sheet
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,12 +16,12 @@ _STRETCHED = 1.5
 _LEAST_DISC_SHARE = 0.05
 
 
-def _by_site(chosen: Collection[Case], among: Collection[Case]) -> str:
+def by_site(chosen: Collection[Case], among: Collection[Case], most: int = 3) -> str:
     """Cases by name, or their site if that is all of its cases."""
     sizes = map_reduce(among, lambda case: case.site, reducefunc=len)
     parts = [
-        f"site {site} ({examples(own)})" if len(own) == sizes[site] else examples(own)
-        for site, own in map_reduce(chosen, lambda case: case.site).items()
+        f"site {site} ({examples(cases)})" if len(cases) == sizes[site] else examples(cases, most)
+        for site, cases in map_reduce(chosen, lambda case: case.site).items()
     ]
     return examples(parts, 20)
 
@@ -42,10 +42,10 @@ def ct_extremes(facts: Mapping[Case, Facts]) -> list[str]:
     bright = {case: high for case, (_, high) in ranges.items() if high > ceiling}
     found = []
     if padded:
-        found.append(f"padding down to {min(padded.values()):g} in {_by_site(padded, facts)}")
+        found.append(f"padding down to {min(padded.values()):g} in {by_site(padded, facts)}")
     if bright:
         found.append(
-            f"metal or outliers up to {max(bright.values()):g} in {_by_site(bright, facts)}"
+            f"metal or outliers up to {max(bright.values()):g} in {by_site(bright, facts)}"
         )
     return [
         f"CT intensities: {what}. Scaled by their lowest and highest value, these give a tissue "

@@ -11,7 +11,10 @@ from more_itertools import map_reduce
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.checks.images import ct_extremes, reading_notes, whole_photographs
 from dfq_mm.data.checks.leaks import find_leaks
+from dfq_mm.data.checks.odd_masks import class_positions, odd_masks
+from dfq_mm.data.checks.odd_scans import odd_scans
 from dfq_mm.data.checks.segments import numbered_segments
+from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import list_values
@@ -63,7 +66,7 @@ class _Findings:
 
 def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findings) -> None:
     schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
-    inverted, merged = [], []
+    inverted, merged, positions = [], [], {}
     for case, own in facts.items():
         if case.mask is None or not own.values:
             continue
@@ -75,6 +78,7 @@ def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findi
             continue
         found.classes[case] = {labels.classes[i] for i in set(decoded.tolist()) - {0, IGNORE}}
         class_of = dict(zip(own.values, decoded[1:-1].tolist(), strict=True))
+        positions[case] = class_positions(own, class_of)
         if all(class_of.get(value, 0) not in (0, IGNORE) for value in own.corners):
             inverted.append(case.mask)
         if scheme.label_map == "binary" and np.count_nonzero(decoded[1:-1]) > 2:
@@ -89,6 +93,7 @@ def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findi
             f'label_map="binary" merges several labels in {examples(merged)}. To keep one label '
             'of a site, give it its own map in site_label_maps, such as {6: 1, "other": 0}.'
         )
+    found.warnings.extend(odd_masks(positions, labels.classes))
     if empty := [case for case, names in found.classes.items() if not names]:
         found.warnings.append(f"Masks with no foreground: {examples(empty)}.")
 
@@ -137,12 +142,19 @@ def _check_coverage(names: tuple[str, ...], split: Split | None, found: _Finding
     train = [case for case in split.train if case in found.classes] if split else []
     if train and not any(found.classes[case] for case in train):
         found.errors.append("No training mask has any foreground. Check label_map.")
+    most = max(
+        Counter(name for held in found.classes.values() for name in held).values(), default=0
+    )
     for name in names:
         holders = [case for case, own in found.classes.items() if name in own]
         having = {case.site for case in holders}
         if lacking := [site for site in sites if site not in having]:
             where = f" It is in {examples(holders)}." if having else ""
             found.warnings.append(f"The class {name} is absent from {examples(lacking, 8)}.{where}")
+        elif holders and are_stray(len(holders), most):
+            found.warnings.append(
+                f"The class {name} is only in {examples(holders)}. Check that it is no slip."
+            )
         if having and train and not any(name in found.classes[case] for case in train):
             found.warnings.append(f"No training case has the class {name}, so it cannot be learnt.")
 
@@ -201,7 +213,9 @@ def check_scans(table: CaseTable, progress: Progress = iter) -> CheckReport:
     facts = survey_cases(table.root, table.cases, masks=False, progress=progress)
     found = _Findings([error for own in facts.values() for error in own.errors])
     sites = {table.sites[0]: _describe_site(facts, found)}
-    return CheckReport(sites, tuple(found.errors), (*table.notes, *reading_notes(facts)))
+    return CheckReport(
+        sites, tuple(found.errors), (*table.notes, *reading_notes(facts), *odd_scans(facts))
+    )
 
 
 def check_cases(
@@ -241,7 +255,9 @@ def check_cases(
         except InputError as error:
             found.errors.append(str(error))
     _check_settings(table, facts, labels, found)
-    found.warnings.extend(reading_notes(facts) + (ct_extremes(facts) if min_max else []))
+    found.warnings.extend(
+        reading_notes(facts) + odd_scans(facts) + (ct_extremes(facts) if min_max else [])
+    )
     if segmenting:
         _check_mask_files(facts, found)
         if labels:
