@@ -221,7 +221,8 @@ def score_folder(
         fate = "are scored as empty" if missing == "empty" else "are left out of the scores"
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
-    labels = labels or matches.manifest.labels or guess_labels(table)
+    # The manifest's labels are those of the data that a raw nnU-Net data set was written from.
+    labels = labels or (not table.stated_labels and matches.manifest.labels) or guess_labels(table)
     readings, units, problems, notes = {}, set(), [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:

@@ -1,6 +1,7 @@
 """A mask of any format, aligned with its scan."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,15 +17,40 @@ from dfq_mm.data.readers.segments import Annotation, Canvas, Segments
 from dfq_mm.data.storage import formats
 
 _FILLED_OUT = "cover only part of their image, and were filled out with background"
+_JOINED = "are further masks of an image, and were merged with its first"
 _NO_NAME = re.compile(r"Segment_[0-9]+")
 _NOT_THE_ORGAN = (
     r"(?:^|[-_. ]+)(?:segmentation|seg|masks?|labels?|gt|ground|truth|annotations?)(?=$|[-_. ])"
 )
 
 
-def read_annotation(path: str | Path, like: Scan) -> Annotation:
-    """Read a mask's values as integers of ``like.shape``, with the names of its segments."""
-    path = Path(path)
+def read_annotation(path: str | Path, like: Scan, further: Sequence[Path] = ()) -> Annotation:
+    """Read a mask's values as integers of ``like.shape``, with the names of its segments.
+
+    ``further`` are files that each add a lesion to it.
+    """
+    mask = _read_file(Path(path), like)
+    for file in further:
+        mask = _joined(mask, _read_file(file, like), Path(path), file)
+    return mask
+
+
+def _joined(mask: Annotation, addition: Annotation, path: Path, file: Path) -> Annotation:
+    drawn, added = mask.values != 0, addition.values != 0
+    shared = drawn & added
+    # Lesions may touch. What is mostly covered is another rater's, or a part within the whole.
+    covered = shared.sum() > min(drawn.sum(), added.sum()) / 2
+    clash = (mask.values[shared] != addition.values[shared]).any()
+    if covered or clash or mask.segments.names or addition.segments.names:
+        raise InputError(
+            f"{file} and {path} are masks of one image, and do not hold separate lesions. Merge "
+            "them into one label map, or keep only one."
+        )
+    values = np.where(added, addition.values, mask.values)
+    return Annotation(values, notes=(*mask.notes, *addition.notes, (file, _JOINED)))
+
+
+def _read_file(path: Path, like: Scan) -> Annotation:
     with reading(path):
         if path.is_dir():
             found = _read_folder(path, like)

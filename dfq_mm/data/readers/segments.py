@@ -40,6 +40,10 @@ class Annotation:
     values: np.ndarray
     segments: Segments = field(default_factory=Segments)
     notes: tuple[tuple[Path, str], ...] = ()
+    #: Where the values are a palette's indices, the colour of each as 0xRRGGBB.
+    palette: Mapping[int, int] = field(default_factory=dict)
+    #: The values as a viewer shows them, where ``values`` has undone smoothing or an inversion.
+    literal: np.ndarray | None = None
 
 
 def overlap_error(source: Path, names: tuple[str, ...]) -> InputError:
