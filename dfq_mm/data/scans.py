@@ -1,6 +1,6 @@
 """Reading any image or mask into one form, and writing masks back on the image's own grid."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,8 @@ from dfq_mm.data.storage.files import atomic_path
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
+
+    from dfq_mm.data.readers.dicom.coding import GivenCodes
 
 #: Only CT reaches below this: Hounsfield units put air at -1000, and MR is never negative.
 AIR = -800
@@ -120,11 +122,16 @@ def write_volume(path: Path, array: np.ndarray, like: Scan) -> None:
 
 
 def write_dicom_seg(
-    path: str | Path, classes: np.ndarray, like: Scan, names: Sequence[str]
+    path: str | Path,
+    classes: np.ndarray,
+    like: Scan,
+    names: Sequence[str],
+    codes: "Mapping[str, GivenCodes] | None" = None,
 ) -> None:
     """Write class indices of shape ``like.shape`` as a DICOM SEG that refers to the scan's series.
 
     ``names`` are those of all the classes, the background first. Class n becomes segment n.
+    ``codes`` are those of ``LabelScheme.codes``. A class without one is coded by its name.
     """
     if classes.shape != like.shape or classes.min() < 0 or classes.max() >= len(names):
         raise ValueError(f"The mask must be {like.shape}, with indices of the classes {names}.")
@@ -137,7 +144,7 @@ def write_dicom_seg(
 
     stored = grid_of(like).to_stored(classes) if like.is_volume else classes[None]
     with atomic_path(path) as temporary:
-        write_seg(temporary, stored, like.path, names[1:])
+        write_seg(temporary, stored, like.path, names[1:], codes or {})
 
 
 def to_sitk(array: np.ndarray, like: Scan) -> "sitk.Image":

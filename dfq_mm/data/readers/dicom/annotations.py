@@ -9,17 +9,28 @@ import pydicom
 from pydicom.pixels import iter_pixels
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import spelling
+from dfq_mm.data.names import spelling, squeeze
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.dicom.contours import paint_structures
-from dfq_mm.data.readers.dicom.series import frame_of, group_value, plane_affine, read_dataset
+from dfq_mm.data.readers.dicom.frames import (
+    frame_count,
+    frame_of,
+    group_value,
+    plane_affine,
+    read_dataset,
+)
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
 from dfq_mm.data.readers.segments import Annotation, Canvas
 from dfq_mm.data.storage.formats import children, passed_over, source_files
 
 _KINDS = ("SEG", "RTSTRUCT")
+_EXPORT_AGAIN = (
+    "Pair it with the series that it was drawn on, or export it again at that series' resolution."
+)
 _SAME_NAME = "have several segments of one name, which were merged"
+_BACKGROUND_CODE = ("125040", "DCM")
+_BACKGROUND_NAMES = ("", "background", "bg", "clearlabel", "none", "unlabeled", "unlabelled")
 _HALVED = "hold fractions, and were cut at one half"
 
 
@@ -76,9 +87,9 @@ def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) 
     """Positions mean something only within one frame of reference."""
     holders = (dataset, *dataset.get("ReferencedFrameOfReferenceSequence", ()))
     spaces = {holder.get("FrameOfReferenceUID") for holder in holders} - {None, ""}
-    own = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames} - {""}
+    image_spaces = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames} - {""}
     same_series = _series_of(dataset) & {frame.series for frame in grid.frames}
-    if spaces and own and not spaces & own and not same_series:
+    if spaces and image_spaces and not spaces & image_spaces and not same_series:
         raise InputError(
             f"{file} was drawn on another series than {image}, in another frame of reference. "
             "Pair it with its own series. If anonymising broke the link, convert it to a label map."
@@ -88,13 +99,35 @@ def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) 
 def _planes(dataset: pydicom.Dataset, file: Path) -> Iterator[np.ndarray]:
     if "PixelData" not in dataset:
         raise EOFError("the file ends before its pixels do")
-    size = (dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1))
+    size = (dataset.Columns, dataset.Rows, frame_count(dataset))
     check_volume_size(file, size[:2])
     if dataset.BitsAllocated == 1 and size[0] * size[1] % 8:
         # pydicom 3.0 misplaces a single frame that starts within a byte.
         check_volume_size(file, size)
         return iter(dataset.pixel_array.reshape(size[::-1]))
     return iter_pixels(dataset, raw=True)
+
+
+def _label_map_numbers(dataset: pydicom.Dataset) -> dict[int, int]:
+    """The number of each value's segment: 0 for the background, and a spare one for segment 0.
+
+    The standard marks the background as the padding value, and tools also by its code or name.
+    """
+    numbers = {0: 0}
+    for item in dataset.SegmentSequence:
+        value, label = int(item.SegmentNumber), squeeze(item.get("SegmentLabel") or "")
+        types = item.get("SegmentedPropertyTypeCodeSequence") or ()
+        coded = [(code.get("CodeValue"), code.get("CodingSchemeDesignator")) for code in types]
+        named = label == "background" or (value == 0 and label in _BACKGROUND_NAMES)
+        if named or _BACKGROUND_CODE in coded:
+            numbers[value] = 0
+        else:
+            numbers[value] = value or -1
+    if isinstance(padding := dataset.get("PixelPaddingValue"), int):
+        numbers[padding] = 0
+    if numbers[0]:
+        numbers[0] = max(0, *numbers.values()) + 1
+    return numbers
 
 
 def _paint_frames(
@@ -104,13 +137,23 @@ def _paint_frames(
         int(item.SegmentNumber): str(item.get("SegmentLabel") or f"Segment_{item.SegmentNumber}")
         for item in dataset.SegmentSequence
     }
-    kind = dataset.get("SegmentationType")
+    kind, top = dataset.get("SegmentationType"), 1
+    if kind == "LABELMAP":
+        numbers = _label_map_numbers(dataset)
+        names = {numbers[value]: name for value, name in names.items() if numbers[value]}
+        renumbered = np.arange(2**16)
+        renumbered[[*numbers]] = [*numbers.values()]
+    # Some tools store a binary mask as fractions, and leave its ones unscaled.
+    elif kind == "FRACTIONAL" and any(plane.max() > 1 for plane in _planes(dataset, file)):
+        top = int(dataset.get("MaximumFractionalValue") or 255)
     notes = {_SAME_NAME} if len({*map(spelling, names.values())}) < len(names) else set()
-    top = int(dataset.get("MaximumFractionalValue") or 255) if kind == "FRACTIONAL" else 1
-    for index, plane in enumerate(_planes(dataset, file)):
+    corners = []
+    for index, stored in enumerate(_planes(dataset, file)):
+        plane = renumbered[stored] if kind == "LABELMAP" else stored
         if not plane.any():
             continue
         piece, region = _locate(plane[None], dataset, index, file, grid, image)
+        corners.append([*(part.start for part in region), 0, 0][:3])
         if kind == "LABELMAP":
             for number in np.unique(piece[piece != 0]).tolist():
                 canvas.paint(names[number], number, piece == number, region)
@@ -120,7 +163,25 @@ def _paint_frames(
         canvas.paint(names[number], number, piece > top / 2, region)
         if ((piece > 0) & (piece < top)).any():
             notes.add(_HALVED)
+    _check_slice_distance(np.array(corners), dataset, file, grid, image)
     return [*notes]
+
+
+def _check_slice_distance(
+    corners: np.ndarray, dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path
+) -> None:
+    """A SEG of a thicker series can fall on every other slice, and would be read as stripes."""
+    steps = np.abs(np.diff(np.unique(corners, axis=0), axis=0)) if len(corners) else corners
+    if not steps.size or steps.sum(axis=1).min() < 2:
+        return
+    apart = np.linalg.norm(steps * grid.voxel_size[::-1], axis=1).min()
+    # A SEG of a few chosen slices has their distance, but not that thickness.
+    thickness = float(group_value(dataset, 0, "PixelMeasuresSequence", "SliceThickness", 0))
+    if np.allclose([thickness, frame_of(dataset, file, 0).thickness], apart, rtol=0.05):
+        raise InputError(
+            f"{file} has slices of {apart:.3g} mm, so it is not on the grid of its image {image} "
+            f"({grid}). {_EXPORT_AGAIN}"
+        )
 
 
 def _locate(
@@ -128,13 +189,14 @@ def _locate(
 ) -> tuple[np.ndarray, tuple[slice, ...]]:
     """A frame as the image stores it, and where: by position, else by the slice that it names."""
     frame = frame_of(dataset, file, index)
-    if not (frame.position and grid.measured) and plane.shape[1:] == grid.size[1::-1]:
+    image_is_placed = grid.measured and all(held.position for held in grid.frames[:1])
+    if not (frame.position and image_is_placed) and plane.shape[1:] == grid.size[1::-1]:
         sources = group_value(dataset, index, "DerivationImageSequence", "SourceImageSequence", ())
         named = {
             (source.get("ReferencedSOPInstanceUID"), source.get("ReferencedFrameNumber") or 1)
             for source in sources
         }
-        found = [k for k, own in enumerate(grid.frames) if (own.uid, own.index + 1) in named]
+        found = [k for k, held in enumerate(grid.frames) if (held.uid, held.index + 1) in named]
         if len(found) == 1 or grid.size[2] == 1:
             k = found[0] if found else 0
             return plane, (slice(k, k + 1),)
@@ -144,6 +206,5 @@ def _locate(
                 return piece, place.region
     raise InputError(
         f"Frame {index + 1} of {file} (at {frame.position}, pixels of {frame.pixel_spacing} mm) is "
-        f"not on the grid of its image {image} ({grid}). Pair it with the series that it was drawn "
-        "on, or export it again at that series' resolution."
+        f"not on the grid of its image {image} ({grid}). {_EXPORT_AGAIN}"
     )

@@ -13,7 +13,8 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_space
 
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.dicom.series import Frame, arrange, find_frames, read_dataset
+from dfq_mm.data.readers.dicom.frames import Frame, frame_count, read_dataset
+from dfq_mm.data.readers.dicom.series import arrange, find_frames
 from dfq_mm.data.readers.grids import Stored
 
 # pydicom needs a plug-in for these, and lossless JPEG is what many archives send.
@@ -29,7 +30,7 @@ def read_dicom(path: Path, *, mask: bool) -> Stored:
     with warnings.catch_warnings():
         # Real files break the standard's rules on text fields all the time.
         warnings.simplefilter("ignore")
-        frames, notes = find_frames(path)
+        frames, notes = find_frames(path, mask=mask)
         frames, grid = arrange(frames, path)
         slices, padding = {}, {}
         for file, members in map_reduce(frames, lambda frame: frame.file).items():
@@ -75,7 +76,7 @@ def _decode(dataset: pydicom.Dataset) -> np.ndarray:
     """The stored values, as ``[frames, rows, columns]`` with any colour last, in RGB."""
     if not any(key in dataset for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise EOFError("the file ends before its pixels do")
-    count = int(dataset.get("NumberOfFrames") or 1)
+    count = frame_count(dataset)
     if dataset.file_meta.TransferSyntaxUID not in _THROUGH_IMAGECODECS:
         pixels = dataset.pixel_array
     else:

@@ -6,35 +6,28 @@ run the other way, and ``SliceThickness`` is not the distance when slices overla
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom import uid
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.damage import reading
+from dfq_mm.data.readers.dicom.films import VIEWS, non_volume_kind
+from dfq_mm.data.readers.dicom.frames import (
+    IDENTITY,
+    Frame,
+    frame_count,
+    frames_of,
+    plane_affine,
+    read_header,
+)
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
 from dfq_mm.data.storage.formats import children, is_dicom_file, passed_over, slice_files
 
 # Objects that are exported beside a series, and are not slices of it.
 _COMPANIONS = {"SR", "PR", "KO", "REG", "DOC", "SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD"}
-# What all the slices of one volume share, and what a folder holds several of if they do not.
-_IDENTITY = {
-    "PatientID": "patients",
-    "StudyInstanceUID": "studies",
-    "StudyDate": "studies",
-    "FrameOfReferenceUID": "frames of reference",
-    "Modality": "modalities",
-    "SeriesNumber": "series",
-    "EchoNumbers": "echoes",
-    "TemporalPositionIdentifier": "time points",
-}
 _FEW_ACQUISITIONS = 3
 _JOINED = "join several acquisitions into one volume. If they are separate scans, part them"
 _SAME_POSITION_MM = 1e-3
@@ -42,45 +35,15 @@ _SAME_POSITION_MM = 1e-3
 _GAP_TOLERANCE = 0.3
 
 
-@dataclass(frozen=True)
-class Frame:
-    """One slice: a file, or one frame of a multi-frame file."""
-
-    file: Path
-    index: int
-    series: str
-    description: str
-    localizer: bool
-    instance: int
-    shape: tuple[int, int]
-    position: tuple[float, ...] | None
-    orientation: tuple[float, ...] | None
-    pixel_spacing: tuple[float, ...] | None
-    thickness: float
-    slope: float
-    intercept: float
-    uid: str
-    sop_class: str
-    acquisition: tuple[str, str]
-    identity: Mapping[str, str] = field(compare=False)
-
-
-def read_dataset(file: Path) -> pydicom.Dataset:
-    """A whole file, also one so old that it does not name its encoding."""
-    dataset = pydicom.dcmread(file, force=True)
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit, little = dataset.original_encoding
-        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    return dataset
-
-
-def find_frames(path: Path) -> tuple[list[Frame], tuple[tuple[Path, str], ...]]:
+def find_frames(
+    path: Path, *, mask: bool = False
+) -> tuple[list[Frame], tuple[tuple[Path, str], ...]]:
     """The slices of a file, or of the one series in a folder, in name order; and notes."""
-    frames = []
+    frames, headers = [], {}
     for file in filter(is_dicom_file, slice_files(path)) if path.is_dir() else [path]:
         with reading(file):
-            frames += _read_frames(file)
+            headers[file] = read_header(file)
+            frames += _image_frames(headers[file], file)
     if not frames:
         raise InputError(
             f"{path} holds no DICOM image. Name the folder that has the slices directly in it. "
@@ -88,9 +51,15 @@ def find_frames(path: Path) -> tuple[list[Frame], tuple[tuple[Path, str], ...]]:
         )
     frames = [frame for frame in frames if not frame.localizer] or frames
     _check_one_scan(frames, path)
-    notes = (
-        passed_over(children(path)[1], {frame.file for frame in frames}) if path.is_dir() else ()
-    )
+    files = dict.fromkeys(frame.file for frame in frames)
+    # A mask's header is a copy of its image's, often with the positions taken out.
+    if not mask and (kind := non_volume_kind([headers[file] for file in files])):
+        raise InputError(
+            f"{path} is {kind}, whose {len(frames)} frames are not the slices of a volume. Save "
+            "each frame to use as a picture or a volume of its own, and name its patient in a "
+            "cases.csv."
+        )
+    notes = passed_over(children(path)[1], files) if path.is_dir() else ()
     acquisitions = Counter(frame.acquisition for frame in frames)
     # A CT that steps from slab to slab numbers many acquisitions, and is one scan.
     if 1 < len(acquisitions) <= _FEW_ACQUISITIONS and min(acquisitions.values()) > 1:
@@ -101,7 +70,7 @@ def find_frames(path: Path) -> tuple[list[Frame], tuple[tuple[Path, str], ...]]:
 def _check_one_scan(frames: list[Frame], path: Path) -> None:
     series = Counter((frame.series, frame.description) for frame in frames)
     found = [("series", [(name or key, count) for (key, name), count in series.items()])]
-    for keyword, kind in _IDENTITY.items():
+    for keyword, kind in IDENTITY.items():
         values = Counter(frame.identity[keyword] for frame in frames if frame.identity[keyword])
         found.append((kind, [(f"{keyword} {value}", count) for value, count in values.items()]))
     # Several studies are the first thing to say, since each has its own series.
@@ -125,17 +94,19 @@ def are_separate_images(files: list[Path]) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            first, second = (_read_frames(file) for file in files[:2])
+            headers = {file: read_header(file) for file in files[:2]}
+            first, second = (_image_frames(header, file) for file, header in headers.items())
+            kind = non_volume_kind([*headers.values()])
     except Exception:
         return False
     if not (first and second) or first[0].localizer or second[0].localizer:
         return False
     no_slice = len(first) > 1 or first[0].position is None
     owners = {
-        (own.series, own.identity["StudyInstanceUID"], own.identity["PatientID"])
-        for own in (first[0], second[0])
+        (frame.series, frame.identity["StudyInstanceUID"], frame.identity["PatientID"])
+        for frame in (first[0], second[0])
     }
-    return no_slice and len(owners) > 1
+    return kind == VIEWS or (no_slice and len(owners) > 1)
 
 
 def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
@@ -156,27 +127,28 @@ def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
     heights = positions @ normal
     placed = all(frame.position for frame in frames) and np.ptp(heights) > _SAME_POSITION_MM
     order = np.argsort(heights if placed else [frame.instance for frame in frames], kind="stable")
+    if placed:
+        _check_gaps(heights[order], [frames[index] for index in order], path)
+    if first.derived and first.file == frames[-1].file and order[0] > order[-1]:
+        order = order[::-1]  # The file's own order, in which other tools save its masks.
     frames = [frames[index] for index in order]
     if placed:
-        _check_gaps(heights[order], frames, path)
         # Under a tilted gantry this step is not along the normal, and the affine keeps the shear.
         affine[:3, 2] = (positions[order[-1]] - positions[order[0]]) / (len(frames) - 1)
         _check_line(positions[order], heights[order], frames, path)
     affine[:3, 3] = positions[order[0]]
     measured = first.pixel_spacing is not None and bool(placed or len(frames) == 1)
     name_order = tuple(np.argsort(order).tolist())
-    return frames, Grid(size, affine, measured, name_order=name_order, frames=tuple(frames))
+    others = _plainer_affines(frames[0]) if first.derived else ()
+    return frames, Grid(
+        size, affine, measured, other_affines=others, name_order=name_order, frames=tuple(frames)
+    )
 
 
-def plane_affine(frame: Frame) -> np.ndarray:
-    """The affine of one slice, with a step of its thickness along its normal."""
-    along_row, along_column = np.reshape(frame.orientation or (1.0, 0, 0, 0, 1, 0), (2, 3))
-    between_rows, between_columns = frame.pixel_spacing or (1.0, 1.0)
-    normal = np.cross(along_row, along_column)
-    steps = [along_row * between_columns, along_column * between_rows, normal * frame.thickness]
-    affine = np.eye(4)
-    affine[:3] = np.column_stack([*steps, frame.position or (0.0, 0.0, 0.0)])
-    return affine
+def _plainer_affines(first: Frame) -> tuple[np.ndarray, ...]:
+    """What tools make of a file if they miss its direction, its position or its pixel size."""
+    sizes = ((first.pixel_spacing or (1.0, 1.0))[::-1], (1.0, 1.0))
+    return plane_affine(first), *(np.diag([*size, first.thickness, 1.0]) for size in sizes)
 
 
 def _check_line(
@@ -223,8 +195,7 @@ def _check_gaps(heights: np.ndarray, frames: list[Frame], path: Path) -> None:
         )
 
 
-def _read_frames(file: Path) -> list[Frame]:
-    header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+def _image_frames(header: pydicom.Dataset, file: Path) -> list[Frame]:
     if header.get("Modality") in _COMPANIONS:
         return []
     if not (header.get("Rows") and header.get("Columns")):
@@ -235,54 +206,5 @@ def _read_frames(file: Path) -> list[Frame]:
         raise EOFError("it has no image size")
     if "MOSAIC" in (header.get("ImageType") or ()):
         raise InputError(f"{file} is a mosaic of slices. Convert it to NIfTI (dcm2niix does).")
-    count = int(header.get("NumberOfFrames") or 1)
-    check_volume_size(file, (header.Columns, header.Rows, count))
-    return [frame_of(header, file, index) for index in range(count)]
-
-
-def group_value(
-    header: pydicom.Dataset, index: int, sequence: str, keyword: str, default: Any = None
-) -> Any:
-    """An enhanced file keeps in its functional groups what a plain one has at the top."""
-    groups = [
-        *header.get("PerFrameFunctionalGroupsSequence", [])[index : index + 1],
-        *header.get("SharedFunctionalGroupsSequence", [])[:1],
-    ]
-    places = [group[sequence][0] for group in groups if group.get(sequence)]
-    values = (place.get(keyword) for place in (*places, header))
-    return next((value for value in values if value not in (None, "")), default)
-
-
-def frame_of(header: pydicom.Dataset, file: Path, index: int) -> Frame:
-    find = partial(group_value, header, index)
-
-    def text(keyword: str) -> str:
-        return "" if header.get(keyword) is None else str(header.get(keyword))
-
-    def numbers(sequence: str, keyword: str, count: int) -> tuple[float, ...] | None:
-        values = np.ravel(find(sequence, keyword, ())).astype(float)
-        return tuple(values.tolist()) if len(values) == count else None
-
-    measures, rescaling = "PixelMeasuresSequence", "PixelValueTransformationSequence"
-    spacing = numbers(measures, "PixelSpacing", 2) or numbers(measures, "ImagerPixelSpacing", 2)
-    orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
-    distance = find(measures, "SpacingBetweenSlices") or find(measures, "SliceThickness") or 1
-    return Frame(
-        file=file,
-        index=index,
-        series=str(header.get("SeriesInstanceUID", "")),
-        description=str(header.get("SeriesDescription", "")),
-        localizer="LOCALIZER" in (header.get("ImageType") or ()),
-        instance=int(header.get("InstanceNumber") or 0),
-        shape=(header.Rows, header.Columns),
-        position=numbers("PlanePositionSequence", "ImagePositionPatient", 3),
-        orientation=orientation if orientation and any(orientation) else None,
-        pixel_spacing=spacing if spacing and min(spacing) > 0 else None,
-        thickness=abs(float(distance)),
-        slope=float(find(rescaling, "RescaleSlope") or 1),
-        intercept=float(find(rescaling, "RescaleIntercept", 0)),
-        uid=text("SOPInstanceUID"),
-        sop_class=text("SOPClassUID"),
-        acquisition=(text("AcquisitionDate"), text("AcquisitionNumber")),
-        identity={keyword: text(keyword) for keyword in _IDENTITY},
-    )
+    check_volume_size(file, (header.Columns, header.Rows, frame_count(header)))
+    return frames_of(header, file)

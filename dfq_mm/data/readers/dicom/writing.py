@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import highdicom
@@ -12,7 +12,9 @@ from pydicom import uid
 from pydicom.sr.codedict import codes
 
 from dfq_mm import __version__
-from dfq_mm.data.readers.dicom.series import Frame, arrange, find_frames
+from dfq_mm.data.readers.dicom.coding import GivenCodes, coding_of_name, given_coding
+from dfq_mm.data.readers.dicom.frames import Frame, group_value, read_header
+from dfq_mm.data.readers.dicom.series import arrange, find_frames
 from dfq_mm.data.readers.grids import Grid
 
 # A SEG repeats these, and may leave them empty. Anonymisers often remove them.
@@ -20,47 +22,84 @@ _REPEATED = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
     *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
 )
-_SHARED = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
+# Each source gets these anew, from the geometry by which the series was read.
+_GEOMETRY = (
+    *("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "SliceThickness"),
+    *("SpacingBetweenSlices", "ImageOrientationSlide", "ImageCenterPointCoordinatesSequence"),
+    *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence", "NumberOfFrames"),
+)
+_LOSSY_DETAILS = ("LossyImageCompressionRatio", "LossyImageCompressionMethod")
+_ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+_MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
 _LONGEST_LABEL = 64
 
 
-def _decimals(values: np.ndarray) -> list[pydicom.valuerep.DSfloat]:
-    return [
-        pydicom.valuerep.DSfloat(value, auto_format=True) for value in np.ravel(values).tolist()
-    ]
+def _decimals(values: object) -> list[pydicom.valuerep.DSfloat]:
+    numbers = np.array(values, float).ravel().tolist()
+    return [pydicom.valuerep.DSfloat(number, auto_format=True) for number in numbers]
+
+
+def _is_lossy(header: pydicom.Dataset) -> bool:
+    """Converters often compress a file and leave its flag unset."""
+    flag, syntax = header.get("LossyImageCompression"), header.file_meta.get("TransferSyntaxUID")
+    return flag == "01" or syntax in _ALWAYS_LOSSY or (syntax in _MAYBE_LOSSY and flag != "00")
+
+
+def _series_header(frames: list[Frame]) -> pydicom.Dataset:
+    """The first slice's header, mended where highdicom would refuse it, and lossy if any is."""
+    header = read_header(frames[0].file)
+    header.remove_private_tags()
+    header.decode()
+    header.SpecificCharacterSet = "ISO_IR 192"
+    for keyword in ("StudyInstanceUID", "SeriesInstanceUID"):
+        setattr(header, keyword, header.get(keyword) or uid.generate_uid())
+    header.update({keyword: "" for keyword in _REPEATED if not header.get(keyword)})
+    header.Modality = header.get("Modality") or "OT"
+    if header.PatientSex not in ("M", "F", "O"):
+        header.PatientSex = ""
+    for keyword, kind in (("PatientBirthDate", "DA"), ("StudyDate", "DA"), ("StudyTime", "TM")):
+        try:
+            getattr(pydicom.valuerep, kind)(header.get(keyword))
+        except ValueError:
+            setattr(header, keyword, "")
+    files = dict.fromkeys(frame.file for frame in frames)
+    lossy = next(filter(_is_lossy, map(read_header, files)), pydicom.Dataset())
+    header.LossyImageCompression = "01" if lossy else "00"
+    header.update({key: lossy.get(key) for key in _LOSSY_DETAILS if lossy.get(key)})
+    return header
 
 
 def _sources(frames: list[Frame], grid: Grid) -> list[pydicom.Dataset]:
-    """A header for each slice, with all that highdicom needs of one, in the grid's order."""
-    first = pydicom.dcmread(frames[0].file, stop_before_pixels=True, force=True)
-    first.decode()
-    shared = {key: first.get(key) or uid.generate_uid() for key in _SHARED}
-    shared |= {key: first.get(key) or "" for key in _REPEATED}
-    shared |= {"Rows": first.Rows, "Columns": first.Columns, "SpecificCharacterSet": "ISO_IR 192"}
-    shared |= {"Modality": first.get("Modality") or "OT", "SOPClassUID": uid.CTImageStorage}
-    if shared["PatientSex"] not in ("M", "F", "O"):
-        shared["PatientSex"] = ""
-    for key, kind in (("PatientBirthDate", "DA"), ("StudyDate", "DA"), ("StudyTime", "TM")):
-        try:
-            getattr(pydicom.valuerep, kind)(shared[key])
-        except ValueError:
-            shared[key] = ""
-    steps = grid.affine[:3, :3] / grid.voxel_size
-    shared["ImageOrientationPatient"] = _decimals(steps[:, :2].T)
-    shared["PixelSpacing"] = _decimals(grid.voxel_size[1::-1])
-    shared["SliceThickness"] = _decimals(grid.straightened().voxel_size[2:])[0]
-    sources = []
-    for k, frame in enumerate(frames):
-        source = pydicom.Dataset()
-        for keyword, value in shared.items():
-            setattr(source, keyword, value)
+    """The series' header once for each slice, in the grid's order.
+
+    highdicom takes no nuclear medicine or other multi-frame file without functional groups, and
+    no stack of slices without positions and a frame of reference. So each frame stands as a
+    plain slice, which ``_refer`` and ``_remove_stand_ins`` undo in the result.
+    """
+    header, stacked = _series_header(frames), len(frames) > 1 or _is_placed(grid)
+    thickness = group_value(header, 0, "PixelMeasuresSequence", "SliceThickness")
+    for keyword in (*_GEOMETRY, "SOPInstanceUID"):
+        header.pop(keyword, None)
+    header.SOPClassUID = uid.SecondaryCaptureImageStorage
+    if stacked or frames[0].pixel_spacing:
+        header.PixelSpacing = _decimals(frames[0].pixel_spacing or (1, 1))
+    if stacked:
+        header.FrameOfReferenceUID = header.get("FrameOfReferenceUID") or uid.generate_uid()
+        header.ImageOrientationPatient = _decimals((grid.affine[:3, :2] / grid.voxel_size[:2]).T)
+        step = _decimals(grid.straightened().voxel_size[2])[0]
+        known = _is_placed(grid) and (len(frames) > 1 or thickness)
+        header.SliceThickness = header.SpacingBetweenSlices = step if known else None
+    sources = [pydicom.Dataset(dict(header.items())) for _ in frames]
+    for k, (source, frame) in enumerate(zip(sources, frames, strict=True)):
         source.SOPInstanceUID = uid.generate_uid()
-        position = (
-            frame.position if frame.position and grid.measured else grid.affine[:3] @ (0, 0, k, 1)
-        )
-        source.ImagePositionPatient = _decimals(np.array(position))
-        sources.append(source)
+        if stacked:
+            position = frame.position if _is_placed(grid) else grid.affine[:3] @ (0, 0, k, 1)
+            source.ImagePositionPatient = _decimals(position)
     return sources
+
+
+def _is_placed(grid: Grid) -> bool:
+    return grid.measured and grid.frames[0].position is not None
 
 
 def _refer(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
@@ -88,20 +127,63 @@ def _refer(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
         derivation.SourceImageSequence = real(derivation.SourceImageSequence, to_frames=True)
 
 
-def _describe(number: int, name: str) -> highdicom.seg.SegmentDescription:
-    return highdicom.seg.SegmentDescription(
+def _remove_stand_ins(seg: pydicom.Dataset, grid: Grid) -> None:
+    """Take out the geometry that the series does not state. Its references place such a SEG."""
+    first, shared = grid.frames[0], seg.SharedFunctionalGroupsSequence[0]
+    if not first.identity["FrameOfReferenceUID"]:
+        seg.pop("FrameOfReferenceUID", None)
+        seg.pop("PositionReferenceIndicator", None)
+    if first.pixel_spacing is None:
+        shared.pop("PixelMeasuresSequence", None)
+    for measures in shared.get("PixelMeasuresSequence", ()):
+        # highdicom cannot read its own file without a thickness, though it may be empty.
+        measures.SliceThickness = measures.get("SliceThickness")
+        if not (_is_placed(grid) and measures.SliceThickness):
+            measures.pop("SpacingBetweenSlices", None)
+    if _is_placed(grid) or len(grid.frames) == 1:
+        return
+    del shared.PlaneOrientationSequence
+    seg.pop("DimensionOrganizationType", None)
+    slices = seg.DimensionIndexSequence[-1]
+    slices.DimensionIndexPointer = "InStackPositionNumber"
+    slices.FunctionalGroupPointer = "FrameContentSequence"
+    slices.DimensionDescriptionLabel = "In-Stack Position Number"
+    for group in seg.PerFrameFunctionalGroupsSequence:
+        del group.PlanePositionSequence
+        content = group.FrameContentSequence[0]
+        content.StackID, content.InStackPositionNumber = "1", content.DimensionIndexValues[-1]
+
+
+def _describe(number: int, name: str, given: GivenCodes | None) -> pydicom.Dataset:
+    coding = given_coding(given) if given else coding_of_name(name)
+    segment = highdicom.seg.SegmentDescription(
         number,
         name.replace("\\", "/")[:_LONGEST_LABEL],
-        codes.SCT.Tissue,
-        codes.SCT.Tissue,
+        coding.category,
+        coding.type,
         highdicom.seg.SegmentAlgorithmTypeValues.AUTOMATIC,
         highdicom.AlgorithmIdentificationSequence(
             "dfq-mm", codes.DCM.ArtificialIntelligence, __version__
         ),
+        anatomic_regions=[coding.organ] if coding.organ else None,
     )
+    if coding.side:
+        side = [highdicom.sr.CodedConcept.from_code(coding.side)]
+        if coding.organ:
+            segment.AnatomicRegionSequence[0].AnatomicRegionModifierSequence = side
+        else:
+            type_item = segment.SegmentedPropertyTypeCodeSequence[0]
+            type_item.SegmentedPropertyTypeModifierCodeSequence = side
+    return segment
 
 
-def write_seg(path: Path, stored: np.ndarray, series: Path, names: Sequence[str]) -> None:
+def write_seg(
+    path: Path,
+    stored: np.ndarray,
+    series: Path,
+    names: Sequence[str],
+    given: Mapping[str, GivenCodes],
+) -> None:
     """Write ``[k, j, i]`` on the grid of ``series``. The value n is called ``names[n - 1]``."""
     with warnings.catch_warnings():
         # Both libraries remark on other people's headers, and highdicom on an empty mask.
@@ -114,7 +196,7 @@ def write_seg(path: Path, stored: np.ndarray, series: Path, names: Sequence[str]
             sources[kept],
             np.ascontiguousarray(stored[kept], np.uint8),
             highdicom.seg.SegmentationTypeValues.BINARY,
-            [_describe(number, name) for number, name in enumerate(names, 1)],
+            [_describe(number, name, given.get(name)) for number, name in enumerate(names, 1)],
             series_instance_uid=uid.generate_uid(),
             series_number=1000,
             sop_instance_uid=uid.generate_uid(),
@@ -127,4 +209,5 @@ def write_seg(path: Path, stored: np.ndarray, series: Path, names: Sequence[str]
             omit_empty_frames=bool(stored.any()),
         )
         _refer(seg, {s.SOPInstanceUID: frame for s, frame in zip(sources, frames, strict=True)})
+        _remove_stand_ins(seg, grid)
         seg.save_as(path)
