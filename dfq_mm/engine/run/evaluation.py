@@ -1,5 +1,6 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -98,8 +99,13 @@ def score_run(
     checkpoint: Path,
     selection: str,
     more: dict[str, Any],
+    before_results: Callable[[], None] = lambda: None,
 ) -> FinishedRun:
-    """Score the split's validation and test cases. ``more`` goes into the summary."""
+    """Score the split's validation and test cases. ``more`` goes into the summary.
+
+    ``before_results`` is called on the first rank, once the others are done and before the summary
+    marks the run finished.
+    """
     meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
     keep_preprocessing(runner.cfg, meta)
     metric = case_metric(runner.cfg)
@@ -115,6 +121,7 @@ def score_run(
         target = _score_part(runner, "test") if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
+    before_results()
     facts = RunFacts(
         method=settings.method,
         data_root=settings.split.data_root,
