@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dfq_mm.data.scans import Scan
-from dfq_mm.inference.models import Glance, Model
+from dfq_mm.data.slicing import slicing_of
+from dfq_mm.inference.models import Glance, Model, TiledModel
 from dfq_mm.inference.reference import Reference, geometry, kind_of
 
 _FEATURE_MARGIN = 1.25
@@ -87,7 +88,9 @@ def flags(
 
 def scan_measures(model: Model, scan: Scan, glance: Glance) -> dict[str, float]:
     """Of a scan as the model cuts and scales it."""
-    sliced = model.slicing(scan).scan(scan)
+    # nnU-Net works on the acquired slices, whichever way it hands its logits back.
+    slicing = model.slicing(scan) if isinstance(model, TiledModel) else slicing_of(scan)
+    sliced = slicing.scan(scan)
     return geometry(sliced.shape, sliced.spacing) | glance.measures
 
 

@@ -13,7 +13,8 @@ from more_itertools import map_reduce
 from dfq_mm.metrics.cleaning import Canvas, among, connected_pieces, surrounding_class
 from dfq_mm.metrics.results import CaseScore
 
-# A piece is large from this share of the largest, or from a square or cube of this side in mm.
+# A piece is large from this share of the largest, or from a square or cube with sides of this
+# many millimetres, or pixels where there is no spacing.
 _LARGE_SHARE, _LARGE_SIDE = 0.05, 8.0
 # It is confident from this mean probability, or from this share of the largest piece's.
 _CONFIDENT, _AS_CONFIDENT = 0.75, 0.9
@@ -22,8 +23,8 @@ _CLEAR_CHANGE, _LEAST_CASES = 0.005, 2
 
 STRAYS_IN_WORDS = (
     "A connected piece other than the largest is stray if it is small (under "
-    f"{_LARGE_SHARE:.0%} of the largest, and under a square or cube of {_LARGE_SIDE:g} mm where "
-    f"the spacing is known) or doubtful (its mean probability is under {_CONFIDENT}, and under "
+    f"{_LARGE_SHARE:.0%} of the largest, and under a square or cube of {_LARGE_SIDE:g} mm, or pixels "
+    f"without a spacing) or doubtful (its mean probability is under {_CONFIDENT}, and under "
     f"{_AS_CONFIDENT} times the largest's), unless it holds another structure."
 )
 
@@ -53,7 +54,7 @@ def without_strays(
         return classes
     found, cleaned = Canvas(classes), classes.copy()
     groups = sorted(map(frozenset, structures.values()), key=len, reverse=True)
-    large_size = _LARGE_SIDE**classes.ndim / math.prod(spacing) if spacing else math.inf
+    large_size = _LARGE_SIDE**classes.ndim / math.prod(spacing or ())
     # Inner structures go first: what they keep, the outer ones have to keep too.
     for name in sorted(probabilities, key=lambda name: len(structures[name])):
         group = frozenset(structures[name])

@@ -137,3 +137,10 @@ def test_a_ct_without_its_intercept_is_flagged(offset, window, flagged):
     model.preprocessing = replace(model.preprocessing, window=window)
     flags = Predictor(model)(volume + offset, (3, 1.5, 1.5)).flags
     assert any("not in Hounsfield units" in flag for flag in flags) == flagged
+
+
+def test_a_lesion_beside_a_far_larger_one_stays():
+    classes = np.zeros((100, 100), np.uint8)
+    classes[:80, :80], classes[90:98, 90:98], classes[90:97, :7] = 1, 1, 1
+    cleaned = without_strays(classes, {"lesion": [1]}, {"lesion": np.ones(classes.sum())})
+    assert cleaned.sum() == 80**2 + 8**2
