@@ -37,13 +37,13 @@ def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Pa
     links: dict[Entry, list[Path]] = {}
     for tried, (image, uid) in enumerate(series.items()):
         # Without site folders, a series or its annotation lies directly in the root.
-        own = [
+        linked = [
             mask.path
             for mask in drawn_on[uid]
             if mask.folders[:1] == image.folders[:1] or not (mask.folders and image.folders)
         ]
-        if not own and (links or tried < _TRIED):
-            own = [*filter(is_annotation, slice_files(image.path))]
-        if own:
-            links[image] = own
+        if not linked and (links or tried < _TRIED):
+            linked = [*filter(is_annotation, slice_files(image.path))]
+        if linked:
+            links[image] = linked
     return links

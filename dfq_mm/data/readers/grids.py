@@ -175,12 +175,12 @@ class Grid:
         """
         from nibabel.orientations import inv_ornt_aff
 
-        pairs = [(own, other.affine) for own in self._readings]
-        for own, its in (*pairs, *((self.affine, its) for its in other._readings[1:])):
-            to_own = np.linalg.solve(own, its)
-            orientation = _nearest_orientation(to_own[:3, :3])
+        pairs = [(reading, other.affine) for reading in self._readings]
+        for reading, its in (*pairs, *((self.affine, its) for its in other._readings[1:])):
+            to_index = np.linalg.solve(reading, its)
+            orientation = _nearest_orientation(to_index[:3, :3])
             size = np.array(other.size)[np.argsort(orientation[:, 0])]
-            error = (to_own @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
+            error = (to_index @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
             start = np.rint(error[:, 3])
             near = np.abs(error[:, 3] - start).max() <= _ORIGIN_TOLERANCE
             if near and np.abs(error[:, :3] * (size - 1)).max() <= _EDGE_TOLERANCE:

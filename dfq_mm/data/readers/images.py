@@ -63,12 +63,14 @@ def read_file(path: Path) -> Scan:
     with reading(path):
         if formats.is_picture(path):
             array, orientation = pictures.read_picture(path)
-            return Scan(path, checked(array, path), False, orientation=orientation)
+            planes = [array] if array.shape[2:] in ((), (3,)) else np.moveaxis(array, -1, 0)
+            first, *others = (checked(plane, path) for plane in planes)
+            return Scan(path, first, False, orientation=orientation, others=(*others,))
         stored = read_volume(path, mask=False)
         array, grid = stored.array, stored.grid
         if stored.colour:
             if len(array) > 1:
-                raise InputError(f"{path} is a colour volume or a film. Save one grey channel.")
+                raise InputError(f"{path} is a colour volume. Save one grey channel.")
             spacing = tuple(grid.voxel_size[1::-1].tolist()) if grid.measured else None
             return Scan(path, checked(array[0], path), False, spacing, notes=stored.notes)
         channels = np.moveaxis(array, -1, 0) if array.ndim == 4 else [array]

@@ -56,6 +56,7 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
                 check_volume_size(path, (*size, channels))
             else:
                 check_channels(path, size, channels)
+            _check_no_film(reader, path)
             if kind == "MetaImageIO":
                 _check_packed_voxels(path)
             array = sitk.GetArrayFromImage(reader.Execute())
@@ -82,6 +83,17 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
     else:
         _check_gipl_length(path, array)
     return Stored(array, grid, colour, segments=segments)
+
+
+def _check_no_film(reader: sitk.ImageFileReader, path: Path) -> None:
+    """ITK takes a NRRD's axis of time for one of space."""
+    for axis, length in enumerate(reader.GetSize()[:3]):
+        key = f"NRRD_kinds[{axis}]"
+        if length > 1 and reader.HasMetaDataKey(key) and reader.GetMetaData(key) == "time":
+            raise InputError(
+                f"{path} is a time series, whose {length} frames are not the slices of a volume. "
+                "Save each frame to use as a picture of its own."
+            )
 
 
 def _segments(reader: sitk.ImageFileReader) -> tuple[tuple[str, int, int], ...]:

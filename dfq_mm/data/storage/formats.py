@@ -139,8 +139,8 @@ def source_files(path: str | Path) -> list[Path]:
     stem, suffix = split_suffix(path)
     if suffix in HEADER_SUFFIXES + VOXEL_SUFFIXES and not is_dicom_file(path):
         pair = [
-            path if suffix in own else _beside(path, own) or path.with_name(stem + own[0])
-            for own in (HEADER_SUFFIXES, VOXEL_SUFFIXES)
+            path if suffix in half else _beside(path, half) or path.with_name(stem + half[0])
+            for half in (HEADER_SUFFIXES, VOXEL_SUFFIXES)
         ]
         # SPM keeps an Analyze file's orientation in a third file.
         return [*pair, *filter(None, [_beside(path, [".mat"])])]

@@ -99,6 +99,13 @@ def test_a_film_in_one_file_is_no_volume(tmp_path, fields, kind):
         read_scan(save_dicom(tmp_path / "a.dcm", dicom_slice(ARRAY, **fields)))
 
 
+def test_a_film_that_was_converted_to_nrrd_is_no_volume(tmp_path):
+    header = b"NRRD0004\ntype: short\ndimension: 3\nsizes: 5 6 4\nendian: little\nencoding: raw\n"
+    (tmp_path / "a.nrrd").write_bytes(header + b"kinds: space space time\n\n" + ARRAY.tobytes())
+    with pytest.raises(InputError, match="time series, whose 4 frames"):
+        read_scan(tmp_path / "a.nrrd")
+
+
 def save_files(folder, common, **varying):
     for z, plane in enumerate(ARRAY):
         fields = {**common, **{keyword: values[z] for keyword, values in varying.items()}}
