@@ -128,8 +128,10 @@ def _compared(args: argparse.Namespace) -> tuple[CaseTable, CheckReport]:
     model = load_model(args.checkpoint)
     table = unlabelled_cases(args.data, model.channel_names)
     report = check_scans(table, with_progress)
-    flagged = {case: own for case, own in compare(model, with_progress(table.cases)).items() if own}
-    notes = [f"{case.name}: {'; '.join(own)}." for case, own in flagged.items()]
+    flagged = {
+        case: flags for case, flags in compare(model, with_progress(table.cases)).items() if flags
+    }
+    notes = [f"{case.name}: {'; '.join(flags)}." for case, flags in flagged.items()]
     if flagged:
         notes.append(f"{len(flagged)} of {len(table.cases)} scans are unlike the training data.")
     if missing := unchecked(model.reference, "classification"):

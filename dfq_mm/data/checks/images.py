@@ -28,12 +28,14 @@ def by_site(chosen: Collection[Case], among: Collection[Case], most: int = 3) ->
 
 def reading_notes(facts: Mapping[Case, Facts]) -> list[str]:
     """What the readers said, with the files of which they said it."""
-    return grouped_notes((path, said) for own in facts.values() for path, said in own.notes)
+    return grouped_notes(
+        (path, said) for surveyed in facts.values() for path, said in surveyed.notes
+    )
 
 
 def ct_extremes(facts: Mapping[Case, Facts]) -> list[str]:
     """Padding and metal move a CT's lowest and highest value, and with them min-max scaling."""
-    ranges = {case: own.intensity for case, own in facts.items() if own.is_ct}
+    ranges = {case: surveyed.intensity for case, surveyed in facts.items() if surveyed.is_ct}
     if not ranges:
         return []
     usual = sorted(high for _, high in ranges.values())[(len(ranges) - 1) // 2]
@@ -59,7 +61,11 @@ def whole_photographs(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[
     """The fundus configs are for crops around the disc."""
     if labels.label_map != "fundus" and {*labels.structures} != {"disc", "cup"}:
         return []
-    drawn = (case for case, own in facts.items() if own.drawn_share and len(own.shape) == 2)
+    drawn = (
+        case
+        for case, surveyed in facts.items()
+        if surveyed.drawn_share and len(surveyed.shape) == 2
+    )
     shares = map_reduce(drawn, lambda c: c.site, lambda c: facts[c].drawn_share, median)
     small = [f"{site} ({share:.1%})" for site, share in shares.items() if share < _LEAST_DISC_SHARE]
     warning = (

@@ -87,8 +87,10 @@ def odd_scans(facts: Mapping[Case, Facts]) -> list[str]:
         "unit in their headers": _other_scale(facts),
         "state no spacing, though others do, so they are scaled by their size and scored in "
         "pixels. Save them with their spacing": unspaced if len(unspaced) < len(facts) else [],
-        "have their thick slices along another axis than the others. Check the order of their "
-        "spacing": _minority({case: axis for case, axis in thick.items() if axis is not None}),
+        "have their thick slices along another axis than the others, so a network may see them "
+        "cut across. Check the order of their spacing": _minority(
+            {case: axis for case, axis in thick.items() if axis is not None}
+        ),
         "have another bit depth than the other pictures, so their brightness is scaled in another "
         "way. Export all alike": _minority(depths),
     }

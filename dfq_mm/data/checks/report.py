@@ -66,24 +66,27 @@ class _Findings:
 
 def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findings) -> None:
     schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
-    inverted, merged, positions = [], [], {}
-    for case, own in facts.items():
-        if case.mask is None or not own.values:
+    inverted, merged, positions, in_a_corner = [], [], {}, 0
+    for case, surveyed in facts.items():
+        if case.mask is None or not surveyed.values:
             continue
         scheme = schemes[case.site]
         try:
-            decoded = scheme.decode(own.mask_in_brief(), case.mask, own.segments)
+            decoded = scheme.decode(surveyed.mask_in_brief(), case.mask, surveyed.segments)
         except InputError as error:
             found.errors.append(str(error))
             continue
         found.classes[case] = {labels.classes[i] for i in set(decoded.tolist()) - {0, IGNORE}}
-        class_of = dict(zip(own.values, decoded[1:-1].tolist(), strict=True))
-        positions[case] = class_positions(own, class_of)
-        if all(class_of.get(value, 0) not in (0, IGNORE) for value in own.corners):
+        class_of = dict(zip(surveyed.values, decoded[1:-1].tolist(), strict=True))
+        positions[case] = class_positions(surveyed, class_of)
+        corners = [class_of.get(value, 0) not in (0, IGNORE) for value in surveyed.corners]
+        in_a_corner += any(corners)
+        if all(corners):
             inverted.append(case.mask)
         if scheme.label_map == "binary" and np.count_nonzero(decoded[1:-1]) > 2:
-            merged.append(f"{case.mask} ({list_values(own.values)})")
-    if len(inverted) > len(found.classes) / 10:
+            merged.append(f"{case.mask} ({list_values(surveyed.values)})")
+    # Where other structures reach the corners, a few may well fill their scan.
+    if len(inverted) > len(found.classes) / 10 or 0 < len(inverted) == in_a_corner:
         found.warnings.append(
             f"Masks with foreground in every corner: {examples(inverted)}. If their background "
             "is not 0, say so in label_map, such as {255: 0, 0: 1}."
@@ -146,7 +149,7 @@ def _check_coverage(names: tuple[str, ...], split: Split | None, found: _Finding
         Counter(name for held in found.classes.values() for name in held).values(), default=0
     )
     for name in names:
-        holders = [case for case, own in found.classes.items() if name in own]
+        holders = [case for case, held in found.classes.items() if name in held]
         having = {case.site for case in holders}
         if lacking := [site for site in sites if site not in having]:
             where = f" It is in {examples(holders)}." if having else ""
@@ -167,20 +170,20 @@ def _span(rows: list[list[Any]]) -> dict[str, list[Any]] | None:
 
 
 def _describe_site(facts: Mapping[Case, Facts], found: _Findings) -> dict[str, Any]:
-    read = [own for own in facts.values() if own.shape]
+    read = [surveyed for surveyed in facts.values() if surveyed.shape]
     splits = Counter(case.split for case in facts)
     classes = Counter(name for case in facts for name in found.classes.get(case, ()))
-    ends = [end for own in read for end in own.intensity]
+    ends = [end for surveyed in read for end in surveyed.intensity]
     return {
         "cases": len(facts),
         "patients": len({case.patient for case in facts}),
         "splits": {part: splits[part] for part in SPLITS if splits[part]},
-        "shape": _span([own.shape for own in read]),
-        "spacing": _span([own.spacing for own in read if own.spacing]),
-        "channels": sorted({own.channels for own in read}),
-        "pixel_types": sorted({own.pixel_type for own in read}),
+        "shape": _span([surveyed.shape for surveyed in read]),
+        "spacing": _span([surveyed.spacing for surveyed in read if surveyed.spacing]),
+        "channels": sorted({surveyed.channels for surveyed in read}),
+        "pixel_types": sorted({surveyed.pixel_type for surveyed in read}),
         "intensity": [min(ends), max(ends)] if ends else None,
-        "label_values": sorted({value for own in read for value in own.values}),
+        "label_values": sorted({value for surveyed in read for value in surveyed.values}),
         "classes": dict(sorted(classes.items())),
     }
 
@@ -188,7 +191,7 @@ def _describe_site(facts: Mapping[Case, Facts], found: _Findings) -> dict[str, A
 def _check_settings(
     table: CaseTable, facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
 ) -> None:
-    kinds = {len(own.shape): case for case, own in facts.items() if own.shape}
+    kinds = {len(surveyed.shape): case for case, surveyed in facts.items() if surveyed.shape}
     if len(kinds) > 1:
         found.warnings.append(f"Pictures ({kinds[2]}) and volumes ({kinds[3]}) are mixed.")
     counts = map_reduce((case for case in facts if facts[case].shape), lambda c: facts[c].channels)
@@ -211,7 +214,7 @@ def _check_settings(
 def check_scans(table: CaseTable, progress: Progress = iter) -> CheckReport:
     """``check_cases`` for one site that has neither masks nor classes."""
     facts = survey_cases(table.root, table.cases, masks=False, progress=progress)
-    found = _Findings([error for own in facts.values() for error in own.errors])
+    found = _Findings([error for surveyed in facts.values() for error in surveyed.errors])
     sites = {table.sites[0]: _describe_site(facts, found)}
     return CheckReport(
         sites, tuple(found.errors), (*table.notes, *reading_notes(facts), *odd_scans(facts))
@@ -248,7 +251,9 @@ def check_cases(
 
     cases = (*split.train, *split.val, *split.test) if split else table.cases
     facts = survey_cases(table.root, cases, masks=segmenting, progress=progress)
-    found = _Findings([error for own in facts.values() for error in own.errors], [*table.notes])
+    found = _Findings(
+        [error for surveyed in facts.values() for error in surveyed.errors], [*table.notes]
+    )
     if labels is None:
         try:
             labels = guess_labels(table, facts) if segmenting else guess_classes(table)

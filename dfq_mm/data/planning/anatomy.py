@@ -48,6 +48,6 @@ def nested_regions(found: Fingerprint) -> list[list[int]] | None:
 def is_one_piece(found: Fingerprint) -> bool:
     """Whether keeping each structure's largest part would leave nearly every true mask whole."""
     return all(
-        np.mean([shape.largest_piece > 0.99 for _, shape in own]) >= _NEARLY_ALL
-        for own in found.shapes().values()
+        np.mean([shape.largest_piece > 0.99 for _, shape in members]) >= _NEARLY_ALL
+        for members in found.shapes().values()
     )

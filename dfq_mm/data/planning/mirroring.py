@@ -16,7 +16,7 @@ _ASYMMETRY = 0.25
 _SITE_CASES = 5
 # The F statistic from which a pixel's asymmetry tells classes apart.
 _TELLING = 30
-_SIDE_WORD = re.compile(r"(?<![a-z])(left|right)(?![a-z])")
+_SIDE_WORD = re.compile(r"(?<![A-Za-z])(?i:left|right)|(?<=[a-z])(Left|Right)|[ _-][LR]$")
 
 
 def _odd_parts(cases: Sequence[Measured], axis: int) -> np.ndarray:
@@ -67,7 +67,7 @@ def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
         [{kind: shape.position for kind, shape in case.shapes.items()} for case in cases],
         [case.case.site for case in cases],
     )
-    if any(_SIDE_WORD.search(name.lower()) for name in found.labels.classes):
+    if any(_SIDE_WORD.search(name) for name in found.labels.classes):
         sided.add(-1)
     alike = map_reduce(cases, lambda case: (case.case.label, case.plane)).values()
     return tuple(

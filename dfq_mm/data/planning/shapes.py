@@ -36,12 +36,12 @@ class Shape:
 
 
 def _surrounding(box: np.ndarray, kind: int) -> int:
-    own = box == kind
-    border = box[ndimage.binary_dilation(own, np.ones((1, 3, 3), bool)) & ~own]
+    inside = box == kind
+    border = box[ndimage.binary_dilation(inside, np.ones((1, 3, 3), bool)) & ~inside]
     counts = np.bincount(border, minlength=1)
     # The inner edge of a ring borders on what it holds, so only the outer edge counts.
-    if counts.argmax() and not own.all():
-        filled = np.array([ndimage.binary_fill_holes(plane) for plane in own])
+    if counts.argmax() and not inside.all():
+        filled = np.array([ndimage.binary_fill_holes(plane) for plane in inside])
         border = box[ndimage.binary_dilation(filled, np.ones((1, 3, 3), bool)) & ~filled]
         counts = np.bincount(border, minlength=1)
     return int(counts.argmax()) if counts.max() >= _ENCLOSED * len(border) else 0
@@ -60,15 +60,15 @@ def measure_shapes(classes: np.ndarray, spacing: Sequence[float]) -> dict[int, S
     within = {kind: _surrounding(classes[box], kind) % IGNORE for kind, box in boxes.items()}
     shapes = {}
     for kind, box in boxes.items():
-        own = np.isin(classes[box], [kind, *(inner for inner in boxes if within[inner] == kind)])
-        plane = np.pad(own[own.sum(axis=(1, 2)).argmax()], 1)
+        inside = np.isin(classes[box], [kind, *(inner for inner in boxes if within[inner] == kind)])
+        plane = np.pad(inside[inside.sum(axis=(1, 2)).argmax()], 1)
         depth = ndimage.distance_transform_edt(plane, spacing)[plane].mean() - min(spacing) / 2
-        pieces = np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own])
-        sample = np.flatnonzero(own)[:: int(own.sum()) // _SAMPLED | 1]
-        voxels = np.transpose(np.unravel_index(sample, own.shape)) + [span.start for span in box]
+        pieces = np.bincount(ndimage.label(inside, np.ones((3, 3, 3)))[0][inside])
+        sample = np.flatnonzero(inside)[:: int(inside.sum()) // _SAMPLED | 1]
+        voxels = np.transpose(np.unravel_index(sample, inside.shape)) + [span.start for span in box]
         shapes[kind] = Shape(
-            share=float(own.sum() / classes.size),
-            extent=float(np.multiply(own.shape[1:], spacing).max()),
+            share=float(inside.sum() / classes.size),
+            extent=float(np.multiply(inside.shape[1:], spacing).max()),
             thickness=float(4 * depth),
             position=Position.of_voxels(voxels[:, 1:], classes.shape[1:]),
             largest_piece=float(pieces.max() / pieces.sum()),
