@@ -112,7 +112,7 @@ def _planes_of_slices(stack: _Stack, pitch: float, depth: int) -> dict[int, list
         joined |= stack.regular_gaps()  # Some series are thicker in one part than in another.
     # Whoever outlines only some slices of a series still outlines the first and the last.
     reach = _OFF_PLANE if stack.structure.drawn_here else max(pitch / 2 - _ROUNDING, _OFF_PLANE)
-    chosen = defaultdict(list)
+    chosen: dict[int, list[int]] = defaultdict(list)
     for piece in np.split(np.arange(len(stack.levels)), np.flatnonzero(~joined) + 1):
         levels = stack.levels[piece]
         first, last = int(np.ceil(levels[0] - reach)), int(np.floor(levels[-1] + reach))
@@ -152,7 +152,8 @@ def _paint_stack(canvas: Canvas, stack: _Stack, pitch: float, shape: tuple[int, 
 
 
 def _read_structure(item: pydicom.Dataset, names: dict[int, str], grid: Grid) -> _Structure:
-    to_index, contours, kinds, images = np.linalg.inv(grid.affine), [], set(), set()
+    to_index, contours, kinds = np.linalg.inv(grid.affine), [], set()
+    images: set[str] = set()
     for contour in item.get("ContourSequence", ()):
         kinds.add(contour.ContourGeometricType)
         sources = contour.get("ContourImageSequence", ())

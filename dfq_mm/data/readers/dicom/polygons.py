@@ -66,7 +66,7 @@ def _pixels(polygon: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np
     # Tools that trace a mask put the line through the centres of its outermost pixels.
     nudges = product((-_ON_THE_LINE, _ON_THE_LINE), repeat=2)
     nudged = np.array([_odd_crossings(local + nudge, tuple(size)) for nudge in nudges])
-    covered, interior = nudged.any(axis=0), nudged.all(axis=0)
+    covered, interior = np.logical_or.reduce(nudged), np.logical_and.reduce(nudged)
     nearest = np.rint(local).astype(int)
     hit = ((np.abs(local - nearest) < _ON_THE_LINE) & (nearest >= 0) & (nearest < size)).all(1)
     covered[tuple(nearest[hit].T)], interior[tuple(nearest[hit].T)] = True, False

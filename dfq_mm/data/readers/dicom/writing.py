@@ -53,7 +53,8 @@ def _series_header(frames: list[Frame]) -> pydicom.Dataset:
     header.SpecificCharacterSet = "ISO_IR 192"
     for keyword in ("StudyInstanceUID", "SeriesInstanceUID"):
         setattr(header, keyword, header.get(keyword) or uid.generate_uid())
-    header.update({keyword: "" for keyword in _REPEATED if not header.get(keyword)})
+    for keyword in _REPEATED:
+        setattr(header, keyword, header.get(keyword) or "")
     header.Modality = header.get("Modality") or "OT"
     if header.PatientSex not in ("M", "F", "O"):
         header.PatientSex = ""
@@ -65,7 +66,8 @@ def _series_header(frames: list[Frame]) -> pydicom.Dataset:
     files = dict.fromkeys(frame.file for frame in frames)
     lossy = next(filter(_is_lossy, map(read_header, files)), pydicom.Dataset())
     header.LossyImageCompression = "01" if lossy else "00"
-    header.update({key: lossy.get(key) for key in _LOSSY_DETAILS if lossy.get(key)})
+    for keyword in filter(lossy.get, _LOSSY_DETAILS):
+        header.add(lossy[keyword])
     return header
 
 
@@ -154,7 +156,7 @@ def _remove_stand_ins(seg: pydicom.Dataset, grid: Grid) -> None:
         content.StackID, content.InStackPositionNumber = "1", content.DimensionIndexValues[-1]
 
 
-def _describe(number: int, name: str, given: GivenCodes | None) -> pydicom.Dataset:
+def _describe(number: int, name: str, given: GivenCodes | None) -> highdicom.seg.SegmentDescription:
     coding = given_coding(given) if given else coding_of_name(name)
     segment = highdicom.seg.SegmentDescription(
         number,
