@@ -23,9 +23,9 @@ _CLEAR_CHANGE, _LEAST_CASES = 0.005, 2
 
 STRAYS_IN_WORDS = (
     "A connected piece other than the largest is stray if it is small (under "
-    f"{_LARGE_SHARE:.0%} of the largest, and under a square or cube of {_LARGE_SIDE:g} mm, or pixels "
-    f"without a spacing) or doubtful (its mean probability is under {_CONFIDENT}, and under "
-    f"{_AS_CONFIDENT} times the largest's), unless it holds another structure."
+    f"{_LARGE_SHARE:.0%} of the largest, and under a square or cube of {_LARGE_SIDE:g} mm, or "
+    f"pixels without a spacing) or doubtful (its mean probability is under {_CONFIDENT}, and "
+    f"under {_AS_CONFIDENT} times the largest's), unless it holds another structure."
 )
 
 
