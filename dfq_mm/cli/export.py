@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dfq_mm.cli.common import say
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.shelf import Shelf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,9 @@ def run(args: argparse.Namespace) -> int:
     from dfq_mm.engine.predicting.export import export
     from dfq_mm.engine.predicting.trained import load_trained
 
-    description = export(load_trained(args.checkpoint, "cpu"), args.out)
+    shelf = Shelf(args.out.parent)
+    description = export(load_trained(args.checkpoint, "cpu"), args.out, shelf)
+    if shelf.folder:
+        say(f"Earlier files of these names: {shelf.folder}")
     say(f"Model: {args.out}\nHow to prepare its input: {description}")
     return 0

@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--largest-component",
         action=argparse.BooleanOptionalAction,
-        help="keep only each structure's largest part (default: as the model was scored)",
+        help="keep only each structure's largest part, or all parts (default: as the model was "
+        "scored)",
     )
     add(
         "--fill-holes",

@@ -1,37 +1,54 @@
-"""The folder that predictions go to. Nothing in it replaces an input or another output."""
+"""The folder that predictions go to.
+
+A file there is replaced only if it is provably ours, unchanged, and for the same scan. Any other of
+ours is moved under ``previous``, or keeps its name if it is another scan's. So does a stranger's.
+"""
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import BESIDE_INPUT, FoundScans, Names
-from dfq_mm.data.names import printable
-from dfq_mm.data.scans import Scan, mask_suffix, write_dicom_seg, write_mask, write_volume
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.names import examples, fold
+from dfq_mm.data.scans import (
+    Scan,
+    mask_suffix,
+    read_mask,
+    write_dicom_seg,
+    write_mask,
+    write_volume,
+)
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
-from dfq_mm.data.storage.records import read_record
-from dfq_mm.inference.journal import PREVIOUS, Journal
+from dfq_mm.data.storage.shelf import PREVIOUS
+from dfq_mm.inference.earlier_scans import EarlierScans
+from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, scan_digest
+from dfq_mm.inference.running_table import (
+    CLASS_TABLE,
+    INPUT,
+    REVIEW_PAGE,
+    REVIEW_TABLE,
+    Row,
+    merged,
+    read_earlier_rows,
+)
 
-RECORD = "predictions.json"
 _PROBABILITIES, _OVERLAYS, _DICOM = "probabilities", "overlays", "dicom-seg"
 _OVERLAY_SLICES = 3
+# Of the foreground: another device's rounding changes less of a mask than this.
+_ROUNDING_SHARE = 0.02
 
 
 def own_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
     return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
-
-
-def rows_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A record's row for each mask in its folder, whichever run wrote it."""
-    rows = (*record.get("earlier_outputs", ()), *record.get("outputs", ()))
-    return list({row["mask"]: row for row in rows}.values())
 
 
 def check_writable(root: Path) -> None:
@@ -51,105 +68,235 @@ class OutputFolder:
     """
 
     def __init__(self, root: Path, found: FoundScans, model: str) -> None:
-        self.root = root
-        self._stems = dict(found.scans)
+        self.root, self.ledger = root, Ledger(root)
+        self._found, self._stems = found, dict(found.scans)
         inputs = chain(self._stems, *found.channels.values())
         files = {name for path in inputs for name in _real_names(path)}
         self._input_folders = set(map(os.path.dirname, files))
         # A mask that was passed over is safe too, unless it is a prediction from an earlier run.
         masks = [mask for mask in found.masks if f"{BESIDE_INPUT}." not in mask.name]
-        kept = files.union(*map(_real_names, masks))
-        self._names, self.journal = Names(kept), Journal(root)
-        self.record = self.claim("predictions", ".json")
-        earlier = read_record(self.record)
-        #: The record's rows for masks that this model left here before.
-        self.earlier_rows = rows_of(earlier) if earlier.get("model") == model else []
-        if not self.record.exists():
-            self._refuse_to_replace_others_files()
-        elif earlier.get("model") != model:
-            # Version 0.1.0 kept no journal.
-            rows = [*earlier.get("outputs", ()), earlier]
-            keys = ("mask", "probability_map", "overlay", "table")
-            names = [*self.journal.digests, *(row.get(key) for row in rows for key in keys)]
-            paths = [root / name for name in names if name]
-            ours = [path for path in paths if os.path.realpath(path) not in kept]
-            self.journal.shelve([*ours, self.record] if ours else [])
-            self.journal.clear()
+        self._inputs = files.union(*map(_real_names, masks))
+        self._paths = Names(self._inputs)
+        self._renamed: list[str] = []
+        self._known_by_path_alone: set[Entry] = set()
+        # The tables' earlier ``input`` cells: of scans predicted again, and of scans that are gone.
+        self._now_listed_as: dict[str, str] = {}
+        self._unlisted: set[str] = set()
+        if not (root / RECORD).exists():
+            self._refuse_to_mix_with_others_masks()
+        self._pin_corrected_scans()
+        self._continues = self.ledger.model == model
+        if not self._continues:
+            self._shelve_other_model()
+        self._earlier = EarlierScans(self.ledger)
 
-    def _refuse_to_replace_others_files(self) -> None:
+    def _refuse_to_mix_with_others_masks(self) -> None:
         """A folder that no prediction has gone to may be where the true masks are kept."""
-        for path in self._stems:
+        for path, stem in self._stems.items():
             for suffix in {split_suffix(path)[1], ".png", ".nii.gz"}:
-                existing = self.root / (self._mask_stem(path) + suffix)
+                existing = self.root / (self._mask_stem(stem) + suffix)
                 if os.path.isfile(existing):
                     raise InputError(
                         f"{existing} could be replaced, and is no earlier prediction: there is "
-                        f"no {self.record.name} in {self.root}. Choose another --out."
+                        f"no {RECORD} in {self.root}. Choose another --out."
                     )
 
-    def _mask_stem(self, path: Path) -> str:
-        stem = self._stems[path]
+    def _pin_corrected_scans(self) -> None:
+        """A correction whose scan is known by its path alone is tied to that scan's content."""
+        ledger = self.ledger
+        for entry in ledger.entries.values():
+            if entry.shared_with and not ledger.saved_beside(entry):
+                entry.shared_with = None
+            if not entry.input_digest and (ledger.saved_beside(entry) or ledger.edited_mask(entry)):
+                entry.input_digest = entry.read_digest()
+
+    def _is_input(self, path: Path) -> bool:
+        return os.path.realpath(path) in self._inputs
+
+    def _shelve(self, path: Path) -> Path | None:
+        return None if self._is_input(path) else self.ledger.shelve(path)
+
+    def _shelve_other_model(self) -> None:
+        ledger, knew_scans = self.ledger, bool(self.ledger.model or self.ledger.entries)
+        for entry in list(ledger.entries.values()):
+            self._retire(entry, free_name=False)
+        tables = (REVIEW_TABLE, REVIEW_PAGE, CLASS_TABLE) if knew_scans else ()
+        for name in (*ledger.digests, *tables):
+            self._shelve(self.root / name)
+        if ledger.shelf.folder or not knew_scans:
+            ledger.shelve(self.root / RECORD)
+        if ledger.shelf.folder:
+            ledger.shelve(self.root / JOURNAL)
+        ledger.entries.clear()
+        ledger.digests.clear()
+
+    def _retire(self, entry: Entry, *, free_name: bool) -> None:
+        """Move a scan's files aside, and note where its corrections are."""
+        edited, beside = self.ledger.edited_mask(entry), self.ledger.saved_beside(entry)
+        moved = {self.root / name: self._shelve(self.root / name) for name in entry.files}
+        moved |= {path: self._shelve(path) for path in beside if free_name}
+        if edited:
+            self.ledger.note_correction(entry, moved[edited] or edited)
+        if beside:
+            self.ledger.note_correction(entry, moved.get(beside[0]) or beside[0], beside=True)
+
+    def enter(self, scan: Scan) -> Entry:
+        """The entry of a scan that is about to get its results: its earlier one, or a new one."""
+        wanted, digest, earlier = self._stems[scan.path], scan_digest(scan), self._earlier
+        place = os.path.realpath(scan.path)
+        at_this_path = earlier.at_path.pop(place, [])
+        for gone in [e for e in at_this_path if e.input_digest not in (None, digest)]:
+            if earlier.take(gone):
+                self._retire(gone, free_name=True)
+                self.ledger.remove(gone)
+                earlier.release(gone)
+                self._unlisted.update(filter(None, [gone.listed_as]))
+            at_this_path.remove(gone)
+        same = [*at_this_path, *earlier.by_content[digest, fold(wanted)]]
+        named = (e for e in same if fold(e.wanted_name) == fold(wanted) and earlier.take(e))
+        entry = next(named, None) or Entry("", earlier.new_name(wanted, digest), wanted)
+        if entry.files and not entry.input_digest:
+            self._known_by_path_alone.add(entry)
+        entry.input_digest = digest
+
+        channels = [str(path.absolute()) for path in self._found.channels.get(scan.path, ())]
+        for known in (entry, *earlier.corrections[digest]):
+            known.input, known.channels = str(scan.path.absolute()), channels
+        before = [e.listed_as for e in (entry, *at_this_path) if e.listed_as]
+        entry.listed_as = earlier.new_listing(scan.path, before)
+        self._now_listed_as |= dict.fromkeys(before, entry.listed_as)
+        self.ledger.note_entry(entry)
+        return entry
+
+    def _mask_stem(self, stem: str) -> str:
         beside = os.path.realpath((self.root / f"{stem}_").parent) in self._input_folders
         return stem + BESIDE_INPUT if beside else stem
 
-    def claim(self, stem: str, suffix: str) -> Path:
-        """A path for a new output."""
-        wanted = self.root / (stem + suffix)
-        folder = os.path.realpath(wanted.parent)
-        name = wanted.name.removesuffix(suffix)
-        claimed = self._names.claim(os.path.join(folder, name), suffix)
-        return wanted.with_name(os.path.basename(claimed))
+    def _free_path(self, stem: str, suffix: str, *, mask: bool) -> Path:
+        """One that is no input's, no other scan's, and holds no file of someone else."""
+        while True:
+            wanted = self.root / (stem + suffix)
+            real = os.path.join(os.path.realpath(wanted.parent), wanted.name.removesuffix(suffix))
+            path = wanted.with_name(os.path.basename(self._paths.claim(real, suffix)))
+            name = self.ledger.name_of(path)
+            ours = name in self.ledger.digests or not os.path.lexists(path)
+            if ours and fold(name) not in self._earlier.files:
+                return path
+            if mask and not stem.endswith(BESIDE_INPUT):
+                stem += BESIDE_INPUT
 
-    def relative(self, path: Path | None) -> str | None:
-        return None if path is None else printable(path.relative_to(self.root).as_posix())
+    def _path_of(self, entry: Entry, kind: str, stem: str, suffix: str) -> Path:
+        name = getattr(entry, kind)
+        if name and not self._is_input(self.root / name):
+            return self.root / name
+        return self._free_path(stem, suffix, mask=kind == "mask")
 
-    def name_of(self, scan: Scan) -> str:
-        return self._stems[scan.path]
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """Noted first as unknown, so that a kill leaves no file that looks corrected."""
+        self.ledger.note_file(path, written=False)
+        yield
+        self.ledger.note_file(path, written=True)
 
-    def new(self, stem: str, suffix: str) -> Path:
-        """``claim``, for a file that is about to be written. A corrected mask is moved aside."""
-        path = self.claim(stem, suffix)
-        self.journal.shelve([path] if self.journal.is_edited(path) else [])
-        self.journal.note(path, written=False)
+    @contextmanager
+    def _extra(self, entry: Entry, kind: str, folder: str, suffix: str) -> Iterator[Path]:
+        path = self._path_of(entry, kind, f"{folder}/{entry.name}", suffix)
+        if path.is_file() and not (getattr(entry, kind) and self.ledger.is_as_written(path)):
+            self._shelve(path)
+        with self._writing(path):
+            yield path
+        setattr(entry, kind, self.ledger.name_of(path))
+        self.ledger.note_entry(entry)
+
+    def write_mask(self, entry: Entry, scan: Scan, stored: np.ndarray) -> Path:
+        suffix = mask_suffix(scan)
+        path = self._path_of(entry, "mask", self._mask_stem(entry.name), suffix)
+        name = self.ledger.name_of(path)
+        if path.is_file():
+            self._make_way_for_mask(entry, path, scan, stored)
+        if name != self._mask_stem(entry.wanted_name) + split_suffix(path)[1]:
+            self._renamed.append(f"{path} for {scan.path}")
+        entry.mask = name
+        self.ledger.note_entry(entry)
+        with self._writing(path):
+            write_mask(path, stored, scan)
         return path
 
-    def write_mask(self, scan: Scan, stored: np.ndarray) -> Path:
-        path = self.new(self._mask_stem(scan.path), mask_suffix(scan))
-        write_mask(path, stored, scan)
-        for file in source_files(path):
-            self.journal.note(file, written=True)
+    def _make_way_for_mask(self, entry: Entry, path: Path, scan: Scan, stored: np.ndarray) -> None:
+        is_its_mask = entry.mask == self.ledger.name_of(path)
+        as_written = self.ledger.is_as_written(path)
+        if as_written and is_its_mask and entry not in self._known_by_path_alone:
+            return
+        # Where a digest is lacking, only the model can tell: it predicts what it did before.
+        changed = 1.0 if as_written is False else _changed_share(path, scan, stored)
+        moved = self._shelve(path) if changed else None
+        if moved and is_its_mask and not as_written and changed > _ROUNDING_SHARE:
+            self.ledger.note_correction(entry, moved)
+
+    def write_dicom_seg(
+        self, entry: Entry, scan: Scan, classes: np.ndarray, labels: LabelScheme
+    ) -> Path:
+        with self._extra(entry, "dicom_seg", _DICOM, ".dcm") as path:
+            write_dicom_seg(path, classes, scan, labels.classes, labels.codes)
         return path
 
-    def write_dicom_seg(self, scan: Scan, classes: np.ndarray, names: Sequence[str]) -> Path:
-        path = self.new(f"{_DICOM}/{self._stems[scan.path]}", ".dcm")
-        write_dicom_seg(path, classes, scan, names)
-        return path
-
-    def write_probabilities(self, scan: Scan, maps: np.ndarray) -> Path:
+    def write_probabilities(self, entry: Entry, scan: Scan, maps: np.ndarray) -> Path:
         """Write ``[K, *scan.shape]``: a picture's as ``.npy``, a volume's as 4D NIfTI."""
         suffix = ".nii.gz" if scan.is_volume else ".npy"
-        path = self.new(f"{_PROBABILITIES}/{self._stems[scan.path]}", suffix)
-        if scan.is_volume:
-            write_volume(path, maps, scan)
-        else:
-            with atomic_path(path) as temporary:
-                np.save(temporary, maps)
+        with self._extra(entry, "probability_map", _PROBABILITIES, suffix) as path:
+            if scan.is_volume:
+                write_volume(path, maps, scan)
+            else:
+                with atomic_path(path) as temporary:
+                    np.save(temporary, maps)
         return path
 
     def write_overlay(
-        self, scan: Scan, classes: np.ndarray, structures: Mapping[str, Sequence[int]]
+        self, entry: Entry, scan: Scan, classes: np.ndarray, structures: Mapping[str, Sequence[int]]
     ) -> Path:
         from dfq_mm.data.overlays import draw_contours
 
-        stem = self._stems[scan.path]
         side = int(np.clip(max(scan.shape[-2:]), 384, 1024))
         picture = draw_contours(
-            scan, structures, classes, caption=stem, side=side, slices=_OVERLAY_SLICES
+            scan, structures, classes, caption=entry.name, side=side, slices=_OVERLAY_SLICES
         )
-        path = self.new(f"{_OVERLAYS}/{stem}", ".png")
-        with atomic_path(path) as temporary:
-            picture.save(temporary)
+        with self._extra(entry, "overlay", _OVERLAYS, ".png") as path, atomic_path(path) as file:
+            picture.save(file)
         return path
+
+    def with_earlier_rows(self, table: str, header: Sequence[str], new: Sequence[Row]) -> list[Row]:
+        """This run's rows of a table, with their notes, after those of the earlier batches."""
+        earlier = read_earlier_rows(self.root / table, header) if self._continues else []
+        current = [row for row in earlier if row.cells[INPUT] not in self._unlisted]
+        return merged(current, new, self._now_listed_as)
+
+    @contextmanager
+    def rewriting(self, name: str) -> Iterator[Path]:
+        """A table or a page. One that was edited, or that is about to lose rows, is kept."""
+        path = self.root / name
+        if path.is_file() and (self._unlisted or not self.ledger.is_as_written(path)):
+            with self._writing(path), self.ledger.shelf.replacing(path) as temporary:
+                yield temporary
+        else:
+            with self._writing(path):
+                yield path
+
+    def shelve_outdated_review(self) -> None:
+        """For a run that writes no review: the earlier one may describe scans that are gone."""
+        for name in (REVIEW_TABLE, REVIEW_PAGE) if self._unlisted else ():
+            self._shelve(self.root / name)
+
+    def notes(self) -> list[str]:
+        taken = "These masks' usual names belong to other scans or files, which are kept"
+        return [f"{taken}: {examples(self._renamed, 10)}."] if self._renamed else []
+
+
+def _changed_share(path: Path, scan: Scan, stored: np.ndarray) -> float:
+    """The pixels in which a mask's file differs from ``stored``, as a share of the foreground."""
+    with suppress(InputError):
+        changed = np.count_nonzero(read_mask(path, scan) != stored)
+        return changed / max(np.count_nonzero(stored != np.median(stored)), 1)
+    return 1.0
 
 
 def _real_names(path: Path) -> set[str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +14,14 @@ from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.finding.inputs import FoundScans, find_scans
 from dfq_mm.data.names import grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
-from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
-from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.models import Model, load_model
 from dfq_mm.inference.outputs import OutputFolder, check_writable, own_folders
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.review import Review
+from dfq_mm.inference.running_table import CLASS_TABLE, INPUT, Row, write_rows
 
 FORMAT_VERSION = 1
 ADAPTATIONS = ("consistency", "statistics")
@@ -55,7 +55,7 @@ class Predictions:
         table: for classification, the CSV file.
         review: the page, beside which lies its CSV file.
         unchecked: the flags that this model cannot raise.
-        shelf: where another model's predictions, or corrected masks, were moved to.
+        shelf: where earlier files were moved to: another model's, or those that were edited.
         notes: what was passed over, and what the readers had to decide.
     """
 
@@ -126,7 +126,7 @@ def predict(
         count = min(len(found.scans), _ADAPTED_TO)
         models = [model.adapted(_sample(found, count), count, adapt) for model in models]
         predictor = Predictor(*models, **options)
-    identity = digest([[m.identity for m in models], flips, repr(predictor.protocol)], 16)
+    identity = _identity(predictor)
     settings = {
         "checkpoint": printable(checkpoint) if is_path else None,
         "with": [printable(other) for other in others if not isinstance(other, Model)],
@@ -139,6 +139,17 @@ def predict(
         folder = OutputFolder(Path(out), found, identity)
         extras = _Extras(probabilities, overlays, dicom_seg)
         return _predict_each(predictor, found, folder, extras, settings, progress)
+
+
+def _identity(predictor: Predictor) -> str:
+    """A digest of the weights and settings, by which a folder knows its model again."""
+    protocol = predictor.protocol
+    cleans = replace(
+        protocol, largest_component=protocol.largest_component or bool(predictor.cleaned)
+    )
+    overruled = ["largest"] if protocol.largest_component and predictor.model.cleaned else []
+    weights = [model.identity for model in predictor.models]
+    return digest([weights, predictor.flips, repr(cleans), *overruled], 16)
 
 
 class _Extras(NamedTuple):
@@ -158,8 +169,9 @@ def _predict_each(
     probabilities, overlays, dicom_seg = extras
     review, reviewed = predictor.review, Review(predictor)
     # Written at once, so that the folder is known to be ours even if the process is killed.
-    _write_record(folder, predictor, Predictions((), {}), {**settings, "finished": False})
-    done: list[Prediction] = []
+    about = _about(predictor, settings)
+    folder.ledger.save(about | {"failed": [], "finished": False}, ())
+    done: dict[Entry, Prediction] = {}
     failed, noted = dict(found.problems), list[tuple[Path, str]]()
 
     def report() -> None:
@@ -174,52 +186,65 @@ def _predict_each(
             except InputError as error:
                 failed[path] = str(error)
 
-    def written(scan: Scan, result: Result | InputError) -> Prediction:
+    def write(scan: Scan, result: Result | InputError) -> None:
         if isinstance(result, InputError):
             raise result
         noted.extend(scan.notes)
-        labels, mask = predictor.labels, result.mask
+        labels, mask, entry = predictor.labels, result.mask, folder.enter(scan)
+        channels = found.channels.get(scan.path, ())
+        row: dict[str, Any] = {"confidence": result.confidence, "flags": result.flags}
         if mask is None:
             chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
-            row = Prediction(scan.path, label=result.label, probabilities=chances)
+            row |= {"label": result.label, "probabilities": chances}
         else:
-            row = Prediction(
-                scan.path,
-                folder.write_mask(scan, labels.encode(mask, picture=not scan.is_volume)),
-                folder.write_probabilities(scan, result.probabilities) if probabilities else None,
-                folder.write_overlay(scan, mask, labels.structures) if overlays else None,
-                dicom_seg=folder.write_dicom_seg(scan, mask, labels.classes) if dicom_seg else None,
-            )
+            stored = labels.encode(mask, picture=not scan.is_volume)
+            row["mask"] = folder.write_mask(entry, scan, stored)
+            if probabilities:
+                maps = result.probabilities
+                row["probability_map"] = folder.write_probabilities(entry, scan, maps)
+            if overlays:
+                row["overlay"] = folder.write_overlay(entry, scan, mask, labels.structures)
+            if dicom_seg:
+                row["dicom_seg"] = folder.write_dicom_seg(entry, scan, mask, labels)
         if review:
-            reviewed.add(
-                scan, result, folder.name_of(scan), folder.relative(row.mask) or str(row.label)
-            )
-        channels = found.channels.get(scan.path, ())
-        return replace(row, channels=channels, confidence=result.confidence, flags=result.flags)
+            reviewed.add(scan, result, entry)
+        done[entry] = Prediction(scan.path, channels=channels, **row)
 
-    try:
-        for scan, result in predictor.each(readable(), probabilities=probabilities):
-            try:
-                done.append(written(scan, result))
-            except InputError as error:
-                failed[scan.path] = str(error)
-            except OSError as error:
-                failed[scan.path] = f"The result for {scan.path} cannot be written: {error}."
-            del result  # Its maps would otherwise stay while the next ones are made.
-            report()
-        report()
-    finally:
-        # After an interruption too, since a classifier's results exist nowhere else.
-        table = None if predictor.segments else _write_table(folder, predictor.outputs, done)
-        page = folder.new("review", ".html") if review else None
-        if page:
-            reviewed.write(folder.new("review", ".csv"), page, failed)
-        notes = found.notes() + grouped_notes(noted)
-        about = page, reviewed.unchecked if review else (), folder.journal.shelf, notes
-        outcome = Predictions(tuple(done), failed, tuple(found.masks), table, *about)
+    def save_record() -> None:
+        errors = [{"input": str(path.absolute()), "error": text} for path, text in failed.items()]
         finished = len(done) + len(failed) == len(found.scans) + len(found.problems)
-        _write_record(folder, predictor, outcome, {**settings, "finished": finished})
-    return outcome
+        folder.ledger.save(about | {"failed": errors, "finished": finished}, done)
+
+    with ExitStack() as at_end:
+        # Also where a table cannot be replaced, as while a spreadsheet has it open.
+        at_end.callback(save_record)
+        try:
+            for scan, result in predictor.each(readable(), probabilities=probabilities):
+                try:
+                    write(scan, result)
+                except InputError as error:
+                    failed[scan.path] = str(error)
+                except OSError as error:
+                    failed[scan.path] = f"The result for {scan.path} cannot be written: {error}."
+                del result  # Its maps would otherwise stay while the next ones are made.
+                report()
+            report()
+        finally:
+            # After an interruption too, since a classifier's results exist nowhere else.
+            table = None if predictor.segments else _write_table(folder, predictor.outputs, done)
+            page = reviewed.write(folder, failed) if review else None
+            if not review:
+                folder.shelve_outdated_review()
+    return Predictions(
+        tuple(done.values()),
+        failed,
+        tuple(found.masks),
+        table,
+        page,
+        reviewed.unchecked if review else (),
+        folder.ledger.shelf.folder,
+        found.notes() + grouped_notes(noted) + folder.notes(),
+    )
 
 
 def _found(paths: Sequence[str | Path], out: str | Path, channels: Sequence[str]) -> FoundScans:
@@ -237,53 +262,40 @@ def _sample(found: FoundScans, count: int) -> Iterator[Scan]:
             yield read_scan(path, found.channels.get(path, ()))
 
 
-def _write_table(folder: OutputFolder, classes: Sequence[str], done: Sequence[Prediction]) -> Path:
-    path = folder.new("predictions", ".csv")
-    write_csv(
-        path,
-        ["input", "class", *(f"p_{name}" for name in classes)],
-        (
-            [printable(row.input), row.label, *(round(p, 6) for p in row.probabilities.values())]
-            for row in done
-        ),
-    )
-    return path
+def _write_table(
+    folder: OutputFolder, classes: Sequence[str], done: Mapping[Entry, Prediction]
+) -> Path:
+    chances = [f"p_{name}" for name in classes]
+    header = [INPUT, "class", *chances]
+    new = [
+        Row(
+            {INPUT: entry.listed_as, "class": row.label}
+            | {f"p_{name}": round(chance, 6) for name, chance in row.probabilities.items()}
+        )
+        for entry, row in done.items()
+    ]
+    rows = folder.with_earlier_rows(CLASS_TABLE, header, new)
+    with folder.rewriting(CLASS_TABLE) as path:
+        write_rows(path, header, rows, chances)
+    return folder.root / CLASS_TABLE
 
 
-def _write_record(
-    folder: OutputFolder, predictor: Predictor, result: Predictions, settings: Mapping[str, object]
-) -> None:
+def _about(predictor: Predictor, settings: Mapping[str, object]) -> dict[str, Any]:
+    """What the record says of the model."""
     model, labels, protocol = predictor.model, predictor.labels, predictor.protocol
     record = {"format_version": FORMAT_VERSION, "dfq_mm": __version__, "task": model.task}
     record |= {**settings, "classes": list(labels.classes)}
     if model.task == "classification":
-        record["table"] = folder.relative(result.table)
-    else:
-        indices = np.arange(len(labels.classes))
-        record |= {
-            "mask_values": {
-                kind: labels.encode(indices, picture=kind == "picture").tolist()
-                for kind in ("picture", "volume")
-            },
-            "probability_maps": predictor.outputs,
-            "threshold": protocol.threshold if model.regions else None,
-            "largest_component": protocol.largest_component,
-            "fill_holes": protocol.fill_holes,
-            "earlier_outputs": folder.earlier_rows,
-            "outputs": [
-                {
-                    "input": printable(row.input.absolute()),
-                    "channels": [printable(path.absolute()) for path in row.channels],
-                    "dicom_seg": folder.relative(row.dicom_seg),
-                    "mask": folder.relative(row.mask),
-                    "probability_map": folder.relative(row.probability_map),
-                    "overlay": folder.relative(row.overlay),
-                }
-                for row in result.done
-            ],
-        }
-    record["failed"] = [
-        {"input": printable(path.absolute()), "error": printable(message)}
-        for path, message in result.failed.items()
-    ]
-    write_json(folder.record, record)
+        return record | {"table": CLASS_TABLE}
+    indices = np.arange(len(labels.classes))
+    return record | {
+        "mask_values": {
+            kind: labels.encode(indices, picture=kind == "picture").tolist()
+            for kind in ("picture", "volume")
+        },
+        "probability_maps": predictor.outputs,
+        "threshold": protocol.threshold if model.regions else None,
+        "largest_component": protocol.largest_component,
+        "remove_strays": list(predictor.cleaned),
+        "fill_holes": protocol.fill_holes,
+    }

@@ -1,8 +1,11 @@
 """A trained model at a site that it has not seen: flags, adaptation, fine-tuning and export."""
 
 import json
+import re
 import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -67,6 +70,11 @@ def dice_of(model, folder):
     return np.array(found)
 
 
+def assert_names_nothing_local(path, root):
+    local = (root.parent.name, "site-packages", sys.prefix, str(Path.cwd()), "patient(A|B|dark)")
+    assert not re.findall("|".join(local).encode(), path.read_bytes())[:1], path
+
+
 def test_the_checkpoint_knows_its_sources_and_names_no_patient(root, capsys):
     reference = read_checkpoint(root / "run/best.pth")["meta"][REFERENCE]
     assert "patient" not in json.dumps(reference)
@@ -103,6 +111,8 @@ def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
     assert sorted(sum(summary["folds"], [])) == sorted(summary["cases"])  # noqa: RUF017
     assert summary["after"]["dice"] > summary["before"]["dice"] + 0.1
     assert summary["mixed_with_sources"] == (sources is None)
+    for name in ("best.pth", "summary.json"):
+        assert_names_nothing_local(tmp_path / name, root)
     tuned = load_trained(tmp_path / "best.pth")
     assert dice_of(tuned, root / "data/A").mean() > 0.7
     assert (
@@ -125,17 +135,19 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
         segmentation.SetMetaData(f"Segment0_{key}", value)
     sitk.WriteImage(segmentation, out / "patientdark1.seg.nrrd")
     assert dfq_mm(*command) == 0
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["cases"] == ["corrected/patientdark0.png", "corrected/patientdark1.png"]
+    masks = [Path(row["mask"]).name for row in read_own_csv(tmp_path / "finetune_cases.csv")]
+    assert masks == ["patientdark0.png", "patientdark1.seg.nrrd"]
 
     # A second round, after another batch went to the folder, scores only what is new.
     predict(checkpoint, root / "noisy/images", out)
     shutil.copy(root / "noisy/masks/patientnoisy0.png", out)
     again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1)
-    assert (len(again["cases"]), again["scored"]) == (3, ["corrected/patientnoisy0.png"])
+    assert (again["cases"], again["scored"]) == ([1, 2, 3], [3])
+    assert read_own_csv(tmp_path / "again/finetune_cases.csv")[2]["case"] == "patientnoisy0"
 
 
 def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):
+    (tmp_path / "model.onnx").write_text("another model")
     assert dfq_mm("export", root / "run/best.pth", "--out", tmp_path / "model.onnx") == 0
     about = json.loads((tmp_path / "model.onnx.json").read_text())
     assert about["input"]["shape"] == ["N", 3, SIDE, SIDE]
@@ -145,6 +157,11 @@ def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):
     (found,) = session.run(["probabilities"], {"images": images})[0]
     expected = Predictor.load(root / "run/best.pth")(picture).probabilities
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+    for name in ("model.onnx", "model.onnx.json"):
+        assert_names_nothing_local(tmp_path / name, root)
+    (shelf,) = (tmp_path / "previous").iterdir()
+    assert (shelf / "model.onnx").read_text() == "another model"
 
 
 def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):

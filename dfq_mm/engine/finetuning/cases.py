@@ -10,59 +10,48 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
-from dfq_mm.data.storage.formats import split_suffix
-from dfq_mm.data.storage.records import read_record
+from dfq_mm.engine.finetuning.corrections import corrected_cases
 from dfq_mm.engine.host.datasets import SplitSettings
+from dfq_mm.engine.host.local_paths import data_roots
 from dfq_mm.engine.run.resuming import check_same_files, describe_data
-from dfq_mm.inference.journal import Journal
-from dfq_mm.inference.outputs import RECORD, rows_of
+from dfq_mm.inference.ledger import RECORD, Ledger
 
 
-def _correction(mask: Path, journal: Journal) -> Path | None:
-    """3D Slicer saves over a mask, or beside it under its own suffix."""
-    stems = (mask.name, split_suffix(mask)[0])
-    endings = (".seg.nrrd", "-label.nrrd", "-label.nii.gz", ".seg.nii.gz")
-    beside = (mask.with_name(stem + ending) for ending in endings for stem in stems)
-    return next(filter(Path.is_file, beside), mask if journal.is_edited(mask) else None)
-
-
-def new_cases(root: Path) -> CaseTable:
+def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> CaseTable:
     """A data set, or of a folder of predictions the masks that have been corrected."""
-    outputs = rows_of(read_record(root / RECORD)) if root.is_dir() else None
-    if not outputs:
-        return load_cases(root)
-    journal, site, cases = Journal(root), "corrected", []
-    for row in outputs:
-        if mask := _correction(root / row["mask"], journal):
-            channels = tuple(map(Path, row.get("channels", ())))
-            cases.append(Case(site, row["mask"], Path(row["input"]), mask, channels=channels))
-    if not cases:
-        raise InputError(
-            f"No mask in {root} has changed since it was predicted. Save a corrected one over it, "
-            "or beside it as NAME.seg.nrrd."
-        )
-    return CaseTable(root, "predictions", tuple(cases))
+    if (root / RECORD).is_file():
+        ledger = Ledger(root)
+        if ledger.corrections or any(entry.mask for entry in ledger.entries.values()):
+            return corrected_cases(ledger, log)
+    return load_cases(root)
 
 
 def source_split(
-    meta: Mapping[str, Any], sources: str | Path | None, log: Callable[[str], object]
-) -> Split | None:
-    """The split of a checkpoint's training, if its data is at hand and has not changed."""
+    checkpoint: Path,
+    meta: Mapping[str, Any],
+    sources: str | Path | None,
+    log: Callable[[str], object],
+) -> tuple[str, Split] | tuple[None, None]:
+    """The place and the split of a checkpoint's training data, if it is at hand and unchanged."""
     if str(sources) == "none":
-        return None
+        return None, None
     block = meta["dataset_meta"]["dfq_mm"]
-    root = sources or block["data"]["data_root"]
-    stated = {"data_root": root, "source_sites": block["source_sites"]}
+    stated = {"source_sites": block["source_sites"]}
     stated |= {} if block["data"].get("intra_site") else {"target_site": None}
-    try:
-        split = SplitSettings.among(block["data"] | stated).apply(table := load_cases(root))
-        check_same_files(meta, describe_data(table, split), str(root))
-    except InputError as error:
-        if sources is not None:
-            raise InputError(f"--sources {root} is not what the model trained on.") from error
-        log(f"The source data is no longer at {root}, or has changed. --sources can name it.")
-        return None
-    return split
+    roots = [str(sources)] if sources else data_roots(checkpoint, meta)
+    for root in roots:
+        try:
+            settings = SplitSettings.among(block["data"] | stated | {"data_root": root})
+            split = settings.apply(table := load_cases(root))
+            check_same_files(meta, describe_data(table, split), root)
+        except InputError as error:
+            if sources:
+                raise InputError(f"--sources {root} is not what the model trained on.") from error
+        else:
+            return root, split
+    problem = f"at {roots[0]} has changed" if roots else "was not found"
+    log(f"The source data {problem}. --sources can name it.")
+    return None, None
 
 
 def folds_by_patient(cases: Sequence[Case], count: int) -> list[list[Case]]:

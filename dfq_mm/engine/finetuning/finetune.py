@@ -1,6 +1,7 @@
 """Scoring before and after on held-out patients, and then training on all the new cases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from dfq_mm.data.cases import Case
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import Split, spread_over_sites
@@ -17,24 +19,35 @@ from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
+from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.engine.finetuning.cases import folds_by_patient, new_cases, source_split
+from dfq_mm.engine.host.local_paths import remove_local_paths, training_data
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.predicting.trained import REFERENCE, TrainedModel, load_trained, read_checkpoint
+from dfq_mm.engine.predicting.trained import (
+    REFERENCE,
+    STRAYS,
+    TrainedModel,
+    load_trained,
+    read_checkpoint,
+)
 from dfq_mm.engine.predicting.tuning import Draw, tuned
+from dfq_mm.engine.run.selection import BEST
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference, ranges_of
-from dfq_mm.inference.sources import describe_sources
+from dfq_mm.inference.sources import describe_sources, still_cleaned
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
 
 STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
+CASE_NUMBERS = "finetune_cases.csv"
 _SOURCE_CASES = 600
 _TUNED_ON = "dfq_mm_tuned_on"
 
 
 def _draw(model: TrainedModel, cases: Sequence[Case]) -> Draw:
     segments = model.task == "segmentation"
-    prepared = prepare_cases(cases, model.preprocessing, model.labels if segments else None)
+    preprocessing = replace(model.preprocessing, keep_small_pieces=segments)
+    prepared = prepare_cases(cases, preprocessing, model.labels if segments else None)
 
     def draw(random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         place = prepared.patch(random.randint(len(prepared)), 0.5, random)
@@ -53,8 +66,8 @@ def _rows(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
             raise result
         if result.mask is None:
             chances = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
-            own = {"correct": float(result.label == case.label)} | {f"p_{n}": p for n, p in chances}
-            scores = {str(case.label): own}
+            correct = {"correct": float(result.label == case.label)}
+            scores = {str(case.label): correct | {f"p_{name}": p for name, p in chances}}
         else:
             truth, structures = model.labels.read(case, scan), model.labels.structures
             scores = score_structures(result.mask, truth, structures, model.protocol, scan.spacing)
@@ -73,14 +86,34 @@ def _reference(model: TrainedModel, cases: Sequence[Case], split: Split | None) 
     old, new = model.reference, describe_sources(model, cases)
     if not old.ranges:
         return Reference()
-    ends = [{n: own[end] for n, own in r.ranges.items()} for r in (old, new) for end in (0, 1)]
+    ends = [{n: span[end] for n, span in r.ranges.items()} for r in (old, new) for end in (0, 1)]
     return Reference(sorted({*old.kinds, *new.kinds}), ranges_of(ends), temperature=old.temperature)
 
 
-def _save(model: TrainedModel, meta: dict[str, Any], path: Path) -> None:
+def _save(model: TrainedModel, meta: dict[str, Any], path: Path, data_root: str | None) -> None:
     state = {name: value.cpu() for name, value in model.model.state_dict().items()}
+    remove_local_paths(content := {"meta": meta, "state_dict": state}, path.parent, data_root)
     with atomic_path(path) as temporary:
-        torch.save({"meta": meta, "state_dict": state}, temporary)
+        torch.save(content, temporary)
+
+
+def _write_cases(path: Path, numbers: Mapping[Case, int], folds: Sequence[Sequence[Case]]) -> None:
+    """The key to the summary's numbers, which stays on site."""
+    fold_of = {case: fold for fold, part in enumerate(folds, start=1) for case in part}
+    rows = (
+        [
+            number,
+            *map(printable, (c.site, c.name, c.patient, c.image, c.mask or "")),
+            fold_of.get(c),
+        ]
+        for c, number in numbers.items()
+    )
+    write_csv(path, ["number", "site", "case", "patient", "image", "mask", "fold"], rows)
+
+
+def _check_unused(work_dir: Path) -> None:
+    if any((work_dir / name).exists() for name in (BEST, SUMMARY, CASE_NUMBERS)):
+        raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
 
 
 def finetune(
@@ -96,6 +129,8 @@ def finetune(
 ) -> dict[str, Any]:
     """Leave ``best.pth`` and ``summary.json`` in ``work_dir``, and return the summary.
 
+    Neither names a case or a path. ``finetune_cases.csv`` says which case each number is.
+
     Args:
         data_root: a data set, or a folder of predictions in which some are corrected.
         sources: the model's training data, ``"none"``, or by default where it was. Half of each
@@ -109,13 +144,12 @@ def finetune(
     )
     if steps < 1 or folds < 0 or checkpoint.is_dir():
         raise InputError("finetune takes a .pth checkpoint, 1 or more steps, and 0 or more folds.")
-    if any((work_dir / name).exists() for name in ("best.pth", SUMMARY)):
-        raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
-    model, table = load_trained(checkpoint, device), new_cases(Path(data_root))
+    _check_unused(work_dir)
+    model, table = load_trained(checkpoint, device), new_cases(Path(data_root), log)
     check_cases(table, model.labels, task=model.task, min_max=False).raise_errors()
     model.preprocessing.check_channel_order(table.channel_names, table.root)
     meta = read_checkpoint(checkpoint)["meta"]
-    cases, split = table.cases, source_split(meta, sources, log)
+    cases, (source_root, split) = table.cases, source_split(checkpoint, meta, sources, log)
     digests = {case: content_digest(case.image) for case in cases}
     unseen = [case for case in cases if digests[case] not in meta.get(_TUNED_ON, ())]
     if not unseen:
@@ -126,10 +160,13 @@ def finetune(
     old = [_draw(model, spread_over_sites(split.train, _SOURCE_CASES))] if split else []
     log(f"New cases: {len(cases)}, " + ("mixed with the sources." if old else "on their own."))
 
-    def trained(own: Sequence[Case]) -> TrainedModel:
-        return tuned(model, [_draw(model, own), *old], steps, _RATE, anchor=0 if old else _ANCHOR)
+    def trained(new: Sequence[Case]) -> TrainedModel:
+        start = replace(model, cleaned=still_cleaned(model, new))
+        return tuned(start, [_draw(model, new), *old], steps, _RATE, anchor=0 if old else _ANCHOR)
 
     with locked_folder(work_dir):
+        # Another run may have finished there meanwhile.
+        _check_unused(work_dir)
         before, after, parts = _rows(model, unseen), [], folds_by_patient(cases, folds)
         for number, held_out in enumerate(parts, start=1):
             log(f"Fold {number} of {len(parts)}")
@@ -140,12 +177,13 @@ def finetune(
             trained(cases),
             spread_over_sites(split.val, 60) if split and split.val else (),
         )
+        numbers = {case: number for number, case in enumerate(cases, start=1)}
         summary = {
             "task": model.task,
-            "started_from": str(checkpoint.resolve()),
-            "cases": list(map(str, cases)),
-            "scored": list(map(str, unseen)),
-            "folds": [list(map(str, part)) for part in parts],
+            "started_from": printable(checkpoint.name),
+            "cases": list(numbers.values()),
+            "scored": [numbers[case] for case in unseen],
+            "folds": [[numbers[case] for case in part] for part in parts],
             "steps": steps,
             "mixed_with_sources": bool(old),
             "before": _means(model, before),
@@ -155,7 +193,10 @@ def finetune(
         }
         meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *table.sites]))
         meta[_TUNED_ON] = sorted({*meta.get(_TUNED_ON, ()), *digests.values()})
+        meta[STRAYS] = list(final.cleaned)
         meta[REFERENCE] = _reference(final, cases, split).to_dict()
-        _save(final, meta, work_dir / "best.pth")
+        source_root = source_root or training_data(checkpoint, meta).get("data_root")
+        _save(final, meta, work_dir / BEST, source_root)
+        _write_cases(work_dir / CASE_NUMBERS, numbers, parts)
         write_record(work_dir / SUMMARY, summary)
     return summary

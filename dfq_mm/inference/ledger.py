@@ -1,0 +1,245 @@
+"""Which scan each file in a folder of predictions is for, and whether someone has changed it.
+
+All of it is in ``predictions.json``, by content, so a folder may be copied, moved or touched. The
+hidden journal only holds what has happened since that was written, in case the run is killed.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable
+from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.data.storage.files import write_json, write_text
+from dfq_mm.data.storage.formats import source_files, split_suffix
+from dfq_mm.data.storage.records import read_record
+from dfq_mm.data.storage.shelf import PREVIOUS, Shelf
+from dfq_mm.inference.migrations import upgraded_record
+
+RECORD, JOURNAL = "predictions.json", ".written.jsonl"
+FILE_KINDS = ("mask", "probability_map", "overlay", "dicom_seg")
+# 3D Slicer saves over a mask, or beside it under one of these.
+_SLICER_ENDINGS = (".seg.nrrd", "-label.nrrd", "-label.nii.gz", ".seg.nii.gz")
+
+
+def scan_digest(scan: Scan) -> str:
+    """Of the pixels and their place, which survive renaming, anonymising and saving again."""
+    affine = None if scan.grid is None else (scan.grid.affine.round(2) + 0.0).tolist()
+    hashed = hashlib.sha256(repr((scan.array.shape, affine)).encode())
+    for channel in (scan.array, *scan.others):
+        for plane in channel if scan.is_volume else [channel]:
+            hashed.update(np.ascontiguousarray(plane, np.float32).data)
+    return hashed.hexdigest()[:24]
+
+
+@dataclass(eq=False)
+class Entry:
+    """A scan, and its files relative to the folder.
+
+    Attributes:
+        input: an absolute path, as are the further ``channels``.
+        input_digest: its ``scan_digest``, where that was recorded.
+        name: the stem of its files, which no other scan in the folder has.
+        wanted_name: the stem that it would have in an empty folder.
+        listed_as: its cell in the tables' ``input`` column.
+        shared_with: another scan whose mask had the same name.
+    """
+
+    input: str
+    name: str
+    wanted_name: str
+    channels: Sequence[str] = ()
+    input_digest: str | None = None
+    listed_as: str = ""
+    mask: str | None = None
+    probability_map: str | None = None
+    overlay: str | None = None
+    dicom_seg: str | None = None
+    shared_with: str | None = None
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Entry":
+        return cls(**{key.name: row[key.name] for key in fields(cls) if key.name in row})
+
+    def to_row(self) -> dict[str, Any]:
+        always = ("channels", *FILE_KINDS) if self.mask else ()
+        return {key: value for key, value in vars(self).items() if value or key in always}
+
+    @property
+    def files(self) -> list[str]:
+        return [name for kind in FILE_KINDS if (name := getattr(self, kind))]
+
+    def read_digest(self) -> str | None:
+        """Of the scan that lies at ``input`` now, if there is one."""
+        with suppress(InputError):
+            return scan_digest(read_scan(self.input, self.channels))
+        return None
+
+
+class Ledger:
+    """What a folder's record and journal say. Making one changes nothing on disk.
+
+    Attributes:
+        model: the digest of the model whose predictions the folder holds.
+        entries: by name, the latest last.
+        corrections: those of predictions that have since been replaced. Each is a ``mask``.
+        digests: of each file as it was written, or None if that is not known.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.shelf = root, Shelf(root)
+        for link in filter(Path.is_symlink, (root / JOURNAL, root / PREVIOUS)):
+            raise InputError(f"{link} is a link, which could lead files elsewhere. Remove it.")
+        record, events = read_record(root / RECORD), self._read_journal()
+        self.entries: dict[str, Entry] = {}
+        self.corrections: list[Entry] = []
+        self.digests: dict[str, str | None] = {}
+        try:
+            # Other tools use this file name too.
+            record = _map_text(record, _from_printable) if "dfq_mm" in record else {}
+            record = upgraded_record(record, events, root)
+            self.model: str | None = record.get("model")
+            rows = (*record.get("earlier_outputs", ()), *record.get("outputs", ()))
+            self._apply({**record, "entries": rows})
+            for event in (event for event in events if isinstance(event, dict)):
+                self._apply(event)
+            self._follow_move(record.get("folder"))
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"{root / RECORD} is not as dfq-mm wrote it ({error!r}). Restore it, or remove it."
+            ) from error
+
+    def _read_journal(self) -> list[Any]:
+        events = []
+        with suppress(FileNotFoundError):
+            for line in (self.root / JOURNAL).read_bytes().splitlines():
+                with suppress(ValueError):  # A kill may have cut it short.
+                    events.append(json.loads(line))
+        return events
+
+    def _apply(self, event: Mapping[str, Any]) -> None:
+        entries, corrections = (
+            [Entry.from_row(row) for row in event.get(key, ())]
+            for key in ("entries", "corrections")
+        )
+        files = (name for entry in entries + corrections for name in entry.files)
+        for name in (*files, *event.get("digests", ())):
+            if os.path.isabs(name) or ".." in Path(name).parts:
+                raise ValueError(f"{name} lies outside the folder")
+        for name in (*event.get("removed", ()), *(entry.name for entry in entries)):
+            self.entries.pop(name, None)
+        self.entries |= {entry.name: entry for entry in entries}
+        self.corrections += corrections
+        self.digests |= event.get("digests", {})
+
+    def _follow_move(self, written_in: str | None) -> None:
+        """Find the scans that were moved together with the folder. Their digests confirm it."""
+        here = os.path.abspath(self.root)
+        if written_in in (None, here):
+            return
+
+        def moved(path: str) -> str:
+            with suppress(ValueError):  # Windows has no relative path to another drive.
+                there = os.path.normpath(os.path.join(here, os.path.relpath(path, written_in)))
+                return there if os.path.exists(there) and not os.path.exists(path) else path
+            return path
+
+        for entry in (*self.entries.values(), *self.corrections):
+            entry.input, entry.channels = moved(entry.input), list(map(moved, entry.channels))
+
+    def _log(self, **event: Any) -> None:
+        with (self.root / JOURNAL).open("a") as file:
+            file.write("\n" + json.dumps(event))
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def note_entry(self, entry: Entry) -> None:
+        self.entries.pop(entry.name, None)
+        self.entries[entry.name] = entry
+        self._log(entries=[entry.to_row()])
+
+    def note_file(self, path: Path, *, written: bool) -> None:
+        digests = {self.name_of(path): content_digest(path) if written else None}
+        self.digests |= digests
+        self._log(digests=digests)
+
+    def note_correction(self, entry: Entry, path: Path, *, beside: bool = False) -> None:
+        """One that was saved ``beside`` a mask is as uncertain as that mask's name."""
+        correction = replace(entry, probability_map=None, overlay=None, dicom_seg=None)
+        correction.mask = self.name_of(path)
+        correction.shared_with = entry.shared_with if beside else None
+        self.corrections.append(correction)
+        self._log(corrections=[correction.to_row()])
+
+    def remove(self, entry: Entry) -> None:
+        del self.entries[entry.name]
+        self._log(removed=[entry.name])
+
+    def is_as_written(self, path: Path) -> bool | None:
+        """Whether an existing file still has the bytes that we gave it; None if not known."""
+        if (written := self.digests.get(self.name_of(path))) is None:
+            return None
+        with suppress(InputError):
+            return content_digest(path) == written
+        return False
+
+    def edited_mask(self, entry: Entry) -> Path | None:
+        path = self.root / (entry.mask or "")
+        return path if path.is_file() and self.is_as_written(path) is False else None
+
+    def saved_beside(self, entry: Entry) -> list[Path]:
+        """The corrections that lie beside an entry's mask."""
+        if not entry.mask:
+            return []
+        mask = self.root / entry.mask
+        stems = (mask.name, split_suffix(mask)[0])
+        paths = (mask.with_name(stem + end) for end in _SLICER_ENDINGS for stem in stems)
+        return [p for p in paths if os.path.isfile(p) and self.name_of(p) not in self.digests]
+
+    def shelve(self, path: Path) -> Path | None:
+        """Move a file under ``previous``, with any detached voxels, and return its new path."""
+        if not path.is_file():
+            return None
+        moved = {file: self.shelf.move(file) for file in source_files(path)}
+        self.digests.pop(self.name_of(path), None)
+        return moved[path]
+
+    def save(self, about: Mapping[str, Any], latest: Iterable[Entry]) -> None:
+        """Write the record: ``about`` the run, whose own results are the ``latest``."""
+        outputs = dict.fromkeys(latest)
+        record = {
+            **about,
+            "folder": os.path.abspath(self.root),
+            "earlier_outputs": [e.to_row() for e in self.entries.values() if e not in outputs],
+            "outputs": [entry.to_row() for entry in outputs],
+            "corrections": [correction.to_row() for correction in self.corrections],
+            "digests": self.digests,
+        }
+        write_json(self.root / RECORD, _map_text(record, printable))
+        write_text(self.root / JOURNAL, "")
+
+
+def _from_printable(text: str) -> str:
+    """Undo ``printable``. On Windows a backslash divides a path, and every name is text."""
+    if os.name == "nt" or "\\x" not in text:
+        return text
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), text)
+
+
+def _map_text(content: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(content, dict):
+        return {change(key): _map_text(value, change) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_map_text(item, change) for item in content]
+    return change(content) if isinstance(content, str) else content

@@ -1,0 +1,53 @@
+"""Reading the folders of predictions whose record has no digests."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.inputs import BESIDE_INPUT, Names
+from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.data.storage.formats import split_suffix
+from dfq_mm.inference.running_table import INPUT, REVIEW_TABLE, read_earlier_rows
+
+
+def upgraded_record(
+    record: Mapping[str, Any], journal: Sequence[Any], root: Path
+) -> Mapping[str, Any]:
+    """``predictions.json`` with today's keys, but no digests of scans, which are known by path.
+
+    The masks' digests were pairs in the journal. Version 0.1.0 kept none.
+    """
+    if "digests" in record:
+        return record
+    digests = dict(line for line in journal if isinstance(line, list))
+    table = read_earlier_rows(root / REVIEW_TABLE, [INPUT, "mask"]) if record else []
+    listed_as = {row.cells["mask"]: row.cells[INPUT] for row in table}
+    rows: dict[str, dict[str, Any]] = {}
+    names = Names()
+    for row in (*record.get("earlier_outputs", ()), *record.get("outputs", ())):
+        mask = Path(row["mask"])
+        stem = split_suffix(mask)[0]
+        if BESIDE_INPUT not in Path(row["input"]).name:
+            stem = stem.removesuffix(BESIDE_INPUT)
+        wanted = (mask.parent / stem).as_posix()
+        replaced = rows.pop(row["mask"], None)
+        rows[row["mask"]] = {
+            **row,
+            "name": replaced["name"] if replaced else names.claim(wanted),
+            "wanted_name": wanted,
+            "listed_as": listed_as.get(row["mask"], ""),
+        }
+        if replaced and not _same_scan(replaced["input"], row["input"]):
+            rows[row["mask"]]["shared_with"] = replaced["input"]
+    return {**record, "earlier_outputs": (), "outputs": list(rows.values()), "digests": digests}
+
+
+def _same_scan(first: str, second: str) -> bool:
+    if os.path.realpath(first) == os.path.realpath(second):
+        return True
+    with suppress(InputError):
+        return content_digest(Path(first)) == content_digest(Path(second))
+    return False
