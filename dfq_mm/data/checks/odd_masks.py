@@ -13,7 +13,7 @@ from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.names import examples
 from dfq_mm.data.planning.sides import find_sides
 from dfq_mm.data.survey.facts import Facts
-from dfq_mm.data.survey.positions import Position
+from dfq_mm.data.survey.positions import Position, stack_positions
 
 # The ratio of their spreads from which one of two concentric classes is the outer one.
 _WIDER = 1.3
@@ -34,12 +34,8 @@ def _inside_out(
     cases: Sequence[Mapping[int, Position]],
 ) -> Iterator[tuple[tuple[int, int], list[int]]]:
     """Two concentric classes, with the few cases in which the inner one is the outer."""
-    kinds = sorted({kind for case in cases for kind in case})
-    centres, spreads = np.full((2, len(kinds), len(cases), 2), np.nan)
-    for index, case in enumerate(cases):
-        for kind, place in case.items():
-            centres[kinds.index(kind), index] = place.centre[-2:]
-            spreads[kinds.index(kind), index] = place.spread[-2:]
+    kinds, *stacked = stack_positions(cases)
+    centres, spreads = (values[..., -2:].swapaxes(0, 1) for values in stacked)
     for outer, inner in permutations(range(len(kinds)), 2):
         reach = np.minimum(spreads[outer], spreads[inner])
         concentric = (np.abs(centres[outer] - centres[inner]) < reach).all(axis=1)

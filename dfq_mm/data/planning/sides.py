@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from more_itertools import map_reduce
 
 from dfq_mm.data.consensus import are_few
-from dfq_mm.data.survey.positions import Position
+from dfq_mm.data.survey.positions import Position, stack_positions
 
 # Of the scan's side: this far from the middle, a structure of any size lies on one side.
 _ASIDE = 0.05
-# One site settles a side alone from this many cases.
-_SITE_CASES = 6
+# One site settles a side alone if it has this many more cases on it than on the other.
+_SITE_LEAD = 6
 
 
 @dataclass(frozen=True)
@@ -42,18 +41,19 @@ def _is_steady(offsets: np.ndarray) -> bool:
 
 
 def _leans(signs: np.ndarray, ratio: int) -> bool:
-    """Whether one sign has a third of the cases, and ``ratio`` times as many as the other."""
+    """Whether one sign has a third of the cases, and the other 1 / ``ratio`` of that, or two."""
     fewer, more = sorted([(signs < 0).sum(), (signs > 0).sum()])
-    return bool(more and 3 * more >= len(signs) and more >= ratio * fewer)
+    outweighs = more >= ratio * fewer or fewer <= 2
+    return bool(more > fewer and 3 * more >= len(signs) and outweighs)
 
 
 def _keeps_sign(signs: np.ndarray, sites: np.ndarray, ratio: int) -> bool:
     """Sites that contradict each other hide a side from the pooled cases, so each is asked too."""
-    by_site = map_reduce(range(len(signs)), sites.__getitem__, signs.__getitem__, np.array).values()
-    return (
-        _leans(signs, ratio)
-        or any(len(site) >= _SITE_CASES and _leans(site, _SITE_CASES) for site in by_site)
-        or all(abs(site.sum()) == len(site) > 1 for site in by_site)
+    if _leans(signs, ratio):
+        return True
+    by_site = [signs[sites == site] for site in np.unique(sites)]
+    return all(abs(site.sum()) == len(site) > 1 for site in by_site) or any(
+        abs(site.sum()) >= _SITE_LEAD and _leans(site, _SITE_LEAD) for site in by_site
     )
 
 
@@ -79,7 +79,7 @@ def _odd_cases(centres: np.ndarray, spreads: np.ndarray, sites: np.ndarray) -> n
     signs = np.sign(offsets) * (np.abs(offsets) > least)
     if not signs.any():
         return None
-    if abs(signs.sum()) == len(signs):
+    if signs.min() * signs.max() >= 0 and _leans(signs, 1):
         return np.zeros(len(signs), bool)
     steady = _is_steady(offsets[signs != 0])
     twins = centre.shape[1] == 2 and _are_twins(centres, spreads)
@@ -99,26 +99,20 @@ def find_sides(
     One of two like organs that is labelled alone, such as the left kidney, keeps to a side.
     """
     names = np.array([""] * len(cases) if sites is None else sites)
-    classes = sorted({kind for case in cases for kind in case})
-    for group in (*combinations(classes, 1), *combinations(classes, 2)):
-        having = np.flatnonzero([all(kind in case for kind in group) for case in cases])
-        if not having.size:
-            continue
-        centres = np.array([[cases[index][kind].centre for kind in group] for index in having])
-        spreads = np.array([[cases[index][kind].spread for kind in group] for index in having])
-        for axis in range(-centres.shape[2], 0):
-            turned = (np.roll(values, -1 - axis, axis=2) for values in (centres, spreads))
-            if (odd := _odd_cases(next(turned), next(turned), names[having])) is not None:
-                yield Side(axis, group, tuple(having[odd].tolist()))
+    classes, centres, spreads = stack_positions(cases)
+    present = ~np.isnan(centres).any(axis=2)
+    columns = range(len(classes))
+    for axis in range(-centres.shape[2], 0):
+        turned = np.roll([centres, spreads], -1 - axis, axis=3)
+        for group in map(list, (*combinations(columns, 1), *combinations(columns, 2))):
+            having = np.flatnonzero(present[:, group].all(axis=1))
+            group_centres, group_spreads = turned[:, :, group][:, having]
+            if (odd := _odd_cases(group_centres, group_spreads, names[having])) is not None:
+                yield Side(axis, tuple(classes[i] for i in group), tuple(having[odd].tolist()))
 
 
 def sided_axes(
     cases: Sequence[Mapping[int, Position]], sites: Sequence[str] | None = None
 ) -> set[int]:
     """The axes of ``find_sides``, counted from the end. These must not be mirrored."""
-    found: set[int] = set()
-    for side in find_sides(cases, sites):
-        found.add(side.axis)
-        if len(found) == len(next(place for case in cases for place in case.values()).centre):
-            break
-    return found
+    return {side.axis for side in find_sides(cases, sites)}

@@ -1,6 +1,6 @@
 """Where a structure lies in its scan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,3 +45,16 @@ def value_positions(stored: np.ndarray) -> dict[str, list[list[float]]]:
         str(value): np.round([place.centre, place.spread], 4).tolist()
         for value, place in zip(values.tolist(), places, strict=True)
     }
+
+
+def stack_positions(
+    cases: Sequence[Mapping[int, Position]],
+) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The classes, and their centres and spreads as ``[cases, classes, axes]``; NaN if absent."""
+    classes = sorted({kind for case in cases for kind in case})
+    axes = next((len(place.centre) for case in cases for place in case.values()), 0)
+    absent = Position((np.nan,) * axes, (np.nan,) * axes)
+    places = [case.get(kind, absent) for case in cases for kind in classes]
+    shape = (len(cases), len(classes), axes)
+    centres, spreads = [place.centre for place in places], [place.spread for place in places]
+    return classes, np.reshape(centres, shape), np.reshape(spreads, shape)

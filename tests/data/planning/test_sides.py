@@ -24,7 +24,7 @@ def test_twin_organs_have_sides_however_many_are_swapped(swapped):
     assert {index for side in find_sides(cases) for index in side.odd} == {*range(16 - swapped, 16)}
 
 
-@pytest.mark.parametrize(("usual", "odd"), [(2, 1), (4, 2), (14, 2), (11, 5)])
+@pytest.mark.parametrize(("usual", "odd"), [(2, 1), (3, 2), (4, 2), (14, 2), (11, 5)])
 def test_one_labelled_organ_keeps_its_side_against_a_minority(usual, odd):
     assert sided_axes([{1: at(0.2)}] * usual + [{1: at(-0.2)}] * odd) == {-1}
 
