@@ -22,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="continue from the latest checkpoint, if there is one"
     )
+    parser.add_argument(
+        "--like",
+        metavar="RUN",
+        help="take defaults, and auto's plan, from this earlier run and not from this version",
+    )
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument(
         "--selection",

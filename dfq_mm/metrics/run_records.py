@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from dfq_mm import __version__
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.storage.files import write_json, write_text
+from dfq_mm.data.storage.records import digest
 from dfq_mm.data.synthetic import is_synthetic
 
 FORMAT_VERSION = 1
@@ -31,9 +33,11 @@ class IterationLog:
 
     def __init__(self, path: Path, iteration: int) -> None:
         self.path = path
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-        whole = [line for line in lines if line.endswith("\n")]
-        write_text(path, "".join(x for x in whole if json.loads(x)["iteration"] <= iteration))
+        kept = []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):  # A kill or a power cut may have spoilt a line.
+                kept += [f"{line.decode()}\n"] if json.loads(line)["iteration"] <= iteration else []
+        write_text(path, "".join(kept))
 
     def append(self, iteration: int, values: Mapping[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -50,6 +54,25 @@ def write_progress(
 ) -> None:
     progress = {"iteration": iteration, "max_iters": max_iters, "eta_seconds": eta_seconds, **more}
     write_json(Path(folder, PROGRESS), {"format_version": FORMAT_VERSION, **progress})
+
+
+def setting_digests(
+    shared: Mapping[str, Any], by_site: Mapping[str, Any]
+) -> dict[str, dict[str, str]]:
+    """A summary's ``settings``: a digest of each, so that none names a path or a case.
+
+    Runs of one method agree on the ``shared`` ones, and those with one target site on the others.
+    """
+
+    def digests(settings: Mapping[str, Any]) -> dict[str, str]:
+        flat = {}
+        for name, value in settings.items():
+            is_section = isinstance(value, Mapping)
+            flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+        stated = (name for name in sorted(flat) if flat[name] not in (None, [], {}))
+        return {name: digest(flat[name], 8, sort_keys=True) for name in stated}
+
+    return {"shared": digests(shared), "by_site": digests(by_site)}
 
 
 def installed_versions(packages: Iterable[str]) -> dict[str, str]:

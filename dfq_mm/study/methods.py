@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.processes import python_command
 from dfq_mm.data.storage.cache import content_digest
@@ -70,13 +69,17 @@ class StudyOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A resolved method. ``command`` lacks the site, seed and folder, and needs ``files``."""
+    """A resolved method. ``command`` lacks the site, seed and folder, and needs ``files``.
+
+    ``like`` says which earlier runs an added run may take its defaults from, through ``--like``.
+    """
 
     label: str
     command: tuple[str, ...]
     settings: Mapping[str, Any]
     files: Mapping[Path, str] = field(default_factory=dict)
     to_resume: tuple[str, ...] = ()
+    like: Literal["none", "same site", "any site"] = "none"
 
 
 def resolve_methods(
@@ -179,8 +182,8 @@ def _auto_recipe(method: Method, options: StudyOptions) -> Recipe:
     command += ["--amp"] if options.amp else []
     command += ["--cfg-options", *overrides] if overrides else []
     stated = {**given, "pretrained": given["pretrained"] and str(given["pretrained"])}
-    settings = {_AUTO: _portable(stated), "set": overrides, "rules": __version__}
-    return Recipe(method.name, tuple(command), {**settings, "amp": options.amp})
+    settings = {_AUTO: _portable(stated), "set": overrides}
+    return Recipe(method.name, tuple(command), {**settings, "amp": options.amp}, like="same site")
 
 
 def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) -> Recipe:
@@ -214,7 +217,7 @@ def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) 
     to_resume = ("--resume", "--cfg-options", "load_from=None") if cfg.get("load_from") else ()
     command += [] if to_resume else ["--resume"]
     settings = {"config": _portable(cfg.to_dict()), "amp": options.amp}
-    return Recipe(method.name, tuple(command), settings, {copy: text}, to_resume)
+    return Recipe(method.name, tuple(command), settings, {copy: text}, to_resume, "any site")
 
 
 class _Printer(pprint.PrettyPrinter):

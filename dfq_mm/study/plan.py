@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,9 @@ class PlannedRun:
         recorded = record.get("settings")
         if recorded is None:
             return ["its record of settings is missing"]
-        # No run reads a top-level test_pipeline.
-        pairs = paired_settings(recorded, self.settings, absent=..., ignored=("test_pipeline",))
+        # No run reads a top-level test_pipeline, and one of auto keeps its plan under new rules.
+        ignored = ("test_pipeline", "rules")
+        pairs = paired_settings(recorded, self.settings, absent=..., ignored=ignored)
         if record.get("planned_by") == "dfq-mm 0.1.0":
             # That version had only ETTA-SE's printed form, and no setting to say so.
             pairs = (pair for pair in pairs if pair != ("config.train_cfg.form", ..., "printed"))
@@ -110,6 +111,23 @@ class PlannedRun:
         return [] if used == planned else ["data"]
 
 
+def _like_earlier(run: PlannedRun, recipe: Recipe) -> PlannedRun:
+    """A run that is added to a method trains as its earlier runs do, whatever defaults are now."""
+    if recipe.like == "none":
+        return run
+    site = run.folder.parent
+    for place in [site, *sorted(site.parent.glob("*"))] if recipe.like == "any site" else [site]:
+        for folder in sorted(place.glob("seed*")):
+            recorded = read_record(folder / RUN_RECORD).get("settings")
+            if folder == run.folder or not (recorded and any(folder.glob("[!.]*.pth"))):
+                continue
+            where = {name: recorded.get(name) for name in ("site", "seed")}
+            key = replace(run.key, site=str(where["site"]), seed=where["seed"])
+            if not replace(run, key=key, settings={**run.settings, **where}).changes():
+                return replace(run, command=(*run.command, f"--like={folder}"))
+    return run
+
+
 def plan_runs(
     recipes: Sequence[Recipe],
     sites: Sequence[str],
@@ -128,7 +146,8 @@ def plan_runs(
         # With "=", a site whose name starts with a dash is not taken for an option.
         where = (f"--target-site={site}", f"--seed={seed}", f"--work-dir={study / key.folder}")
         settings = {**recipe.settings, "data": fingerprint, "site": site, "seed": seed}
-        runs.append(PlannedRun(key, study, (*recipe.command, *where), settings, recipe.to_resume))
+        run = PlannedRun(key, study, (*recipe.command, *where), settings, recipe.to_resume)
+        runs.append(_like_earlier(run, recipe))
     if len({str(run.key.folder).lower() for run in runs}) < len(runs):
         raise InputError("Two sites or methods differ only in case. Rename one of them.")
     return runs

@@ -25,7 +25,7 @@ NOT_FOR_INFERENCE = (
 # transformers takes such a setting as the name of a kernel to download and import.
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 # Several parts pass a file's name to mmengine.load, which runs code from these formats.
-_FORMATS_WITH_CODE = ("pkl", "pickle", "yaml", "yml")
+FORMATS_WITH_CODE = ("pkl", "pickle", "yaml", "yml")
 
 
 def _literal(node: ast.expr) -> Any:
@@ -58,7 +58,7 @@ def _for_inference(model: Any) -> Any:
     """A model's config without what trains, downloads or unpickles."""
     if isinstance(model, list | tuple):
         return type(model)(map(_for_inference, model))
-    if isinstance(model, str) and model.rpartition(".")[2] in _FORMATS_WITH_CODE:
+    if isinstance(model, str) and model.rpartition(".")[2] in FORMATS_WITH_CODE:
         raise InputError(f"its model would open {model}, which could run code.")
     if not isinstance(model, dict):
         return model

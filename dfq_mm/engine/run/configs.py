@@ -4,9 +4,10 @@ import argparse
 import difflib
 import tempfile
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine import Config, DictAction
@@ -14,15 +15,22 @@ from mmengine.logging import print_log
 
 import dfq_mm
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.records import digest, folder_name
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.host.data_block import data_settings, set_data, task_of
+from dfq_mm.engine.host.datasets import SplitSettings
 from dfq_mm.engine.host.pretrained import set_pretrained
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
-from dfq_mm.engine.run.run_length import set_length
+from dfq_mm.engine.run.earlier_run import checkpoint_in, stored_plan, take_defaults
+from dfq_mm.engine.run.resuming import latest_checkpoint
+from dfq_mm.engine.run.run_folder import default_work_dir
+from dfq_mm.engine.run.run_length import SCALED, set_length
 from dfq_mm.engine.run.selection import SELECTIONS
+from dfq_mm.engine.run.training_settings import PLAN, SECTIONS
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class RunOptions:
     selection: str | None = None
     launcher: str = "none"
     budget: str | None = None
+    like: str | Path | None = None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -106,11 +115,17 @@ def _merge(cfg: Config, options: Sequence[str]) -> None:
             raise InputError(f"--cfg-options {option}: {error}") from None
 
 
+def _stated(options: RunOptions) -> Config:
+    """What the options say of the data and of the run's folder, before there is a config."""
+    stated, keys = Config({"data": {}}), ("data.", "method=", "resume=", "work_dir=")
+    _merge(stated, [option for option in options.cfg_options if option.startswith(keys)])
+    stated.data.update(_data_options(options))
+    return stated
+
+
 def planned(options: RunOptions) -> Planned:
     """The config that ``auto`` stands for. Options that change the split or labels reach it."""
-    stated = Config({"data": {}})
-    _merge(stated, [option for option in options.cfg_options if option.startswith("data.")])
-    data = {**stated.data, **_data_options(options)}
+    data = _stated(options).data
     given = "none" if str(options.pretrained).lower() == "none" else "file"
     return plan_config(data, options.budget or "quick", given if options.pretrained else "hub")
 
@@ -127,6 +142,64 @@ def _read_planned(plan: Planned) -> Config:
         return _read(Path(folder, f"{AUTO}.py"))
 
 
+def _target_site(data: Mapping[str, Any]) -> str | None:
+    split = SplitSettings.among(data)
+    return split.apply(load_cases(split.data_root)).target_site
+
+
+def _auto_resumes_from(options: RunOptions) -> Path | None:
+    stated = _stated(options)
+    if not (options.resume or stated.get("resume")):
+        return None
+    if folder := options.work_dir or stated.get("work_dir"):
+        return latest_checkpoint(folder)
+    site = folder_name(_target_site(stated.data))
+    return latest_checkpoint(default_work_dir(stated.get("method", AUTO)) / site)
+
+
+def _plan_record(options: RunOptions) -> dict[str, str]:
+    """What two plans for different sites must share to be one method."""
+    shaping = (*SECTIONS, "data.preprocessing", "data.labels")
+    stated = sorted(
+        option
+        for option in options.cfg_options
+        if option.startswith(shaping) and not option.startswith("randomness.seed=")
+    )
+    return {
+        "rules": dfq_mm.__version__,
+        "budget": options.budget or "quick",
+        "options": digest([stated, options.max_iters, options.amp, options.selection], 8),
+    }
+
+
+def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | None]:
+    """Its config, the options that are still to be applied, and the plan if that is new."""
+    resumed = _auto_resumes_from(options)
+    earlier = resumed or (options.like and checkpoint_in(Path(options.like)))
+    if not earlier:
+        plan = planned(options)
+        cfg = _read_planned(plan)
+        cfg[PLAN] = _plan_record(options)
+        return cfg, options, plan
+    cfg = stored_plan(earlier, options.cfg_options)
+    print_log(f"The plan is that of {earlier}.")
+    if PLAN in cfg and options.budget not in (None, cfg[PLAN].budget):
+        raise InputError(
+            f"{earlier} was planned for --budget {cfg[PLAN].budget}. Repeat that run's options, or "
+            "start anew in another --work-dir."
+        )
+    if not resumed and _target_site({**cfg.data, **_stated(options).data}) != cfg.data.target_site:
+        raise InputError(
+            f"{earlier} was planned for the target site {cfg.data.target_site}, and so may have "
+            "measured this run's. Leave out --like."
+        )
+    # The stored plan has these as --max-iters scaled them, and a resumed run has its weights.
+    done = SCALED if options.max_iters else ()
+    remaining = [option for option in options.cfg_options if option.partition("=")[0] not in done]
+    pretrained = None if resumed else options.pretrained
+    return cfg, replace(options, cfg_options=remaining, pretrained=pretrained), None
+
+
 def _set_amp(cfg: Config) -> None:
     if not torch.cuda.is_available():
         print_log("--amp needs a GPU, and there is none, so it is left out.", level=30)
@@ -137,13 +210,12 @@ def _set_amp(cfg: Config) -> None:
 def load_config(config: str | Path, options: RunOptions | None = None) -> Config:
     """The resolved config of a run. Loading a dump of the result gives the same config.
 
-    ``"auto"`` is planned from the source sites.
+    ``"auto"`` is planned from the source sites, unless it resumes a run, which keeps its plan.
     """
     options, path = options or RunOptions(), Path(AUTO) if config == AUTO else find_config(config)
     if options.budget and config != AUTO:
         raise InputError(f"--budget is for {AUTO}. Give {path.stem} --max-iters instead.")
-    plan = planned(options) if config == AUTO else None
-    cfg = _read_planned(plan) if plan else _read(path)
+    cfg, options, plan = _auto_config(options) if config == AUTO else (_read(path), options, None)
     _merge(cfg, options.cfg_options)
     cfg.setdefault("method", path.stem)
     changes = _data_options(options)
@@ -169,6 +241,9 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
         cfg.work_dir = str(options.work_dir)
     cfg.resume = options.resume or cfg.get("resume", False)
     cfg.launcher = options.launcher
+    resumes = cfg.resume and "work_dir" in cfg and latest_checkpoint(cfg.work_dir)
+    if options.like is not None and not resumes:
+        take_defaults(cfg, checkpoint_in(Path(options.like)))
     # Several ranks have not yet been given their devices.
     if plan and options.launcher == "none":
         print_log(expected_duration(cfg, plan.scored_inputs))

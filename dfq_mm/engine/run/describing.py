@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from mmengine.dist import master_only
 from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
@@ -11,11 +10,11 @@ from dfq_mm.engine.predicting.trained import REFERENCE, amend_checkpoint, load_t
 from dfq_mm.inference.sources import describe_sources
 
 
-@master_only
 def describe_training_data(checkpoint: Path, split: Split) -> None:
     try:
-        reference = describe_sources(load_trained(checkpoint), split.train, split.val)
+        model = load_trained(checkpoint)
     except InputError as error:
-        print_log(f"The checkpoint gets no description of its training data: {error}", "current")
-    else:
-        amend_checkpoint(checkpoint, {REFERENCE: reference.to_dict()})
+        print_log(f"`predict` will not take this checkpoint: {error}", "current")
+        return
+    reference = describe_sources(model, split.train, split.val)
+    amend_checkpoint(checkpoint, {REFERENCE: reference.to_dict()})

@@ -13,17 +13,14 @@ from mmengine.hooks import Hook
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.saved_config import (
-    WEIGHT_SOURCES,
-    differences,
-    keep_head,
-    saved_settings,
-)
+from dfq_mm.engine.host.saved_config import keep_head, saved_settings
 from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.run.selection import is_whole
+from dfq_mm.engine.run.training_settings import changed_settings
 from dfq_mm.metrics.protocols import PERFECT, get_protocol
 
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
-_DATA = "dfq_mm_data"
+_DATA, _PROCESSES = "dfq_mm_data", "dfq_mm_processes"
 
 #: For each site, its number of ``cases`` and a ``digest`` of their rows and files.
 DataRecord = Mapping[str, Mapping[str, Any]]
@@ -37,47 +34,64 @@ def describe_data(table: CaseTable, split: Split) -> DataRecord:
 
 
 class DataRecordHook(Hook):
-    """Saves with each checkpoint what data the run began with, and refuses to resume on others."""
+    """Saves with each checkpoint the run's data and number of processes, and refuses others."""
 
     def __init__(self, data: DataRecord) -> None:
         self.data = data
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["meta"][_DATA] = self.data
+        checkpoint["meta"].update({_DATA: self.data, _PROCESSES: runner.world_size})
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if runner._resume:
-            check_same_files(checkpoint.get("meta", {}), self.data, runner.work_dir)
+        if not runner._resume:
+            return
+        meta = checkpoint.get("meta", {})
+        check_same_files(meta, self.data, runner.work_dir)
+        if meta.get(_PROCESSES, runner.world_size) != runner.world_size:
+            raise InputError(
+                f"the run in {runner.work_dir} began with a batch in each of {meta[_PROCESSES]} "
+                f"processes, and this one has {runner.world_size}. Launch it as before, or use "
+                "another --work-dir."
+            )
 
 
 def latest_checkpoint(folder: str | Path) -> Path | None:
-    """The furthest periodic checkpoint. ``last_checkpoint`` goes stale when a folder is moved."""
+    """The furthest whole periodic checkpoint. ``last_checkpoint`` goes stale when a folder moves.
+
+    Raises:
+        InputError: There are some, and all are damaged.
+    """
     found = {
         int(match[1]): path
         for path in Path(folder).glob("*.pth")
         if (match := re.fullmatch(r"(?:iter|epoch)_(\d+)\.pth", path.name))
     }
-    return found[max(found)] if found else None
-
-
-def check_same_training(cfg: Config, checkpoint: Path) -> None:
-    """Refuse changes that the checkpoint's state would override, mislabel or not fit."""
-    meta = read_checkpoint(checkpoint).get("meta", {})
-    keep_head(cfg.model, meta)
-    saved, ignored = saved_settings(meta), (*WEIGHT_SOURCES, "clip_grad", "sort_stages")
-    changes = [
-        change
-        for key in ("selection", "model", "optim_wrapper")
-        if key in saved
-        for change in differences(saved[key], cfg.get(key), ignored, key)
-    ]
-    if changes:
+    newest_first = [found[number] for number in sorted(found, reverse=True)]
+    whole = next(filter(is_whole, newest_first), None)
+    if found and whole is None:
         raise InputError(
-            f"{checkpoint} belongs to a run with other settings ({'; '.join(changes[:3])}). "
+            f"every checkpoint to resume from in {folder} is damaged: "
+            f"{', '.join(path.name for path in newest_first)}. Copy one there again, or delete "
+            "them to train from the start."
+        )
+    return whole
+
+
+def check_same_training(cfg: Config) -> None:
+    """Refuse to resume with settings by which the run would train otherwise than it began."""
+    path = latest_checkpoint(cfg.work_dir) or Path(cfg.get("load_from") or "").expanduser()
+    checkpoint = read_checkpoint(path) if path.is_file() else {}
+    if "optimizer" not in checkpoint:
+        return
+    meta = checkpoint.setdefault("meta", {})
+    keep_head(cfg.model, meta)
+    if changes := changed_settings(cfg, checkpoint):
+        raise InputError(
+            f"{path} belongs to a run with other settings ({'; '.join(changes[:3])}). "
             "Repeat the first run's options, or use another --work-dir."
         )
     if "decode_head" in cfg.model:
-        _keep_absent_rule(cfg, saved, checkpoint, recorded=_DATA in meta)
+        _keep_absent_rule(cfg, saved_settings(meta), path, recorded=_DATA in meta)
 
 
 def check_same_files(meta: Mapping[str, Any], now: DataRecord, work_dir: str) -> None:
@@ -111,17 +125,17 @@ def _keep_absent_rule(
     """
     pairs = zip(*(_case_metrics(c.get("val_evaluator")) for c in (saved, cfg)), strict=False)
     for earlier, now in pairs:
-        rule = earlier.get("absent") or (_own_rule(earlier) if recorded else PERFECT)
+        rule = earlier.get("absent") or (_protocols_rule(earlier) if recorded else PERFECT)
         if now.get("absent") not in (None, rule):
             raise InputError(
                 f"{checkpoint} was validated with absent={rule!r}, and its best score cannot be "
                 "compared with others. Keep that in val_evaluator, or use another --work-dir."
             )
-        if rule != _own_rule(now):
+        if rule != _protocols_rule(now):
             now["absent"] = rule
 
 
-def _own_rule(metric: Mapping[str, Any]) -> str:
+def _protocols_rule(metric: Mapping[str, Any]) -> str:
     return get_protocol(metric.get("protocol", "strict")).absent
 
 

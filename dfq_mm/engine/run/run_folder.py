@@ -15,6 +15,7 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import remove_half_written, write_text
 from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.data.storage.records import folder_name
 from dfq_mm.metrics.results import CASES, EARLIER_SUMMARY, SOURCE_CASES, SUMMARY, replacing_summary
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 
@@ -27,6 +28,11 @@ _RANK_VARIABLES = {"pytorch": "RANK", "slurm": "SLURM_PROCID", "mpi": "OMPI_COMM
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def default_work_dir(method: str) -> Path:
+    """A run on a multi-site dataset goes into a folder below this, named for its target site."""
+    return Path("work_dirs", folder_name(method))
 
 
 def holds_a_run(folder: Path) -> bool:

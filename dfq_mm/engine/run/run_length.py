@@ -8,7 +8,13 @@ from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
 
-_COUNTS = ("begin", "end", "T_max", "step_size", "milestones")
+COUNTS = ("begin", "end", "T_max", "step_size", "milestones")
+
+#: The settings in a config that ``set_length`` rewrites, other than lists.
+SCALED = (
+    *("train_cfg.max_iters", "train_cfg.val_interval"),
+    *("default_hooks.checkpoint.interval", "default_hooks.logger.interval"),
+)
 
 
 def _scaled(count: Any, iterations: int, length: int) -> Any:
@@ -21,7 +27,7 @@ def _scale_schedulers(cfg: Config, iterations: int, length: int, in_epochs: bool
     schedulers = cfg.get("param_scheduler") or []
     kept = []
     for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
-        counts = {key: scheduler[key] for key in _COUNTS if scheduler.get(key) is not None}
+        counts = {key: scheduler[key] for key in COUNTS if scheduler.get(key) is not None}
         if scheduler.get("by_epoch", True) == in_epochs:
             scheduler.update({key: _scaled(n, iterations, length) for key, n in counts.items()})
             scheduler["by_epoch"] = False

@@ -1,10 +1,14 @@
 """Choosing the checkpoint."""
 
+import functools
+import logging
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
+from mmengine.logging import print_log
 from mmengine.registry import HOOKS
 from mmengine.runner import CheckpointLoader
 
@@ -13,6 +17,32 @@ from dfq_mm.metrics.surface import DISTANCES
 
 BEST, LAST = "best.pth", "last.pth"
 SELECTIONS = {"source": "source validation", "last": "last", "oracle": "oracle"}
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Whether a checkpoint is there and has its checksums, which torch.load does not look at."""
+    if not checkpoint.is_file():
+        return False
+    stat = checkpoint.stat()
+    return _has_its_checksums(checkpoint.absolute(), stat.st_size, stat.st_mtime_ns)
+
+
+@functools.lru_cache
+def _has_its_checksums(checkpoint: Path, *_version: int) -> bool:
+    with checkpoint.open("rb") as file:
+        try:
+            whole = zipfile.ZipFile(file).testzip() is None
+        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError):
+            whole = False
+    if not whole:
+        print_log(f"{checkpoint} is damaged, and is passed over.", "current", logging.WARNING)
+    return whole
+
+
+def saved_meta(runner: Any, name: str) -> dict[str, Any]:
+    """That of a checkpoint in the run's folder, or nothing if it is missing or damaged."""
+    path = Path(runner.work_dir, name)
+    return CheckpointLoader.load_checkpoint(str(path), "meta")["meta"] if is_whole(path) else {}
 
 
 def save_weights(runner: Any, name: str, **meta: float) -> None:
@@ -40,18 +70,18 @@ class SelectionHook(Hook):
     def __init__(self, key: str | None = None) -> None:
         self.key = key
         self._best: float | None = None
+        self._resumed_best_at: int | None = None
 
     def before_train(self, runner: Any) -> None:
-        path = Path(runner.work_dir, BEST)
-        self._best = math.nan
-        if runner.iter > 0 and path.is_file():
-            self._best = CheckpointLoader.load_checkpoint(str(path), "cpu")["meta"]["best_score"]
+        meta = saved_meta(runner, BEST) if runner.iter > 0 else {}
+        self._best, self._resumed_best_at = meta.get("best_score", math.nan), meta.get("iter")
 
     def after_train(self, runner: Any) -> None:
         self._best = None
 
     def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
-        if self._best is None or not metrics:
+        # Saved again, the same weights would lose the description that a finished run gave them.
+        if self._best is None or not metrics or self._resumed_best_at == runner.iter:
             return
         key = self.key or next(iter(metrics))
         name = key.rpartition("/")[2]
@@ -63,5 +93,5 @@ class SelectionHook(Hook):
         if math.isnan(score):
             score = math.inf if sign < 0 else 0.0
         if math.isnan(self._best) or sign * score >= sign * self._best:
-            self._best = score
+            self._best, self._resumed_best_at = score, None
             save_weights(runner, BEST, best_score=score)

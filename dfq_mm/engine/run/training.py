@@ -21,10 +21,11 @@ from dfq_mm.engine.run.resuming import (
     describe_data,
     latest_checkpoint,
 )
-from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, holding
+from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
 from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
-from dfq_mm.engine.run.selection import BEST, LAST, save_weights
+from dfq_mm.engine.run.selection import BEST, LAST, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
+from dfq_mm.engine.run.training_settings import run_settings
 
 
 def _plan_selection(cfg: Config, split: Split) -> str:
@@ -48,14 +49,16 @@ def _plan_selection(cfg: Config, split: Split) -> str:
 
 
 def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
-    latest = latest_checkpoint(cfg.work_dir) if cfg.resume else None
-    if latest is not None:
-        check_same_training(cfg, latest)
+    if cfg.resume:
+        check_same_training(cfg)
         as_given.model = copy.deepcopy(cfg.model)
     saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
     # mmengine up to 0.10.7 removes a checkpoint before it writes the next, which may find no room.
     if saving.get("max_keep_ckpts") == 1:
         saving["max_keep_ckpts"] = 2
+    # A checkpoint holds no gradients, so one within an accumulation would lose those so far.
+    if saving.get("interval", 0) > 0 and not saving.get("by_epoch", True):
+        saving["interval"] += -saving["interval"] % cfg.optim_wrapper.get("accumulative_counts", 1)
     runner = build_runner(cfg)
     check_heads(runner.model)
     # Without this folder's own settings, the saved config can start another run.
@@ -71,7 +74,7 @@ def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
 def train(cfg: Config) -> FinishedRun:
     """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
     cfg, as_given = copy.deepcopy(cfg), copy.deepcopy(cfg)
-    default_dir = Path("work_dirs", folder_name(cfg.method))
+    default_dir = default_work_dir(cfg.method)
     if data_settings(cfg) is None:
         cfg.setdefault("work_dir", str(default_dir))
         with holding(Path(cfg.work_dir), cfg.get("launcher")):
@@ -94,20 +97,22 @@ def _train_and_score(
     data = describe_data(table, split)
     started = time.monotonic()
     runner = _start(cfg, as_given, data)
-    more = {
+    more: dict[str, Any] = {
         "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
         "max_iters": runner.max_iters,
         "precision": training_precision(runner),
     }
 
-    if selection == "last":
+    if selection == "last" and saved_meta(runner, LAST).get("iter") != runner.iter:
         save_weights(runner, LAST)
     checkpoint = Path(cfg.work_dir, LAST if selection == "last" else BEST)
     if split.target_site in runner.message_hub.get_info(STARTED_FROM, []):
         runner.logger.warning(
             f"The starting weights were trained on {split.target_site}: this is no unseen score."
         )
-    finished = score_run(runner, settings, table, split, checkpoint, selection, more)
-    # Last, since no other rank may be left waiting for this one.
-    describe_training_data(checkpoint, split)
-    return finished
+
+    def before_results() -> None:
+        describe_training_data(checkpoint, split)
+        more["settings"] = run_settings(checkpoint)
+
+    return score_run(runner, settings, table, split, checkpoint, selection, more, before_results)
