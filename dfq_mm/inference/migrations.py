@@ -1,16 +1,22 @@
-"""Reading the folders of predictions whose record has no digests."""
+"""Knowing the folders of predictions that earlier versions wrote, whose record has no digests."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import BESIDE_INPUT, Names
+from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.formats import split_suffix
+from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.running_table import INPUT, REVIEW_TABLE, read_earlier_rows
+from dfq_mm.metrics.protocols import clean_classes
 
 
 def upgraded_record(
@@ -43,6 +49,14 @@ def upgraded_record(
         if replaced and not _same_scan(replaced["input"], row["input"]):
             rows[row["mask"]]["shared_with"] = replaced["input"]
     return {**record, "earlier_outputs": (), "outputs": list(rows.values()), "digests": digests}
+
+
+def earlier_masks(predictor: Predictor, mask: np.ndarray, scan: Scan) -> Iterator[np.ndarray]:
+    """Stored values. A model that removes stray pieces then kept only the largest piece."""
+    if predictor.cleaned:
+        labels, protocol = predictor.labels, replace(predictor.protocol, largest_component=True)
+        cleaned = clean_classes(mask, labels.structures, protocol)
+        yield labels.encode(cleaned, picture=not scan.is_volume)
 
 
 def _same_scan(first: str, second: str) -> bool:

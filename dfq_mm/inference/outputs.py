@@ -6,7 +6,7 @@ ours is moved under ``previous``, or keeps its name if it is another scan's. So 
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -78,6 +78,8 @@ class OutputFolder:
         self._inputs = files.union(*map(_real_names, masks))
         self._paths = Names(self._inputs)
         self._renamed: list[str] = []
+        self._notes: list[str] = []
+        self._table_was_edited = False
         self._known_by_path_alone: set[Entry] = set()
         # The tables' earlier ``input`` cells: of scans predicted again, and of scans that are gone.
         self._now_listed_as: dict[str, str] = {}
@@ -208,12 +210,15 @@ class OutputFolder:
         setattr(entry, kind, self.ledger.name_of(path))
         self.ledger.note_entry(entry)
 
-    def write_mask(self, entry: Entry, scan: Scan, stored: np.ndarray) -> Path:
+    def write_mask(
+        self, entry: Entry, scan: Scan, stored: np.ndarray, earlier_forms: Iterable[np.ndarray]
+    ) -> Path:
+        """``earlier_forms`` are what earlier versions may have written in place of ``stored``."""
         suffix = mask_suffix(scan)
         path = self._path_of(entry, "mask", self._mask_stem(entry.name), suffix)
         name = self.ledger.name_of(path)
         if path.is_file():
-            self._make_way_for_mask(entry, path, scan, stored)
+            self._make_way_for_mask(entry, path, scan, chain([stored], earlier_forms))
         if name != self._mask_stem(entry.wanted_name) + split_suffix(path)[1]:
             self._renamed.append(f"{path} for {scan.path}")
         entry.mask = name
@@ -222,13 +227,15 @@ class OutputFolder:
             write_mask(path, stored, scan)
         return path
 
-    def _make_way_for_mask(self, entry: Entry, path: Path, scan: Scan, stored: np.ndarray) -> None:
+    def _make_way_for_mask(
+        self, entry: Entry, path: Path, scan: Scan, forms: Iterable[np.ndarray]
+    ) -> None:
         is_its_mask = entry.mask == self.ledger.name_of(path)
         as_written = self.ledger.is_as_written(path)
         if as_written and is_its_mask and entry not in self._known_by_path_alone:
             return
         # Where a digest is lacking, only the model can tell: it predicts what it did before.
-        changed = 1.0 if as_written is False else _changed_share(path, scan, stored)
+        changed = 1.0 if as_written is False else _changed_share(path, scan, forms)
         moved = self._shelve(path) if changed else None
         if moved and is_its_mask and not as_written and changed > _ROUNDING_SHARE:
             self.ledger.note_correction(entry, moved)
@@ -266,15 +273,24 @@ class OutputFolder:
 
     def with_earlier_rows(self, table: str, header: Sequence[str], new: Sequence[Row]) -> list[Row]:
         """This run's rows of a table, with their notes, after those of the earlier batches."""
-        earlier = read_earlier_rows(self.root / table, header) if self._continues else []
+        path = self.root / table
+        earlier = read_earlier_rows(path, header) if self._continues else []
+        if self._continues and not self.ledger.is_as_written(path):
+            self._table_was_edited = True
+            if path.is_file() and not earlier:
+                self._notes.append(
+                    f"{path} starts anew, since no rows could be read from it. Keep its column "
+                    f'{INPUT}, and save it as "CSV UTF-8".'
+                )
         current = [row for row in earlier if row.cells[INPUT] not in self._unlisted]
         return merged(current, new, self._now_listed_as)
 
     @contextmanager
     def rewriting(self, name: str) -> Iterator[Path]:
-        """A table or a page. One that was edited, or that is about to lose rows, is kept."""
+        """A table or a page. One that was edited, or that may lose cases, is kept."""
         path = self.root / name
-        if path.is_file() and (self._unlisted or not self.ledger.is_as_written(path)):
+        may_lose_rows = self._unlisted or self._table_was_edited
+        if path.is_file() and (may_lose_rows or not self.ledger.is_as_written(path)):
             with self._writing(path), self.ledger.shelf.replacing(path) as temporary:
                 yield temporary
         else:
@@ -288,14 +304,17 @@ class OutputFolder:
 
     def notes(self) -> list[str]:
         taken = "These masks' usual names belong to other scans or files, which are kept"
-        return [f"{taken}: {examples(self._renamed, 10)}."] if self._renamed else []
+        return [f"{taken}: {examples(self._renamed, 10)}."] * bool(self._renamed) + self._notes
 
 
-def _changed_share(path: Path, scan: Scan, stored: np.ndarray) -> float:
-    """The pixels in which a mask's file differs from ``stored``, as a share of the foreground."""
+def _changed_share(path: Path, scan: Scan, forms: Iterable[np.ndarray]) -> float:
+    """The pixels in which a file differs from the nearest mask, as a share of the foreground."""
     with suppress(InputError):
-        changed = np.count_nonzero(read_mask(path, scan) != stored)
-        return changed / max(np.count_nonzero(stored != np.median(stored)), 1)
+        found = read_mask(path, scan)
+        return min(
+            np.count_nonzero(found != mask) / max(np.count_nonzero(mask != np.median(mask)), 1)
+            for mask in forms
+        )
     return 1.0
 
 

@@ -17,6 +17,7 @@ from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
 from dfq_mm.inference.ledger import Entry
+from dfq_mm.inference.migrations import earlier_masks
 from dfq_mm.inference.models import Model, load_model
 from dfq_mm.inference.outputs import OutputFolder, check_writable, own_folders
 from dfq_mm.inference.predictor import Predictor, Result
@@ -198,7 +199,9 @@ def _predict_each(
             row |= {"label": result.label, "probabilities": chances}
         else:
             stored = labels.encode(mask, picture=not scan.is_volume)
-            row["mask"] = folder.write_mask(entry, scan, stored)
+            row["mask"] = folder.write_mask(
+                entry, scan, stored, earlier_masks(predictor, mask, scan)
+            )
             if probabilities:
                 maps = result.probabilities
                 row["probability_map"] = folder.write_probabilities(entry, scan, maps)

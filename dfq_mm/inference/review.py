@@ -143,7 +143,7 @@ def _earlier_case(
 ) -> _Case | None:
     """None for a row that the user added."""
     cells, confidence = row.cells, row.number("confidence")
-    if confidence is None:
+    if confidence is None or not 0 <= confidence <= 1:
         return None
     name, picture = shown.get(cells[INPUT], (cells[INPUT], ""))
     flags = cells["flags"].split("; ") if cells["flags"] else ()

@@ -106,7 +106,7 @@ def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
 
 @pytest.mark.parametrize("sources", [None, "none"])
 def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
-    options = dict(sources=sources, steps=60, folds=2)
+    options = dict(sources=sources, steps=100, folds=2)
     summary = finetune(root / "run/best.pth", root / "dark", tmp_path, **options)
     assert sorted(sum(summary["folds"], [])) == sorted(summary["cases"])  # noqa: RUF017
     assert summary["after"]["dice"] > summary["before"]["dice"] + 0.1
@@ -144,6 +144,28 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
     again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1)
     assert (again["cases"], again["scored"]) == ([1, 2, 3], [3])
     assert read_own_csv(tmp_path / "again/finetune_cases.csv")[2]["case"] == "patientnoisy0"
+
+
+def test_a_checkpoint_holds_no_path_and_finds_its_sources_from_anywhere(
+    root, tmp_path, monkeypatch
+):
+    shutil.copytree(root / "data", tmp_path / "project/data")
+    monkeypatch.chdir(tmp_path / "project")
+    train(load_config(root / "run/config.py", RunOptions("data", max_iters=1, work_dir="run")))
+    shutil.copy("run/best.pth", tmp_path / "copy.pth")
+    monkeypatch.chdir(tmp_path)
+
+    def mixes_in_sources(checkpoint, work_dir):
+        return finetune(checkpoint, root / "dark", work_dir, steps=1, folds=0)["mixed_with_sources"]
+
+    assert mixes_in_sources("copy.pth", "from_a_copy")
+    assert_names_nothing_local(tmp_path / "copy.pth", root)
+    # On another machine, with the run and its data.
+    monkeypatch.setenv("DFQ_MM_CACHE", str(tmp_path / "cache"))
+    shutil.move("project", "moved")
+    assert mixes_in_sources("moved/run/best.pth", "tuned")
+    assert load_trained("tuned/best.pth").data["data_root"] == str(tmp_path / "moved/data")
+    assert "data_root" not in load_trained("copy.pth").data
 
 
 def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):

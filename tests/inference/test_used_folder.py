@@ -220,6 +220,15 @@ def test_tables_keep_earlier_batches_and_their_notes(task, table, saved_as):
     assert sorted(case.img["alt"] for case in page("article")) == ["a", "a-2", "b"]
 
 
+@pytest.mark.parametrize("table", [b"", b"PK\x03\x04 a workbook", None])
+def test_the_page_of_a_batch_whose_table_is_lost_is_kept(table):
+    page = predict(Brightness(), put("leeds/a.png", 1), "out").review.read_bytes()
+    Path("out/review.csv").unlink() if table is None else Path("out/review.csv").write_bytes(table)
+    notes = predict(Brightness(), put("porto/b.png", 3), "out").notes
+    assert page in kept()
+    assert ("starts anew" in str(notes)) == (table is not None)
+
+
 def test_the_same_relative_path_in_two_directories_gives_two_rows(tmp_path, monkeypatch):
     for site, brightness in (("leeds", 255), ("porto", 0)):
         save_picture(tmp_path / site / "a.png", np.full((6, 8), brightness, np.uint8))
@@ -279,6 +288,17 @@ def test_a_folder_without_digests_keeps_its_corrections_and_its_review(journal):
     assert corrections() == [(1, CORRECTED)]
     notes = {row["mask"]: row["note"] for row in read_own_csv("out/review.csv")}
     assert notes == {"a.png": "redrawn", "b.png": "", "a-2.png": ""}
+
+
+def test_a_mask_that_was_cleaned_more_strictly_is_not_taken_for_a_correction():
+    save_picture(Path("in/a.png"), spot(1) + spot(5) * (np.arange(8) == 5).astype(np.uint8))
+    predict(Brightness(), "in", "out", largest_component=True)
+    without_digests("out", journal=False)
+    model = Brightness()
+    model.cleaned = ("bright",)
+    assert np.count_nonzero(Image.open(predict(model, "in", "out").done[0].mask)) == 9
+    with pytest.raises(InputError, match="mask in out has changed"):
+        corrections()
 
 
 def test_a_correction_beside_a_name_that_two_scans_had_is_not_guessed():
