@@ -12,6 +12,9 @@ from dfq_mm.core.precision import at_least_fp32, without_autocast
 EPSILON = 1e-5
 # The stages of MiT-B1 to B5, on which the paper chose its λ.
 _PAPER_WIDTHS = (64, 128, 320, 512)
+_PAPER_WEIGHT = 1e-4
+# The most that a "relative" term can be at the paper's λ, as a share of the task loss.
+_SHARE_OF_TASK = 0.1
 
 
 def _by_position(features: Tensor) -> Tensor:
@@ -27,6 +30,11 @@ def _check_reduction(reduction: str) -> None:
 
 def _pairs(channels: int) -> int:
     return channels * (channels - 1) // 2
+
+
+def _with_positions(stages: Sequence[Tensor]) -> list[Tensor]:
+    """The stages that have more than one position, and so a correlation."""
+    return [stage for stage in stages if stage[0, 0].numel() > 1]
 
 
 class _Gram(torch.autograd.Function):
@@ -101,9 +109,10 @@ class WhiteningSettings:
         kind: ``"rdwt"`` or ``"dwt"``.
         reduction: ``"sum"`` or ``"mean"`` over each stage's channel pairs. ``"scaled"`` is the sum
             that a network would have if all its stages had as many pairs together as the paper's.
+            ``"relative"`` is the mean over pairs and stages, times the task loss, times 1,000 λ.
     """
 
-    weight: float = 1e-4
+    weight: float = _PAPER_WEIGHT
     stages: Sequence[int] | None = None
     kind: str = "rdwt"
     reduction: str = "sum"
@@ -113,7 +122,7 @@ class WhiteningSettings:
             raise ValueError(f"kind must be 'rdwt' or 'dwt', not {self.kind!r}")
         if not self.weight >= 0:
             raise ValueError(f"the whitening weight must not be negative, but is {self.weight}")
-        if self.reduction != "scaled":
+        if self.reduction not in ("scaled", "relative"):
             _check_reduction(self.reduction)
         if isinstance(self.stages, int):
             object.__setattr__(self, "stages", (self.stages,))
@@ -133,13 +142,23 @@ class WhiteningSettings:
             )
         return sorted({stage % count for stage in self.stages})
 
-    def loss(self, features: Sequence[Tensor]) -> Tensor:
-        """λ times the sum over the chosen stages of ``features``."""
-        total = features[0].new_zeros((), dtype=torch.float32)
-        weight, reduction = self.weight, self.reduction
-        if reduction == "scaled":
-            pairs = sum(_pairs(stage.shape[1]) for stage in features if stage[0, 0].numel() > 1)
-            weight, reduction = weight * sum(map(_pairs, _PAPER_WIDTHS)) / max(pairs, 1), "sum"
-        for stage in self.chosen_stages(len(features)):
-            total = total + _LOSSES[self.kind](features[stage], reduction)
-        return weight * total
+    def loss(self, features: Sequence[Tensor], task_loss: Tensor | float = 1.0) -> Tensor:
+        """The weighted term of the chosen stages of ``features``.
+
+        Only ``"relative"`` reads ``task_loss``, which is 0 for a perfect prediction, and passes no
+        gradient to it.
+        """
+        chosen = [features[stage] for stage in self.chosen_stages(len(features))]
+        reduction = {"scaled": "sum", "relative": "mean"}.get(self.reduction, self.reduction)
+        zero = features[0].new_zeros((), dtype=torch.float32)
+        total = sum((_LOSSES[self.kind](stage, reduction) for stage in chosen), zero)
+        if self.reduction == "scaled":
+            pairs = sum(_pairs(stage.shape[1]) for stage in _with_positions(features))
+            return self.weight * sum(map(_pairs, _PAPER_WIDTHS)) / max(pairs, 1) * total
+        if self.reduction == "relative":
+            mean = total / max(len(_with_positions(chosen)), 1)
+            # Correlations are at most 1, but DWT's covariances grow with the features.
+            bounded = mean / mean.detach().clamp(min=1)
+            size = (zero + task_loss).detach().abs()
+            return _SHARE_OF_TASK * self.weight / _PAPER_WEIGHT * size * bounded
+        return self.weight * total

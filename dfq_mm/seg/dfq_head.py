@@ -35,7 +35,7 @@ class DFQHead(FusionHead):
         rdwt_weight: λ. An ``RDWTLossHook`` replaces this term.
         rdwt_stages: the stages that the loss acts on, if not the decoupled ones.
         rdwt_kind: ``"rdwt"``, or ``"dwt"`` for Eq. 4 on the stages before standardisation.
-        rdwt_reduction: ``"sum"`` or ``"mean"`` over channel pairs.
+        rdwt_reduction: the paper's ``"sum"``, or another of ``WhiteningSettings``.
         num_heads, pool_ratios: for each stage but the first; by default 2, 5, 8 and 2, 4, 8.
         mlp_ratio, drop_path_rate: of the query blocks.
         **options: ``FusionHead``'s.
@@ -88,5 +88,6 @@ class DFQHead(FusionHead):
     ) -> dict[str, Tensor]:
         losses = super().loss(inputs, batch_data_samples, train_cfg)
         if self.whitening.active:
-            losses["loss_rdwt"] = self.whitening.loss(self._transform_inputs(inputs))
+            task_loss = sum(value.mean() for name, value in losses.items() if "loss" in name)
+            losses["loss_rdwt"] = self.whitening.loss(self._transform_inputs(inputs), task_loss)
         return losses

@@ -9,7 +9,7 @@ import torch
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from dfq_mm.core import Batch
+from dfq_mm.core import Batch, rdwt_loss
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.data.errors import InputError
 from nnunet_plugin.benchmark import peak_bytes
@@ -58,7 +58,8 @@ def test_each_term_changes_the_encoders_gradient(folders, term, residual):
 
 def test_whitening_is_the_equation_on_the_encoders_stages(folders):
     write_cases(folders)
-    trainer = started("RDWT", {"whitening": {"weight": 0.5, "stages": [0, 2]}}, batch_size=3)
+    whitening = {"weight": 0.5, "stages": [0, 2], "reduction": "sum"}
+    trainer = started("RDWT", {"whitening": whitening}, batch_size=3)
     batch = next(trainer.dataloader_train)
     stages = trainer.network.encoder(batch["data"])
     expected = 0.5 * sum(
@@ -73,9 +74,18 @@ def test_whitening_is_the_equation_on_the_encoders_stages(folders):
     assert (ours - theirs).norm() < 1e-2 * theirs.norm()
 
 
+def test_default_whitening_is_relative_to_the_loss_above_that_of_a_perfect_prediction(folders):
+    write_cases(folders)
+    trainer = started("RDWT", batch_size=3)
+    batch = next(trainer.dataloader_train)
+    stages, terms = trainer.network.encoder(batch["data"]), trainer.terms(batch)
+    correlation = torch.stack([rdwt_loss(stage, "mean") for stage in stages]).mean()
+    torch.testing.assert_close(terms["rdwt"], 0.1 * (terms["task"] + 1) * correlation)
+
+
 def test_whitening_and_the_default_episode_survive_compilation(folders, monkeypatch):
     write_cases(folders)
-    graphs, block = [], {"whitening": {"weight": 0.1}, "episodes": {"alter": 0}}
+    graphs, block = [], {"whitening": {"weight": 1e-3}, "episodes": {"alter": 0}}
     trainer = started("ETTA_RDWT", block, widths=(4, 4, 4))
     batch = next(trainer.dataloader_train)
     expected = encoder_gradient(trainer, batch)

@@ -224,6 +224,7 @@ class _Objective:
 
     def __call__(self, batch: Batch) -> Terms:
         terms = {"task": self.net.task_loss(batch.inputs, batch.labels, batch.samples)}
+        self.net.latest_loss = terms["task"].detach() - self.net.least_loss
         for method in self.methods.each:
             with self.net.keeping_taps():
                 added = method.losses(self.net, batch)

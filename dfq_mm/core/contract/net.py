@@ -56,6 +56,7 @@ class Net(Hooked, ABC):
         iteration, iterations: the steps done, and those of the whole run.
         loss_scale: during a step under fp16, the gradient scaler's factor.
         least_loss: the task loss of a perfect prediction.
+        latest_loss: in ``Method.losses``, that pass's task loss above ``least_loss``, detached.
         fills_memory: whether the batch was sized to fill the device.
     """
 
@@ -69,6 +70,7 @@ class Net(Hooked, ABC):
     iteration = 0
     loss_scale: Tensor | None = None
     least_loss = 0.0
+    latest_loss: Tensor
     fills_memory = False
 
     @property

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 _REMEDIES = {
-    "rdwt": "Lower the whitening weight, or leave out both weight and reduction",
+    "rdwt": "Lower the whitening weight, or set its reduction to 'relative'",
     "dwt": "Lower the whitening weight",
     "sample_alignment": "Lower sample_weight, or use form='projected' with its own weights",
     "prototype_alignment": "Lower prototype_weight, or use form='projected' with its own weights",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -24,12 +25,12 @@ class RDWT(Method):
     """Adds the whitening term of Eq. 14. Beside ``DFQHead`` it replaces the head's own.
 
     Args:
-        weight: λ, by default the paper's 1e-4.
+        weight: λ, by default the paper's 1e-4. The term is proportional to it.
         stages: which of the feature maps, counted from 0; by default all.
         modules: the names of the modules that give the feature maps; by default the encoder.
         kind: ``"rdwt"``, or ``"dwt"`` for Eq. 4.
-        reduction: see ``WhiteningSettings``. By default ``"scaled"``, which is the paper's loss on
-            its MiT and as strong at any other width; with a ``weight``, ``"sum"``.
+        reduction: see ``WhiteningSettings``. By default ``"relative"``, which at the default weight
+            is at most a tenth of the task loss on any network. The paper's is ``"sum"``.
     """
 
     first_defaults: ClassVar = {"reduction": "sum"}
@@ -41,14 +42,14 @@ class RDWT(Method):
         stages: Sequence[StrictInt] | StrictInt | None = None,
         modules: str | Sequence[str] | None = None,
         kind: Literal["rdwt", "dwt"] = "rdwt",
-        reduction: Literal["scaled", "sum", "mean"] | None = None,
+        reduction: Literal["relative", "scaled", "sum", "mean"] | None = None,
     ) -> None:
         super().__init__()
         self.settings = WhiteningSettings(
             WhiteningSettings.weight if weight is None else weight,
             [stages] if isinstance(stages, int) else stages,
             kind,
-            reduction or ("scaled" if weight is None else "sum"),
+            reduction or "relative",
         )
         self.names = [modules] if isinstance(modules, str) else list(dict.fromkeys(modules or ()))
 
@@ -67,9 +68,9 @@ class RDWT(Method):
     def watch(self, net: Hooked, names: Sequence[str]) -> None:
         """Take the place of any head's own term, and watch the modules of those names."""
         for head in net.module.modules():
-            if isinstance(own := getattr(head, "whitening", None), WhiteningSettings):
-                net.undo.callback(setattr, head, "whitening", own)
-                vars(head)["whitening"] = replace(own, weight=0)
+            if isinstance(settings := getattr(head, "whitening", None), WhiteningSettings):
+                net.undo.callback(setattr, head, "whitening", settings)
+                vars(head)["whitening"] = replace(settings, weight=0)
         self.taps = {
             name: net.watch(named_module(net.module, name), copy=name not in _ENCODERS)
             for name in names
@@ -95,13 +96,13 @@ class RDWT(Method):
     def losses(self, net: Net, batch: Batch) -> Terms:
         if not self.settings.active:
             return {}
-        features = self.features()
+        features, loss = self.features(), partial(self.settings.loss, task_loss=net.latest_loss)
         if not net.fills_memory:
-            return {self.settings.kind: self.settings.loss(features)}
+            return {self.settings.kind: loss(features)}
         # The loss keeps fp32 copies of the largest feature maps. Recomputing them in the backward
         # pass, half a batch at a time, keeps within the memory that the batch was sized for.
         halves = [
-            checkpoint(self.settings.loss, half, use_reentrant=False) * len(half[0])
+            checkpoint(loss, half, use_reentrant=False) * len(half[0])
             for half in zip(*(stage.chunk(2) for stage in features), strict=True)
         ]
         return {self.settings.kind: torch.stack(halves).sum() / len(features[0])}

@@ -47,7 +47,7 @@ class RDWTLossHook(Hook):
             kept = runner.message_hub.get_info(_DEFAULTS, RDWT.first_defaults)
             self.method = build_method(RDWT, {**kept, **self._given})
         runner.message_hub.update_info(_DEFAULTS, self.method.defaults_in_use)
-        model = unwrapped(runner.model)
+        model = self._model = unwrapped(runner.model)
         self._net = Hooked(model)
         with as_input_error("RDWTLossHook: "):
             self.method.watch(self._net, self.method.names)
@@ -63,5 +63,7 @@ class RDWTLossHook(Hook):
             return stock(*args, **kwargs)
         with self._net.stepping():
             losses = stock(*args, **kwargs)
+            task_loss, _ = self._model.parse_losses(losses)
             with as_input_error("RDWTLossHook: "):
-                return {**losses, "loss_rdwt": self.method.settings.loss(self.method.features())}
+                features = self.method.features()
+            return {**losses, "loss_rdwt": self.method.settings.loss(features, task_loss)}

@@ -42,7 +42,7 @@ def test_the_network_and_the_optimiser_are_left_as_the_host_made_them():
 
 def test_a_resumed_run_keeps_its_form_and_one_with_no_record_has_the_first():
     authors = ToyRun([dict(type="ETTA", form="authors"), "RDWT"]).methods.record()
-    for saved, expected in ((authors, ("authors", "scaled")), ({}, ("printed", "sum"))):
+    for saved, expected in ((authors, ("authors", "relative")), ({}, ("printed", "sum"))):
         methods = ToyRun(["ETTA", "RDWT"], saved=saved).methods
         assert (methods["ETTA"].form, methods["RDWT"].settings.reduction) == expected
         with pytest.raises(ValueError, match="ETTA in another form"):

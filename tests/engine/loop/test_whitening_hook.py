@@ -39,7 +39,7 @@ def run(tiny_sites, tmp_path):
 )
 def test_beside_dfq_head_the_loss_counts_once(run, options):
     alone, own_log, _ = run(*options)
-    beside, log, _ = run(*options, hooks=[dict(weight=1e-4)])
+    beside, log, _ = run(*options, hooks=[dict(reduction="sum")])
     assert "decode.loss_rdwt" not in log
     assert log["loss_rdwt"] == pytest.approx(own_log["decode.loss_rdwt"], rel=1e-4)
     assert log["loss"] == pytest.approx(own_log["loss"], rel=1e-4)
@@ -47,13 +47,32 @@ def test_beside_dfq_head_the_loss_counts_once(run, options):
 
 
 def test_weight_stages_and_kind_reach_the_loss_and_the_backbone(run):
-    name, hook = "deepall_mit-b0_fundus-128", dict(weight=0.5, stages=[0, 2], kind="dwt")
+    name = "deepall_mit-b0_fundus-128"
+    hook = dict(weight=0.5, stages=[0, 2], kind="dwt", reduction="sum")
     weights, log, seen = run(name=name, hooks=[hook], watch=["backbone"], iterations=2)
     expected = 0.5 * (dwt_loss(seen["backbone"][0]) + dwt_loss(seen["backbone"][2]))
     assert log["loss_rdwt"] == pytest.approx(expected.item())
     assert log["loss"] == pytest.approx(log["decode.loss_ce_dice"] + log["loss_rdwt"])
     key = "backbone.layers.0.0.projection.weight"
     assert not torch.equal(weights[key], run(name=name, iterations=2)[0][key])
+
+
+@pytest.mark.parametrize(
+    ("options", "hooks"),
+    [
+        ((), [{}]),
+        ((), [dict(weight=1e-4)]),
+        (("train_cfg.methods=[RDWT]",), []),
+        (("model.decode_head.rdwt_reduction=relative",), []),
+    ],
+)
+def test_the_relative_term_is_a_tenth_of_the_task_loss_times_the_mean_correlation(
+    run, options, hooks
+):
+    _, log, seen = run(*options, hooks=hooks, watch=["backbone"], iterations=1)
+    correlation = sum(rdwt_loss(stage, "mean").item() for stage in seen["backbone"]) / 4
+    term = log.get("loss_rdwt") or log["decode.loss_rdwt"]
+    assert term == pytest.approx(0.1 * log["decode.loss_ce_dice"] * correlation, rel=1e-4)
 
 
 def test_a_named_modules_tokens_are_whitened_by_channel_in_fp32_under_autocast(run):
