@@ -67,6 +67,6 @@ def write_and_print(folder: Path, out: Path, args: argparse.Namespace) -> None:
         args.confidence_seconds,
     )
     report = build_report(folder, args.baseline, options, say, out)
-    page = save_report(report, out)
+    page = save_report(report, out, say)
     console().print(overview(report))
     say(f"Report: {page}")

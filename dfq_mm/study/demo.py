@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_scan
-from dfq_mm.data.storage.files import atomic_path, write_text
+from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.results import SCORE_TITLES, TASK_SCORES, RunResults
@@ -83,7 +84,8 @@ def plan_methods(demo: Demo, data: Path, config: Path) -> tuple[list[Method], Se
     if any(method.config != AUTO for method in demo.methods):
         return list(demo.methods), ()
     plan = plan_config({"data_root": str(data), "target_site": demo.target_site}, "quick", "none")
-    write_text(config, plan.text)
+    with Shelf(config.parent).replacing(config) as temporary:
+        write_text(temporary, plan.text)
     return [Method(config, method.name, method.options) for method in demo.methods], plan.lines
 
 
@@ -127,13 +129,13 @@ def save_contours(checkpoint: Path, folder: Path, count: int = 6) -> list[Path]:
 
     model = load_trained(checkpoint)
     predictor, labels = Predictor(model, review=False), model.labels
-    paths = []
+    paths, shelf = [], Shelf(folder)
     for case in model.split().test[:count]:
         scan = read_scan(case.image)
         truth = labels.read(case, scan)
         caption = f"Synthetic, unseen {case.site}"
         picture = draw_contours(scan, labels.structures, predictor(scan).mask, truth, caption)
         paths.append(folder / f"{case.name}.png")
-        with atomic_path(paths[-1]) as temporary:
+        with shelf.replacing(paths[-1]) as temporary:
             picture.save(temporary)
     return paths

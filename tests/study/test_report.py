@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study import write_report
@@ -186,13 +187,89 @@ def test_a_departure_from_the_protocol_is_named(tmp_path):
     assert compare(tmp_path).protocol == "strict for m; strict, with largest component for n"
 
 
-def test_runs_that_are_not_alike_get_a_caution(tmp_path):
-    write_run(tmp_path / "1", "m", "A", 0, [0.5], max_iters=10, versions={"torch": "2.3"})
-    write_run(tmp_path / "2", "m", "A", 1, [0.5, 0.6], max_iters=20, versions={"torch": "2.4"})
-    cases, length, versions = findings.cautions(compare(tmp_path))
+def test_methods_that_are_not_alike_get_a_caution(tmp_path):
+    write_run(tmp_path / "1", "deepall", "A", 0, [0.5], versions={"torch": "2.3"})
+    write_run(tmp_path / "2", "m", "A", 0, [0.5, 0.6], versions={"torch": "2.4"})
+    cases, versions = findings.cautions(compare(tmp_path))
     assert "not all scored on the same cases" in cases
-    assert "different lengths" in length
     assert "torch: 2.3, 2.4" in versions
+
+
+def digests(by_site="x", **shared):
+    return dict(settings=dict(shared=shared, by_site={"batch_size": by_site}))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "site", "named"),
+    [
+        (digests(form="a"), digests(form="b"), "A", "form"),
+        (digests(form="a"), digests(form="b"), "B", "form"),
+        (digests("x"), digests("y"), "A", "batch_size"),
+        (digests("x"), digests("y"), "B", None),
+        (dict(max_iters=10), dict(max_iters=20), "A", "max_iters"),
+        (dict(source_sites=["B"]), dict(source_sites=["B", "C"]), "A", "source_sites"),
+        ({}, digests(), "B", "the version of dfq-mm"),
+        (dict(versions={"torch": "2.3"}), dict(versions={"torch": "2.4"}), "A", None),
+    ],
+)
+def test_a_row_holds_only_runs_that_trained_alike(tmp_path, first, second, site, named):
+    write_run(tmp_path / "1", "m", "A", 0, [0.5], **first)
+    write_run(tmp_path / "2", "m", site, 1, [0.7], **second)
+    comparison = compare(tmp_path)
+    if named is None:
+        assert comparison.methods == ("m",)
+        return
+    assert comparison.methods == ("m (settings 1)", "m (settings 2)")
+    assert comparison.values("m (settings 2)", site, "dice") == {1: 0.7}
+    assert f"differ in: {named}." in "".join(findings.cautions(comparison))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "difference"),
+    [
+        ({"vessel": 0.5}, {"foreground": 0.6}, "+10.00"),
+        ({"disc": 0.8, "cup": 0.4}, {"Cup": 0.6, "Disc": 0.8}, "+10.00"),
+        ({"liver": 0.8, "tumour": 0.4}, {"liver": 0.8, "class_2": 0.6}, "+10.00"),
+        ({"liver": 0.8, "tumour": 0.4}, {"liver": 0.9}, "+10.00"),
+        ({"liver": 0.8, "tumour": 0.4}, {"foreground": 0.9}, ""),
+        ({"liver": 0.8}, {"in no truth": 0}, ""),
+    ],
+)
+def test_a_structure_is_paired_whatever_each_method_calls_it(tmp_path, theirs, ours, difference):
+    for method, dice in (("deepall", theirs), ("new", ours)):
+        rows = [
+            CaseScore("A", case, name, dict(dice=d, asd=1, assd=1, hd95=1, in_truth=bool(d)))
+            for case in "ab"
+            for name, d in dice.items()
+        ]
+        write_results(tmp_path / method, rows, task="segmentation", protocol="strict")
+    comparison = compare(tmp_path)
+    (row,) = builders.difference_table(comparison, "dice").rows
+    assert row.cells[0].figure == difference
+    assert not difference or comparison.structures == tuple(theirs)
+
+
+def test_the_page_quotes_no_log_and_no_path(tmp_path):
+    write_study(tmp_path, {("m", "A", 0): [0.5], ("m", "A", 1): "failed", ("m", "A", 2): [0.5]})
+    reason = f"Ended with status 2.\nerror: {tmp_path}/Jane_Doe.png cannot be read"
+    write_record(tmp_path / "runs/m/A/seed1/study_failure.json", {"reason": reason})
+    (tmp_path / "runs/m/A/seed2/cases.csv").unlink()
+    for folder in (tmp_path, tmp_path / "runs"):
+        page = write_report(folder, data_root=tmp_path / "runs/m").read_text(encoding="utf-8")
+        assert "missing or damaged" in page
+        assert ("Ended with status 2." in page) == (folder == tmp_path)
+        assert "Jane" not in page
+        assert str(tmp_path) not in page
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["our trainer", "a stock trainer"])
+def test_a_finished_nnunet_fold_is_called_finished(tmp_path, capsys, ours):
+    (tmp_path / "fold_0/validation").mkdir(parents=True)
+    for name in ["checkpoint_final.pth"] + ["progress.json"] * ours:
+        (tmp_path / "fold_0" / name).touch()
+    (tmp_path / "fold_0/validation/summary.json").write_text('{"foreground_mean": {"Dice": 0.75}}')
+    assert main(["report", str(tmp_path)]) == 2
+    assert "finished nnU-Net fold, with a validation Dice of 75.00" in capsys.readouterr().err
 
 
 def test_classification(tmp_path):
@@ -254,9 +331,14 @@ def test_a_new_report_removes_its_own_stale_files_only(tmp_path):
     write_report(tmp_path / "runs", out=tmp_path)
     assert (tmp_path / "tables/dice_difference.tex").exists()
     (tmp_path / "tables/mine.tex").touch()
+    edited = ("dice.tex", "dice_difference.md")
+    for name in edited:
+        (tmp_path / "tables" / name).write_text("For the paper.")
     assert main(["report", str(tmp_path / "runs/2"), "--out", str(tmp_path)]) == 0
     assert not (tmp_path / "tables/dice_difference.tex").exists()
     assert (tmp_path / "tables/mine.tex").exists()
+    kept = {path.name: path.read_text() for path in tmp_path.glob("previous/*/*/*")}
+    assert kept == dict.fromkeys(edited, "For the paper.")
     assert "synthetic" in (tmp_path / "tables/dice.tex").read_text()
 
 

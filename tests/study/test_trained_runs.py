@@ -1,12 +1,14 @@
 """Studies and reports on real, very short trainings."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,7 +128,9 @@ def test_contours_show_the_prediction_that_was_scored(trained):
         drawn = np.mean([structure["dice"] for structure in scores.values()])
         assert drawn == pytest.approx(dice[case.name], abs=2e-3)
     worst = min(dice, key=dice.get)
-    assert f"worst, {worst}" in model_figures.contour_panels(run, probe, table)[2].caption
+    assert model_figures.contour_panels(run, probe, table)[2].caption.endswith(
+        f": worst, Dice {100 * dice[worst]:.1f}"
+    )
 
 
 def test_correlations_are_numpys_on_the_unseen_site(trained):
@@ -155,11 +159,12 @@ def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path, mon
     } <= kinds
     assert page.count("data:image/jpeg") == 3
     assert 'class="caution"' not in page
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        assert not re.search(b"synthetic_2_|" + re.escape(bytes(trained)), path.read_bytes()), path
 
     assert main(["report", str(trained / "study"), "--out", str(tmp_path), "--no-images"]) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "data:image/jpeg" not in page
-    assert "synthetic_2_" not in page
     assert "figure-tsne" in page
 
 
@@ -193,6 +198,7 @@ def test_other_data_are_not_drawn_as_if_they_were_the_scored_ones(trained, tmp_p
     other = make_sites("fundus", tmp_path / "other", cases_per_site=12, size=16, seed=1)
     page = write_report(trained / "study", out=tmp_path, data_root=other).read_text("utf-8")
     assert "no longer holds the data" in page
+    assert str(tmp_path) not in page
     assert "data:image/jpeg" not in page
 
 

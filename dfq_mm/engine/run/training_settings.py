@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import Config
+from mmengine.logging import print_log
 from mmengine.runner import CheckpointLoader
 
 from dfq_mm.core.contract.combined import as_list
@@ -44,6 +45,7 @@ _HOOKS_THAT_TRAIN = (
     *("RDWTLossHook", "FlipAveragingHook", "EMAHook", "SyncBuffersHook", "PreciseBNHook"),
     *("SwitchRecipeHook", "SetAdaptiveMarginsHook"),
 )
+_ADDED_BY_TRAIN = [{"type": name} for name in ("RunRecordHook", "SelectionHook", "UnseenGapHook")]
 _EPISODIC, _WHITENING_HOOK = "EpisodicTrainLoop", "RDWTLossHook"
 
 
@@ -132,6 +134,9 @@ def changed_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> list[str]:
         if fewer and all(phase in more for phase in fewer):
             now["param_scheduler"] = before["param_scheduler"]
     hooks = {*_HOOKS_THAT_TRAIN, *(before["custom_hooks"].keys() & now["custom_hooks"].keys())}
+    for name in {*before["custom_hooks"], *now["custom_hooks"]} - hooks:
+        state = "lacked" if name in now["custom_hooks"] else "had"
+        print_log(f"The run {state} {name} so far. It is taken only to watch.", level=30)
     for side in both:
         side["custom_hooks"] = {k: v for k, v in side["custom_hooks"].items() if k in hooks}
         side["train_cfg"] = _without(side["train_cfg"], _VALIDATION_TIMES)
@@ -157,7 +162,7 @@ def run_settings(path: Path) -> dict[str, dict[str, str]]:
     saved, block = saved_settings(meta), meta["dataset_meta"]["dfq_mm"]
     settings = _training_settings(meta["cfg"], checkpoint)
     hooks = settings["custom_hooks"]
-    settings["custom_hooks"] = {name: hooks[name] for name in hooks if name in _HOOKS_THAT_TRAIN}
+    settings["custom_hooks"] = {k: v for k, v in hooks.items() if v not in _ADDED_BY_TRAIN}
     preprocessing = plain(asdict(Preprocessing.from_dict(block["preprocessing"])))
     split = asdict(SplitSettings.among(block["data"]))
     settings |= {

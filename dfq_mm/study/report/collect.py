@@ -9,14 +9,22 @@ from typing import Any
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, fold
-from dfq_mm.data.storage.records import read_record
+from dfq_mm.data.storage.records import load_object, read_record
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey
+
+_FINISHED_FOLD = "checkpoint_final.pth"
+_SIGNS_OF_A_RUN = {SUMMARY, "progress.json", RUN_RECORD, _FINISHED_FOLD, "checkpoint_latest.pth"}
 
 
 @dataclass(frozen=True)
 class Run:
-    """One method on one site with one seed. Without ``results``, ``problem`` says why."""
+    """One method on one site with one seed.
+
+    Attributes:
+        problem: why it has no ``results``, in words that name no path or case.
+        differs_in: the settings by which it was given a row apart from its method's other runs.
+    """
 
     method: str
     site: str
@@ -25,6 +33,7 @@ class Run:
     results: RunResults | None = None
     status: str = "finished"
     problem: str = ""
+    differs_in: tuple[str, ...] = ()
 
     @property
     def summary(self) -> Mapping[str, Any]:
@@ -44,10 +53,12 @@ def collect_runs(folder: Path) -> Collection:
         raise InputError(f"{folder} is not a folder. Name a study's or a run's folder.")
     manifest = Manifest.read(folder)
     collection = _loose_runs(folder) if manifest is None else _study_runs(folder, manifest)
+    if not collection.runs and collection.notes:
+        raise InputError(f"{folder} holds no scores of an unseen site:{bullets(collection.notes)}")
     if not collection.runs:
         raise InputError(
             f"{folder} holds no finished run. Name the --out of `dfq-mm study`, or the --work-dir "
-            f"of `dfq-mm train`, which ends by writing {SUMMARY}.{bullets(collection.notes)}"
+            f"of `dfq-mm train`, which ends by writing {SUMMARY}."
         )
     return collection
 
@@ -78,15 +89,23 @@ def _planned_run(study: Path, key: RunKey, manifest: Manifest) -> Run:
     run = Run(key.method, key.site, key.seed, study / key.folder)
     if not (run.folder / SUMMARY).exists():
         if failure := read_record(run.folder / FAILURE):
-            return replace(run, status="failed", problem=str(failure.get("reason", "")))
+            # The other lines are the end of its log.
+            ending = str(failure.get("reason", "")).partition("\n")[0]
+            return replace(run, status="failed", problem=ending)
         return replace(run, status="unfinished")
     try:
         results = read_results(run.folder)
     except InputError as error:
-        return replace(run, status="failed", problem=str(error))
+        return replace(run, status="failed", problem=_relative(error, run.folder))
     if problem := _mismatch(results, key, manifest.data_fingerprint):
         return replace(run, status="failed", problem=problem)
     return replace(run, results=results)
+
+
+def _relative(error: InputError, folder: Path) -> str:
+    """Why a run's results cannot be read, without their path or anything quoted from them."""
+    message = str(error).replace(f"{folder}{os.sep}", "")
+    return message if "newer dfq-mm" in message else "Its result files are missing or damaged."
 
 
 def _mismatch(results: RunResults, key: RunKey, fingerprint: str) -> str:
@@ -103,12 +122,12 @@ def _loose_runs(folder: Path) -> Collection:
     for found in _run_folders(folder):
         name = os.path.relpath(found, folder.parent)
         if not (found / SUMMARY).exists():
-            notes.append(f"{name} has not finished, and is in no table.")
+            notes.append(f"{name} {_why_no_scores(found)}")
             continue
         try:
             results = read_results(found)
         except InputError as error:
-            notes.append(f"{name} is in no table: {error}")
+            notes.append(f"{name} is in no table: {_relative(error, found)}")
             continue
         summary = results.summary
         label = read_record(found / RUN_RECORD).get("method") or summary.get("method")
@@ -121,11 +140,22 @@ def _loose_runs(folder: Path) -> Collection:
     return Collection(_told_apart(runs, folder), tuple(notes))
 
 
+def _why_no_scores(folder: Path) -> str:
+    if not (folder / _FINISHED_FOLD).exists() or (folder / RUN_RECORD).exists():
+        return "has not finished, and is in no table."
+    dice = load_object(folder / "validation" / SUMMARY).get("foreground_mean", {}).get("Dice")
+    score = f", with a validation Dice of {100 * dice:.2f}" if isinstance(dice, float) else ""
+    return (
+        f"is a finished nnU-Net fold{score}. It is in no table, since it has scored no unseen "
+        "site. Predict one, and report on the --out of `dfq-mm score`."
+    )
+
+
 def _run_folders(root: Path) -> Iterator[Path]:
     seen = set()
     for parent, children, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
-        is_run = not {SUMMARY, "progress.json", RUN_RECORD}.isdisjoint(files)
+        is_run = not _SIGNS_OF_A_RUN.isdisjoint(files)
         if is_run and real not in seen:
             yield Path(parent)
         wanted = (name for name in children if name != "superseded" and name[0] != ".")

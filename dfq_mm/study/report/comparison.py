@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
@@ -17,6 +18,8 @@ from dfq_mm.metrics.risk import RiskCoverage
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Collection, Run
+from dfq_mm.study.report.structure_names import common_names
+from dfq_mm.study.report.variants import with_variants
 
 _DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?![a-z])", re.IGNORECASE)
 _ORACLE, _INTRA_SITE, _SEEN = " (oracle)", " (intra-site)", " (site seen)"
@@ -69,9 +72,21 @@ class Comparison:
         return TASK_SCORES[self.task]
 
     @cached_property
+    def renamed(self) -> dict[str, dict[str, str]]:
+        """For each method, the name in these tables of any structure that it names otherwise."""
+        return common_names(self.finished) if self.task == "segmentation" else {}
+
+    def name_of(self, run: Run, structure: str) -> str:
+        return self.renamed.get(run.method, {}).get(structure, structure)
+
+    def by_structure(self, run: Run) -> dict[str, Mapping[str, Any]]:
+        """A finished run's means at its site."""
+        means = run.summary["sites"][run.site]["structures"]
+        return {self.name_of(run, name): means[name] for name in means}
+
+    @cached_property
     def structures(self) -> tuple[str, ...]:
-        sites = (run.summary["sites"][run.site] for run in self.finished)
-        return _distinct(name for site in sites for name in site["structures"])
+        return _distinct(name for run in self.finished for name in self.by_structure(run))
 
     @property
     def synthetic(self) -> bool:
@@ -115,8 +130,8 @@ class Comparison:
         values = {}
         for run in self.at(method, site):
             if run.results:
-                means = run.summary["sites"][site]
-                means = means["mean"] if structure is None else means["structures"].get(structure)
+                overall = run.summary["sites"][site]["mean"]
+                means = overall if structure is None else self.by_structure(run).get(structure)
                 if means and means[score] is not None:
                     values[run.seed] = means[score]
         return values
@@ -167,7 +182,7 @@ class Comparison:
             for seed, run in enumerate(side):
                 for row in site_rows(run):
                     if row.case in index:
-                        place = index[row.case], columns[row.structure]
+                        place = index[row.case], columns[self.name_of(run, row.structure)]
                         array[seed][place], has_row[place] = row.scores[column], True
         ours, theirs = (np.where(listed.all(axis=0), array, np.nan) for array in arrays)
         return PairedSite(ours, theirs, [patients[case] for case in index], score == "dice")
@@ -182,13 +197,13 @@ def case_means(run: Run, score: str) -> dict[str, float]:
     """Each case's score, averaged over the structures that have one."""
     scored = (row for row in site_rows(run) if not np.isnan(row.scores[score]))
     rows = map_reduce(scored, lambda row: row.case)
-    return {case: float(np.mean([row.scores[score] for row in own])) for case, own in rows.items()}
+    return {case: float(np.mean([row.scores[score] for row in rows[case]])) for case in rows}
 
 
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
     """Group the runs so that no mean mixes tasks, protocols, data sets or rules for absence."""
     manifest = collection.manifest
-    runs = _marked(collection.runs)
+    runs = _marked(with_variants(collection.runs))
     names = _distinct(run.method for run in runs)
     baseline = baseline or (manifest.baseline if manifest else None)
     if baseline is not None and baseline not in names:
@@ -269,6 +284,7 @@ def _protocol_of(run: Run) -> str:
         for key, step in steps.items()
         if run.summary.get(key) not in (None, getattr(PROTOCOLS.get(name), key, None))
     ]
+    departures += ["with stray pieces removed"] * bool(run.summary.get("remove_strays"))
     return ", ".join([name, *departures])
 
 

@@ -2,7 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 
+from more_itertools import map_reduce
+
+from dfq_mm.data.names import examples
 from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
@@ -71,9 +75,12 @@ def _where(comparison: Comparison) -> str:
 
 def _verdict(comparison: Comparison, contrast: Contrast, title: str) -> str:
     pair, found = f"{contrast.method} against {contrast.baseline}", contrast.overall
+    both = (contrast.method, contrast.baseline)
+    scored = {(run.method, run.site) for run in comparison.finished}
+    if found is None and scored.issuperset(product(both, comparison.sites)):
+        return f"{pair}: no comparison, since they share no scored case and structure at a site."
     if found is None:
         return f"{pair}: no comparison until both have a result on every site."
-    both = (contrast.method, contrast.baseline)
     if any(not run.results for run in comparison.runs if run.method in both):
         pair += " (some runs are missing)"
     points = Cell(100 * found.estimate, signed=True).figure
@@ -116,17 +123,29 @@ def cautions(comparison: Comparison) -> list[str]:
         )
     if len(comparison.recorded("distance_unit")) > 1:
         notes.append("Some runs measure distances in millimetres and some in pixels.")
+    for method, names in comparison.renamed.items():
+        if names:
+            pairs = ", ".join(f"{ours} is taken as {theirs}" for ours, theirs in names.items())
+            notes.append(f"Among the structures of {method}, {pairs}.")
     for site in comparison.sites:
-        runs = (run for run in comparison.finished if run.site == site)
-        if len({frozenset((r.case, r.structure) for r in site_rows(run)) for run in runs}) > 1:
+        scored = {
+            frozenset((row.case, comparison.name_of(run, row.structure)) for row in site_rows(run))
+            for run in comparison.finished
+            if run.site == site
+        }
+        if len(scored) > 1:
             notes.append(
                 f"The runs on {site} were not all scored on the same cases and structures. "
                 "Differences use those in common; the other tables use each run's own."
             )
-    for method in comparison.methods:
-        cells = (comparison.at(method, site) for site in comparison.sites)
-        if any(len({r.summary.get("max_iters") for r in cell if r.results}) > 1 for cell in cells):
-            notes.append(f"The means of {method} mix runs of different lengths.")
+    rows = map_reduce(comparison.finished, lambda run: run.differs_in, lambda run: run.method)
+    notes += [
+        f"The rows {', '.join(dict.fromkeys(names))} are kept apart, since their runs differ in: "
+        f"{examples(settings, 6)}. For one row, move the unwanted runs' folders away and train "
+        "those again."
+        for settings, names in rows.items()
+        if settings
+    ]
     for package, numbers in versions(comparison).items():
         if len(numbers) > 1:
             notes.append(f"The runs used different versions of {package}: {', '.join(numbers)}.")

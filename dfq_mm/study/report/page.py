@@ -1,5 +1,6 @@
 """Writing a report: one self-contained page, with its tables and charts as files beside it."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,8 +10,7 @@ import jinja2
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.files import atomic_path, write_text
-from dfq_mm.data.storage.records import read_record, write_record
+from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.metrics.results import format_score
 from dfq_mm.study.report import findings
@@ -21,11 +21,10 @@ from dfq_mm.study.report.figures.galleries import FigureOptions, draw_galleries
 from dfq_mm.study.report.measuring.bench import CACHE, Bench
 from dfq_mm.study.report.measuring.blind import blind_runs
 from dfq_mm.study.report.measuring.confidences import risk_curves
+from dfq_mm.study.report.saving import replace_report
 from dfq_mm.study.report.tables import builders
 from dfq_mm.study.report.tables.exports import write_tables
 from dfq_mm.study.report.tables.table import Table
-
-_WRITTEN = ".report_files.json"
 
 
 @dataclass(frozen=True)
@@ -75,15 +74,14 @@ def write_report(
         figure_sites: the unseen sites whose runs are drawn, or ``["all"]``; the hardest by default.
         images: False leaves patients' images out.
         model_figures: False skips all that loads a checkpoint and reads the data.
-        log: called with a line for each slow step.
+        log: called with a line for each slow step, and with any error that the page leaves out.
         confidence_seconds: the CPU time to spend on predicting masks for their confidence; by
             default 2 for each run, and at least 30.
     """
     root = None if data_root is None else Path(data_root)
     options = FigureOptions(figure_sites, root, images, model_figures, confidence_seconds)
-    out = Path(out or folder)
-    report = build_report(Path(folder), baseline, options, log or (lambda line: None), out)
-    return save_report(report, out)
+    out, log = Path(out or folder), log or (lambda line: None)
+    return save_report(build_report(Path(folder), baseline, options, log, out), out, log)
 
 
 def build_report(
@@ -117,18 +115,23 @@ def build_report(
     return Report(folder.resolve().name, notes, sections, options)
 
 
-def save_report(report: Report, out: Path) -> Path:
+def save_report(report: Report, out: Path, log: Callable[[str], None] = lambda line: None) -> Path:
+    with tempfile.TemporaryDirectory() as folder:
+        _write_files(report, Path(folder))
+        if moved := replace_report(Path(folder), out):
+            log(f"Files that may have been edited are now in {moved}")
+    return out / "report.html"
+
+
+def _write_files(report: Report, out: Path) -> None:
     tables = [t for section in report.sections for t in (*section.tables, *section.more_tables)]
-    written = write_tables(out / "tables", tables)
+    write_tables(out / "tables", tables)
+    (out / "figures").mkdir()
     for section in report.sections:
-        written.append(out / "tables" / f"{section.prefix}runs.csv")
-        _write_runs(written[-1], section.comparison)
+        _write_runs(out / "tables" / f"{section.prefix}runs.csv", section.comparison)
         for panel in chain(*section.panels.values()):
             if panel.pdf is not None:
-                written.append(out / "figures" / f"{section.prefix}{panel.name}.pdf")
-                with atomic_path(written[-1]) as temporary:
-                    temporary.write_bytes(panel.pdf)
-    _forget_earlier_files(out, written)
+                (out / "figures" / f"{section.prefix}{panel.name}.pdf").write_bytes(panel.pdf)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -141,7 +144,6 @@ def save_report(report: Report, out: Path) -> Path:
         report=report, version=__version__, format_score=format_score, versions=findings.versions
     )
     write_text(out / "report.html", page)
-    return out / "report.html"
 
 
 def _section(
@@ -201,13 +203,3 @@ def _write_runs(path: Path, comparison: Comparison) -> None:
         rows.append([run.method, run.site, run.seed, run.status, *scores, *recorded])
     header = ["method", "site", "seed", "status", *comparison.scores, *facts]
     write_csv(path, [*header, "absent", "false_alarms"], rows)
-
-
-def _forget_earlier_files(out: Path, written: Sequence[Path]) -> None:
-    """Remove what an earlier report wrote and this one did not, lest it end up in a paper."""
-    names = [path.relative_to(out).as_posix() for path in written]
-    stale = set(read_record(out / _WRITTEN).get("files", ())) - set(names)
-    for path in (*out.glob("tables/*"), *out.glob("figures/*")):
-        if path.relative_to(out).as_posix() in stale:
-            path.unlink()
-    write_record(out / _WRITTEN, {"files": names})

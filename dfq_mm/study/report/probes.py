@@ -1,7 +1,7 @@
 """One view of a trained run's predictions and features, whichever host trained it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -40,23 +40,29 @@ class Probe(Protocol):
         """Of a picture, or of one telling slice or patch of a volume."""
 
 
+class UnavailableError(InputError):
+    """Why a run cannot be looked into, in words that name no path or case, and so suit the page."""
+
+
 def data_of(run: Run, data_root: Path | None, tables: dict[Path, CaseTable]) -> CaseTable:
     """The data that a run was scored on. ``tables`` keeps those that have been read."""
     root = data_root or Path(run.summary.get("data_root") or "")
     if data_root is None and not (run.summary.get("data_root") and root.exists()):
-        raise InputError("its data are not where they were. Name their folder with --data-root.")
+        raise UnavailableError("its data are not where they were. Name them with --data-root.")
     if root not in tables:
         tables[root] = load_cases(root)
     trained_on = run.summary.get("data_fingerprint")
     if trained_on and trained_on != tables[root].fingerprint():
-        raise InputError(f"{root} no longer holds the data that it was scored on.")
+        raise UnavailableError("the data's folder no longer holds the data that it was scored on.")
     return tables[root]
 
 
-def reason_of(error: Exception) -> str:
-    """Why a run could not be looked into, for the end of a sentence."""
-    expected = isinstance(error, InputError | ArithmeticError)
-    return str(error) if expected else f"{type(error).__name__}: {error}"
+def reason_of(error: Exception, log: Callable[[str], None]) -> str:
+    """For the end of a sentence on the page. Whatever may name a path or a case goes to ``log``."""
+    known = isinstance(error, UnavailableError)
+    if cause := error.__cause__ if known else error:
+        log(f"{type(cause).__name__}: {cause}")
+    return str(error) if known else "its data or its model could not be used. The command says why."
 
 
 def open_model(run: Run) -> Model:
@@ -68,10 +74,10 @@ def open_model(run: Run) -> Model:
 
 def _checkpoint(run: Run) -> Path:
     if not run.summary.get("checkpoint"):
-        raise InputError("its summary names no checkpoint.")
+        raise UnavailableError("its summary names no checkpoint.")
     path = run.folder / run.summary["checkpoint"]
     if not path.is_file():
-        raise InputError(f"its checkpoint {path.name} is gone.")
+        raise UnavailableError(f"its checkpoint {path.name} is gone.")
     return path
 
 
@@ -82,7 +88,10 @@ def _load_trained(run: Run) -> "TrainedModel":
     with warnings.catch_warnings():
         # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
         warnings.filterwarnings("ignore", module="mmseg")
-        return load_trained(path)
+        try:
+            return load_trained(path)
+        except InputError as error:
+            raise UnavailableError(f"its checkpoint {path.name} is refused or damaged.") from error
 
 
 def open_probe(run: Run, table: CaseTable) -> Probe:

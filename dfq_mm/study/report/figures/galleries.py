@@ -43,16 +43,16 @@ def draw_galleries(
             panels["gap"] += curves.gap_charts(run)
             if not options.model_figures:
                 continue
-            with _noting(notes, "No contours, correlations or t-SNE", run):
+            with _noting(notes, "No contours, correlations or t-SNE", run, log):
                 table = data_of(run, options.data_root, tables)
                 probe = open_probe(run, table)
                 if options.images and comparison.task == "segmentation":
-                    with _noting(notes, "No contours", run):
+                    with _noting(notes, "No contours", run, log):
                         panels["contours"] += model_figures.contour_panels(run, probe, table)
-                with _noting(notes, "No correlations or t-SNE", run):
+                with _noting(notes, "No correlations or t-SNE", run, log):
                     sample = model_figures.sample_features(run, probe, table)
                     panels["correlation"] += model_figures.correlation_chart(run, sample)
-                    with _noting(notes, "No t-SNE", run):
+                    with _noting(notes, "No t-SNE", run, log):
                         panels["tsne"] += model_figures.tsne_charts(
                             run, sample, probe.labels.classes
                         )
@@ -77,9 +77,9 @@ def _shown_runs(comparison: Comparison, sites: Sequence[str]) -> list[Run]:
 
 
 @contextmanager
-def _noting(notes: list[str], what: str, run: Run) -> Iterator[None]:
+def _noting(notes: list[str], what: str, run: Run, log: Callable[[str], None]) -> Iterator[None]:
     try:
         yield
     # Any registered model can turn up here, and one that fails must not cost a study its tables.
     except Exception as error:
-        notes.append(f"{what} for {run.method}, {run.site}: {reason_of(error)}")
+        notes.append(f"{what} for {run.method}, {run.site}: {reason_of(error, log)}")

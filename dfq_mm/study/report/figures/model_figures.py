@@ -14,7 +14,7 @@ from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means, site_rows
 from dfq_mm.study.report.figures import drawing
 from dfq_mm.study.report.figures.drawing import Panel
-from dfq_mm.study.report.probes import Probe, true_classes
+from dfq_mm.study.report.probes import Probe, UnavailableError, true_classes
 
 _CASES_A_SITE = {"segmentation": 8, "classification": 64}
 _PIXELS_A_CLASS_AND_CASE = 8
@@ -34,7 +34,7 @@ def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
     """The best, median and worst case by Dice."""
     dice = case_means(run, "dice")
     if not dice:
-        raise ArithmeticError("no case has a structure in its truth or its prediction.")
+        raise UnavailableError("no case has a structure in its truth or its prediction.")
     ranked = sorted(dice, key=lambda name: (dice[name], name))
     cases = {case.name: case for case in table.of_site(run.site)}
     panels = []
@@ -44,7 +44,7 @@ def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
         prediction, truth = probe.predict(case, scan), true_classes(case, scan, probe.labels)
         label = "synthetic data" if run.summary.get("synthetic") else ""
         picture = draw_contours(scan, probe.labels.structures, prediction, truth, label)
-        detail = f"{rank}, {case.name}, Dice {100 * dice[case.name]:.1f}"
+        detail = f"{rank}, Dice {100 * dice[case.name]:.1f}"
         panels.append(drawing.picture_panel(picture, drawing.run_caption(run, detail)))
     return panels
 
@@ -101,7 +101,7 @@ def tsne_charts(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Pa
 
     embeddings = sample.embeddings
     if len(embeddings) < 5 or not np.isfinite(embeddings).all() or not embeddings.std(0).any():
-        raise ArithmeticError("its embeddings are too few, all alike or not finite.")
+        raise UnavailableError("its embeddings are too few, all alike or not finite.")
     start = "pca" if embeddings.shape[1] > 1 else "random"
     perplexity = min(30, (len(embeddings) - 1) / 3)
     points = TSNE(perplexity=perplexity, init=start, random_state=0).fit_transform(embeddings)

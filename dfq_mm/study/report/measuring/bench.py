@@ -9,6 +9,7 @@ from typing import Any
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.storage.records import digest, load_object, write_record
 from dfq_mm.study.report.collect import Run
+from dfq_mm.study.report.comparison import site_rows
 from dfq_mm.study.report.probes import data_of, reason_of
 
 CACHE = ".report_cache"
@@ -37,10 +38,15 @@ class Bench:
         """What was kept for this run, or nothing if that is missing, damaged or another format."""
         record = load_object(self.cache / _file_name(kind, run)) if self.cache else {}
         values = record.get("values")
-        return values if record.get("format_version") == 1 and isinstance(values, dict) else {}
+        if record.get("format_version") != 1 or not isinstance(values, dict):
+            return {}
+        keys = {key: row.case for row in site_rows(run) for key in (row.case, _key(row.case))}
+        return {keys[key]: value for key, value in values.items() if key in keys}
 
     def keep(self, kind: str, run: Run, values: Mapping[str, Any]) -> None:
+        """``values`` are by case. The cache lies beside the report, and so names none."""
         if self.cache and values:
+            values = {_key(case): value for case, value in values.items()}
             with suppress(OSError):  # The report can do without, and only takes longer next time.
                 write_record(self.cache / _file_name(kind, run), {"values": values})
 
@@ -53,7 +59,7 @@ class Bench:
             yield
         # Any registered model can turn up here, and one that fails must not cost the tables.
         except Exception as error:
-            self.leave_out(what, run, reason_of(error))
+            self.leave_out(what, run, reason_of(error, self.log))
 
     def notes(self) -> list[str]:
         """A line for each thing left out and each reason, however many runs share them."""
@@ -64,6 +70,10 @@ class Bench:
             + f": {reason}"
             for (what, reason), (first, *more) in self._left_out.items()
         ]
+
+
+def _key(case: str) -> str:
+    return digest(case, 16)
 
 
 def _file_name(kind: str, run: Run) -> str:

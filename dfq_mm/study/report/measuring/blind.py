@@ -10,7 +10,6 @@ import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case
-from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import read_scan
 from dfq_mm.metrics.majority import count_votes, majority_mask, stretched
@@ -19,7 +18,7 @@ from dfq_mm.metrics.results import CaseScore, RunResults, absent_rule, summarize
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison, site_rows
 from dfq_mm.study.report.measuring.bench import Bench
-from dfq_mm.study.report.probes import open_probe
+from dfq_mm.study.report.probes import UnavailableError, open_probe
 
 NAMES = {"segmentation": "Majority mask", "classification": "Majority class"}
 _KIND = "majority"
@@ -73,14 +72,14 @@ def _measure(run: Run, bench: Bench, votes: Votes) -> Scores:
     probe = open_probe(run, table)
     training = probe.training_cases
     if {case.site for case in training} != set(run.summary["source_sites"]):
-        raise InputError("its model was trained on other data than it was scored on.")
+        raise UnavailableError("its model was trained on other data than it was scored on.")
     if run.summary["task"] == "classification":
         return _class_scores(run, training, probe.labels.classes)
     bench.log(f"Scoring the majority mask on {run.site}")
     mask, labels = _majority(training, probe.labels, votes), probe.labels
     scored = map_reduce(site_rows(run), lambda row: row.case, lambda row: row.structure)
     if any(set(names) != set(labels.structures) for names in scored.values()):
-        raise InputError("it was scored on other structures than its labels name.")
+        raise UnavailableError("it was scored on other structures than its labels name.")
     protocol = get_protocol(run.summary["protocol"], absent=absent_rule(run.summary))
     scores = {}
     for case in bench.cases(run, list(scored)):

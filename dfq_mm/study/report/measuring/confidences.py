@@ -10,7 +10,7 @@ from dfq_mm.metrics.risk import RiskCoverage, risk_coverage
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison, case_means, site_rows
 from dfq_mm.study.report.measuring.bench import Bench
-from dfq_mm.study.report.probes import open_model
+from dfq_mm.study.report.probes import UnavailableError, open_model
 
 SECONDS_A_RUN, LEAST_SECONDS = 2.0, 30.0
 _KIND, _WHAT = "confidence", "risk-coverage curve"
@@ -71,7 +71,7 @@ def _predicted(run: Run, names: Sequence[str], bench: Bench, deadline: float) ->
 
 def _check_time(deadline: float) -> None:
     if time.process_time() >= deadline:
-        raise InputError(
+        raise UnavailableError(
             "the time for predicting ran out. Each new report goes on from here, and "
             "--confidence-seconds inf does all at once."
         )

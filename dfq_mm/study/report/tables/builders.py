@@ -259,7 +259,7 @@ def _score_row(comparison: Comparison, method: str, score: str, structure: str |
     for site, by_seed in zip(comparison.sites, values, strict=True):
         runs = comparison.at(method, site)
         cell = site_cell(by_seed, runs, score)
-        if score in DISTANCES and (count := _left_out(runs, structure)):
+        if score in DISTANCES and (count := _left_out(comparison, runs, structure)):
             remark = ", ".join(filter(None, [cell.remark, f"{count} left out"]))
             finished = sum(run.results is not None for run in runs)
             cell = replace(cell, remark=remark, left_out=count / finished)
@@ -276,12 +276,12 @@ def _score_row(comparison: Comparison, method: str, score: str, structure: str |
     return Row((method,) if structure is None else (structure, method), (*cells, mean, worst))
 
 
-def _left_out(runs: Sequence[Run], structure: str | None) -> int:
+def _left_out(comparison: Comparison, runs: Sequence[Run], structure: str | None) -> int:
     return sum(
         means["distances_left_out"]
         for run in runs
         if run.results
-        for name, means in run.summary["sites"][run.site]["structures"].items()
+        for name, means in comparison.by_structure(run).items()
         if structure in (None, name)
     )
 

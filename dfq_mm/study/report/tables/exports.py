@@ -23,8 +23,8 @@ _PREAMBLE = r"""\documentclass{article}
 """
 
 
-def write_tables(folder: Path, tables: Sequence[Table]) -> list[Path]:
-    """Write each table in three formats, and all together in LaTeX and JSON. Return the files."""
+def write_tables(folder: Path, tables: Sequence[Table]) -> None:
+    """Write each table in three formats, and all together in LaTeX and JSON."""
     texts = {"all.tex": latex_document(tables)}
     for table in tables:
         write_csv(folder / f"{table.name}.csv", *csv_rows(table))
@@ -33,8 +33,6 @@ def write_tables(folder: Path, tables: Sequence[Table]) -> list[Path]:
     for name, text in texts.items():
         write_text(folder / name, text)
     write_record(folder / "all.json", {"tables": {t.name: _json_rows(t) for t in tables}})
-    names = (*texts, "all.json", *(f"{table.name}.csv" for table in tables))
-    return [folder / name for name in names]
 
 
 def _json_rows(table: Table) -> dict[str, object]:

@@ -1,0 +1,76 @@
+"""Runs that are added to a study which an earlier version began."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.study import Method, run_study
+from dfq_mm.study.report.collect import collect_runs
+from dfq_mm.study.report.comparison import comparisons
+from tests.processes import jobs_here
+from tests.released import fixtures, fixtures_9927954
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(fixtures_9927954.unpack(tmp_path))
+    jobs_here(monkeypatch)
+
+
+def study_of(name, **more):
+    """The study whose first run, of seed 0 on the site C, is that half-finished one."""
+    config, data, _ = fixtures_9927954.RUNS[name]
+    command = fixtures_9927954.train_command(name, "unused")
+    options = command[command.index("--cfg-options") + 1 :]
+    settings = dict(data_root=data, out="study", pretrained="none", cfg_options=options)
+
+    def study(seeds=(0,), sites=("C",)):
+        return run_study([Method(config, "m")], seeds=seeds, target_sites=sites, **settings)
+
+    def plant(_, job, *__):
+        shutil.copytree(f"half/{name}", job.folder, dirs_exist_ok=True)
+        record = json.loads((job.folder / "study_run.json").read_text())
+        record["settings"] |= more
+        (job.folder / "study_run.json").write_text(json.dumps(record))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dfq_mm.study.executors.Dispatcher._start_here", plant)
+        study()
+    return study
+
+
+def rows():
+    (comparison,) = comparisons(collect_runs(Path("study")), None)
+    return {(run.site, run.seed): run.method for run in comparison.finished}
+
+
+def test_they_train_as_the_earlier_ones_did_and_share_their_row():
+    runs = study_of("rdwt-weight")(seeds=[1, 0], sites=["B", "C"])
+    hubs = [read_checkpoint(run.folder / "iter_4.pth")["message_hub"] for run in runs]
+    forms = [hub["runtime_info"]["dfq_mm_methods"]["defaults"]["RDWT"] for hub in hubs]
+    assert [form["reduction"] for form in forms] == ["sum"] * 4
+    assert list(rows().values()) == ["m"] * 4
+
+
+def test_auto_keeps_its_plan_at_a_site_and_a_newly_planned_site_gets_its_own_row():
+    study = study_of("auto", rules="an earlier version")
+    first, _ = study(seeds=[0, 1])
+    assert not Path("study/superseded").exists()
+    ended = fixtures.weights_in(first.folder / "iter_4.pth")
+    with np.load("expected/auto/weights.npz") as released:
+        for name in released:
+            assert ended[name] == pytest.approx(released[name], rel=1e-4, abs=1e-4)
+    assert rows() == {("C", 0): "m", ("C", 1): "m"}
+
+    # As that version left it: the settings are then read from the checkpoint.
+    summary = json.loads((first.folder / "summary.json").read_text())
+    del summary["settings"]
+    (first.folder / "summary.json").write_text(json.dumps(summary))
+    assert rows() == {("C", 0): "m", ("C", 1): "m"}
+
+    study(sites=["B", "C"])
+    assert rows() == {("B", 0): "m (settings 1)", ("C", 0): "m (settings 2)"}
