@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,14 +17,17 @@ from rich.text import Text
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, write_json
-from dfq_mm.data.storage.records import check_version
+from dfq_mm.data.storage.records import check_version, read_record, write_record
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
 from dfq_mm.metrics import classification, surface
 from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS, SKIP
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUMMARY, CASES, SOURCE_CASES = "summary.json", "cases.csv", "source_cases.csv"
 EARLIER_SUMMARY = "summary.earlier.json"
+#: The facts of a run that name local paths or cases, and so are kept out of its summary.
+LOCAL = "summary.local.json"
+_LOCAL_FACTS = ("data_root", "predictions", "warnings", "missing")
 TASK_SCORES = {"segmentation": surface.SCORES, "classification": classification.SCORES}
 SCORE_TITLES = {
     "dice": "Dice",
@@ -133,13 +137,10 @@ def write_results(
 ) -> dict[str, Any]:
     """Write the per-case tables, then ``summary.json``, whose presence marks a finished run.
 
-    Returns the summary. Without a ``folder``, nothing is written. ``run`` names the rule for
-    ``absent`` structures where that is not the protocol's own.
+    Returns the summary, with the facts that go to ``LOCAL`` in its place. Without a
+    ``folder``, nothing is written. ``run`` names the rule for ``absent`` structures where that is
+    not the protocol's own.
     """
-    patients: dict[str, dict[str, str]] = {}
-    for row in (*rows, *source_rows):
-        if row.patient not in ("", row.case):
-            patients.setdefault(row.site, {})[row.case] = row.patient
     rule = PROTOCOLS[protocol].absent if protocol in PROTOCOLS else SKIP
     summary = {
         "format_version": FORMAT_VERSION,
@@ -149,7 +150,6 @@ def write_results(
         **(run or {}),
         **summarize(rows, task),
         "source": summarize(source_rows, task),
-        "patients": patients,
     }
     if folder is None:
         return summary
@@ -158,7 +158,8 @@ def write_results(
     withdraw_summary(folder)
     # No file is replaced until there has been room for all. They are renamed in reverse order.
     with ExitStack() as files:
-        write_json(files.enter_context(atomic_path(folder / SUMMARY)), summary)
+        write_json(files.enter_context(atomic_path(folder / SUMMARY)), _to_hand_on(summary))
+        write_record(files.enter_context(atomic_path(folder / LOCAL)), _local_facts(summary))
         _write_rows(files.enter_context(atomic_path(folder / CASES)), rows)
         if source_rows:
             _write_rows(files.enter_context(atomic_path(folder / SOURCE_CASES)), source_rows)
@@ -166,6 +167,21 @@ def write_results(
             (folder / SOURCE_CASES).unlink(missing_ok=True)
     (folder / EARLIER_SUMMARY).unlink(missing_ok=True)
     return summary
+
+
+def _local_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
+    elsewhere = os.path.isabs(summary.get("checkpoint") or "")
+    return {k: summary[k] for k in (*_LOCAL_FACTS, *["checkpoint"] * elsewhere) if k in summary}
+
+
+def _to_hand_on(summary: Mapping[str, Any]) -> dict[str, Any]:
+    local = _local_facts(summary)
+    kept = {key: value for key, value in summary.items() if key not in local}
+    if "checkpoint" in local:
+        kept["checkpoint"] = Path(local["checkpoint"]).name
+    if missing := local.get("missing"):
+        kept["missing"] = {"treated_as": missing["treated_as"], "count": len(missing["cases"])}
+    return kept
 
 
 def read_results(folder: str | Path) -> RunResults:
@@ -177,7 +193,12 @@ def read_results(folder: str | Path) -> RunResults:
         check_version(summary, path, FORMAT_VERSION)
         if summary["task"] not in TASK_SCORES:
             raise ValueError(f"unknown task {summary['task']!r}")
-        patients, has_source = summary["patients"], bool(summary["source"]["sites"])
+        # Version 1 has the patients and the local facts in the summary.
+        if summary.get("format_version", 1) > 1:
+            summary |= {
+                k: v for k, v in read_record(folder / LOCAL).items() if k != "format_version"
+            }
+        patients, has_source = summary.get("patients", {}), bool(summary["source"]["sites"])
         path = folder / CASES
         rows = _read_rows(path, patients)
         path = folder / SOURCE_CASES
@@ -300,17 +321,20 @@ def _means(entries: Sequence[Mapping[str, Any]], task: str) -> dict[str, float |
 
 def _write_rows(path: Path, rows: Sequence[CaseScore]) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row.scores))
+    grouped = any(row.patient not in ("", row.case) for row in rows)
     lines = (
         [row.site, row.case, row.structure, *(float(row.scores.get(n, math.nan)) for n in names)]
+        + [row.patient] * grouped
         for row in rows
     )
-    write_csv(path, [*_KEY_COLUMNS, *names], lines)
+    write_csv(path, [*_KEY_COLUMNS, *names] + ["patient"] * grouped, lines)
 
 
 def _read_rows(path: Path, patients: Mapping[str, Mapping[str, str]]) -> tuple[CaseScore, ...]:
     rows = []
     for line in read_own_csv(path):
         site, case, structure = (line.pop(column) for column in _KEY_COLUMNS)
+        patient = line.pop("patient", patients.get(site, {}).get(case, ""))
         scores = {name: float(text or "nan") for name, text in line.items()}
-        rows.append(CaseScore(site, case, structure, scores, patients.get(site, {}).get(case, "")))
+        rows.append(CaseScore(site, case, structure, scores, "" if patient == case else patient))
     return tuple(rows)

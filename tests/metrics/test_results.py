@@ -61,7 +61,7 @@ def test_undefined_means_are_null_and_printed_as_such(tmp_path):
     ("name", "content", "message"),
     [
         ("summary.json", '{"format_v', "summary.json is missing or damaged"),
-        ("summary.json", '{"format_version": 2}', "newer"),
+        ("summary.json", '{"format_version": 3}', "newer"),
         ("cases.csv", "site,case,structure,dice\nA,1,cup,high\n", "cases.csv is missing or dam"),
     ],
 )
