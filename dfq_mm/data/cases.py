@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -47,7 +48,8 @@ class Case:
 
     ``image`` is a file or a DICOM folder; ``mask`` is a file or a folder of slices. ``name`` and
     ``patient`` mean something within their site only. ``channels`` are the files of further
-    channels, after ``image``.
+    channels, after ``image``. A split gives one ``patient`` to all the cases that it finds to be
+    of one person, and they stay equal to the table's.
     """
 
     site: str
@@ -55,9 +57,13 @@ class Case:
     image: Path
     mask: Path | None = None
     label: str | None = None
-    patient: str = ""
+    patient: str = field(default="", compare=False)
     split: str | None = None
     channels: tuple[Path, ...] = ()
+    #: Each adds a lesion to ``mask``, as in the BUSI set.
+    further_masks: tuple[Path, ...] = ()
+    #: A patient cell that names no one, such as #N/A. Fingerprints and the first split go by it.
+    placeholder: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.patient:
@@ -84,6 +90,16 @@ class CaseTable:
     channel_names: tuple[str, ...] = ()
     #: What the data set says of its own masks, as the settings of a label scheme.
     stated_labels: Mapping[str, Any] | None = field(default=None, hash=False)
+    #: Whether it has a column of patients, so that one who is named as their case is meant so.
+    states_patients: bool = False
+
+    @classmethod
+    def of(cls, cases: Iterable[Case]) -> "CaseTable":
+        """Of loose cases, with the folder that holds their images as its root."""
+        cases = tuple(cases)
+        folders = {os.path.abspath(case.image.parent) for case in cases}
+        one_drive = len({Path(folder).anchor for folder in folders}) == 1
+        return cls(Path(os.path.commonpath(folders) if one_drive else ""), "cases", cases)
 
     @cached_property
     def sites(self) -> tuple[str, ...]:
@@ -133,8 +149,9 @@ class CaseTable:
             for case in sorted(self.cases, key=lambda case: (case.site, case.name)):
                 contents = [
                     memo.get([path], partial(content_digest, path)) if path else None
-                    for path in (case.image, case.mask, *case.channels)
+                    for path in (case.image, case.mask, *case.channels, *case.further_masks)
                 ]
-                row = [case.site, case.name, case.label, case.patient, case.split, *contents]
+                patient = case.placeholder or case.patient
+                row = [case.site, case.name, case.label, patient, case.split, *contents]
                 digest.update(json.dumps(row).encode())
         return digest.hexdigest()[:16]

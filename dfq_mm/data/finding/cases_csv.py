@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.finding.missing_cells import Row, is_missing, missing_values
 from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import DICOM_SUFFIXES, SCAN_SUFFIXES, split_suffix
@@ -40,9 +41,9 @@ _CHANNEL = re.compile(
     r"|(.+?)[\W_]+(?:image|img|scan|channel)(?:[\W_]+(?:path|file))?",
     re.IGNORECASE,
 )
-_NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
-
-Row = dict[str, str]
+# Pairs of start and length, as on Kaggle, or COCO's counts.
+_RUN_LENGTHS = re.compile(r"\[?[0-9]+(?:,? +[0-9]+)+\]?|\{.*[\"']counts[\"']\s*:.*\}")
+_LABEL_JOINTS = (r"\s*[;,/+&]\s*|\s+and\s+", r"\s+")
 
 
 def _channel_columns(sheet: Sheet, root: Path) -> dict[int, str]:
@@ -148,13 +149,13 @@ def _image_columns(row: Row) -> list[str]:
 def _row_problems(row: Row) -> Iterator[str]:
     images = _image_columns(row)
     empty = [] if row["site"] else ["site"]
-    if empty := empty + [column for column in images if fold(row[column]) in _NOTHING]:
+    if empty := empty + [column for column in images if is_missing(row[column])]:
         yield f"has no {' and no '.join(empty)}: fill it in, or delete the row"
     for column in (*images, "mask"):
         if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]", row.get(column, "")):
             yield f"has the Windows path {row[column]}: write it relative to the table's folder"
     split = row.get("split", "")
-    if fold(split) not in _NOTHING and not split_of_word(split):
+    if not is_missing(split) and not split_of_word(split):
         yield f"has the split {split!r}: write train, val or test, or leave it empty"
     for column in ("case", "patient"):
         if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", row.get(column, "")):
@@ -162,6 +163,54 @@ def _row_problems(row: Row) -> Iterator[str]:
                 f"has the {column} {row[column]}, a long number that a spreadsheet has rounded: "
                 "format the column as text and enter it again"
             )
+
+
+def _several_labels(labels: set[str]) -> Iterator[str]:
+    """Those that join classes: with a bar, as a list, or in a way that the others give away."""
+    for label in labels:
+        if re.fullmatch(r".*\S\s*\|\s*\S.*|[\[({]\s*[\"'].*[\"']\s*,\s*[\"'].*[\])}]", label):
+            yield label
+    for joint in _LABEL_JOINTS:
+        parts = {label: frozenset(re.split(joint, label.strip("[]"))) for label in labels}
+        single = {part for found in parts.values() if len(found) == 1 for part in found}
+        orders = Counter(parts.values())
+        # Gleason's 3+4 and 4+3 are two classes.
+        joined = (x for x in labels if len(parts[x]) > 1 and not re.fullmatch(r"\d ?\+ ?\d", x))
+        yield from (label for label in joined if parts[label] <= single or orders[parts[label]] > 1)
+
+
+def missing_problems(rows: dict[int, Row], column: str) -> list[str]:
+    """For the column site or label: its cells that stand for a missing value."""
+    return [
+        f"{_lines_with(rows, column, {cell})} the {column} {cell!r}, which stands for a missing "
+        f"value: fill it in or delete the row, or if it is a {column}'s name, spell that out"
+        for cell in sorted(missing_values(rows, column))
+    ]
+
+
+def _column_problems(rows: dict[int, Row], root: Path, classifies: bool) -> Iterator[str]:
+    """One problem for each kind of cell, which is usually in many rows."""
+
+    for column in ("site", "label") if classifies else ("site",):
+        yield from missing_problems(rows, column)
+    labels = {row["label"] for row in rows.values() if classifies and row.get("label")}
+    if joined := set(_several_labels({label for label in labels if not is_missing(label)})):
+        yield (
+            f"{_lines_with(rows, 'label', joined)} several labels in one cell, such as "
+            f"{min(joined)!r}: a case has one class, so keep one label, or give the combination "
+            "a name of its own"
+        )
+    cells = {row.get("mask", "") for row in rows.values()}
+    if runs := {c for c in cells if _RUN_LENGTHS.fullmatch(c) and not os.path.exists(root / c)}:
+        yield (
+            f"{_lines_with(rows, 'mask', runs)} a run-length encoded mask, which cannot be read: "
+            "save each mask as a picture, such as a PNG, and give its path"
+        )
+
+
+def _lines_with(rows: dict[int, Row], column: str, cells: set[str]) -> str:
+    lines = [line for line, row in rows.items() if row.get(column) in cells]
+    return f"line {lines[0]} has" if len(lines) == 1 else f"lines {examples(lines)} have"
 
 
 def spelling_problems(rows: dict[int, Row]) -> list[str]:
@@ -181,7 +230,9 @@ def spelling_problems(rows: dict[int, Row]) -> list[str]:
     return problems
 
 
-def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]) -> list[Case]:
+def _site_cases(
+    site: str, rows: dict[int, Row], root: Path, no_patient: set[str], problems: list[str]
+) -> list[Case]:
     paths = [Path(row["image"].replace("\\", "/")) for row in rows.values()]
     stems = unique_names(
         [(*p.parent.parts, split_suffix(p)[0] if _is_scan(p.name) else p.name) for p in paths]
@@ -195,17 +246,18 @@ def _site_cases(site: str, rows: dict[int, Row], root: Path, problems: list[str]
                 f"lines {first_line[name]} and {line} are both case {name!r} of {site}: delete "
                 "one, or give them different names in the column case"
             )
-        mask = row.get("mask", "")
+        mask, patient = row.get("mask", ""), row.get("patient", "")
         cases.append(
             Case(
                 site,
                 name,
                 _locate(row["image"], root),
-                None if fold(mask) in _NOTHING else _locate(mask, root),
+                None if is_missing(mask) else _locate(mask, root),
                 row.get("label") or None,
-                row.get("patient", ""),
+                "" if patient in no_patient else patient,
                 split_of_word(row.get("split", "")),
                 tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
+                placeholder=patient if patient in no_patient else "",
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))
@@ -222,20 +274,30 @@ def read_case_table(path: Path) -> CaseTable:
         for row in rows.values():
             row["mask"] = row.pop("label")
 
+    classifies = all(is_missing(row.get("mask", "")) for row in rows.values())
+    problems += _column_problems(rows, path.parent, classifies)
     problems += spelling_problems(rows)
+    if no_patient := missing_values(rows, "patient"):
+        notes.append(
+            f"In {path.name}, {_lines_with(rows, 'patient', no_patient)} "
+            f"{examples(sorted(no_patient))} in place of a patient, which counts as an empty cell."
+        )
     by_site: dict[str, dict[int, Row]] = defaultdict(dict)
     for line, row in rows.items():
-        own = [f"line {line} {problem}" for problem in _row_problems(row)]
-        problems += own
-        if not own:
+        found = [f"line {line} {problem}" for problem in _row_problems(row)]
+        problems += found
+        if not found:
             by_site[row["site"]][line] = row
     cases = [
         case
         for site in sorted(by_site, key=natural_key)
-        for case in _site_cases(site, by_site[site], path.parent, problems)
+        for case in _site_cases(site, by_site[site], path.parent, no_patient, problems)
     ]
     if problems:
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
     if not cases:
         raise InputError(f"{path} has a header and no cases. Add a row for each image.")
-    return CaseTable(path.parent, "csv", tuple(cases), tuple(notes), channel_names)
+    stated = any(row.get("patient") not in (None, "", *no_patient) for row in rows.values())
+    return CaseTable(
+        path.parent, "csv", tuple(cases), tuple(notes), channel_names, states_patients=stated
+    )

@@ -100,8 +100,8 @@ def read_sheet(
         for rows, notes in _readings(path):
             for _, cells in itertools.islice(rows, _HEADER_WITHIN):
                 places = {squeeze(cell): index for index, cell in enumerate(cells)}
-                found = {c: [places[w] for w in own if w in places] for c, own in spellings.items()}
-                columns = {column: own[0] for column, own in found.items() if own}
+                found = {c: [places[w] for w in ws if w in places] for c, ws in spellings.items()}
+                columns = {column: at[0] for column, at in found.items() if at}
                 others = {c for c, p in (stand_ins or {}).items() if any(map(p.fullmatch, cells))}
                 if columns.keys() | others >= set(required):
                     return Sheet(cells, columns, dict(rows), notes)
