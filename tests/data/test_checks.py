@@ -98,7 +98,7 @@ def test_a_repeat_within_a_site_is_reported_and_does_not_stop_training(tmp_path)
     shutil.copy(tmp_path / "A/images/1.png", tmp_path / "A/images/2.png")
     report = check(tmp_path, target="B")
     assert not report.errors
-    assert "duplicate images cross a split" in report.warnings[0]
+    assert "Duplicate images: A/1 (train), A/2 (train)." in report.warnings[0]
 
 
 def test_a_patient_in_training_and_validation_is_a_leak(tmp_path):

@@ -1,14 +1,14 @@
 """Images and patients that appear on both sides of a split."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import SPLITS, Case
 from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.splits import Split
-from dfq_mm.data.survey.facts import Facts
 from dfq_mm.data.survey.lookalikes import similar_pairs
+from dfq_mm.data.survey.patients import Patients
 
 Parts = Mapping[Case, str | None]
 
@@ -20,9 +20,9 @@ def _parts_of(group: Iterable[Case], parts: Parts) -> list[str]:
 
 def _listed(group: Sequence[Case], parts: Parts) -> str:
     # One case for each site and part comes first, so that a shortened list still shows the leak.
-    first = {(case.site, parts[case]): case for case in reversed(group)}.values()
+    first = {(case.site, parts.get(case)): case for case in reversed(group)}.values()
     ordered = dict.fromkeys([*(case for case in group if case in first), *group])
-    return examples([f"{case} ({parts[case]})" if parts[case] else case for case in ordered], 4)
+    return examples([f"{case} ({parts[case]})" if parts.get(case) else case for case in ordered], 4)
 
 
 def _summary(groups: Sequence[Sequence[Case]], parts: Parts) -> str:
@@ -30,91 +30,102 @@ def _summary(groups: Sequence[Sequence[Case]], parts: Parts) -> str:
     return "; ".join(_listed(group, parts) for group in groups[:3]) + more
 
 
-def _patient_leaks(parts: Parts, errors: list[str], warnings: list[str]) -> None:
-    patients = map_reduce(parts, lambda case: (case.site, case.patient))
-    given = []
-    for (site, patient), group in patients.items():
-        if len(crossed := _parts_of(group, parts)) > 1:
-            errors.append(
-                f"Leak: patient {patient} of {site} is in {' and '.join(crossed)}: "
-                f"{_listed(group, parts)}. Put all of a patient's cases in one split."
-            )
-        if any(case.name != patient for case in group):
-            given.append((site, patient))
-    stated = {(site, spelling(patient)) for site, patient in given}
-    alike = map_reduce(patients, lambda key: (key[0], spelling(key[1])), lambda key: key[1])
-    if pairs := [
-        f"{' and '.join(map(repr, own))} at {key[0]}"
-        for key, own in alike.items()
-        if len(own) > 1 and key in stated
+def _patient_leaks(parts: Parts) -> list[str]:
+    return [
+        f"Leak: patient {patient} of {site} is in {' and '.join(crossed)}: "
+        f"{_listed(group, parts)}. Put all of a patient's cases in one split."
+        for (site, patient), group in map_reduce(parts, lambda c: (c.site, c.patient)).items()
+        if len(crossed := _parts_of(group, parts)) > 1
+    ]
+
+
+def _patient_notes(cases: Iterable[Case], patients: Patients) -> Iterator[str]:
+    grouped = {case: case for case in patients.table.cases}
+    people = map_reduce(grouped, patients.person).values()
+    if shared := [group for group in people if len({case.site for case in group}) > 1]:
+        yield (
+            f"Patients at several sites, going by their ids or images: {_summary(shared, {})}. "
+            "When one of their sites is the target, they are left out of training. If they are "
+            "different people, give them different ids."
+        )
+    given = [case for case in cases if case.patient != case.name]
+    by_id = map_reduce(given, lambda case: spelling(case.patient)).values()
+    repeated = [
+        f"{group[0].patient} ({', '.join(sites)})"
+        for group in by_id
+        if len(sites := dict.fromkeys(case.site for case in group)) > 1
+        and len({patients.person(grouped[case]) for case in group}) > 1
+    ]
+    if repeated:
+        yield (
+            f"Patient ids that occur at several sites: {examples(repeated)}. Each site seems to "
+            "number its own, so they count as different people. If they are not, give each one id "
+            "that no count would repeat, such as Leeds-007."
+        )
+    spellings = map_reduce(given, lambda c: (c.site, spelling(c.patient)), lambda c: c.patient)
+    if alike := [
+        f"{' and '.join(map(repr, dict.fromkeys(ids)))} at {site}"
+        for (site, _), ids in spellings.items()
+        if len(set(ids)) > 1
     ]:
-        warnings.append(
-            f"Possible leak: patient ids that differ only in spelling: {examples(pairs, 20)}. They "
-            "count as different people. If they are not, use one spelling and one split."
-        )
-    spread = map_reduce(given, lambda key: spelling(key[1])).values()
-    sites = {own[0][1]: dict.fromkeys(site for site, _ in own) for own in spread}
-    if shared := [f"{p} ({', '.join(own)})" for p, own in sites.items() if len(own) > 1]:
-        warnings.append(
-            f"Patient ids that occur at several sites: {examples(shared)}. They count as "
-            "different people. If they are not, that is a leak: keep each at one site."
-        )
+        yield f"Patient ids that differ only in spelling count as one: {examples(alike, 20)}."
 
 
-def _image_leaks(
-    facts: Mapping[Case, Facts], parts: Parts, in_run: bool, errors: list[str], warnings: list[str]
-) -> None:
+def _image_leaks(parts: Parts, patients: Patients, in_run: bool) -> tuple[list[str], list[str]]:
+    facts = patients.facts
+    errors, warnings = [], []
     readable = (case for case in facts if facts[case].digest)
     groups = list(map_reduce(readable, lambda case: facts[case].digest).values())
-    crossing: list[list[Case]] = []
-    repeated: list[list[Case]] = []
+    repeated = []
     for group in (group for group in groups if len(group) > 1):
-        crossed = _parts_of(group, parts)
         several_sites = len({case.site for case in group}) > 1
         # Outside a run, any site may yet become the target.
-        if several_sites and (not in_run or "test" in crossed):
+        if several_sites and (not in_run or "test" in _parts_of(group, parts)):
             errors.append(
                 f"Leak: the same image is at several sites, a duplicate in "
                 f"{_listed(group, parts)} ({examples([case.image for case in group], 2)}). "
                 "Keep it at one site."
             )
         else:
-            (crossing if len(crossed) > 1 else repeated).append(group)
-    if crossing:
-        warnings.append(
-            f"Leak: duplicate images cross a split: {_summary(crossing, parts)}. Remove the "
-            "copies, or give them one patient and one split in a cases.csv."
-        )
+            repeated.append(group)
     if repeated:
         warnings.append(
-            f"Duplicate images: {_summary(repeated, parts)}. Remove the copies, or give them one "
-            "patient in a cases.csv so that they stay together."
+            f"Duplicate images: {_summary(repeated, parts)}. They count as one patient."
         )
 
-    alike = []
+    person = {case: patients.person(case) for case in patients.table.cases}
     images = [facts[group[0]] for group in groups]
-    for i, j in similar_pairs([f.signature for f in images], [len(f.shape) for f in images]):
-        group = groups[i] + groups[j]
-        if len({case.site for case in group}) > 1 or len(_parts_of(group, parts)) > 1:
-            alike.append(group)
-    if alike:
+    pairs = similar_pairs([f.signature for f in images], [len(f.shape) for f in images])
+    apart = [
+        group
+        for group in (groups[i] + groups[j] for i, j in pairs)
+        if len({case.site for case in group}) > 1 or len(_parts_of(group, parts)) > 1
+        if len({person[case] for case in group}) > 1
+    ]
+    if apart:
         warnings.append(
-            "Possible leak: images at different sites or in different splits look like copies, "
-            f"or like one patient: {_summary(alike, parts)}. Compare them."
+            "Images at different sites or in different splits are alike in outline, but not so "
+            f"that they count as one patient: {_summary(apart, parts)}. Compare them."
         )
+    return errors, warnings
 
 
-def find_leaks(facts: Mapping[Case, Facts], split: Split | None) -> tuple[list[str], list[str]]:
+def find_leaks(
+    cases: Sequence[Case], patients: Patients, split: Split | None
+) -> tuple[list[str], list[str]]:
     """(errors, warnings), across the parts of ``split`` or else those that the table marks.
 
-    A copy within one site is a warning only: it cannot flatter the score on an unseen site, and
-    published data sets have such copies.
+    ``cases`` have the table's patients, and ``patients`` are those found among them.
     """
-    parts: dict[Case, str | None] = {case: case.split for case in facts}
+    parts: dict[Case, str | None] = {case: case.split for case in cases}
     if split:
         parts = {case: part for part in SPLITS for case in getattr(split, part)}
-    errors: list[str] = []
-    warnings: list[str] = []
-    _patient_leaks(parts, errors, warnings)
-    _image_leaks(facts, parts, split is not None, errors, warnings)
-    return errors, warnings
+        parts |= dict.fromkeys(split.left_out)
+    errors, warnings = _image_leaks(parts, patients, split is not None)
+    notes = [*_patient_notes(cases, patients)]
+    if split and split.left_out:
+        notes.append(
+            f"Left out of training, since their patients are scored at {split.target_site}: "
+            f"{examples(split.left_out, 8)}."
+        )
+    return _patient_leaks({case: parts[case] for case in cases}) + errors, notes + warnings

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from dfq_mm.data.names import bullets, examples, fold, spelling
 from dfq_mm.data.splits import Split
 from dfq_mm.data.survey.facts import Facts, Progress, survey_cases
 from dfq_mm.data.survey.label_guess import guess_classes, guess_labels
+from dfq_mm.data.survey.patients import find_patients
 
 FORMAT_VERSION = 1
 
@@ -274,9 +275,13 @@ def check_cases(
         _check_class_names(facts, labels, found)
     if labels:
         _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, found)
-    leaks, doubts = find_leaks(facts, split)
+    checked = {*cases, *(split.left_out if split else ())}
+    table = replace(table, cases=tuple(case for case in table.cases if case in checked))
+    patients = find_patients(table)
+    leaks, doubts = find_leaks(table.cases, patients, split)
 
-    by_site = map_reduce(facts.items(), lambda item: item[0].site, reducefunc=dict)
+    grouped = ((case, facts[case]) for case in patients.table.cases if case in facts)
+    by_site = map_reduce(grouped, lambda item: item[0].site, reducefunc=dict)
     sites = {site: _describe_site(by_site[site], found) for site in table.sites if site in by_site}
     errors = tuple(dict.fromkeys(found.errors + leaks))
     return CheckReport(sites, errors, tuple(found.warnings + doubts), labels)

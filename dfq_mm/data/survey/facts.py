@@ -26,7 +26,7 @@ from dfq_mm.data.survey.positions import value_positions
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 4
+_FACTS_VERSION = 7
 _MOST_VALUES = 512
 _SAMPLED = 1 << 16
 _MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
@@ -51,6 +51,7 @@ class Facts:
     drawn_share: float = 0  # of a picture's mask that is unlike its corner
     segment_names: dict[str, list[str]] = field(default_factory=dict)  # by value
     segments_stored: bool = False
+    palette: dict[str, int] = field(default_factory=dict)  # the colour of each palette index
     units: list[Units] = field(default_factory=list)  # of each channel
     unit_affine: bool = False  # whether its affine is the unit matrix, as when saved from an array
     positions: dict[str, list[list[float]]] = field(default_factory=dict)  # by value in the mask
@@ -62,7 +63,7 @@ class Facts:
 
     @property
     def segments(self) -> Segments:
-        names = {int(value): tuple(own) for value, own in self.segment_names.items()}
+        names = {int(value): tuple(given) for value, given in self.segment_names.items()}
         return Segments(names, self.segments_stored)
 
     def mask_in_brief(self) -> np.ndarray:
@@ -99,7 +100,7 @@ def _dicom_ids(path: Path) -> dict[str, str]:
         return {}
     import pydicom
 
-    keywords = ["PatientID", "IssuerOfPatientID", "StudyInstanceUID"]
+    keywords = ["PatientID", "StudyInstanceUID"]
     with reading(path):
         header = pydicom.dcmread(
             files[len(files) // 2], stop_before_pixels=True, force=True, specific_tags=keywords
@@ -144,8 +145,9 @@ def _mask_facts(mask: Annotation) -> dict[str, Any]:
         "values": values,
         "corners": distinct_values(corners),
         "drawn_share": round(float(unlike.mean()), 5),
-        "segment_names": {str(value): [*own] for value, own in mask.segments.names.items()},
+        "segment_names": {str(value): [*names] for value, names in mask.segments.names.items()},
         "segments_stored": mask.segments.stored,
+        "palette": {str(value): colour for value, colour in mask.palette.items()},
         "positions": value_positions(stored),
     }
 
@@ -175,7 +177,7 @@ def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
     if mask is None:
         return facts | {"notes": _notes(case, scan, None)}
     try:
-        drawn = read_annotation(mask, scan)
+        drawn = read_annotation(mask, scan, case.further_masks)
         return facts | _mask_facts(drawn) | {"notes": _notes(case, scan, drawn)}
     except InputError as error:
         errors = [*facts.get("errors", ()), f"{error}{_channel_hint(case, mask)}"]
@@ -190,7 +192,7 @@ def survey_cases(
     with FileMemo("surveys", root) as memo:
         for case in progress(cases):
             mask = case.mask if masks else None
-            paths = [*case.images, mask] if mask else [*case.images]
+            paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
             try:
                 facts = memo.get(paths, partial(_read_facts, case, mask), [_FACTS_VERSION, masks])
             except _UnreadableError as unreadable:

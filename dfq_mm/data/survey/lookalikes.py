@@ -1,6 +1,7 @@
 """Finding copies of an image that were resized, recompressed or taken twice."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -21,14 +22,19 @@ _LEAST_CORRELATION = {2: 0.9, 3: 0.995}
 _MOST_PARTNERS = 3
 
 _BITS = 512
+COPY_HASH = re.compile(r"[A-Za-z0-9+/]{171}=")
 #: Curvature below this share of a thumbnail's range is rounding, and counts as flat.
-_FLAT = 0.001
-#: An image with less texture than this, such as a drawing, cannot be told from one of its layout.
-_LEAST_TEXTURED_SHARE = 0.3
+_FLAT = 0.0005
+#: Curvature of this many times its lower quartile is an outline, which others may share.
+_OUTLINE = 8
+#: An image with less than this, such as a drawing, cannot be told from another of its layout.
+_LEAST_SIDE, _LEAST_TEXTURED_SHARE, _LEAST_SHADES = 20, 0.3, 8
 #: Two hashes are of one image if their bits correlate so well, in (outline, texture).
-_COPY = (0.7, 0.6)
+_COPY = (0.8, 0.52)
 #: JPEG wears down a smooth image's faint texture, so its outlines have to agree all the better.
-_WORN_COPY = (0.955, 0.35)
+_WORN_COPY = (0.955, 0.33)
+#: Two photographs of one eye agree so well in texture, and two drawings of one shape do not.
+_SAME_SUBJECT = 0.3
 
 _SORTS, _NEIGHBOURS = 32, 3
 _BLOCK = 1 << 14
@@ -73,17 +79,21 @@ def copy_hash(scan: Scan) -> str:
     """128 bytes that a copy mostly shares, whatever its format, size or contrast; or nothing.
 
     They are the signs of random projections (Charikar 2002) of a thumbnail's outlines and of its
-    texture. In the texture each place has one vote, the sign of its Laplacian, so images that share
-    their outlines differ in it.
+    texture. That is the sign of the Laplacian away from the outlines, in which two images of one
+    layout differ.
     """
-    if min(scan.shape[-2:]) < _THUMBNAIL // 2:
+    sample = scan.array.reshape(-1)[:: scan.array.size // 4096 | 1]
+    if min(scan.shape[-2:]) < _LEAST_SIDE or len(np.unique(sample)) < _LEAST_SHADES:
         return ""
     small = _thumbnail(scan)
     around = small[:-2, 1:-1] + small[2:, 1:-1] + small[1:-1, :-2] + small[1:-1, 2:]
     curvature = (around - 4 * small[1:-1, 1:-1]).ravel()
-    votes = np.sign(curvature) * (np.abs(curvature) > _FLAT * np.ptp(small))
-    if np.count_nonzero(votes) < _LEAST_TEXTURED_SHARE * votes.size:
+    strength = np.abs(curvature)
+    textured = strength > _FLAT * np.ptp(small)
+    if textured.mean() < _LEAST_TEXTURED_SHARE:
         return ""
+    textured &= strength < _OUTLINE * np.quantile(strength[textured], 0.25)
+    votes = np.sign(curvature) * textured
     bits = [
         _projection(len(part)) @ part.astype(np.float32) > 0 for part in (_detail(small), votes)
     ]
@@ -134,14 +144,31 @@ def similar_pairs(signatures: Sequence[str], axes: Sequence[int]) -> list[tuple[
     return sorted((usable[i], usable[j]) for i, j in _rare_pairs(pairs))
 
 
+def _signs(rows: np.ndarray) -> np.ndarray:
+    return 2 * np.unpackbits(rows, axis=1).view(np.int8) - 1
+
+
+def _agreement(signs: np.ndarray) -> np.ndarray:
+    """Of two hashes, in (outline, texture)."""
+    return signs.prod(axis=0).reshape(2, -1).mean(axis=1)
+
+
+def share_texture(*hashes: str) -> bool:
+    """Whether two lookalikes, given by their ``copy_hash``, agree in more than their outlines."""
+    return all(hashes) and bool(_agreement(_signs(_decoded(hashes)[1]))[1] > _SAME_SUBJECT)
+
+
 def copied_pairs(hashes: Sequence[str]) -> list[tuple[int, int]]:
     """Pairs of indices whose ``copy_hash`` is that of one image."""
     usable, rows = _decoded(hashes)
-    signs = 2 * np.unpackbits(rows, axis=1).view(np.int8) - 1
+    signs = _signs(rows)
     pairs = _close_pairs(signs, np.full(len(usable), np.mean(_COPY)))
     rare, copies = _rare_pairs(pairs), []
     for i, j in sorted(pairs):
-        agreement = (signs[i] * signs[j]).reshape(2, -1).mean(axis=1)
+        agreement = _agreement(signs[[i, j]])
         if all(agreement > _COPY) or ((i, j) in rare and all(agreement > _WORN_COPY)):
             copies.append((usable[i], usable[j]))
-    return copies
+    # Where nearly every image is a copy of every other, they are made from one template.
+    partners = Counter(index for pair in copies for index in pair)
+    usual = {index for index, count in partners.items() if count >= max(3, 0.75 * len(usable))}
+    return [pair for pair in copies if usual.isdisjoint(pair)]

@@ -15,7 +15,8 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.splits import Split, scored_cases, split_cases
+from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases
+from dfq_mm.data.survey.planes import source_planes
 from dfq_mm.data.tiles import Origin, origins
 from dfq_mm.engine.host.type_names import type_name
 
@@ -42,6 +43,11 @@ def as_loaded(image: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
 
 
+def saved_split_version(data: Mapping[str, Any]) -> int:
+    """Of the ``data`` in a checkpoint's block."""
+    return data.get("split_version", 1)
+
+
 @dataclass(frozen=True)
 class SplitSettings:
     """Which cases train, validate and test; see ``dfq_mm.data.splits.split_cases``.
@@ -57,6 +63,7 @@ class SplitSettings:
     intra_site: bool = False
     split_seed: int = 0
     test_only: bool = False
+    split_version: int = SPLIT_VERSION
 
     @classmethod
     def among(cls, settings: Mapping[str, Any]) -> "SplitSettings":
@@ -67,6 +74,15 @@ class SplitSettings:
         chosen = {key: plain(value) for key, value in settings.items() if key in known}
         return cls(**{**chosen, "data_root": str(chosen["data_root"])})
 
+    @classmethod
+    def of_checkpoint(cls, data: Mapping[str, Any]) -> "SplitSettings":
+        """From the ``data`` of a checkpoint's block, which gives the split that it trained with."""
+        return cls.among({"split_version": saved_split_version(data), **data})
+
+    def to_save(self) -> dict[str, Any]:
+        """For a checkpoint's block, which names every version but the first."""
+        return {k: v for k, v in asdict(self).items() if (k, v) != ("split_version", 1)}
+
     def apply(self, table: CaseTable) -> Split:
         target = None if self.target_site is None else str(self.target_site)
         if str(target).lower() == "none" and target not in table.sites:
@@ -74,7 +90,11 @@ class SplitSettings:
         if self.test_only and target is not None and not self.intra_site:
             site = table.find_site(target)
             cases = scored_cases(
-                table, site, test_fraction=self.test_fraction, seed=self.split_seed
+                table,
+                site,
+                test_fraction=self.test_fraction,
+                seed=self.split_seed,
+                version=self.split_version,
             )
             return Split((), (), tuple(cases), (), site)
         # A config parser reads a site called 3 as a number, and a list of one as its item.
@@ -89,6 +109,7 @@ class SplitSettings:
             test_fraction=self.test_fraction,
             intra_site=self.intra_site,
             seed=self.split_seed,
+            version=self.split_version,
         )
 
 
@@ -136,10 +157,11 @@ class MultiSiteDataset(BaseDataset):
             raise InputError(f"foreground_share must be from 0 to 1, not {foreground_share}.")
         self.part, self.empty_slices, self.foreground_share = part, empty_slices, foreground_share
         self.settings = SplitSettings.among(split)
-        self.preprocessing = Preprocessing.from_dict(plain(preprocessing))
         self.labels = LabelScheme.from_dict(plain(labels))
+        table = load_cases(self.settings.data_root)
+        self.split = self.settings.apply(table)
+        self.preprocessing = self._completed(plain(preprocessing), table)
         self.draws_patches = part == "train" and self.preprocessing.tiled
-        self.split = self.settings.apply(load_cases(self.settings.data_root))
         steps = own_steps(pipeline or [dict(self.packer)])
         self.only_packs = len(steps) == 1
         super().__init__(
@@ -150,6 +172,14 @@ class MultiSiteDataset(BaseDataset):
             serialize_data=False,
         )
 
+    def _completed(self, stated: dict[str, Any], table: CaseTable) -> Preprocessing:
+        """The stated preprocessing, and where it is silent, what suits the source cases."""
+        segments = self.task == "segmentation"
+        if "slice_planes" not in stated:
+            sources = (*self.split.train, *self.split.val)
+            stated["slice_planes"] = source_planes(table.root, sources, masks=segments)
+        return Preprocessing.from_dict({"keep_small_pieces": segments} | stated)
+
     def _describe(self) -> dict[str, Any]:
         """mmengine saves this in every checkpoint, which is how ``predict`` needs no config."""
         block = {
@@ -158,7 +188,7 @@ class MultiSiteDataset(BaseDataset):
             "task": self.task,
             "preprocessing": plain(self.preprocessing.to_dict()),
             "labels": plain(self.labels.to_dict()),
-            "data": {**asdict(self.settings), "target_site": self.split.target_site},
+            "data": {**self.settings.to_save(), "target_site": self.split.target_site},
             "source_sites": list(self.split.source_sites),
         }
         return {"classes": list(self.labels.classes), "dfq_mm": block}

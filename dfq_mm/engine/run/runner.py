@@ -4,8 +4,9 @@ import copy
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,20 @@ from mmengine.runner import CheckpointLoader, Runner, TestLoop
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.engine.host.data_block import case_metric, share_data, site_datasets, task_of
-from dfq_mm.engine.host.datasets import plain
+from dfq_mm.engine.host.data_block import (
+    case_metric,
+    data_settings,
+    set_data,
+    share_data,
+    site_datasets,
+    task_of,
+)
+from dfq_mm.engine.host.datasets import SplitSettings, plain, saved_split_version
+from dfq_mm.engine.host.local_paths import remove_local_paths
 from dfq_mm.engine.host.pretrained import (
     REMEDY,
     check_covers_backbone,
@@ -30,6 +41,8 @@ from dfq_mm.engine.host.pretrained import (
     take_pretrained,
 )
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
+from dfq_mm.engine.host.seen_cases import SEEN, seen_marks
+from dfq_mm.engine.host.stored_preprocessing import keep_runners_preprocessing
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.run.ranks import SameBuffersHook, shard_by_case
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume
@@ -80,6 +93,20 @@ def scoring_loop(runner: Any, part: str) -> Any:
         return shard_by_case(TestLoop(runner, *sections.values()))
 
 
+def keep_split(cfg: Config) -> None:
+    """Give the config of a run that is resumed the version of the split that it began with."""
+    data = data_settings(cfg)
+    if data is None or not cfg.get("resume") or "split_version" in data:
+        return
+    source = latest_checkpoint(cfg.get("work_dir") or "") or cfg.get("load_from")
+    if source and os.path.isfile(source):
+        content = CheckpointLoader.load_checkpoint(str(source), "cpu", logger="silent")
+        block = content.get("meta", {}).get("dataset_meta", {}).get("dfq_mm")
+        if block and "optimizer" in content:
+            version = saved_split_version(block["data"])
+            set_data(cfg, {"split_version": version} if version != SPLIT_VERSION else {})
+
+
 def _score_in_slabs(cfg: Config) -> None:
     """A host holds several copies of a batch's logits, so large ones get a smaller batch."""
     for part, dataset in site_datasets(cfg):
@@ -100,6 +127,8 @@ class SiteRunner(Runner):
 
     _resume: bool
     _pretrained: dict[str, Any] | None = None
+    #: The marks of the images that the weights have seen.
+    _seen: Sequence[str] = ()
 
     build_train_loop = config_mistakes("train_cfg or train_dataloader")(Runner.build_train_loop)
     build_optim_wrapper = config_mistakes("optim_wrapper")(Runner.build_optim_wrapper)
@@ -108,6 +137,7 @@ class SiteRunner(Runner):
     @classmethod
     def from_cfg(cls, cfg: Config) -> Any:
         cfg = copy.deepcopy(cfg)
+        keep_split(cfg)
         share_data(cfg)
         # mmengine up to 0.10.7 shares logs between runners with one name and starting second.
         if number := next(_RUNNERS_BUILT):
@@ -148,6 +178,18 @@ class SiteRunner(Runner):
         # A run that began from load_from and was killed goes on from its own checkpoint.
         return self._load_from if latest is None else str(latest)
 
+    def train(self) -> Any:
+        keep_runners_preprocessing(self, self._resumes_from(), training=True)
+        return super().train()
+
+    def val(self) -> Any:
+        keep_runners_preprocessing(self, self._resumes_from() or self._load_from, training=False)
+        return super().val()
+
+    def test(self) -> Any:
+        keep_runners_preprocessing(self, self._resumes_from() or self._load_from, training=False)
+        return super().test()
+
     def build_model(self, model: Any) -> Any:
         if not isinstance(model, dict):
             return super().build_model(model)
@@ -182,6 +224,7 @@ class SiteRunner(Runner):
             # Weights without an optimiser, such as best.pth, are a start and not a run to continue.
             if self._resume and "optimizer" in content:
                 resume(self, source)
+                self._seen = seen_marks(content.get("meta", {}))
                 return
             if backbone is not None:
                 check_covers_backbone(backbone, content, source)
@@ -193,14 +236,28 @@ class SiteRunner(Runner):
         else:
             return
         self.message_hub.update_info(STARTED_FROM, sites_seen(meta))
+        self._seen = seen_marks(meta)
+
+    def _mark_training_cases(self) -> None:
+        if data := data_settings(self.cfg):
+            settings = SplitSettings.among(data)
+            split = settings.apply(table := load_cases(settings.data_root))
+            used = replace(table, cases=split.train + split.val)
+            self._seen = seen_marks({SEEN: self._seen}, used)
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if fn_name == "before_train":
+            self._mark_training_cases()
         if fn_name == "before_save_checkpoint":
+            kwargs["checkpoint"]["meta"][SEEN] = list(self._seen)
             kwargs["checkpoint"]["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
             kwargs["checkpoint"]["meta"][BF16] = training_precision(self) == "bf16"
             seconds = self.message_hub.get_info(SECONDS, 0) + time.monotonic() - self._started
             kwargs["checkpoint"]["message_hub"]["runtime_info"][SECONDS] = seconds
         super().call_hook(fn_name, **kwargs)
+        # Weights without an optimiser, such as best.pth, are made to be handed on.
+        if fn_name == "before_save_checkpoint" and "optimizer" not in kwargs["checkpoint"]:
+            remove_local_paths(kwargs["checkpoint"], self.work_dir)
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:

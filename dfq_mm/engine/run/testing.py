@@ -11,14 +11,15 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import case_metric, data_settings, set_data
-from dfq_mm.engine.host.datasets import SplitSettings
+from dfq_mm.engine.host.datasets import SplitSettings, saved_split_version
+from dfq_mm.engine.host.local_paths import training_data
 from dfq_mm.engine.host.saved_config import (
     WEIGHT_SOURCES,
     differences,
     keep_head,
     saved_settings,
-    sites_seen,
 )
+from dfq_mm.engine.host.seen_cases import site_was_seen
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
@@ -69,7 +70,8 @@ def score_checkpoint(
     _check_same_network(cfg, meta, stated, checkpoint)
     # Any other key of a dataset, such as its pipeline, could name code.
     split_keys = {field.name for field in fields(SplitSettings)}
-    trained = {key: value for key, value in block.get("data", {}).items() if key in split_keys}
+    trained = {k: v for k, v in training_data(checkpoint, meta).items() if k in split_keys}
+    trained |= {"split_version": saved_split_version(trained)} if block else {}
     trained |= {"preprocessing": block["preprocessing"]} if block else {}
     data = {k: v for k, v in trained.items() if not any(s.startswith(f"data.{k}") for s in stated)}
     if options.data_root is not None:
@@ -81,8 +83,11 @@ def score_checkpoint(
     table, split = settings.read_table()
     if not split.test:
         raise InputError(f"{checkpoint} was trained on every site. Name one with --target-site.")
-    if split.target_site in sites_seen(meta) and not trained.get("intra_site"):
-        print_log(f"{split.target_site} was a source site: this is no unseen score.", level=30)
+    if not trained.get("intra_site") and site_was_seen(meta, table, split.target_site):
+        print_log(
+            f"The model was trained on patients of {split.target_site}: this is no unseen score.",
+            level=30,
+        )
 
     metric = case_metric(cfg)
     if protocol and settings.task == "segmentation":
