@@ -107,9 +107,8 @@ def _ids_in_names(cases: Sequence[Case]) -> Ids:
 
 def _likely_groups(cases: Sequence[Case]) -> list[Ids]:
     """Of one site: prefixes and folders, where there are too many for them to be anything else."""
-    folders = {case: str(case.image.parent) for case in cases}
-    shared = len(os.path.commonprefix([*folders.values()]))
-    folders = {case: folder[shared:] for case, folder in folders.items()}
+    root = CaseTable.of(cases).root
+    folders = {case: os.path.abspath(case.image.parent).removeprefix(str(root)) for case in cases}
     prefixes = _part_of_names(cases, patient_ids.before_counter)
     return [_if_patients(prefixes, _MANY), _if_patients(folders, _MANY)]
 
