@@ -184,6 +184,7 @@ class SiteTrainLoop(BaseLoop):
             blocks=self.blocks,
             check=self._check,
             verify=fast.check,
+            augmentations=lambda: self.augment,
         )
 
     def new_feed(self, start: int) -> CacheFeed | LoaderFeed:
@@ -232,6 +233,8 @@ class SiteTrainLoop(BaseLoop):
         by_epoch = runner.log_processor.by_epoch
         place = self._iter % self._epoch_length if by_epoch else self._iter
         runner.call_hook("before_train_iter", batch_idx=place, data_batch=data_batch)
+        # A hook may have built another.
+        self._eager.optim_wrapper = runner.optim_wrapper
         reseed(runner.seed, runner.rank, self._iter)
         batch = self.feed.tensors(data_batch)
         capturing = isinstance(self.step, steps.CapturedStep)

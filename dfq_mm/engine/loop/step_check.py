@@ -61,7 +61,7 @@ class StepCheck:
     """
 
     def __init__(self, net: Any, methods: torch.nn.Module, optimizer: Any) -> None:
-        self.net, self.device = net, net.example.device
+        self.net, self.methods, self.device = net, methods, net.example.device
         self._owners = net.module, methods, optimizer
         names = {p: name for owner in self._owners[:2] for name, p in owner.named_parameters()}
         self._trained = [p for group in optimizer.param_groups for p in group["params"]]

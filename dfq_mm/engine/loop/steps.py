@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
+from mmengine.hooks import Hook
 from mmengine.logging import print_log
 from mmengine.optim import OptimWrapper
 from torch import Tensor
@@ -14,12 +16,14 @@ from dfq_mm.core import Batch
 from dfq_mm.data.errors import first_line
 from dfq_mm.engine.loop.compiled_blocks import CompiledBlocks
 from dfq_mm.engine.loop.fast import can_fuse
+from dfq_mm.engine.loop.step_changes import StepState
 from dfq_mm.engine.loop.step_check import Outcome, StepCheck, gradients_of
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 
 Losses = dict[str, Tensor]
 Objective = Callable[[Batch], Losses]
 """Gives the values to log for a batch; ``"loss"`` is the one to minimise."""
+_KNOWN_PACKAGES = ("dfq_mm", "mmengine", "mmseg", "mmpretrain")
 
 
 def _autocast(batch: Batch, bf16: bool) -> Any:
@@ -105,6 +109,12 @@ def bf16_when_captured(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def _is_users(part: object) -> bool:
+    """Whether a hook or a loop runs code other than the hosts' and ours."""
+    package = type(part).__module__.partition(".")[0]
+    return package not in _KNOWN_PACKAGES or any(stage in vars(part) for stage in Hook.stages)
+
+
 def capture_obstacle(runner: Any) -> str | None:
     """Why this run's step cannot be captured, as far as its settings tell."""
     wrapper = runner.optim_wrapper
@@ -118,6 +128,13 @@ def capture_obstacle(runner: Any) -> str | None:
         return "it needs fused Adam or AdamW, and for those torch 2.4 or later"
     if any(scheduler.param_name != "lr" for scheduler in runner.param_schedulers or []):
         return "a scheduler changes something other than the learning rate"
+    # Such code can change a step through a global or a closure, which StepState does not see.
+    users = next(filter(_is_users, (runner.train_loop, *runner.hooks)), None)
+    if users and not runner.train_loop.fast.capture:
+        return (
+            f"{type(users).__name__} could change it later, unnoticed. If it does not, set "
+            "train_cfg.fast.capture=True"
+        )
     return None
 
 
@@ -129,8 +146,11 @@ class CapturedStep:
     """Augmentation, forward, backward, clipping and the update, replayed over fixed buffers.
 
     The first few steps are real, eager ones that warm up and are probed for obstacles. Then the
-    step is recorded and, if ``verify``, its replay is compared with it. After an obstacle or a
-    difference, every step goes to ``fallback``.
+    step is recorded and, if ``verify``, its replay is compared with it. After an obstacle, a
+    difference, or a change to what the step is made from, every step goes to ``fallback``.
+
+    Args:
+        augmentations: gives those that ``objective`` applies, to be watched as the model is.
 
     Attributes:
         obstacle: why it has given up, if it has.
@@ -149,6 +169,7 @@ class CapturedStep:
         blocks: CompiledBlocks,
         check: StepCheck,
         verify: bool = True,
+        augmentations: Callable[[], object] = tuple,
     ) -> None:
         self.objective, self.optim_wrapper, self._bf16 = objective, optim_wrapper, bf16
         self.recorder, self.fallback = recorder, fallback
@@ -158,6 +179,8 @@ class CapturedStep:
         self._buffers: Batch | None = None
         self._replay: Callable[[], Outcome] | None = None
         self._steps = 0
+        self._augmentations = augmentations
+        self._state: StepState | None = None
 
     @property
     def captured(self) -> bool:
@@ -171,6 +194,24 @@ class CapturedStep:
         if not self.obstacle:
             report_fallback(reason)
             self.obstacle, self._replay = reason, None
+
+    def _parts(self) -> dict[str, Any]:
+        wrapper = self.fallback.optim_wrapper
+        return {
+            "model": self.fallback.model,
+            "methods": self.check.methods,
+            "augmentations": self._augmentations(),
+            "optim_wrapper": wrapper,
+            "optim_wrapper.clip_grad": wrapper.clip_grad_kwargs,
+            "optim_wrapper.accumulative_counts": wrapper._accumulative_counts,
+            "optimizer.param_groups": wrapper.optimizer.param_groups,
+            "optimizer.state": wrapper.optimizer.state,
+        }
+
+    def _changed(self, kind: type = object) -> str | None:
+        """The first thing of that kind that has changed since the latest step that ran Python."""
+        changes = self._state.changes(self._parts()) if self._state else ()
+        return next((name for name, value in changes if isinstance(value, kind)), None)
 
     def _fill(self, batch: Batch) -> bool:
         """Copy the batch and the learning rates to the fixed buffers, if the shapes allow."""
@@ -227,6 +268,8 @@ class CapturedStep:
             losses, _ = self._body()
         if probe.obstacle:
             self.give_up(probe.obstacle)
+        elif counter := self._changed(Number):
+            self.give_up(f"it changes {counter}, which a replay would not")
         return losses
 
     def _twice(self, step: Callable[[], Outcome], batch: Batch) -> Outcome:
@@ -255,12 +298,16 @@ class CapturedStep:
         return fault and f"in a replay {fault}"
 
     def __call__(self, batch: Batch) -> Losses:
+        if not self.obstacle and (name := self._changed()):
+            self.give_up(f"{name} has changed during the run")
         if self.obstacle or not self._fill(batch):
             return self.fallback(batch)
         if self._steps == self.WARM_UP and (fault := self._record(batch)):
             self.give_up(fault)
             return self.fallback(batch)
         losses = self._warm_up() if self._replay is None else self._replay()[0]
+        if self._steps <= self.WARM_UP:
+            self._state = StepState(self._parts(), self._rates.device)
         self._steps += 1
         # What OptimWrapper.backward and the schedulers' wrapper of step() would have counted.
         self.optim_wrapper._inner_count += 1

@@ -1,11 +1,15 @@
 """Finding out, on any device, whether some code could be recorded once and replayed."""
 
 import random
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.logging import MessageHub
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from dfq_mm.engine.host.tasks import overriding
 
 _aten = torch.ops.aten
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -21,7 +25,7 @@ class SyncProbe(TorchDispatchMode):
     """Runs code as usual, and notes in ``obstacle`` the first thing that a replay would get wrong.
 
     That is an operation whose result the host reads or whose shape depends on values, a copy from
-    or to the host, or a random number drawn outside the device.
+    or to the host, a random number drawn outside the device, or a look at the run's progress.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -30,11 +34,20 @@ class SyncProbe(TorchDispatchMode):
         self.obstacle: str | None = None
 
     def __enter__(self) -> Any:
-        self._generators = _host_generators()
+        self._generators, self._undo = _host_generators(), ExitStack()
+        hub = MessageHub.get_current_instance()
+        stock = hub.get_info
+
+        def get_info(key: str, *args: Any, **kwargs: Any) -> Any:
+            self.obstacle = self.obstacle or f"it reads {key!r} from the message hub"
+            return stock(key, *args, **kwargs)
+
+        self._undo.enter_context(overriding(hub, "get_info", get_info))
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        self._undo.close()
         if self.obstacle is None and _host_generators() != self._generators:
             self.obstacle = "it draws random numbers from Python or numpy"
 
