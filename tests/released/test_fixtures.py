@@ -95,8 +95,9 @@ def test_corrections_are_found_and_those_learnt_already_are_not_scored(model, sc
     where = [f"--data-root={fixtures_9927954.PREDICTIONS}", "--work-dir=now"]
     assert main(["finetune", checkpoint, *where, "--max-iters=1", "--folds=0"]) == 0
     summary = json.loads(Path("now/summary.json").read_text())
-    corrected = [f"corrected/{name}" for name in fixtures_9927954.CORRECTED]
-    assert (summary["cases"], summary["scored"]) == (corrected, corrected[-scored:])
+    rows = csv.DictReader(Path("now/finetune_cases.csv").read_text().splitlines())
+    assert [Path(row["mask"]).name for row in rows] == list(fixtures_9927954.CORRECTED)
+    assert (summary["cases"], summary["scored"]) == ([1, 2], [1, 2][-scored:])
     assert summary["mixed_with_sources"]
 
 
