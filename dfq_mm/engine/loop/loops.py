@@ -19,6 +19,7 @@ from dfq_mm.core.contract.combined import Methods, Spec, as_list
 from dfq_mm.core.contract.watchdog import Watchdog
 from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.errors import InputError, as_input_error
+from dfq_mm.engine.host.mirroring import augmentations_in, dataset_planes
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import steps
 from dfq_mm.engine.loop.fast import FastSettings, sped_up
@@ -70,8 +71,9 @@ class SiteTrainLoop(BaseLoop):
         if not isinstance(length, int) or length < 1:
             raise InputError(f"train_cfg needs max_iters or max_epochs from 1, not {length}.")
         self.fast = FastSettings.from_config(fast)
-        self.augment = build_augmentations(augmentations)
         super().__init__(runner, dataloader)
+        planes = dataset_planes(self.dataloader.dataset)
+        self.augment = build_augmentations(augmentations_in(planes, augmentations))
         self._specs, self._classifier = as_list(methods), classifier
         with as_input_error("in train_cfg: "):
             self.methods = Methods(self._specs)
