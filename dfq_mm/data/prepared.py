@@ -149,7 +149,8 @@ class PreparedSet:
 
     def _stamps(self, case: Case) -> list[object]:
         stamps: list[object] = []
-        for source in (case.image, case.mask if self.labels is not None else None, *case.channels):
+        masks = (case.mask, *case.further_masks) if self.labels is not None else ()
+        for source in (*case.images, None, *masks):
             try:
                 for file in source_files(source) if source else ():
                     status = file.stat()
