@@ -10,11 +10,14 @@ from typing import Any
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import examples, natural_key, printable
+from dfq_mm.data.names import examples, fold, natural_key, printable
+from dfq_mm.data.readers.damage import reading
+from dfq_mm.data.readers.pictures import has_drawn_alpha
 from dfq_mm.data.storage.formats import PICTURE_SUFFIXES, children
 from dfq_mm.data.storage.records import check_version, load_object
 
 REQUIRED = ("channel_names", "labels", "file_ending")
+_PICTURES_LOOKED_AT = 20
 _NAMING_SITES = (
     'Name them in its dataset.json, as in "dfq_mm": {"site_pattern": "^([^_]+)_"} or '
     '"dfq_mm": {"sites": {"CASE": "SITE"}}; `dfq-mm nnunet prepare --site-pattern` or `--sites` '
@@ -117,11 +120,24 @@ def _cases(root: Path, description: dict[str, Any], notes: list[str]) -> list[Ca
     return sorted(cases, key=lambda case: (natural_key(case.site), natural_key(case.name)))
 
 
+def _check_fourth_channel(name: str, cases: list[Case]) -> None:
+    """nnU-Net takes a picture's alpha as a channel. For everyone else it is transparency."""
+    for case in cases[:_PICTURES_LOOKED_AT]:
+        with reading(case.image):
+            if has_drawn_alpha(case.image):
+                raise InputError(
+                    f"The channel {name} cannot be read: {case.image} stores it as alpha, which is "
+                    "transparency. Save each channel as a grey file, CASE_0000 to CASE_0003."
+                )
+
+
 def _channel_names(root: Path, description: dict[str, Any], cases: list[Case]) -> tuple[str, ...]:
     stated = description["channel_names"]
     names = tuple(str(stated[key]) for key in sorted(stated, key=natural_key))
     pictures = description["file_ending"].lower() in PICTURE_SUFFIXES
     if pictures and len(names) in (3, 4) and not any(case.channels for case in cases):
+        if len(names) == 4 and fold(names[3]) not in ("a", "alpha"):
+            _check_fourth_channel(names[3], cases)
         return ()  # Colour, in one file.
     if odd := [case.image.name for case in cases if 1 + len(case.channels) != len(names)]:
         raise InputError(

@@ -9,28 +9,21 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.readers.pictures import COLOUR_BASE
+from dfq_mm.data.readers.mask_values import COLOUR_BASE, is_colour, nearest_within_drift, runs
+from dfq_mm.data.readers.mask_values import distinct_values as distinct_values
+from dfq_mm.data.readers.segments import Annotation
 from dfq_mm.data.storage.formats import is_jpeg as is_jpeg
 
 IGNORE = 255
 LabelMap = str | Mapping[Any, Any] | None
 
 _WHITE = (255, 65535)
-_FUNDUS_DISC, _FUNDUS_CUP = 200, 50
-
-
-def distinct_values(stored: np.ndarray) -> list[int]:
-    """The sorted values in a mask."""
-    flat = np.ravel(stored)
-    # Masks are long runs of one value: sorting only the runs' starts is many times faster.
-    starts = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
-    return [int(value) for value in np.unique(starts)]
+FUNDUS_DISC, FUNDUS_CUP = 200, 50
 
 
 def value_text(value: int) -> str:
     """A stored value as a config spells it: a number, or a colour such as ``#ff0000``."""
-    is_colour = COLOUR_BASE <= value < 2 * COLOUR_BASE
-    return f"#{value - COLOUR_BASE:06x}" if is_colour else str(value)
+    return f"#{value - COLOUR_BASE:06x}" if is_colour(value) else str(value)
 
 
 def _parse_value(key: object, where: str) -> int:
@@ -100,7 +93,7 @@ def _decode_fundus(stored: np.ndarray, source: Path) -> np.ndarray:
             f"{source} holds {list_values(distinct_values(stored))}, and the fundus rule expects "
             "the greys 255 background, 128 rim and 0 cup. List its values in label_map."
         )
-    classes = (stored <= _FUNDUS_DISC).astype(np.uint8) + (stored <= _FUNDUS_CUP)
+    classes = (stored <= FUNDUS_DISC).astype(np.uint8) + (stored <= FUNDUS_CUP)
     # No cup reaches all four corners: this is a 0/1/2 mask, or one with a black background.
     if (classes[np.ix_(*([0, -1] for _ in classes.shape))] == 2).all():
         raise InputError(
@@ -122,11 +115,35 @@ def _class_of_value(values: list[int], label_map: LabelMap, count: int) -> dict[
     if isinstance(label_map, Mapping):
         targets = {v: label_map.get(v, label_map.get("other") if v else 0) for v in values}
         return {v: IGNORE if t == "ignore" else t for v, t in targets.items() if t is not None}
+    if label_map == "binary":
+        return {value: int(value != 0) for value in values}
     foreground = [value for value in values if value]
     # Beside a 1, a 255 may as well mean "ignore", so it counts as foreground only on its own.
     if count == 2 and len(foreground) == 1 and is_ink(foreground[0]):
         return {value: int(value > 0) for value in values}
     return {value: value for value in values if 0 <= value < count}
+
+
+def _class_of_jpeg_value(values: list[int], label_map: LabelMap, count: int) -> dict[int, int]:
+    """JPEG gives a colour back only roughly, so a value counts as a known one that is close."""
+    listed = [key for key in label_map if key != "other"] if isinstance(label_map, Mapping) else []
+    meant = {value: nearest_within_drift(value, [0, *(listed or [255])]) for value in values}
+    if count == 2 and not listed and len({*meant.values()} - {0}) == 1:
+        label_map = "binary"
+    known = _class_of_value(sorted({*meant.values()}), label_map, count)
+    return {value: known[meant[value]] for value in values if meant[value] in known}
+
+
+def values_to_decode(mask: Annotation, label_map: LabelMap, count: int) -> np.ndarray:
+    """The reader's values; or the file's literal ones, if the map is plainly written for those."""
+    if mask.literal is None or label_map == "binary":
+        return mask.values
+    if label_map == "fundus":
+        return mask.literal if 0 <= mask.literal.min() <= mask.literal.max() <= 255 else mask.values
+    listed = label_map if isinstance(label_map, Mapping) else {i: i for i in range(count)}
+    keeps_background = mask.literal.flat[0] == mask.values.flat[0] or listed.get(255) == 0
+    complete = {*distinct_values(mask.literal)} <= {0, *listed}
+    return mask.literal if keeps_background and complete else mask.values
 
 
 def decode_values(
@@ -138,15 +155,11 @@ def decode_values(
         stored = stored.astype(np.uint8)
     if label_map == "fundus":
         return _decode_fundus(stored, source)
-    two_plain_classes = len(classes) == 2 and not isinstance(label_map, Mapping)
-    if two_plain_classes and is_jpeg(source) and stored.max() > 127:
-        # JPEG rings around every edge, so that "not zero" would grow the mask by whole blocks.
-        return (stored > 127).astype(np.uint8)
-    if label_map == "binary":
-        return (stored != 0).astype(np.uint8)
-
-    values = distinct_values(stored)
-    known = _class_of_value(values, label_map, len(classes))
+    # By runs of one value, since a pass for each of a hundred organs takes seconds.
+    run_values, lengths = runs(stored)
+    values = [int(value) for value in np.unique(run_values)]
+    class_of = _class_of_jpeg_value if is_jpeg(source) else _class_of_value
+    known = class_of(values, label_map, len(classes))
     unknown = [value for value in values if value not in known]
     if unknown:
         key = value_text(unknown[0]) if unknown[0] < COLOUR_BASE else f'"{value_text(unknown[0])}"'
@@ -155,12 +168,8 @@ def decode_values(
             f"labels ({', '.join(classes)}) do not know. Give each stored value a class or "
             f'"ignore" in label_map, such as {{{key}: 1, "other": 0}}.'
         )
-    # By runs of one value, since a pass for each of a hundred organs takes seconds.
-    flat = np.ravel(stored)
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
     indices = np.array([known[value] for value in values], np.uint8)
-    runs = indices[np.searchsorted(values, flat[starts])]
-    return np.repeat(runs, np.diff(starts, append=flat.size)).reshape(stored.shape)
+    return np.repeat(indices[np.searchsorted(values, run_values)], lengths).reshape(stored.shape)
 
 
 def stored_values(label_map: LabelMap, count: int, picture: bool) -> dict[int, int]:

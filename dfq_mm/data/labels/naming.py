@@ -36,6 +36,12 @@ def _class_of_name(labels: "LabelScheme") -> dict[str, int]:
     return found
 
 
+def class_of_segment(labels: "LabelScheme", name: str) -> int | None:
+    """The class that a segment's name stands for, or ``IGNORE``; None if it is unknown."""
+    known = _class_of_name(labels)
+    return known.get(spelling(name), known["other"] if "other" in labels.segments else None)
+
+
 def _on_top(labels: "LabelScheme", classes: dict[str, int]) -> int | None:
     """The class of a voxel that these segments cover, if the labels say."""
     drawn = {name: index for name, index in classes.items() if index}

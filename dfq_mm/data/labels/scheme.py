@@ -153,8 +153,10 @@ class LabelScheme:
         """``read``, and what the reader noted."""
         if case.mask is None:
             raise InputError(f"{case.image} has no mask. Give it one, or leave the case out.")
-        mask = read_annotation(case.mask, scan)
-        return self.for_site(case.site).decode(mask.values, case.mask, mask.segments), mask.notes
+        mask = read_annotation(case.mask, scan, case.further_masks)
+        scheme = self.for_site(case.site)
+        stored = maps.values_to_decode(mask, scheme.label_map, len(self.classes))
+        return scheme.decode(stored, case.mask, mask.segments), mask.notes
 
     def encode(self, classes: np.ndarray, *, picture: bool) -> np.ndarray:
         """The values to store for class indices, in the data set's own convention.

@@ -1,29 +1,44 @@
-"""The pictures that Pillow would cut down to 8 bits or cannot open: 16-bit colour, and more."""
+"""The pictures that Pillow would cut down to 8 bits, strip of channels or fail to open."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
-import tifffile
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import limits
 
 
-def read_deep_png(path: Path) -> np.ndarray:
-    """Return ``[H, W]`` or ``[H, W, 3]``, without alpha."""
-    return _without_alpha(imagecodecs.png_decode(path.read_bytes()))
+@dataclass(frozen=True)
+class DeepPicture:
+    """``colours`` is ``[H, W]``, RGB ``[H, W, 3]``, or ``[H, W, C]`` for another number."""
+
+    colours: np.ndarray
+    alpha: np.ndarray | None
+    orientation: int
 
 
-def read_deep_tiff(path: Path) -> tuple[np.ndarray, int] | None:
-    """Return the stored pixels and the orientation tag; None if the file is one for Pillow."""
-    with tifffile.TiffFile(path) as file:
+def read_deep_png(path: Path, orientation: int) -> DeepPicture:
+    import imagecodecs
+
+    samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+    return _parted(samples, samples.shape[2] in (2, 4), orientation)
+
+
+def read_deep_tiff(path: Path) -> DeepPicture | None:
+    """Return the stored pixels; None if the file is one for Pillow."""
+    import tifffile
+
+    # OME's description may span other files, each of which is a picture in its own right.
+    with tifffile.TiffFile(path, is_ome=False) as file:
         page = file.pages.first
         if page.imagewidth * page.imagelength > limits.MAX_PIXELS:
             raise limits.picture_too_large(path)
         # Further pages of another size are thumbnails or pyramid levels, and can be passed over.
-        further = len(file.pages) > 1 and file.pages[1].shape == page.shape
-        if further or page.imagedepth > 1 or page.samplesperpixel > 4:
+        # ImageJ and others save a large stack with one page, and only describe the rest.
+        further = any(other.shape == page.shape for other in file.pages[1:3])
+        further = further or page.imagedepth > 1 or file.series[0].size > page.size
+        if further or page.samplesperpixel > limits.MAX_CHANNELS:
             raise InputError(
                 f"{path} is a stack of pages or channels. Save it as NIfTI or NRRD if it is a "
                 "volume, or else as one grey or RGB file a picture."
@@ -32,19 +47,22 @@ def read_deep_tiff(path: Path) -> tuple[np.ndarray, int] | None:
         if ends.max() > file.filehandle.size:
             raise EOFError("the file ends before its pixels do")
         inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and page.sampleformat == 1
-        plain = inverted or page.photometric in (
-            tifffile.PHOTOMETRIC.MINISBLACK,
-            tifffile.PHOTOMETRIC.RGB,
-        )
-        if not plain or (page.bitspersample <= 8 and page.sampleformat == 1):
+        rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+        plain = inverted or rgb or page.photometric == tifffile.PHOTOMETRIC.MINISBLACK
+        has_alpha = bool(page.extrasamples and page.extrasamples[-1])
+        extra = page.samplesperpixel - has_alpha > (3 if rgb else 1)
+        if not plain or (page.bitspersample <= 8 and page.sampleformat == 1 and not extra):
             return None
         array = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, samples]
         array = np.concatenate(list(array), axis=-1)
+        white = 2**page.bitspersample - 1
         if inverted:
-            array = 2**page.bitspersample - 1 - array
-        return _without_alpha(array), int(page.tags.valueof("Orientation", 1))
+            array = white - array
+        # A last sample that is all white only pads the pixels, as in RGBX.
+        has_alpha = has_alpha or (extra and bool((array[..., -1] == white).all()))
+        return _parted(array, has_alpha, int(page.tags.valueof("Orientation", 1)))
 
 
-def _without_alpha(array: np.ndarray) -> np.ndarray:
-    array = np.atleast_3d(array)
-    return array[..., :3] if array.shape[2] >= 3 else array[..., 0]
+def _parted(samples: np.ndarray, has_alpha: bool, orientation: int) -> DeepPicture:
+    colours, alpha = (samples[..., :-1], samples[..., -1]) if has_alpha else (samples, None)
+    return DeepPicture(colours[..., 0] if colours.shape[2] == 1 else colours, alpha, orientation)

@@ -124,8 +124,6 @@ class Grid:
     units: tuple[str, ...] = ()
     #: For a DICOM series, each stored slice's ``Frame``.
     frames: tuple[Any, ...] = ()
-    #: For a DICOM series, the stored index of each file when the files are taken in name order.
-    name_order: tuple[int, ...] | None = None
 
     @cached_property
     def _canonical(self) -> np.ndarray:

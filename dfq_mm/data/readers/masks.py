@@ -1,5 +1,6 @@
 """A mask of any format, aligned with its scan."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,15 +10,19 @@ import numpy as np
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import natural_key, printable
-from dfq_mm.data.readers import pictures
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.grids import Grid, Stored
 from dfq_mm.data.readers.images import Scan, checked, describe, grid_of, pixels, read_volume
+from dfq_mm.data.readers.picture_masks import read_picture_mask
 from dfq_mm.data.readers.segments import Annotation, Canvas, Segments
+from dfq_mm.data.readers.slice_order import in_name_order, slices_of
+from dfq_mm.data.readers.soft_edges import hardened
+from dfq_mm.data.readers.turned_masks import aligned
 from dfq_mm.data.storage import formats
 
 _FILLED_OUT = "cover only part of their image, and were filled out with background"
 _JOINED = "are further masks of an image, and were merged with its first"
+_SMOOTHED = "have smoothed edges, which are cut halfway unless label_map lists each of their values"
 _NO_NAME = re.compile(r"Segment_[0-9]+")
 _NOT_THE_ORGAN = (
     r"(?:^|[-_. ]+)(?:segmentation|seg|masks?|labels?|gt|ground|truth|annotations?)(?=$|[-_. ])"
@@ -55,12 +60,30 @@ def _read_file(path: Path, like: Scan) -> Annotation:
         if path.is_dir():
             found = _read_folder(path, like)
         elif formats.is_picture(path):
-            found = Annotation(
-                _read_stack(path, like) if like.is_volume else _read_flat(path, like)
-            )
+            found = _read_stack(path, like) if like.is_volume else _read_flat(path, like)
         else:
             found = _read_dicom(path, like) or _read_volume(path, like)
-        return replace(found, values=_whole_numbers(checked(found.values, path), path))
+        return replace(found, values=checked(found.values, path))
+
+
+def _as_drawn(mask: Annotation, path: Path, *, lossy: bool = False, step: float = 0) -> Annotation:
+    """``mask`` in whole numbers, without smoothing or JPEG's noise."""
+    values = checked(mask.values, path)
+    try:
+        values = _whole_numbers(values, path, step)
+    except InputError:
+        # A mask of 0 and 1, or of 0 and 255, gains fractions when it is resampled linearly.
+        white = 1 if values.max() < 1.25 else 255
+        hard = hardened(np.rint(values * (255 / white)).astype(np.int32), path)
+        if hard is None or not np.isin(hard, (0, 255)).all():
+            raise
+        return Annotation(hard // (255 // white), notes=(*mask.notes, (path, _SMOOTHED)))
+    hard = None if mask.palette else hardened(values, path, lossy=lossy)
+    if hard is None:
+        return replace(mask, values=values)
+    literal = values if mask.literal is None else mask.literal
+    notes = mask.notes if lossy else (*mask.notes, (path, _SMOOTHED))
+    return replace(mask, values=hard, notes=notes, literal=literal)
 
 
 def _different_grids(path: Path, described: object, like: Scan) -> InputError:
@@ -106,7 +129,7 @@ def _read_folder(path: Path, like: Scan) -> Annotation:
         slices, used = [], [file for volume in volumes for file in formats.source_files(volume)]
     numbered = len(slices) == 1 and re.search("[0-9]", slices[0].stem)
     if slices and like.is_volume and (depth > 1 or numbered):
-        found = Annotation(_read_stack(path, like))
+        found = _read_stack(path, like)
     else:
         found = _read_organs(path, slices or volumes, like)
     return replace(found, notes=found.notes + formats.passed_over(files, used))
@@ -123,6 +146,13 @@ def _organ_names(files: list[Path], case: str) -> list[str]:
     return bare if ends_all else names
 
 
+def organ_names(folder: Path, image: Path) -> list[str]:
+    """The organs that have a file in a mask's folder, drawn or empty; none if it holds slices."""
+    is_organ = formats.is_picture if formats.is_picture(image) else formats.is_volume_file
+    files = sorted(filter(is_organ, formats.children(folder)[1]), key=natural_key)
+    return [*filter(None, _organ_names(files, folder.name))]
+
+
 def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
     canvas = Canvas(like.shape, folder)
     notes: list[tuple[Path, str]] = []
@@ -131,8 +161,8 @@ def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
         organ = read_annotation(file, like)
         values, stem = organ.values, printable(formats.split_suffix(file)[0])
         notes += organ.notes
-        inside = values > 127 if formats.is_jpeg(file) else values != 0
-        several = not formats.is_jpeg(file) and inside.any() and np.ptp(values[inside]) > 0
+        inside = values != 0
+        several = inside.any() and np.ptp(values[inside]) > 0
         if len(files) == 1 and (several or not name):
             return organ
         if several:
@@ -144,30 +174,37 @@ def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
     return Annotation(*canvas.finish(), tuple(notes))
 
 
-def _read_flat(path: Path, like: Scan) -> np.ndarray:
-    values, orientation = pictures.read_picture_mask(path)
-    if values.shape == like.shape:
-        return values
-    # The mask was drawn in a tool that ignores EXIF, so it lies as the image's pixels are stored.
-    turned = pictures.turn_upright(values, like.orientation)
-    if orientation == 1 and turned.shape == like.shape:
-        return turned
-    raise _different_grids(path, pixels(values.shape), like)
+def _read_flat(path: Path, like: Scan) -> Annotation:
+    picture = read_picture_mask(path)
+    mask = _as_drawn(picture.mask, path, lossy=picture.lossy)
+    mask = aligned(mask, path, like) if picture.orientation == 1 else mask
+    if mask.values.shape != like.shape:
+        raise _different_grids(path, pixels(mask.values.shape), like)
+    return mask
 
 
-def _read_stack(path: Path, like: Scan) -> np.ndarray:
-    """Pictures in name order pair with DICOM files in name order, or with the stored slices."""
+def _read_stack(path: Path, like: Scan) -> Annotation:
+    """A picture for each slice."""
     grid = grid_of(like)
     files = formats.source_files(path)
     if len(files) != grid.size[2]:
         raise _different_grids(path, f"{len(files)} slices", like)
-    slices = {}
-    for index, file in zip(grid.name_order or range(len(files)), files, strict=True):
-        with reading(file):
-            slices[index] = pictures.read_picture_mask(file)[0]
-        if slices[index].shape != grid.size[1::-1]:
-            raise _different_grids(file, pixels(slices[index].shape), like)
-    return grid.to_canonical(np.stack([slices[index] for index in range(len(files))]))
+    slices, lossy = [], False
+    for index in np.argsort(slices_of(files, like)):
+        with reading(files[index]):
+            picture = read_picture_mask(files[index])
+        if picture.mask.values.shape != grid.size[1::-1]:
+            raise _different_grids(files[index], pixels(picture.mask.values.shape), like)
+        slices.append(picture.mask)
+        lossy |= picture.lossy
+    literal = [mask.values if mask.literal is None else mask.literal for mask in slices]
+    stack = Annotation(
+        np.stack([mask.values for mask in slices]),
+        notes=tuple(note for mask in slices for note in mask.notes),
+        palette={index: colour for mask in slices for index, colour in mask.palette.items()},
+        literal=np.stack(literal) if any(mask.literal is not None for mask in slices) else None,
+    )
+    return _as_drawn(stack, path, lossy=lossy).moved(grid.to_canonical)
 
 
 def _canonical(stored: np.ndarray, like: Scan) -> np.ndarray:
@@ -186,18 +223,23 @@ def _read_dicom(path: Path, like: Scan) -> Annotation | None:
 
 def _read_volume(path: Path, like: Scan) -> Annotation:
     volume = read_volume(path, mask=True)
-    array = _whole_numbers(checked(volume.array, path), path, volume.step)
     if volume.segments:
-        array, segments = _slicer_segments(array, volume, path)
-    elif array.ndim == 4:
+        array = _whole_numbers(checked(volume.array, path), path, volume.step)
+        mask = Annotation(*_slicer_segments(array, volume, path))
+    elif volume.array.ndim == 4:
         raise InputError(f"{path} has several values a voxel. Save it as one label map.")
     else:
-        segments = Segments()
-    values = _placed(array, volume.grid, like, cropped=bool(volume.segments))
-    if values is None:
-        raise _different_grids(path, volume.grid, like)
-    filled = ((path, _FILLED_OUT),) if array.size < values.size and not volume.segments else ()
-    return Annotation(_canonical(values, like), segments, volume.notes + filled)
+        mask = _as_drawn(Annotation(volume.array), path, step=volume.step)
+
+    def on_image(array: np.ndarray) -> np.ndarray:
+        values = _placed(array, volume.grid, like, cropped=bool(volume.segments))
+        if values is None:
+            raise _different_grids(path, volume.grid, like)
+        return _canonical(values, like)
+
+    cropped = mask.values.size < math.prod(like.shape) and not volume.segments
+    filled = ((path, _FILLED_OUT),) if cropped else ()
+    return replace(mask.moved(on_image), notes=volume.notes + mask.notes + filled)
 
 
 def _slicer_segments(array: np.ndarray, volume: Stored, path: Path) -> tuple[np.ndarray, Segments]:
@@ -215,26 +257,26 @@ def _slicer_segments(array: np.ndarray, volume: Stored, path: Path) -> tuple[np.
 
 def _placed(array: np.ndarray, grid: Grid, like: Scan, *, cropped: bool) -> np.ndarray | None:
     """``array`` as stored on the image's grid. ``cropped`` says that its format always crops."""
-    own = grid_of(like)
+    image = grid_of(like)
     if cropped and not array.any():
-        return np.zeros(own.size[::-1], np.uint8)
+        return np.zeros(image.size[::-1], np.uint8)
     if not like.is_volume and not cropped:
-        return array if grid.size == own.size else None
-    if grid.name_order and not grid.measured and grid.size == own.size:
+        return array if grid.size == image.size else None
+    if grid.frames and not grid.measured and grid.size == image.size:
         # DICOM masks that were stripped of their positions pair by name, as pictures do.
-        by_name = array[list(grid.name_order)]
-        return by_name[np.argsort(own.name_order or range(len(array)))]
-    if (adopted := own.adopt(array, grid)) is not None:
+        order = in_name_order(grid.frames)
+        return array[order][np.argsort(slices_of([grid.frames[i].file for i in order], like))]
+    if (adopted := image.adopt(array, grid)) is not None:
         return adopted
     if not like.is_volume:
         # 3D Slicer gives a picture one unit a pixel, unless it was told otherwise.
-        if grid.size == own.size:
+        if grid.size == image.size:
             return array
-    elif not cropped and np.allclose(grid.affine[:3, 3], own.affine[:3, 3], atol=1e-3):
+    elif not cropped and np.allclose(grid.affine[:3, 3], image.affine[:3, 3], atol=1e-3):
         return None  # Two unrelated files that were saved with no geometry look just like this.
-    for place in own.locate(grid):
+    for place in image.locate(grid):
         if (cropped or place.nested) and (piece := place.cut(array)) is not None:
-            whole = np.zeros(own.size[::-1], array.dtype)
+            whole = np.zeros(image.size[::-1], array.dtype)
             whole[place.region] = piece
             return whole
     return None

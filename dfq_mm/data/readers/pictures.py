@@ -10,13 +10,13 @@ from PIL import ExifTags, Image, ImageOps
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import limits
-
-#: A coloured mask pixel has the value ``COLOUR_BASE + 0xRRGGBB``, so that blue is not grey 255.
-COLOUR_BASE = 1 << 24
+from dfq_mm.data.readers.deep_pictures import DeepPicture, read_deep_png, read_deep_tiff
+from dfq_mm.data.readers.mask_values import COLOUR_BASE as COLOUR_BASE
+from dfq_mm.data.readers.mask_values import to_rgb
 
 # The content decides, whatever the suffix. Formats that run a helper program stay out.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "JPEG2000", "PPM")
-_GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
 def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:
@@ -28,43 +28,39 @@ def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def read_picture(path: Path) -> tuple[np.ndarray, int]:
-    """Return upright ``[H, W]`` or RGB ``[H, W, 3]`` at full depth, and the EXIF orientation."""
-    if deep := _read_deep(path):
-        return deep
-    with _open(path) as (image, orientation):
-        image = _load(image)
-        if image.mode not in _GREY_MODES:
+    """Return the upright pixels at full depth and without alpha, and the EXIF orientation.
+
+    They are ``[H, W]``, RGB ``[H, W, 3]``, or ``[H, W, C]`` for a TIFF with other channels.
+    """
+    if deep := read_deep(path):
+        return deep.colours, deep.orientation
+    with opened(path) as (image, orientation):
+        image = upright(image)
+        if image.mode not in GREY_MODES:
             image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
         return np.asarray(image), orientation
 
 
-def read_picture_mask(path: Path) -> tuple[np.ndarray, int]:
-    """Return a mask's upright values ``[H, W]``, the same however it was saved, and its EXIF."""
-    if deep := _read_deep(path):
-        values = _narrow(deep[0])
-        return (_colour_values(values) if values.ndim == 3 else values), deep[1]
-    with _open(path) as (image, orientation):
-        lossy = image.format in ("JPEG", "MPO")
-        image = _load(image)
-        if lossy or image.mode == "1":
-            return np.asarray(image.convert("L")), orientation
-        if image.mode in _GREY_MODES:
-            return _narrow(np.asarray(image)), orientation
-        rgba = np.asarray(image.convert("RGBA"))
-        if image.mode == "P" and _indices_are_labels(image):
-            return np.asarray(image), orientation
-    values, alpha = _colour_values(rgba[..., :3]), rgba[..., 3]
-    # Painting tools can leave the whole drawing in the alpha channel.
-    drawn_in_alpha = values.min() == values.max() and alpha.min() != alpha.max()
-    return (alpha if drawn_in_alpha else values), orientation
+def read_header(path: Path) -> tuple[tuple[int, int], int]:
+    """Return the stored width and height, and the EXIF orientation."""
+    with opened(path) as (image, orientation):
+        # Pillow gives a TIFF the size that it will have when upright.
+        swapped = image.format == "TIFF" and orientation > 4
+        return (image.height, image.width) if swapped else image.size, orientation
+
+
+def has_drawn_alpha(path: Path) -> bool:
+    """Whether a picture has an alpha channel that is not the same all over."""
+    if deep := read_deep(path):
+        return deep.alpha is not None and bool(np.ptp(deep.alpha))
+    with opened(path) as (image, _):
+        return "A" in image.getbands() and bool(np.ptp(np.asarray(image.getchannel("A"))))
 
 
 def write_picture(path: Path, values: np.ndarray) -> None:
     """Write mask values losslessly, in the format of the suffix."""
     if values.max() >= COLOUR_BASE:
-        packed = values.astype(np.uint32)
-        packed = np.where(packed >= COLOUR_BASE, packed, packed * 0x010101)
-        values = np.stack([packed >> shift for shift in (16, 8, 0)], axis=-1).astype(np.uint8)
+        values = to_rgb(values).astype(np.uint8)
     elif values.min() < 0 or values.max() > (255 if path.suffix.lower() == ".bmp" else 65535):
         raise InputError(
             f"A {path.suffix} mask cannot hold values from {values.min()} to {values.max()}. "
@@ -77,7 +73,8 @@ def write_picture(path: Path, values: np.ndarray) -> None:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[Image.Image, int]]:
+def opened(path: Path) -> Iterator[tuple[Image.Image, int]]:
+    """A picture that has not been decoded yet, and its EXIF orientation."""
     with warnings.catch_warnings(), path.open("rb") as file:
         # Our limit replaces Pillow's warning, and odd metadata is no concern of the user's.
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -96,59 +93,24 @@ def _open(path: Path) -> Iterator[tuple[Image.Image, int]]:
         yield image, orientation if orientation in range(1, 9) else 1
 
 
-def _load(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     # Pillow turns a TIFF while loading it and drops the tag, so nothing is turned twice.
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
-def _read_deep(path: Path) -> tuple[np.ndarray, int] | None:
-    """Read a picture that Pillow would cut down to 8 bits; None for any other."""
+def read_deep(path: Path) -> DeepPicture | None:
+    """Read, and turn upright, a picture of which Pillow would lose a part; None for any other."""
     with path.open("rb") as file:
         start = file.read(26)
+    deep = None
     # A PNG's header ends with its bit depth, and a colour type that is 0 for plain grey.
     if start.startswith(b"\x89PNG") and start[24:] in (b"\x10\2", b"\x10\4", b"\x10\6"):
-        from dfq_mm.data.readers.deep_pictures import read_deep_png
-
-        with _open(path) as (_, orientation):
-            return turn_upright(read_deep_png(path), orientation), orientation
-    if start.startswith((b"II", b"MM")):
-        from dfq_mm.data.readers.deep_pictures import read_deep_tiff
-
-        if stored := read_deep_tiff(path):
-            return turn_upright(*stored), stored[1]
-    return None
-
-
-def _narrow(values: np.ndarray) -> np.ndarray:
-    """Undo the stretch from 255 to 65535 that editors apply when they save at 16 bits."""
-    if values.dtype.kind in "iu" and values.max() == 65535 and not (values % 257).any():
-        return (values // 257).astype(np.uint8)
-    return values
-
-
-def _colour_values(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = np.moveaxis(rgb, -1, 0)
-    grey = (red == green) & (green == blue)
-    if grey.all():
-        return red
-    if rgb.dtype.kind == "f":
-        raise ValueError("a coloured mask must hold integers")
-    if rgb.max() > 255:
-        red, green, blue = red >> 8, green >> 8, blue >> 8
-    packed = COLOUR_BASE + (red.astype(np.int32) << 16) + (green.astype(np.int32) << 8) + blue
-    return np.where(grey, red, packed)
-
-
-def _indices_are_labels(image: Image.Image) -> bool:
-    """Labelling tools colour their indices; optimisers number the greys in any order."""
-    used = np.flatnonzero(image.histogram())
-    palette = np.zeros((256, 3), int)
-    listed = np.reshape(image.getpalette() or [], (-1, 3))
-    palette[: len(listed)] = listed
-    colours = palette[used]
-    if len(used) > 1 and (colours == colours[0]).all():
-        return True
-    black_is_not_zero = (used[~colours.any(axis=1)] != 0).any() and palette[0].any()
-    return bool((colours != colours[:, :1]).any() and not black_is_not_zero)
+        deep = read_deep_png(path, read_header(path)[1])
+    elif start.startswith((b"II", b"MM")):
+        deep = read_deep_tiff(path)
+    if deep is None:
+        return None
+    alpha = None if deep.alpha is None else turn_upright(deep.alpha, deep.orientation)
+    return DeepPicture(turn_upright(deep.colours, deep.orientation), alpha, deep.orientation)

@@ -1,7 +1,7 @@
 """Named segments, which may overlap, as one array of values."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,11 @@ class Annotation:
     palette: Mapping[int, int] = field(default_factory=dict)
     #: The values as a viewer shows them, where ``values`` has undone smoothing or an inversion.
     literal: np.ndarray | None = None
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Annotation":
+        """This mask with its voxels rearranged."""
+        literal = None if self.literal is None else move(self.literal)
+        return replace(self, values=move(self.values), literal=literal)
 
 
 def overlap_error(source: Path, names: tuple[str, ...]) -> InputError:

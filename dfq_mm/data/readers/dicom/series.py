@@ -138,11 +138,8 @@ def arrange(frames: list[Frame], path: Path) -> tuple[list[Frame], Grid]:
         _check_line(positions[order], heights[order], frames, path)
     affine[:3, 3] = positions[order[0]]
     measured = first.pixel_spacing is not None and bool(placed or len(frames) == 1)
-    name_order = tuple(np.argsort(order).tolist())
     others = _plainer_affines(frames[0]) if first.derived else ()
-    return frames, Grid(
-        size, affine, measured, other_affines=others, name_order=name_order, frames=tuple(frames)
-    )
+    return frames, Grid(size, affine, measured, other_affines=others, frames=tuple(frames))
 
 
 def _plainer_affines(first: Frame) -> tuple[np.ndarray, ...]:

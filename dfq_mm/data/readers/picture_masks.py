@@ -1,0 +1,148 @@
+"""What a picture shows as a mask, whatever its palette, transparency and polarity."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.readers import pictures
+from dfq_mm.data.readers.mask_values import distinct_values, from_rgb
+from dfq_mm.data.readers.segments import Annotation
+from dfq_mm.data.readers.soft_edges import hardened
+
+_WHITE_IS_ZERO, _TIFF_JPEG = 0, ("jpeg", "tiff_jpeg")
+_VOID = 255
+# A system's palette, such as Windows' or the web's, has white last of at least 16 colours.
+_SYSTEM_WHITE = 15
+_FLIPPED = "are TIFF masks in which zero is white, and were read with their border as background"
+
+
+@dataclass(frozen=True)
+class PictureMask:
+    """Upright values ``[H, W]``, the EXIF orientation, and whether compression changed them."""
+
+    mask: Annotation
+    orientation: int
+    lossy: bool = False
+
+
+def read_picture_mask(path: Path) -> PictureMask:
+    """Read a mask's values, the same however it was saved."""
+    if deep := pictures.read_deep(path):
+        if deep.colours.shape[2:] not in ((), (3,)):
+            raise InputError(f"{path} has several values a pixel. Save it as one label map.")
+        values = _narrow(deep.colours)
+        values = from_rgb(values) if values.ndim == 3 else values
+        if deep.alpha is not None:
+            values = _as_seen(values, _narrow(deep.alpha), path)
+        return PictureMask(Annotation(values), deep.orientation)
+    with pictures.opened(path) as (image, orientation):
+        lossy, stored_first = _is_lossy(image, path), _stored_values_first(image)
+        image = pictures.upright(image)
+        if image.mode in ("1", *pictures.GREY_MODES):
+            mask = Annotation(
+                _narrow(np.asarray(image.convert("L") if image.mode == "1" else image))
+            )
+            if stored_first is not None:
+                mask = _zero_as_background(mask.values, stored_first, path)
+        else:
+            rgba = np.asarray(image.convert("RGBA"))
+            mask = _indices(image, rgba, path) if image.mode == "P" else None
+            mask = mask or Annotation(_as_seen(from_rgb(rgba[..., :3]), rgba[..., 3], path))
+    return PictureMask(mask, orientation, lossy)
+
+
+def _is_lossy(image: Image.Image, path: Path) -> bool:
+    if image.format == "WEBP":
+        return b"VP8L" not in path.read_bytes()
+    return image.format in ("JPEG", "MPO") or image.info.get("compression") in _TIFF_JPEG
+
+
+def _narrow(values: np.ndarray) -> np.ndarray:
+    """Undo the stretch from 255 to 65535 that editors apply when they save at 16 bits."""
+    if values.dtype.kind in "iu" and values.max() == 65535 and not (values % 257).any():
+        return (values // 257).astype(np.uint8)
+    return values
+
+
+def _border(array: np.ndarray) -> np.ndarray:
+    return np.concatenate([array[0], array[-1], array[:, 0], array[:, -1]])
+
+
+def _stored_values_first(image: Image.Image) -> bool | None:
+    """For a TIFF in which zero is white, whether its writer meant the numbers; else None.
+
+    tifffile marks every boolean array so, and ImageJ every mask with an inverting look-up table.
+    """
+    tags, names = getattr(image, "tag_v2", {}), ExifTags.Base
+    if tags.get(names.PhotometricInterpretation) != _WHITE_IS_ZERO or image.mode not in ("1", "L"):
+        return None
+    from_array = image.mode == "1" and str(tags.get(names.Software)).startswith("tifffile")
+    return from_array or str(tags.get(names.ImageDescription)).startswith("ImageJ")
+
+
+def _zero_as_background(shown: np.ndarray, stored_first: bool, path: Path) -> Annotation:
+    """The stored numbers or the greys that they show, unless that has ink all along its border."""
+    first, second = (255 - shown, shown) if stored_first else (shown, 255 - shown)
+    flipped = distinct_values(first) == [0, 255] and _border(first).all()
+    values = second if flipped else first
+    notes = ((path, _FLIPPED),) if flipped else ()
+    return Annotation(values, notes=notes, literal=None if values is shown else shown)
+
+
+def _as_seen(values: np.ndarray, alpha: np.ndarray, path: Path) -> np.ndarray:
+    """``values`` without what is transparent. An eraser leaves the colour, and clears the alpha."""
+    plain = values.min() == values.max()
+    if alpha.min() == alpha.max():
+        if not (alpha.any() or plain):
+            raise InputError(
+                f"{path} is wholly transparent, yet holds a drawing. Save it without transparency "
+                "if the drawing counts, or as a black picture if it was erased."
+            )
+        return values if alpha.any() else np.zeros(values.shape, np.uint8)
+    hard = hardened(alpha, path)
+    opacity = alpha if hard is None else hard
+    seen = opacity != 0
+    on_clear_layer = _border(seen).mean() < 0.5
+    # Painting tools can leave the whole drawing in the alpha channel.
+    tinted = values.flat[0] > 255 and len(distinct_values(opacity)) == 2
+    if (plain and not tinted) or (on_clear_layer and not values[seen].any()):
+        return opacity
+    hidden = values[~seen]
+    if on_clear_layer and hidden.size and hidden.min() == hidden.max() and not values[seen].all():
+        return values  # Black is drawn, so the background keeps the colour that stands for it.
+    return np.where(seen, values, 0)
+
+
+def _indices(image: Image.Image, rgba: np.ndarray, path: Path) -> Annotation | None:
+    """A palette picture's indices, if these are its labels and not a numbering of its colours."""
+    indices, palette = np.asarray(image), np.zeros((256, 3), int)
+    listed = np.reshape(image.getpalette() or [], (-1, 3))
+    palette[: len(listed)] = listed
+    if (palette == np.arange(255, -1, -1)[:, None]).all():
+        return None if _border(indices).all() else Annotation(indices, literal=255 - indices)
+    used, clear = distinct_values(indices), rgba[..., 3] == 0
+    layers = (rgba[..., 3], from_rgb(rgba[..., :3])) if len(used) > 3 else ()
+    if any(hardened(layer, path) is not None for layer in layers):
+        return None
+    # Labelling tools show the void label as transparent.
+    erased = clear & (indices != _VOID)
+    if len(used) == 1 or (palette[used] != palette[used[0]]).any():
+        blank = (indices != 0) & (clear | ~rgba[..., :3].any(axis=2))
+        coloured_first = np.ptp(palette[0]) > 0 and not clear[indices == 0].all()
+        # An optimiser may give the background any place.
+        misplaced = blank.sum() > (0 if coloured_first else np.count_nonzero(indices == 0))
+        if not _colours_labels(palette, used) or (misplaced and palette[0].any()):
+            return None
+    colours = {index: int(palette[index] @ (1 << 16, 1 << 8, 1)) for index in used}
+    return Annotation(np.where(erased, 0, indices), palette=colours)
+
+
+def _colours_labels(palette: np.ndarray, used: list[int]) -> bool:
+    """Labelling tools colour their indices, also those that one mask does not use."""
+    coloured = np.ptp(palette, axis=1) > 0
+    white = np.flatnonzero((palette == 255).all(axis=1))
+    of_system = not palette[0].any() and white.size and white[0] >= _SYSTEM_WHITE
+    return bool(coloured[used].any() or (coloured.any() and not of_system))

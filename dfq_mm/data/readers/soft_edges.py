@@ -1,0 +1,266 @@
+"""Giving each pixel of a smoothed, anti-aliased or JPEG mask one of the colours that were drawn.
+
+The drawn colours, or *levels*, are those of even areas. Any other pixel is a blend of the levels
+on either side, and goes to the nearer one: for two levels, that is a cut at half.
+
+A label map may also have evenly rising values, even in thin nested rings. There each value is an
+area or an unbroken band, whereas smoothing leaves values that occur only as scattered pixels,
+wherever an outline bends.
+"""
+
+from itertools import combinations_with_replacement, product
+from pathlib import Path
+
+import numpy as np
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.readers.mask_values import JPEG_DRIFT, from_rgb, is_colour, runs, to_rgb
+
+# Distances are in the channel that differs most, with white at 255.
+_LEAST_CONTRAST = 64
+_SAME_LEVEL = 12
+_RINGING = 48
+_LEAST_EVEN_SHARE = 0.1
+_LEAST_BLENDED_SHARE = 0.8
+_MANY_SCATTERED = 8
+_LEAST_PLAIN_SHARE = 0.4
+_WIDEST_EDGE = 12
+_CHROMA_REACH = 6
+# To luma and halved chroma, since JPEG keeps only the luma at full resolution.
+_LUMA_FIRST = np.array([[0.299, 0.587, 0.114], [-0.084, -0.166, 0.25], [0.25, -0.209, -0.041]]).T
+
+
+def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.ndarray | None:
+    """Integer ``values`` of a picture or volume with hard edges; None if they have them already.
+
+    Args:
+        lossy: Whether the file's compression is known to have changed its values.
+
+    Raises:
+        InputError: The colour of a thin structure is lost.
+    """
+    low, high = int(values.min()), int(values.max())
+    if low == high or not (lossy or (high - low >= _LEAST_CONTRAST and _has_specks(values))):
+        return None
+    box = _drawn_box(values)
+    pixels = _Pixels(values[box], lossy)
+    areas = pixels.levels()
+    levels = pixels.with_strokes(areas) if len(areas) else areas
+    if not (lossy or (len(areas) and pixels.are_smoothed(levels, values.size))):
+        return None
+    if len(levels) < 2 or not all(map(pixels.shows, levels[len(areas) :])):
+        cause = "JPEG's lossy compression" if lossy else "smoothing"
+        raise InputError(
+            f"{source} holds classes that {cause} has blurred beyond telling them apart. Export "
+            "the mask again as PNG with hard edges."
+        )
+    codes = from_rgb(np.rint(levels * pixels.unit).astype(np.int32))
+    if 0 <= codes.min() <= codes.max() <= 255:
+        codes = codes.astype(np.uint8)
+    inside = codes[pixels.nearest(levels)]
+    # Beyond the box, all is as its first pixel.
+    whole = np.full(values.shape, inside[tuple(0 for _ in box)])
+    whole[box] = inside
+    return whole
+
+
+def _has_specks(values: np.ndarray) -> bool:
+    """A quick test that spares most label maps the rest: many values come only in short runs."""
+    run_values, lengths = runs(values)
+    _, index, counts = np.unique(run_values, return_inverse=True, return_counts=True)
+    short = np.bincount(index, lengths) <= 2 * counts
+    return len(counts) >= 4 and short.mean() >= 0.2
+
+
+def _drawn_box(values: np.ndarray) -> tuple[slice, ...]:
+    """What differs from the first pixel, with a margin that is wide enough to be even."""
+    drawn, axes = values != values.flat[0], range(values.ndim)
+    spans = (np.flatnonzero(drawn.any(axis=tuple(set(axes) - {axis}))) for axis in axes)
+    return tuple(slice(max(span[0] - 3, 0), span[-1] + 4) for span in spans)
+
+
+def _around(array: np.ndarray, extreme: np.ufunc, axes: tuple[int, ...]) -> np.ndarray:
+    """The minimum or maximum of each pixel and its neighbours along ``axes``."""
+    for axis in axes:
+        lines = np.moveaxis(array, axis, 0)
+        result = lines.copy(order="K")
+        extreme(result[1:], lines[:-1], out=result[1:])
+        extreme(result[:-1], lines[1:], out=result[:-1])
+        array = np.moveaxis(result, 0, axis)
+    return array
+
+
+def _distances(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """From each of ``[N, 3]`` to the nearest of ``[K, 3]``."""
+    return np.abs(colours[:, None] - levels).max(axis=2).min(axis=1)
+
+
+def _off_blends(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """How far each colour is from being a blend of two levels."""
+    least = np.full(len(colours), np.inf)
+    for start, end in combinations_with_replacement(levels, 2):
+        step = end - start
+        shares = ((colours - start) @ step / max(step @ step, 1)).clip(0, 1)
+        least = np.minimum(least, np.abs(colours - start - np.outer(shares, step)).max(axis=1))
+    return least
+
+
+def _pure(colours: np.ndarray, background: np.ndarray) -> np.ndarray:
+    """The corners of the RGB cube that faint strokes were most likely drawn in."""
+    low, high = colours.min(axis=1, keepdims=True), colours.max(axis=1, keepdims=True)
+    brighter = colours.mean(axis=1, keepdims=True) > background.mean()
+    return 255.0 * np.where(high - low > _RINGING, colours > (low + high) / 2, brighter)
+
+
+class _Pixels:
+    """A mask as indices into its distinct colours, with what each pixel's neighbours are like."""
+
+    def __init__(self, values: np.ndarray, lossy: bool) -> None:
+        distinct = np.unique(runs(values)[0])
+        coloured, top = is_colour(int(distinct[-1])), int(distinct[-1])
+        self.lossy, self.grey = lossy, not coloured
+        #: The stored values in one step of 255 to white.
+        self.unit = 1.0 if coloured or top < 2 * 255 else top / 255
+        self.colours = to_rgb(distinct) / self.unit
+        self.index = np.searchsorted(distinct, values)
+        self.counts = np.bincount(self.index.ravel())
+        self.spread = np.zeros(values.shape, np.float32)
+        self.between = np.zeros(values.shape, bool)
+        for channel in self.colours.T[: 3 if coloured else 1]:
+            plane = channel.astype(np.float32)[self.index]
+            low, high = (_around(plane, extreme, (-1, -2)) for extreme in (np.minimum, np.maximum))
+            np.maximum(self.spread, high - low, out=self.spread)
+            if values.ndim == 3:
+                low, high = _around(low, np.minimum, (0,)), _around(high, np.maximum, (0,))
+            self.between |= (low < plane) & (plane < high)
+        self.even = self.spread <= _SAME_LEVEL * lossy
+        if values.ndim == 3 and not lossy:
+            # Smoothing across slices leaves even areas too, but beside other values than these.
+            plain = self.index == self.counts.argmax()
+            alike = self.index[1:] == self.index[:-1]
+            self.even[1:] &= alike | plain[:-1] | plain[1:]
+            self.even[:-1] &= alike | plain[1:] | plain[:-1]
+
+    def _count(self, chosen: np.ndarray) -> np.ndarray:
+        """How many of the ``chosen`` pixels have each colour."""
+        return np.bincount(self.index[chosen], minlength=len(self.colours))
+
+    def levels(self) -> np.ndarray:
+        """``[K, 3]``, the most common first."""
+        radius = JPEG_DRIFT if self.lossy else _SAME_LEVEL
+        share = _LEAST_EVEN_SHARE if self.lossy else _LEAST_EVEN_SHARE / 4
+        even, found = self._count(self.even), []
+        left = even.copy()
+        while left.any():
+            colour = self.colours[left.argmax()]
+            apart = _distances(self.colours, colour[None])
+            near = apart <= radius / 2
+            # A gentle slope is even too, but as much so at the values beside this one.
+            beside = even[~near & (apart <= 1.25 * radius)].sum()
+            is_level = even[near].sum() >= max(share * self.counts[near].sum(), beside)
+            left[apart <= radius if is_level else near] = 0
+            if is_level:
+                # Rounding and JPEG leave white at 254, and give greys a tint.
+                colour = np.full(3, colour.mean()) if np.ptp(colour) <= radius / 2 else colour
+                snap = radius if self.lossy else radius / 2
+                ends = [colour <= snap, abs(colour - 255) <= snap]
+                found.append(np.select(ends, [0, 255], colour))
+        return np.reshape(found, (-1, 3))
+
+    def with_strokes(self, levels: np.ndarray) -> np.ndarray:
+        """``levels``, and the colours of what is too thin to have an even area."""
+        counts = self._count(~self._where_areas_meet(levels))
+        while True:
+            odd = (_off_blends(self.colours, levels) > _LEAST_CONTRAST) & (counts > 0)
+            pure = _pure(self.colours[odd], levels[0])
+            new = _distances(pure, levels) > _LEAST_CONTRAST
+            if not new.any():
+                return levels
+            corners, index = np.unique(pure[new], axis=0, return_inverse=True)
+            votes = np.bincount(index.ravel(), counts[odd][new])
+            levels = np.vstack([levels, corners[votes.argmax()]])
+
+    def _where_areas_meet(self, levels: np.ndarray) -> np.ndarray:
+        """There JPEG joins the luma of one side with the chroma of the other, into a new colour."""
+        meeting = np.zeros(self.index.shape, np.uint8)
+        for level in levels if len(levels) > 1 and not self.grey else ():
+            area = self.even & (_distances(self.colours, level[None]) <= JPEG_DRIFT)[self.index]
+            meeting += _around(area, np.maximum, (-1, -2) * _CHROMA_REACH)
+        return meeting > 1
+
+    def shows(self, stroke: np.ndarray) -> bool:
+        """Whether a colour of ``with_strokes`` is more than a guess: some pixel comes close."""
+        if self.grey:
+            return True
+        lumas = np.abs((self.colours - stroke) @ _LUMA_FIRST[:, 0])
+        close = _distances(self.colours, stroke[None]) <= (112 if self.lossy else _LEAST_CONTRAST)
+        return bool((close & (lumas <= JPEG_DRIFT if self.lossy else True)).any())
+
+    def are_smoothed(self, levels: np.ndarray, size: int) -> bool:
+        """Whether the values that have no even area are blends or ringing, and not classes.
+
+        ``size`` counts the pixels of the whole mask, with the background around these.
+        """
+        solid = self._count(self.even) >= _LEAST_EVEN_SHARE * self.counts
+        distances = _distances(self.colours, levels)
+        if self.counts[distances > _SAME_LEVEL].sum() > (1 - _LEAST_PLAIN_SHARE) * size:
+            return False
+        ringing = distances <= _RINGING
+        # The ridge of a thin stroke lies beside its blends.
+        on_slope = _around(self.between & ~solid[self.index], np.maximum, (-1, -2))
+        explained = np.where(ringing, self.counts, self._count(on_slope))
+        blended = explained[~solid].sum() >= _LEAST_BLENDED_SHARE * self.counts[~solid].sum()
+        if np.count_nonzero(~solid) < 2 or not blended or not self._are_edges(~ringing):
+            return False
+        lone = self._lone()
+        scattered = 2 * self._count(lone) > self.counts
+        # JPEG's noise, saved again without loss, surrounds more than one level.
+        noisy = np.ptp(self.colours[scattered], axis=0).max() > 127 if scattered.any() else False
+        if noisy and scattered.sum() >= max(_MANY_SCATTERED, len(scattered) / 2):
+            return True
+        at_bends = (2 * self._count(lone & self.between) > self.counts).any()
+        return bool(at_bends and self._mostly_soft(solid[self.index]))
+
+    def _lone(self) -> np.ndarray:
+        """The pixels with at most one neighbour of their value in their plane."""
+        *_, height, width = self.index.shape
+        margins = [(0, 0)] * (self.index.ndim - 2) + [(1, 1)] * 2
+        padded = np.pad(self.index, margins, constant_values=-1)
+        alike = np.zeros(self.index.shape, np.uint8)
+        for row, column in product(range(3), repeat=2):
+            alike += padded[..., row : row + height, column : column + width] == self.index
+        return alike <= 2
+
+    def _are_edges(self, blends: np.ndarray) -> bool:
+        """Whether these colours lie near even areas, unlike the greys of a photograph."""
+        from scipy.ndimage import maximum_filter
+
+        reach = max(_WIDEST_EDGE, max(self.index.shape) // 40)
+        near = maximum_filter((self.spread <= _SAME_LEVEL) & ~blends[self.index], 2 * reach + 1)
+        return bool(self._count(near)[blends].sum() >= 0.95 * self.counts[blends].sum())
+
+    def _mostly_soft(self, solid: np.ndarray) -> bool:
+        """Whether ``solid`` areas border on blends more often than on each other."""
+        balance = 0
+        for axis in (-1, -2):
+            index, firm = np.moveaxis(self.index, axis, 0), np.moveaxis(solid, axis, 0)
+            balance += np.count_nonzero(firm[1:] != firm[:-1])
+            balance -= np.count_nonzero(firm[1:] & firm[:-1] & (index[1:] != index[:-1]))
+        return balance > 0
+
+    def nearest(self, levels: np.ndarray) -> np.ndarray:
+        """Each pixel's place in ``levels``."""
+        costs = np.linalg.norm((self.colours[:, None] - levels) @ _LUMA_FIRST, axis=2)
+        chosen = costs.argmin(axis=1).astype(np.int16)[self.index]
+        if len(levels) <= 2 or self.lossy:
+            return chosen
+        from scipy.ndimage import distance_transform_edt
+
+        # An edge from 0 to 255 passes 128, so only the two levels that lie closest may claim it.
+        sure = ~self.between | ~np.isin(chosen, chosen[~self.between])
+        present = np.unique(chosen)
+        away = [distance_transform_edt(~(sure & (chosen == level)))[~sure] for level in present]
+        rivals = present[np.argsort(away, axis=0, kind="stable")[:2]]
+        best = costs[self.index[~sure], rivals].argmin(axis=0)
+        chosen[~sure] = np.take_along_axis(rivals, best[None], axis=0)[0]
+        return chosen
