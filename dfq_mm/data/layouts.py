@@ -71,6 +71,7 @@ def _cases(site: str, entries: list[Entry], *, labelled: bool) -> list[Case]:
             next(iter(entry.folders[2:] if labelled else entry.inner), ""),
             entry.split,
             entry.channels,
+            further_masks=entry.further_masks,
         )
         for name, entry in zip(names, entries, strict=True)
     ]

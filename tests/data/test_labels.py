@@ -144,14 +144,30 @@ def test_greys_are_not_taken_for_classes(tmp_path):
         guess_labels(load_cases(picture_sites(tmp_path, noise(0))))
 
 
-def test_default_labels_find_the_liver_at_each_benchmark(tmp_path):
-    masks = {"BTCV": square(1, 6)[None], "LiTS": square(1, 2)[None]}
-    save(tmp_path / "BTCV/img/img0001.nii.gz", noise(1)[None])
-    save(tmp_path / "BTCV/label/label0001.nii.gz", masks["BTCV"])
-    save(tmp_path / "LiTS/volume-0.nii", noise(2)[None])
-    save(tmp_path / "LiTS/segmentation-0.nii", masks["LiTS"])
+@pytest.mark.parametrize(
+    ("image", "mask", "values"),
+    [
+        ("A/Case00.nii.gz", "A/Case00_segmentation.nii.gz", (1, 2)),
+        ("A/volume-0.nii", "A/segmentation-0.nii", (1, 2)),
+        ("A/img/img0001.nii.gz", "A/label/label0001.nii.gz", (1, 6)),
+        ("A/train/ROIs/image/1.png", "A/train/ROIs/mask/1.png", (100, 160, 255)),
+    ],
+)
+def test_a_benchmarks_file_names_merge_no_classes(tmp_path, image, mask, values):
+    depth = np.s_[:] if image.endswith(".png") else None
+    save(tmp_path / image, noise(1)[depth])
+    save(tmp_path / mask, square(*values)[depth])
+    if "label0001" in mask:
+        save(tmp_path / "B/volume-0.nii", noise(2)[None])
+        save(tmp_path / "B/segmentation-0.nii", square()[None])
+    classes = decode(guess_labels(load_cases(tmp_path)).for_site("A"), square(*values))
+    assert sorted(np.unique(classes, return_counts=True)[1]) == [16, 48, 192]
+
+
+def test_labels_that_are_guessed_from_the_sources_do_not_swallow_the_targets_tumour(tmp_path):
+    save(tmp_path / "A/volume-0.nii", noise(1)[None])
+    save(tmp_path / "A/segmentation-0.nii", square()[None])
     labels = guess_labels(load_cases(tmp_path))
-    assert {s: np.sum(decode(labels.for_site(s), m)) for s, m in masks.items()} == {
-        "BTCV": 16,
-        "LiTS": 64,
-    }
+    assert decode(labels, square()) == square().tolist()
+    with pytest.raises(InputError, match="holds the value 2"):
+        decode(labels, square(1, 2))

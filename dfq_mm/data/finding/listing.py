@@ -3,13 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dfq_mm.data.cases import split_of_word
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import printable, squeeze
+from dfq_mm.data.names import fold, printable, squeeze
 from dfq_mm.data.storage import formats
 from dfq_mm.data.storage.formats import children, split_suffix
 
@@ -21,6 +21,8 @@ COMMON_SUFFIXES = frozenset(
 )
 IMAGE_FOLDER = re.compile(r"(?:image|img|scan|volume)s?(tr|ts)?")
 MASK_FOLDER = re.compile(r"(?:mask|label|segmentation|seg|annotation|gt|groundtruth)s?(tr|ts)?")
+
+Place = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Entry:
     channels: tuple[Path, ...] = ()  # further files, after ``path``
     channel_names: tuple[str, ...] = ()
     linked: bool = False  # whether only DICOM's references tie ``mask`` to it
+    further_masks: tuple[Path, ...] = ()
+
+    def place(self, stem: str | None = None) -> Place:
+        """What an image shares with its mask, under this entry's name or another."""
+        name = self.stem if stem is None else stem
+        return self.split, self.folders, tuple(map(fold, self.inner)), fold(name)
 
 
 def _subfolder(folder: Path | None, name: str) -> Path | None:

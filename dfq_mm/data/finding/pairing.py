@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,8 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.finding.channels import in_order
 from dfq_mm.data.finding.dicom_links import linked_masks
-from dfq_mm.data.finding.listing import Entry
+from dfq_mm.data.finding.further_masks import MASK_WORDS, further_masks
+from dfq_mm.data.finding.listing import Entry, Place
 from dfq_mm.data.names import examples, fold
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import children, is_picture, is_volume_file
@@ -23,7 +24,7 @@ def _affix(words: str, endings: str = "") -> re.Pattern[str]:
 
 
 # 3D Slicer adds ".seg" to whatever the name is.
-_MASK_AFFIX = _affix(r"(?:segmentation|seg|masks?|labels?|gt)(?:\.seg)?")
+_MASK_AFFIX = _affix(rf"(?:{MASK_WORDS})(?:\.seg)?")
 # nnU-Net ends an image's name with the number of its channel.
 _IMAGE_AFFIX = _affix("image|imaging|img|volume", "|(?<=_)0000")
 _LITS = re.compile(r"(test-)?(?:volume|segmentation)-[0-9]+", re.IGNORECASE)
@@ -57,8 +58,8 @@ def _mark_lits(entry: Entry) -> Entry:
     return replace(entry, benchmark="lits", folders=entry.folders[:1], inner=(), split=split)
 
 
-def _place(entry: Entry, name_of: Callable[[str], str]) -> tuple[Hashable, ...]:
-    return entry.split, entry.folders, tuple(map(fold, entry.inner)), fold(name_of(entry.stem))
+def _place(entry: Entry, name_of: Callable[[str], str]) -> Place:
+    return entry.place(name_of(entry.stem))
 
 
 def _slice_folders(masks: list[Entry]) -> list[Entry]:
@@ -207,6 +208,10 @@ def pair_masks(entries: list[Entry]) -> Pairing:
             pairs |= _match(single, _slice_folders(masks), image_key, mask_key, problems)
         used = {mask.path for mask in pairs.values()}
         masks = [mask for mask in masks if mask.path not in used and mask.path.parent not in used]
+    further = further_masks(images, pairs, [e for e in (*images, *masks) if e not in pairs])
+    problems += further.problems()
+    extra = further.entries
+    images, masks = ([e for e in entries if e not in extra] for entries in (images, masks))
     # A lone NAME_0000 has found its mask by now, and may yet have further channels.
     numbered = {
         image: mask
@@ -225,8 +230,13 @@ def pair_masks(entries: list[Entry]) -> Pairing:
         grouped |= find(left(images), left(masks))
         taken = {entry for own in grouped.values() for entry in own}
     problems += _scattered_organs(left(images), left(masks))
+    lesions = {
+        image: tuple(mask.path for mask in found) for image, found in further.lesions.items()
+    }
     paired = [
-        replace(image, mask=pairs[image].path) if image in pairs else image
+        replace(image, mask=pairs[image].path, further_masks=lesions.get(image, ()))
+        if image in pairs
+        else image
         for image in images
         if image not in taken
     ]

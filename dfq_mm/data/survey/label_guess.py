@@ -1,51 +1,71 @@
 """The label scheme of a data set that comes with no config."""
 
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+
+import numpy as np
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
-from dfq_mm.data.labels.maps import IGNORE, LabelMap, is_ink, is_jpeg, list_values, value_text
+from dfq_mm.data.labels.maps import (
+    FUNDUS_CUP,
+    FUNDUS_DISC,
+    IGNORE,
+    is_ink,
+    is_jpeg,
+    list_values,
+    value_text,
+)
 from dfq_mm.data.names import spelling
+from dfq_mm.data.readers.mask_values import nearest_within_drift
 from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.survey.facts import Facts, survey_cases
 
 _MOST_PICTURE_VALUES = 32
-_BTCV_MASK = re.compile(r"label[0-9]{4}\.nii(\.gz)?")
-_BTCV_LIVER, _CHAOS_MR_LIVER = 6, 63
+_ORGANS = ("prostate", "liver")
+_FUNDUS_GREYS = [0, 128, 255]
 
 
-def _liver_labels(masks: Mapping[Case, Facts]) -> LabelScheme:
-    """CHAOS's CT and 3D-IRCADb hold the liver alone, and LiTS's tumours lie within it."""
-    by_site: dict[str, LabelMap] = {}
-    for case, facts in masks.items():
-        assert case.mask
-        if _BTCV_MASK.fullmatch(case.mask.name) and _BTCV_LIVER in facts.values:
-            by_site[case.site] = {_BTCV_LIVER: 1, "other": 0}
-        elif case.mask.name.lower() == "ground" and _CHAOS_MR_LIVER in facts.values:
-            by_site[case.site] = {_CHAOS_MR_LIVER: 1, "other": 0}
-    return LabelScheme(("background", "liver"), "binary", site_label_maps=by_site)
-
-
-def _looks_like_fundus(masks: Mapping[Case, Facts]) -> bool:
-    return any(128 in facts.values for facts in masks.values()) and all(
-        min(facts.corners) > 200 and (is_jpeg(case.mask) or {*facts.values} <= {0, 128, 255})
-        for case, facts in masks.items()
+def _drawn_values(masks: Mapping[Case, Facts]) -> dict[Case, frozenset[int]]:
+    """Each mask's values. Those that JPEG has moved a little count as one."""
+    known = sorted(
+        {v for case, facts in masks.items() if not is_jpeg(case.mask) for v in facts.values}
     )
+    lossy = Counter(v for case, facts in masks.items() if is_jpeg(case.mask) for v in facts.values)
+    known, meant = [*known, *_FUNDUS_GREYS], {}
+    for value, _ in lossy.most_common():
+        meant[value] = nearest_within_drift(value, known)
+        known.append(meant[value])
+    return {
+        case: frozenset(
+            map(meant.__getitem__, facts.values) if is_jpeg(case.mask) else facts.values
+        )
+        for case, facts in masks.items()
+    }
 
 
-def _labels_from_values(masks: Mapping[Case, Facts]) -> LabelScheme:
+def _looks_like_fundus(layout: str, masks: Mapping[Case, Facts]) -> bool:
+    """The benchmark's greys; or in its layout, any that its thresholds keep apart."""
+    drawn = _drawn_values(masks).values()
+    if layout == "fundus":
+        bands = [np.digitize([*held], (FUNDUS_CUP, FUNDUS_DISC, 255), right=True) for held in drawn]
+        apart = all(len(set(band)) == len(band) and band.max() < 3 for band in bands)
+        return apart and any(max(facts.corners) > FUNDUS_DISC for facts in masks.values())
+    white_corners = all(min(facts.corners) > FUNDUS_DISC for facts in masks.values())
+    return white_corners and {128} <= frozenset().union(*drawn) <= {*_FUNDUS_GREYS}
+
+
+def _labels_from_values(masks: Mapping[Case, Facts], lone_name: str) -> LabelScheme:
+    """A class for each value. ``lone_name`` is that of the class, if there is only one."""
     holders: dict[frozenset[int], list[Case]] = defaultdict(list)
-    for case, facts in masks.items():
-        blurred = is_jpeg(case.mask) and max(facts.values) > 127
-        holders[frozenset({255} if blurred else facts.values) - {0}].append(case)
+    for case, held in _drawn_values(masks).items():
+        holders[held - {0}].append(case)
     values = sorted(frozenset().union(*holders))
     # 0/1 and 0/255 are one class, if no mask has both; two colours are two.
     inks = [value for value in values if value != 1]
     if all(len(own) <= 1 for own in holders) and len(inks) <= 1 and all(map(is_ink, inks)):
-        return LabelScheme(("background", "foreground"))
+        return LabelScheme(("background", lone_name))
 
     pictures = all(len(facts.shape) == 2 for facts in masks.values())
     if len(values) >= IGNORE or (pictures and len(values) > _MOST_PICTURE_VALUES):
@@ -94,20 +114,17 @@ def guess_classes(table: CaseTable) -> LabelScheme:
 
 
 def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) -> LabelScheme:
-    """The data set's or the benchmark's own scheme, or else a class for each name or value."""
+    """The scheme that the data set states, or else a class for each name or value."""
     if table.task == "classification":
         return guess_classes(table)
     if table.stated_labels:
         return LabelScheme.from_dict(table.stated_labels)
-    if table.layout == "fundus":
-        return FUNDUS
     if facts is None:
         facts = survey_cases(table.root, table.cases)
     masks = {case: own for case, own in facts.items() if own.values}
     if named := [own.segments for own in masks.values() if own.segment_names]:
         return _labels_from_names(named)
-    if table.layout == "liver":
-        return _liver_labels(masks)
-    if table.layout == "prostate" and all({*own.values} <= {0, 1, 2} for own in masks.values()):
-        return LabelScheme(("background", "prostate"), "binary")
-    return FUNDUS if _looks_like_fundus(masks) else _labels_from_values(masks)
+    if _looks_like_fundus(table.layout, masks):
+        return FUNDUS
+    # File names may suggest an organ. That two values are one class, only labels can say.
+    return _labels_from_values(masks, table.layout if table.layout in _ORGANS else "foreground")
