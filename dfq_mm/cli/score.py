@@ -13,8 +13,11 @@ from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progre
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import load_object
+from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.metrics import results
 from dfq_mm.metrics.protocols import ABSENT, PROTOCOLS, get_protocol
@@ -79,6 +82,17 @@ def _check_out(out: Path, data_root: Path) -> None:
         )
 
 
+def _keep_other_scores(out: Path, about: dict[str, Any]) -> None:
+    """Move aside a cases.csv that someone has edited, or that scores other predictions."""
+    cases, earlier = out / results.CASES, load_object(out / results.LOCAL)
+    same = all(earlier.get(key) == about[key] for key in ("predictions", "data_root"))
+    if cases.is_file() and not (same and earlier.get("cases_digest") == content_digest(cases)):
+        shelf = Shelf(out)
+        for name in (results.CASES, results.EARLIER_SUMMARY, results.LOCAL):
+            shelf.move(out / name)
+        print(f"The earlier scores are kept in {shelf.folder}.", file=sys.stderr)
+
+
 def _score(args: argparse.Namespace, table: CaseTable) -> dict[str, Any]:
     protocol = get_protocol(
         args.protocol,
@@ -113,9 +127,15 @@ def _score(args: argparse.Namespace, table: CaseTable) -> dict[str, Any]:
         "warnings": [*table.notes, *scored.warnings],
         "versions": {"dfq-mm": __version__},
     }
-    return results.write_results(
+    if args.out:
+        _keep_other_scores(args.out, about)
+    summary = results.write_results(
         args.out, scored.rows, task="segmentation", protocol=protocol.name, run=about
     )
+    if args.out:
+        local, digest = args.out / results.LOCAL, content_digest(args.out / results.CASES)
+        write_json(local, load_object(local) | {"cases_digest": digest})
+    return summary
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,6 @@
 """Scoring a folder of masks, from any tool, against a data set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
+from dfq_mm.data.checks.incomplete_masks import missing_organs
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.finding.matching import Matches, match_predictions
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.labels.maps import distinct_values, is_jpeg, list_values
+from dfq_mm.data.labels.maps import distinct_values, list_values, values_to_decode
 from dfq_mm.data.labels.naming import classes_of_values
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples, grouped_notes
@@ -21,10 +22,16 @@ from dfq_mm.data.survey.facts import Progress
 from dfq_mm.data.survey.label_guess import guess_labels
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
+from dfq_mm.metrics.surface import IN_PREDICTION
 
 VALUES = ("auto", "indices", "stored")
 MISSING = ("error", "empty", "skip")
 _MOST_BINARY_VALUES = 16
+_INVERTED_SHARE = 0.6
+_INVERTED = (
+    "predictions look inverted: they cover the background and leave out the structure. If so, "
+    "save them with the background as in the data set's masks"
+)
 
 Scores = dict[str, dict[str, float]]
 
@@ -46,6 +53,8 @@ class _Reading:
 
     scores: Scores
     empty: bool
+    #: Whether it covers most of the truth's background, and little of its foreground.
+    inverted: bool
 
 
 def _decodings(
@@ -56,7 +65,7 @@ def _decodings(
     schemes = {"indices": LabelScheme(labels.classes)} if values != "stored" else {}
     if values != "indices":
         # "Not zero" would also swallow a probability map.
-        if own.label_map != "binary" or len(found) <= _MOST_BINARY_VALUES or is_jpeg(path):
+        if own.label_map != "binary" or len(found) <= _MOST_BINARY_VALUES:
             schemes["stored"] = own
         # `dfq-mm predict` knows no site, and so writes by the general label map.
         general = LabelScheme(labels.classes, labels.label_map)
@@ -83,6 +92,14 @@ def _decodings(
     return decodings
 
 
+def _is_inverted(classes: np.ndarray, truth: np.ndarray) -> bool:
+    if 2 * np.count_nonzero(classes) < classes.size - np.count_nonzero(truth):
+        return False
+    outside, inside = classes[truth == 0], classes[(truth != 0) & (truth != IGNORE)]
+    spills = np.count_nonzero(outside) > _INVERTED_SHARE * outside.size
+    return bool(spills and np.count_nonzero(inside) <= (1 - _INVERTED_SHARE) * inside.size)
+
+
 def _score(
     case: Case, path: Path | None, labels: LabelScheme, protocol: Protocol, values: str
 ) -> tuple[dict[str, _Reading], str, list[tuple[Path, str]]]:
@@ -101,13 +118,15 @@ def _score(
             named = own.decode(found.values, path, found.segments)
             decodings = dict.fromkeys(("indices", "stored", "general"), named)
         else:
-            decodings = _decodings(found.values, path, labels, case.site, values)
+            stored = values_to_decode(found, own.label_map, len(labels.classes))
+            decodings = _decodings(stored, path, labels, case.site, values)
     readings: dict[str, _Reading] = {}
     for name, classes in decodings.items():
         same = (r for other, r in readings.items() if np.array_equal(classes, decodings[other]))
         readings[name] = next(same, None) or _Reading(
             score_structures(classes, truth, labels.structures, protocol, scan.spacing),
             not classes.any(),
+            _is_inverted(classes, truth),
         )
     return readings, protocol.distance_unit(scan.spacing), notes
 
@@ -131,6 +150,17 @@ def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]], ours
             "set's masks, with different results. Give --values indices or --values stored."
         )
     return fitting[0]
+
+
+def _never_predicted(readings: Collection[_Reading], labels: LabelScheme) -> list[str]:
+    """A model that was trained on merged values lacks some of the classes that are guessed."""
+    predicted = {name for r in readings for name, row in r.scores.items() if row[IN_PREDICTION]}
+    lacking = [name for name in labels.structures if name not in predicted]
+    warning = (
+        f"No prediction holds {examples(lacking, 8)}. If the model takes several of the masks' "
+        "values as one class, give its labels with --config or --labels."
+    )
+    return [warning] if predicted and lacking else []
 
 
 def _expected_cases(
@@ -222,7 +252,8 @@ def score_folder(
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
     # The manifest's labels are those of the data that a raw nnU-Net data set was written from.
-    labels = labels or (not table.stated_labels and matches.manifest.labels) or guess_labels(table)
+    given = labels or (None if table.stated_labels else matches.manifest.labels)
+    labels = given or guess_labels(table)
     readings, units, problems, notes = {}, set(), [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:
@@ -234,14 +265,18 @@ def score_folder(
             problems.append(str(error))
     if problems:
         raise InputError(f"Some cases cannot be scored:{bullets(problems, 50)}")
-    warnings += grouped_notes(notes)
     if len(units) > 1:
         warnings.append("Only some cases have a spacing, so the distances mix mm and pixels.")
     ours = matches.manifest.values == "stored"
     conventions = {site: _convention(site, readings, ours) for site in {c.site for c in readings}}
+    chosen = {case: options[conventions[case.site]] for case, options in readings.items()}
+    notes += [(matches.files[case], _INVERTED) for case in chosen if chosen[case].inverted]
+    warnings += grouped_notes(notes) + missing_organs(table.cases, labels, {}, named=chosen)
     rows = tuple(
         CaseScore(case.site, case.name, structure, scores, case.patient)
-        for case, options in readings.items()
-        for structure, scores in options[conventions[case.site]].scores.items()
+        for case, reading in chosen.items()
+        for structure, scores in reading.scores.items()
     )
+    if not (given or table.stated_labels):
+        warnings += _never_predicted(chosen.values(), labels)
     return FolderScores(rows, protocol, " or ".join(sorted(units)), tuple(warnings), tuple(absent))

@@ -64,7 +64,8 @@ def test_scoring_that_fails_leaves_no_earlier_summary_looking_current(command, t
     assert main(command) == 2
     assert not (tmp_path / "scores/summary.json").exists()
     assert main([*command, "--missing", "empty"]) == 0
-    assert {path.name for path in (tmp_path / "scores").iterdir()} == {"cases.csv", "summary.json"}
+    written = {"cases.csv", "summary.json", "summary.local.json"}
+    assert {path.name for path in (tmp_path / "scores").iterdir()} == written
 
 
 def test_the_scoring_benchmark_scores_its_phantom(capsys):
@@ -72,3 +73,16 @@ def test_the_scoring_benchmark_scores_its_phantom(capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["organs"], len(result["times"])) == (104, 3)
     assert 0.5 < result["mean"]["dice"] < 1
+
+
+def test_notes_and_the_scores_of_other_predictions_are_kept(command, tmp_path):
+    command += ["--missing", "skip", "--out", str(tmp_path / "scores")]
+    assert main(command) == 0
+    table = tmp_path / "scores/cases.csv"
+    first = table.read_text()
+    table.write_text(f"{first}ask Ana\n")
+    assert main(command) == 0
+    save(tmp_path / "other/A/1.png", square())
+    assert main(["score", str(tmp_path / "other"), *command[2:]]) == 0
+    kept = {path.read_text() for path in tmp_path.glob("scores/previous/*/cases.csv")}
+    assert kept == {first, f"{first}ask Ana\n"}

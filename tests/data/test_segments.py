@@ -1,3 +1,5 @@
+import re
+
 import highdicom
 import numpy as np
 import pydicom
@@ -11,7 +13,7 @@ from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.finding.matching import match_predictions
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.readers.dicom.contours import fill
+from dfq_mm.data.readers.dicom.polygons import fill
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan, write_dicom_seg
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.metrics.scoring import score_folder
@@ -79,7 +81,7 @@ def test_names_are_the_classes_however_each_case_numbers_them(tmp_path, tool):
     )
     table = data_set(tmp_path, tool, *cases)
     report = check_cases(table)
-    assert report.errors == report.warnings == ()
+    assert (report.errors, len(report.warnings)) == ((), tool == "organs")
     assert report.labels.classes == ("background", "liver", "spleen")
     assert report.sites["A"]["classes"] == {"liver": 2, "spleen": 3}
     both = LIVER + 2 * SPLEEN
@@ -109,6 +111,25 @@ def test_other_overlaps_are_refused_by_name_until_the_labels_settle_them(tmp_pat
     labels = LabelScheme(**settings, segments={"liver": "organ", "Vessel": 2, "other": 0})
     assert LabelScheme.from_dict(labels.to_dict()) == labels
     np.testing.assert_array_equal(decoded(table, labels), [np.where(VESSEL, 2, LIVER)])
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_case_without_an_organ_of_the_others_is_named(tmp_path, tool):
+    table = data_set(tmp_path, tool, *[{"liver": LIVER, "spleen": SPLEEN}] * 3, {"liver": LIVER})
+    assert any(re.search("for spleen.* of A/3,", text) for text in check_cases(table).warnings)
+    liver = LabelScheme(("background", "liver"), segments={"other": 0})
+    assert check_cases(table, liver).warnings == ()
+
+
+def test_score_names_a_missing_organ_file_until_an_empty_one_stands_for_it(tmp_path):
+    table = data_set(tmp_path, "organs", {"liver": LIVER, "spleen": SPLEEN}, {"liver": LIVER})
+    predicted = save_volume(tmp_path / "out/1.nii", (LIVER + 2 * SPLEEN).astype(np.uint8))
+    options = dict(cases=table.cases[1:], files={table.cases[1]: predicted})
+    assert "spleen in the masks of A/1" in "".join(
+        score_folder(tmp_path, table, **options).warnings
+    )
+    save_volume(tmp_path / "A/masks/1/spleen.nii.gz", np.zeros(SHAPE, np.uint8))
+    assert score_folder(tmp_path, table, **options).warnings == ()
 
 
 def test_a_picture_for_each_structure(tmp_path):

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.finding.inputs import find_scans
@@ -188,11 +189,32 @@ def test_volumes_in_millimetres_with_zones_merged(tmp_path, out):
     truth = np.stack([blank, square(1, 2), blank, blank])
     save(tmp_path / "data/BMC/Case00_segmentation.nii.gz", truth, spacing)
     save(out / "same/Case00.nrrd", truth.clip(0, 1), spacing)
-    assert dice(score_folder(out / "same", tmp_path / "data")) == {("BMC", "Case00", "prostate"): 1}
+    merged = dict(data=tmp_path / "data", labels=LabelScheme(("background", "prostate"), "binary"))
+    assert dice(score_folder(out / "same", **merged)) == {("BMC", "Case00", "prostate"): 1}
+    assert "No prediction holds class_2" in score_folder(out / "same", merged["data"]).warnings[0]
 
     for index, plane in enumerate(np.roll(truth, 1, axis=0)):
         save(out / f"moved/Case00/{index:03}.png", plane)
-    strict = score_folder(out / "moved", tmp_path / "data")
-    paper = score_folder(out / "moved", tmp_path / "data", protocol="paper")
+    strict = score_folder(out / "moved", **merged)
+    paper = score_folder(out / "moved", **merged, protocol="paper")
     assert (strict.rows[0].scores["assd"], strict.distance_unit) == (3, "mm")
     assert (paper.rows[0].scores["assd"], paper.distance_unit) == (100, "px")
+
+
+def test_a_boolean_tiff_is_scored_as_the_array_that_was_saved(data, out):
+    (out / "A").mkdir(parents=True)
+    tifffile.imwrite(out / "A/1.tif", square() > 0)
+    tifffile.imwrite(out / "A/2.tif", square(shift=2) > 0)
+    scored = score_folder(out, data, sites=["A"])
+    assert ([*dice(scored).values()], scored.warnings) == ([1, 0.75], ())
+
+
+@pytest.mark.parametrize(("name", "ink"), [("1.png", 255), ("1.bmp", 1), ("1.jpg", 255)])
+def test_an_inverted_prediction_is_named_and_a_merely_bad_one_is_not(data, out, name, ink):
+    save(out / "A" / name, square(0, background=ink))
+    save(out / "A/2.png", square(1, background=1))
+    scored = score_folder(out, data, sites=["A"])
+    assert [*dice(scored).values()] == [0, 0.4]
+    (warning,) = scored.warnings
+    assert "look inverted" in warning
+    assert warning.endswith(f": {out / 'A' / name}.")

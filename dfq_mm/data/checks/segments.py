@@ -1,6 +1,8 @@
-"""Masks with named segments whose numbers, and not their names, decide the class."""
+"""Masks whose numbers decide the class, though their names or colours say otherwise."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
@@ -49,3 +51,32 @@ def numbered_segments(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[
             f"as {numbers}. If they mean something else, say so in label_map."
         )
     return warnings
+
+
+def renumbered_palettes(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[str]:
+    """Errors for a site whose masks give one colour to different classes.
+
+    Programs that shrink a picture number its colours anew in each file.
+    """
+    schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
+    readings: dict[tuple[str, int], dict[int, Case]] = defaultdict(dict)
+    for case, surveyed in facts.items():
+        colours = [surveyed.palette.get(str(value)) for value in surveyed.values]
+        if (
+            not (case.mask and surveyed.palette)
+            or None in colours
+            or len(set(colours)) < len(colours)
+        ):
+            continue
+        with suppress(InputError):  # That is an error of its own.
+            decoded = schemes[case.site].decode(surveyed.mask_in_brief(), case.mask)[1:-1].tolist()
+            for colour, index in zip(colours, decoded, strict=True):
+                if colour:  # Short palettes are filled up with black.
+                    readings[case.site, colour].setdefault(index, case)
+    return [
+        f"The colour #{colour:06x} has different places in the palettes of "
+        f"{examples([case.mask for case in cases.values()])}, and so would be different classes. "
+        "Save the masks with one palette, or as RGB."
+        for (_, colour), cases in readings.items()
+        if len(cases) > 1
+    ]
