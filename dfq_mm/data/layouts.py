@@ -31,6 +31,7 @@ LAYOUTS = """\
   liver           CHAOS, 3D-IRCADb, BTCV and LiTS, each unzipped into a SITE folder
   classification  SITE/CLASS/NAME.png"""
 
+_FEW_FOLDERS = 4
 _PROSTATE_MASK = re.compile(r"case[0-9]+_segmentation\.nii(\.gz)?", re.IGNORECASE)
 
 
@@ -108,11 +109,11 @@ def _usable(root: Path, entries: list[Entry], spare: list[Entry], notes: list[st
 
 
 def _ungrouped(sites: dict[str, list[Entry]]) -> list[str]:
-    """Such folders may be patients, but as well batches or diagnoses, so the user has to say."""
+    """The split takes many folders for patients. A few may as well be batches or diagnoses."""
     shared = []
     for own in sites.values():
         sizes = Counter(entry.folders for entry in own if entry.folders[1:] and not entry.inner)
-        if len(sizes) > 1:
+        if 1 < len(sizes) <= _FEW_FOLDERS:
             shared += ["/".join(folders) for folders, size in sizes.items() if size > 1]
     note = (
         f"The cases in {examples(shared)} count as separate patients. If each of these folders "

@@ -22,11 +22,12 @@ from dfq_mm.data.survey.facts import Progress
 from dfq_mm.data.survey.label_guess import guess_labels
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
-from dfq_mm.metrics.surface import IN_PREDICTION
+from dfq_mm.metrics.surface import DISTANCES, IN_PREDICTION
 
 VALUES = ("auto", "indices", "stored")
 MISSING = ("error", "empty", "skip")
 _MOST_BINARY_VALUES = 16
+_UNDEFINED_DISTANCES = dict.fromkeys(DISTANCES, np.nan)
 _INVERTED_SHARE = 0.6
 _INVERTED = (
     "predictions look inverted: they cover the background and leave out the structure. If so, "
@@ -254,29 +255,35 @@ def score_folder(
     # The manifest's labels are those of the data that a raw nnU-Net data set was written from.
     given = labels or (None if table.stated_labels else matches.manifest.labels)
     labels = given or guess_labels(table)
-    readings, units, problems, notes = {}, set(), [], []
+    readings, units, problems, notes = {}, {}, [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:
             path = matches.files.get(case)
-            readings[case], unit, noted = _score(case, path, labels, protocol, values)
+            readings[case], units[case], noted = _score(case, path, labels, protocol, values)
             notes += noted
-            units.add(unit)
         except InputError as error:
             problems.append(str(error))
     if problems:
         raise InputError(f"Some cases cannot be scored:{bullets(problems, 50)}")
-    if len(units) > 1:
-        warnings.append("Only some cases have a spacing, so the distances mix mm and pixels.")
+    unit = "mm" if "mm" in units.values() else "px"
+    no_distances = {case: _UNDEFINED_DISTANCES for case in units if units[case] != unit}
+    if no_distances:
+        warnings.append(
+            f"The distances are in mm, and leave out {examples([*no_distances])}, which have no "
+            "spacing. Scored without the others, these get distances in pixels."
+        )
     ours = matches.manifest.values == "stored"
     conventions = {site: _convention(site, readings, ours) for site in {c.site for c in readings}}
     chosen = {case: options[conventions[case.site]] for case, options in readings.items()}
     notes += [(matches.files[case], _INVERTED) for case in chosen if chosen[case].inverted]
     warnings += grouped_notes(notes) + missing_organs(table.cases, labels, {}, named=chosen)
     rows = tuple(
-        CaseScore(case.site, case.name, structure, scores, case.patient)
+        CaseScore(
+            case.site, case.name, structure, scores | no_distances.get(case, {}), case.patient
+        )
         for case, reading in chosen.items()
         for structure, scores in reading.scores.items()
     )
     if not (given or table.stated_labels):
         warnings += _never_predicted(chosen.values(), labels)
-    return FolderScores(rows, protocol, " or ".join(sorted(units)), tuple(warnings), tuple(absent))
+    return FolderScores(rows, protocol, unit, tuple(warnings), tuple(absent))

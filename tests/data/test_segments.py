@@ -146,6 +146,13 @@ def test_slicers_values_still_serve_and_check_says_when_they_do(tmp_path):
     assert "Leber as liver (A/0), Milz as spleen" in check_cases(table, labels).warnings[0]
 
 
+def test_a_segment_that_is_read_by_two_numbers_is_refused(tmp_path):
+    cases = {"Leber": LIVER, "Milz": SPLEEN}, {"Milz": SPLEEN, "Leber": LIVER}
+    labels = LabelScheme(("background", "liver", "spleen"))
+    errors = check_cases(data_set(tmp_path, "slicer", *cases), labels).errors
+    assert "Leber has different numbers in A/0, A/1" in "".join(errors)
+
+
 def test_masks_without_names_among_named_ones_are_pointed_out(tmp_path):
     data_set(tmp_path, "slicer", {"liver": LIVER, "spleen": SPLEEN})
     save_volume(tmp_path / "A/images/9.nii", noise(SHAPE, seed=9))

@@ -218,3 +218,14 @@ def test_an_inverted_prediction_is_named_and_a_merely_bad_one_is_not(data, out, 
     (warning,) = scored.warnings
     assert "look inverted" in warning
     assert warning.endswith(f": {out / 'A' / name}.")
+
+
+def test_pixels_are_not_averaged_with_millimetres(tmp_path, out):
+    data = picture_sites(tmp_path / "data", sites="A", names="1")
+    save(data / "B/images/1.nii", noise(0)[None], (0.5, 0.5, 1))
+    save(data / "B/masks/1.nii", square()[None], (0.5, 0.5, 1))
+    save(out / "A/1.png", square(shift=2))
+    save(out / "B/1.nii", square(shift=2)[None], (0.5, 0.5, 1))
+    scored = score_folder(out, data)
+    assert (scored.distance_unit, [*dice(scored).values()]) == ("mm", [0.75, 0.75])
+    np.testing.assert_array_equal([row.scores["hd95"] for row in scored.rows], [np.nan, 1])

@@ -1,7 +1,7 @@
 """Masks whose numbers decide the class, though their names or colours say otherwise."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from dfq_mm.data.cases import Case
@@ -12,37 +12,55 @@ from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.survey.facts import Facts
 
 
+def _read_by_number(
+    facts: Mapping[Case, Facts], labels: LabelScheme
+) -> Iterator[tuple[Case, str, int]]:
+    """Each segment whose number decides its class: its case, its name, and that class."""
+    for case, surveyed in facts.items():
+        if case.mask is None or not surveyed.segment_names:
+            continue
+        scheme, segments = labels.for_site(case.site), surveyed.segments
+        with suppress(InputError):  # That is an error of its own.
+            if classes_of_values(scheme, segments, case.mask) is None:
+                decoded = scheme.decode(surveyed.mask_in_brief(), case.mask)[1:-1].tolist()
+                for value, index in zip(surveyed.values, decoded, strict=True):
+                    if value:
+                        yield case, segments.names[value][0], index
+
+
+def renumbered_segments(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[str]:
+    """Errors for a site whose masks give one segment's name to different classes."""
+    readings: dict[tuple[str, str], dict[int, Case]] = defaultdict(dict)
+    for case, name, index in _read_by_number(facts, labels):
+        readings[case.site, name].setdefault(index, case)
+    return [
+        f"The segment {name} has different numbers in {examples([*cases.values()])}, and so would "
+        "be different classes. Give each name a class in the labels' segments."
+        for (_, name), cases in readings.items()
+        if len(cases) > 1
+    ]
+
+
 def numbered_segments(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[str]:
     """Warnings on segments that go to a class of another name, and on masks with no names."""
     taken: dict[str, Case] = {}
-    by_name = False
-    for case, own in facts.items():
-        if case.mask is None or not own.segment_names:
-            continue
-        scheme = labels.for_site(case.site)
-        try:
-            if classes_of_values(scheme, own.segments, case.mask) is not None:
-                by_name = True
-                continue
-            decoded = scheme.decode(own.mask_in_brief(), case.mask)[1:-1].tolist()
-        except InputError:
-            continue  # That is an error of its own.
-        for value, index in zip(own.values, decoded, strict=True):
-            if value and index not in (0, IGNORE):
-                name, target = own.segments.names[value][0], labels.classes[index]
-                if spelling(name) != spelling(target):
-                    taken.setdefault(f"{name} as {target}", case)
+    by_number = set()
+    for case, name, index in _read_by_number(facts, labels):
+        by_number.add(case)
+        if index not in (0, IGNORE) and spelling(name) != spelling(labels.classes[index]):
+            taken.setdefault(f"{name} as {labels.classes[index]}", case)
+    by_name = any(facts[case].segment_names for case in facts.keys() - by_number)
     warnings = []
     if taken:
         listed = examples([f"{reading} ({case})" for reading, case in taken.items()], 8)
         warnings.append(
-            f"Segments are read by their numbers, which may differ between cases: {listed}. To "
+            f"Segments are read by their numbers: {listed}. To "
             "read them by name, give each a class in the labels' segments."
         )
     plain = [
         case
-        for case, own in facts.items()
-        if any(own.values) and not own.segment_names and not labels.for_site(case.site).label_map
+        for case, mask in facts.items()
+        if any(mask.values) and not mask.segment_names and not labels.for_site(case.site).label_map
     ]
     if by_name and plain and len(labels.classes) > 2:
         numbers = examples([f"{i} {name}" for i, name in enumerate(labels.classes) if i], 8)
