@@ -42,7 +42,7 @@ def test_the_description_of_a_site(tmp_path):
         "pixel_types": ["int16"],
         "intensity": [-90, 100],
         "label_values": [0, 1, 2],
-        "classes": {"prostate": 2},
+        "classes": {"class_1": 2, "class_2": 1},
     }
 
 
