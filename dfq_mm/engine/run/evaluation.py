@@ -11,7 +11,7 @@ from mmengine.dist import barrier, is_main_process
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.engine.host.data_block import case_metric
-from dfq_mm.engine.host.saved_config import sites_seen
+from dfq_mm.engine.host.seen_cases import site_was_seen
 from dfq_mm.engine.host.stored_preprocessing import keep_preprocessing
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
@@ -143,7 +143,7 @@ def score_run(
             **facts.describe(table, _PACKAGES),
             **device_facts(next(runner.model.parameters()).device),
             **more,
-            "target_was_seen": split.target_site in sites_seen(meta),
+            "target_was_seen": site_was_seen(meta, table, split.target_site),
             "config": settings.config,
             "intra_site": bool(settings.split.intra_site),
             "distance_unit": getattr(target or source, "distance_unit", None),
