@@ -146,6 +146,19 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
     assert read_own_csv(tmp_path / "again/finetune_cases.csv")[2]["case"] == "patientnoisy0"
 
 
+def test_the_slices_of_a_corrected_patient_are_held_out_together(root, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    names = [f"Case{number // 2}_slice{number % 2}.png" for number in range(4)]
+    for number, name in enumerate(names):
+        shutil.copy(root / f"dark/images/patientdark{number}.png", scans / name)
+    predict(root / "run/best.pth", scans, tmp_path / "masks")
+    for number, name in enumerate(names):
+        shutil.copy(root / f"dark/masks/patientdark{number}.png", tmp_path / "masks" / name)
+    options = dict(sources="none", steps=1)
+    summary = finetune(root / "run/best.pth", tmp_path / "masks", tmp_path / "tuned", **options)
+    assert sorted(summary["folds"]) == [[1, 2], [3, 4]]
+
+
 def test_a_checkpoint_holds_no_path_and_finds_its_sources_from_anywhere(
     root, tmp_path, monkeypatch
 ):

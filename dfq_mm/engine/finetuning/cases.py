@@ -1,12 +1,11 @@
-"""The cases of a fine-tuning: the new ones, the sources, and the folds."""
+"""The cases of a fine-tuning: the new ones and the sources."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from more_itertools import distribute
-
-from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
@@ -36,13 +35,17 @@ def source_split(
     if str(sources) == "none":
         return None, None
     block = meta["dataset_meta"]["dfq_mm"]
-    stated = {"source_sites": block["source_sites"]}
-    stated |= {} if block["data"].get("intra_site") else {"target_site": None}
+    data = block["data"] | {"source_sites": block["source_sites"]}
     roots = [str(sources)] if sources else data_roots(checkpoint, meta)
     for root in roots:
         try:
-            settings = SplitSettings.among(block["data"] | stated | {"data_root": root})
-            split = settings.apply(table := load_cases(root))
+            table = load_cases(root)
+            # The target site need not be there. If it is, its patients stay out of the sources.
+            target = data["target_site"] if data["target_site"] in table.sites else None
+            settings = SplitSettings.of_checkpoint(
+                data | {"data_root": root, "target_site": target}
+            )
+            split = replace(settings.apply(table), test=())
             check_same_files(meta, describe_data(table, split), root)
         except InputError as error:
             if sources:
@@ -52,15 +55,3 @@ def source_split(
     problem = f"at {roots[0]} has changed" if roots else "was not found"
     log(f"The source data {problem}. --sources can name it.")
     return None, None
-
-
-def folds_by_patient(cases: Sequence[Case], count: int) -> list[list[Case]]:
-    """Up to ``count`` parts to hold out in turn; none if there is only one patient."""
-    patients = list(dict.fromkeys((c.site, c.patient) for c in sorted(cases, key=_by_class)))
-    parts = map(set, distribute(min(count, len(patients)) or 1, patients))
-    folds = [[case for case in cases if (case.site, case.patient) in part] for part in parts]
-    return folds if len(folds) > 1 else []
-
-
-def _by_class(case: Case) -> str:
-    return case.label or ""

@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from dfq_mm.data.cases import Case
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.scans import read_case
-from dfq_mm.data.splits import Split, spread_over_sites
-from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.data.splits import Split, held_out_parts, spread_over_sites
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
-from dfq_mm.engine.finetuning.cases import folds_by_patient, new_cases, source_split
-from dfq_mm.engine.host.local_paths import remove_local_paths, training_data
+from dfq_mm.data.survey.patients import find_patients
+from dfq_mm.engine.finetuning.cases import new_cases, source_split
+from dfq_mm.engine.host.local_paths import data_roots, remove_local_paths
 from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
+from dfq_mm.engine.host.seen_cases import SEEN, seen_cases, seen_marks
 from dfq_mm.engine.predicting.trained import (
     REFERENCE,
     STRAYS,
@@ -41,7 +42,6 @@ from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
 STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
 _SOURCE_CASES = 600
-_TUNED_ON = "dfq_mm_tuned_on"
 
 
 def _draw(model: TrainedModel, cases: Sequence[Case]) -> Draw:
@@ -90,9 +90,9 @@ def _reference(model: TrainedModel, cases: Sequence[Case], split: Split | None) 
     return Reference(sorted({*old.kinds, *new.kinds}), ranges_of(ends), temperature=old.temperature)
 
 
-def _save(model: TrainedModel, meta: dict[str, Any], path: Path, data_root: str | None) -> None:
+def _save(model: TrainedModel, meta: dict[str, Any], path: Path) -> None:
     state = {name: value.cpu() for name, value in model.model.state_dict().items()}
-    remove_local_paths(content := {"meta": meta, "state_dict": state}, path.parent, data_root)
+    remove_local_paths(content := {"meta": meta, "state_dict": state}, path.parent)
     with atomic_path(path) as temporary:
         torch.save(content, temporary)
 
@@ -149,14 +149,20 @@ def finetune(
     check_cases(table, model.labels, task=model.task, min_max=False).raise_errors()
     model.preprocessing.check_channel_order(table.channel_names, table.root)
     meta = read_checkpoint(checkpoint)["meta"]
+    table = find_patients(table).table
     cases, (source_root, split) = table.cases, source_split(checkpoint, meta, sources, log)
-    digests = {case: content_digest(case.image) for case in cases}
-    unseen = [case for case in cases if digests[case] not in meta.get(_TUNED_ON, ())]
-    if not unseen:
-        raise InputError("The model has been fine-tuned on all of these cases. Add new ones.")
+    # The new checkpoint goes on from where the sources are now.
+    for root in [source_root] if source_root else data_roots(checkpoint, meta)[:1]:
+        meta["dataset_meta"]["dfq_mm"]["data"]["data_root"] = root
     trained_on = {case.image.resolve() for case in split.train} if split else set()
-    if seen := [case for case in cases if case.image.resolve() in trained_on]:
-        raise InputError(f"The model was trained on {seen[0].image}. Give it new cases only.")
+    if again := [case for case in cases if case.image.resolve() in trained_on]:
+        raise InputError(f"The model was trained on {again[0].image}. Give it new cases only.")
+    seen = set(seen_cases(meta, table))
+    if not (unseen := [case for case in cases if case not in seen]):
+        raise InputError(
+            "The model has been trained or fine-tuned on all of these cases, or on others of "
+            "their patients. Add new ones."
+        )
     old = [_draw(model, spread_over_sites(split.train, _SOURCE_CASES))] if split else []
     log(f"New cases: {len(cases)}, " + ("mixed with the sources." if old else "on their own."))
 
@@ -167,7 +173,7 @@ def finetune(
     with locked_folder(work_dir):
         # Another run may have finished there meanwhile.
         _check_unused(work_dir)
-        before, after, parts = _rows(model, unseen), [], folds_by_patient(cases, folds)
+        before, after, parts = _rows(model, unseen), [], held_out_parts(cases, folds)
         for number, held_out in enumerate(parts, start=1):
             log(f"Fold {number} of {len(parts)}")
             if scored := [case for case in held_out if case in unseen]:
@@ -191,12 +197,12 @@ def finetune(
             "source_before": _means(model, _rows(model, checked)),
             "source_after": _means(model, _rows(final, checked)),
         }
+        mixed_in = CaseTable.of(spread_over_sites(split.train, _SOURCE_CASES) if split else ())
+        meta[SEEN] = seen_marks(meta, table, mixed_in)
         meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *table.sites]))
-        meta[_TUNED_ON] = sorted({*meta.get(_TUNED_ON, ()), *digests.values()})
         meta[STRAYS] = list(final.cleaned)
         meta[REFERENCE] = _reference(final, cases, split).to_dict()
-        source_root = source_root or training_data(checkpoint, meta).get("data_root")
-        _save(final, meta, work_dir / BEST, source_root)
+        _save(final, meta, work_dir / BEST)
         _write_cases(work_dir / CASE_NUMBERS, numbers, parts)
         write_record(work_dir / SUMMARY, summary)
     return summary

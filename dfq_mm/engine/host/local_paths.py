@@ -14,6 +14,7 @@ from typing import Any
 
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.records import digest, load_object, read_record, write_record
+from dfq_mm.engine.host.datasets import saved_split_version
 from dfq_mm.engine.host.saved_config import LOCAL_PATH, NOT_FOR_INFERENCE
 from dfq_mm.metrics.results import SUMMARY
 
@@ -63,6 +64,7 @@ def data_roots(checkpoint: str | Path, meta: Mapping[str, Any]) -> list[str]:
 def training_data(checkpoint: str | Path, meta: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a checkpoint's split. They have a ``data_root`` if the data can be found."""
     data = {k: v for k, v in _block(meta).get("data", {}).items() if k != "data_root"}
+    data["split_version"] = saved_split_version(data)
     roots = data_roots(checkpoint, meta)
     return data | {"data_root": roots[0]} if roots else data
 
@@ -99,15 +101,10 @@ def _blank_paths(node: ast.AST, setting: str = "", needed: bool = False) -> None
         _blank_paths(value, name, is_model or (needed and name not in unneeded))
 
 
-def remove_local_paths(
-    checkpoint: dict[str, Any], folder: str | Path, data_root: str | None = None
-) -> None:
-    """Change a checkpoint that is about to be saved in ``folder``.
-
-    ``data_root`` is where its training data is, by default where the checkpoint says.
-    """
+def remove_local_paths(checkpoint: dict[str, Any], folder: str | Path) -> None:
+    """Change a checkpoint that is about to be saved in ``folder``."""
     meta = checkpoint["meta"]
-    data_root = data_root or _block(meta).get("data", {}).get("data_root")
+    data_root = _block(meta).get("data", {}).get("data_root")
     if data_root not in (None, LOCAL_PATH):
         meta[_KEY] = _note_location(data_root, Path(folder))
     # mmengine keeps a second copy of the config and the dataset's description in its message hub.
