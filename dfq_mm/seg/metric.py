@@ -1,7 +1,8 @@
 """Per-case segmentation scores on each case's original grid."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from dfq_mm.inference.masks import MaskRules, SliceMask
 from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.metrics.strays import without_strays
+from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.seg.regions import region_logits
 
 # A case with its number of slices, and the classes of those that have arrived, on its own grid.
@@ -205,5 +207,14 @@ class CaseMetric(BaseCaseMetric):
                 scored += (self._add_tiles if isinstance(result[0], _Slice) else self._add)(*result)
         # What still waits is the distributed sampler's padding.
         self._waiting, self._tiles, self._latest = {}, {}, None
-        self.distance_unit = " and ".join(sorted({case.distance_unit for case in scored})) or None
-        return [row for case in scored for row in case.rows]
+        # Pixels cannot be averaged with millimetres, so beside those they are left out.
+        units = {case.distance_unit for case in scored}
+        self.distance_unit = "mm" if "mm" in units else next(iter(units), None)
+        undefined = dict.fromkeys(DISTANCES, math.nan)
+        return [
+            row
+            if case.distance_unit == self.distance_unit
+            else replace(row, scores={**row.scores, **undefined})
+            for case in scored
+            for row in case.rows
+        ]
