@@ -171,36 +171,45 @@ class _Divider:
         train, val, test = self.site(site, 0, test_fraction)
         return tuple(test or sorted(train + val, key=lambda case: natural_key(case.name)))
 
-    def across_sites(self, train: list[Case], val: list[Case], draws: bool) -> set[Case]:
-        """The training cases that have to join ``val``, for what no site shows by itself.
+    def across_sites(
+        self, train: list[Case], val: list[Case], draws: bool
+    ) -> tuple[list[Case], list[Case]]:
+        """(train, val), amended for what no site shows by itself.
 
-        These are the other cases of its patients and, if ``draws``, a patient for each class
-        that several sites have once each.
+        A patient of two sites gets one part. If ``draws``, validation gains a patient for each
+        class that several sites have once each.
         """
         if self.first_version:
-            return set()
+            return train, val
         person = self.patients.person
         held: dict[Person, set[str]] = defaultdict(set)
         for cases in map_reduce(train + val, lambda case: case.site).values():
             classes = _classes_held(cases, self.patients)
             for case in cases:
                 held[person(case)] |= classes[case.patient]
-        validated = {person(case) for case in val if case not in self.conflicting}
         at_site = map_reduce(train, lambda case: case.site, person, set)
+
+        def can_spare(who: Person) -> bool:
+            return all(people - validated - {who} for people in at_site.values())
+
+        drawn = {person(case) for case in val if case not in self.conflicting}
+        validated = drawn.difference(*at_site.values())
+        for who in sorted(drawn - validated):
+            validated |= {who} if can_spare(who) else set()
         rest = Counter(name for who in held.keys() - validated for name in held[who])
         lacking = (
             rest.keys() - {name for who in validated for name in held[who]} if draws else set()
         )
         wanted = [who for who in held if held[who] & lacking]
         for who in sorted(wanted, key=lambda who: digest([self.seed, who], 64)):
-            spare = all(rest[name] > 1 for name in held[who]) and all(
-                people - validated - {who} for people in at_site.values()
-            )
+            spare = all(rest[name] > 1 for name in held[who]) and can_spare(who)
             if spare and held[who] & lacking and 3 * len(validated) < len(held):
                 validated.add(who)
                 rest.subtract(held[who])
                 lacking -= held[who]
-        return {case for case in train if person(case) in validated}
+        stays = self.conflicting.intersection(val)
+        chosen = stays | {case for case in train + val if person(case) in validated}
+        return [c for c in train + val if c not in chosen], [c for c in val + train if c in chosen]
 
 
 def _check_fraction(name: str, value: float) -> None:
@@ -301,8 +310,7 @@ def split_cases(
         train += site_train
         val += site_val
     draws = bool(val_fraction) and not any(case.split == "val" for case in val)
-    if moved := divider.across_sites(train, val, draws):
-        train, val = [c for c in train if c not in moved], val + [c for c in train if c in moved]
+    train, val = divider.across_sites(train, val, draws)
     if not train and left_out:
         raise InputError(
             f"{table.root} leaves nothing to train on: every source case, such as "

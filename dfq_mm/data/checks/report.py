@@ -14,7 +14,7 @@ from dfq_mm.data.checks.incomplete_masks import missing_organs
 from dfq_mm.data.checks.leaks import find_leaks
 from dfq_mm.data.checks.odd_masks import class_positions, odd_masks
 from dfq_mm.data.checks.odd_scans import odd_scans
-from dfq_mm.data.checks.segments import numbered_segments, renumbered_palettes
+from dfq_mm.data.checks.segments import numbered_segments, renumbered_palettes, renumbered_segments
 from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
@@ -269,7 +269,9 @@ def check_cases(
         _check_mask_files(facts, found)
         if labels:
             _check_masks(facts, labels, found)
-            found.errors.extend(renumbered_palettes(facts, labels))
+            found.errors.extend(
+                renumbered_palettes(facts, labels) + renumbered_segments(facts, labels)
+            )
             found.warnings.extend(missing_organs(cases, labels, facts))
             found.warnings.extend(
                 numbered_segments(facts, labels) + whole_photographs(facts, labels)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -160,6 +161,7 @@ def _links_between_sites(
         for text, a, b in patient_ids.ids_at_two_sites({s: h.keys() for s, h in holder.items()}):
             # Sites with the very same subfolders, such as 40x and 100x, sort their cases by them.
             are_folders = kind == "patient" and not table.states_patients
+            are_folders &= not re.search(r"[0-9]{5}", text)
             if not (are_folders and holder[a].keys() == holder[b].keys()):
                 yield holder[a][text], holder[b][text]
     copies, lookalikes = _copies_and_lookalikes(table.cases, facts)
