@@ -16,19 +16,19 @@ from tests.released import fixtures, fixtures_9927954
 
 
 @pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(fixtures_9927954.unpack(tmp_path))
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     jobs_here(monkeypatch)
 
 
-def study_of(name, **more):
-    """The study whose first run, of seed 0 on the site C, is that half-finished one."""
-    config, data, _ = fixtures_9927954.RUNS[name]
-    command = fixtures_9927954.train_command(name, "unused")
-    options = command[command.index("--cfg-options") + 1 :]
+def study_of(release, name, **more):
+    """The study whose first run, of seed 0, is that half-finished one."""
+    release.unpack(Path.cwd())
+    _, config, data, site, _, _, _, *options = release.train_command(name, "unused")
+    data, site = data.partition("=")[2], site.partition("=")[2]
     settings = dict(data_root=data, out="study", pretrained="none", cfg_options=options)
 
-    def study(seeds=(0,), sites=("C",)):
+    def study(seeds=(0,), sites=(site,)):
         return run_study([Method(config, "m")], seeds=seeds, target_sites=sites, **settings)
 
     def plant(_, job, *__):
@@ -48,16 +48,21 @@ def rows():
     return {(run.site, run.seed): run.method for run in comparison.finished}
 
 
-def test_they_train_as_the_earlier_ones_did_and_share_their_row():
-    runs = study_of("rdwt-weight")(seeds=[1, 0], sites=["B", "C"])
+@pytest.mark.parametrize(
+    ("release", "sites", "reduction"),
+    [(fixtures, ["Domain3", "Domain4"], "sum"), (fixtures_9927954, ["B", "C"], "scaled")],
+    ids=["0.1.0", "9927954"],
+)
+def test_they_train_as_the_earlier_ones_did_and_share_their_row(release, sites, reduction):
+    runs = study_of(release, "rdwt-hook")(sites=sites)
     hubs = [read_checkpoint(run.folder / "iter_4.pth")["message_hub"] for run in runs]
-    forms = [hub["runtime_info"]["dfq_mm_methods"]["defaults"]["RDWT"] for hub in hubs]
-    assert [form["reduction"] for form in forms] == ["sum"] * 4
-    assert list(rows().values()) == ["m"] * 4
+    forms = [hub["runtime_info"]["dfq_mm_whitening_defaults"] for hub in hubs]
+    assert [form["reduction"] for form in forms] == [reduction] * 2
+    assert list(rows().values()) == ["m"] * 2
 
 
 def test_auto_keeps_its_plan_at_a_site_and_a_newly_planned_site_gets_its_own_row():
-    study = study_of("auto", rules="an earlier version")
+    study = study_of(fixtures_9927954, "auto", rules="an earlier version")
     first, _ = study(seeds=[0, 1])
     assert not Path("study/superseded").exists()
     ended = fixtures.weights_in(first.folder / "iter_4.pth")

@@ -9,6 +9,8 @@ from typing import Any
 from mmengine import Config
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.engine.auto.planner import AUTO
 from dfq_mm.engine.host.data_block import (
     data_settings,
@@ -17,6 +19,7 @@ from dfq_mm.engine.host.data_block import (
     site_datasets,
     task_of,
 )
+from dfq_mm.engine.host.datasets import SplitSettings, saved_split_version
 from dfq_mm.engine.host.saved_config import FORMATS_WITH_CODE, keep_head, saved_settings
 from dfq_mm.engine.host.stored_preprocessing import keep_preprocessing
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
@@ -98,6 +101,12 @@ def take_defaults(cfg: Config, checkpoint: Path) -> None:
     block, data = meta.get("dataset_meta", {}).get("dfq_mm"), data_settings(cfg)
     if not (block and data):
         return
+    version = saved_split_version(block["data"])
+    if "split_version" not in data and version != SPLIT_VERSION:
+        split = SplitSettings.among(data)
+        # The first version would train on the target's patients who are at a source too.
+        if not split.apply(load_cases(split.data_root)).left_out:
+            set_data(cfg, {"split_version": version})
     same_sources = block["data"]["target_site"] == data.get("target_site")
     # Planes that were found for other sources need not suit these.
     if same_sources or not any(

@@ -16,12 +16,19 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import remove_half_written, write_text
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import folder_name
-from dfq_mm.metrics.results import CASES, EARLIER_SUMMARY, SOURCE_CASES, SUMMARY, replacing_summary
+from dfq_mm.metrics.results import (
+    CASES,
+    EARLIER_SUMMARY,
+    LOCAL,
+    SOURCE_CASES,
+    SUMMARY,
+    replacing_summary,
+)
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 
 _HEADER = "# The resolved config of a dfq-mm run.\n"
 _WEIGHTS = ("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth")
-_RESULTS = (SUMMARY, EARLIER_SUMMARY, CASES, SOURCE_CASES)
+_RESULTS = (SUMMARY, EARLIER_SUMMARY, LOCAL, CASES, SOURCE_CASES)
 _RECORDS = ("last_checkpoint", "gap.jsonl", LOSSES, PROGRESS)
 _RANK_VARIABLES = {"pytorch": "RANK", "slurm": "SLURM_PROCID", "mpi": "OMPI_COMM_WORLD_RANK"}
 

@@ -11,7 +11,6 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import data_settings, fill_test_pipeline, site_datasets
-from dfq_mm.engine.host.saved_config import STARTED_FROM
 from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import (
@@ -22,7 +21,7 @@ from dfq_mm.engine.run.resuming import (
     latest_checkpoint,
 )
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
-from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
+from dfq_mm.engine.run.runner import SECONDS, build_runner, keep_split, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
 from dfq_mm.engine.run.training_settings import run_settings
@@ -81,9 +80,12 @@ def train(cfg: Config) -> FinishedRun:
             _start(cfg, as_given, {})
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
+    if "work_dir" not in cfg:
+        _, split = RunSettings.read(cfg).read_table()
+        cfg.work_dir = str(default_dir / folder_name(split.target_site))
+    keep_split(cfg)
     settings = RunSettings.read(cfg)
     table, split = settings.read_table()
-    cfg.setdefault("work_dir", str(default_dir / folder_name(split.target_site)))
     check_work_dir(Path(cfg.work_dir), table)
     with holding(Path(cfg.work_dir), cfg.get("launcher")):
         return _train_and_score(cfg, as_given, settings, table, split)
@@ -106,13 +108,14 @@ def _train_and_score(
     if selection == "last" and saved_meta(runner, LAST).get("iter") != runner.iter:
         save_weights(runner, LAST)
     checkpoint = Path(cfg.work_dir, LAST if selection == "last" else BEST)
-    if split.target_site in runner.message_hub.get_info(STARTED_FROM, []):
-        runner.logger.warning(
-            f"The starting weights were trained on {split.target_site}: this is no unseen score."
-        )
 
     def before_results() -> None:
         describe_training_data(checkpoint, split)
         more["settings"] = run_settings(checkpoint)
 
-    return score_run(runner, settings, table, split, checkpoint, selection, more, before_results)
+    run = score_run(runner, settings, table, split, checkpoint, selection, more, before_results)
+    if run.summary and run.summary["target_was_seen"] and not settings.split.intra_site:
+        runner.logger.warning(
+            f"The weights were trained on cases of {split.target_site}: this is no unseen score."
+        )
+    return run

@@ -164,7 +164,7 @@ def run_settings(path: Path) -> dict[str, dict[str, str]]:
     hooks = settings["custom_hooks"]
     settings["custom_hooks"] = {k: v for k, v in hooks.items() if v not in _ADDED_BY_TRAIN}
     preprocessing = plain(asdict(Preprocessing.from_dict(block["preprocessing"])))
-    split = asdict(SplitSettings.among(block["data"]))
+    split = asdict(SplitSettings.of_checkpoint(block["data"]))
     settings |= {
         "pretrained": _starting_weights(saved.get("model", {}))
         + ["tuned"] * bool(meta.get(STARTED_FROM)),

@@ -39,6 +39,11 @@ class Run:
     def summary(self) -> Mapping[str, Any]:
         return self.results.summary if self.results else {}
 
+    @property
+    def validation_cases(self) -> frozenset[tuple[str, str]]:
+        rows = self.results.source_rows if self.results else ()
+        return frozenset((row.site, row.case) for row in rows)
+
 
 @dataclass(frozen=True)
 class Collection:

@@ -138,6 +138,14 @@ def cautions(comparison: Comparison) -> list[str]:
                 f"The runs on {site} were not all scored on the same cases and structures. "
                 "Differences use those in common; the other tables use each run's own."
             )
+    validated = map_reduce(
+        (run for run in comparison.runs if run.validation_cases),
+        lambda run: run.site,
+        lambda run: run.validation_cases,
+        set,
+    )
+    if sites := [site for site, splits in validated.items() if len(splits) > 1]:
+        notes.append(f"The runs on {examples(sites)} did not all split the source sites alike.")
     rows = map_reduce(comparison.finished, lambda run: run.differs_in, lambda run: run.method)
     notes += [
         f"The rows {', '.join(dict.fromkeys(names))} are kept apart, since their runs differ in: "

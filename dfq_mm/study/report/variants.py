@@ -52,7 +52,7 @@ class _Training:
         results, names = self.run.results, ("max_iters", "selection", "source_sites")
         return {
             **{name: self.run.summary.get(name) for name in names},
-            "validation cases": {(row.site, row.case) for row in results.source_rows},
+            "validation cases": self.run.validation_cases,
             "scored cases": {row.case for row in results.rows if row.site == self.run.site},
         }
 
