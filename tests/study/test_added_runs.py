@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.study import Method, run_study
@@ -79,3 +80,16 @@ def test_auto_keeps_its_plan_at_a_site_and_a_newly_planned_site_gets_its_own_row
 
     study(sites=["B", "C"])
     assert rows() == {("B", 0): "m (settings 1)", ("C", 0): "m (settings 2)"}
+
+
+def test_two_forms_of_a_method_under_nnunet_get_two_rows():
+    fixtures.unpack(Path.cwd())
+    for seed in range(3):
+        folder = shutil.copytree("finished/nnunet", Path("study", str(seed)))
+        summary = json.loads((folder / "summary.json").read_text())
+        (folder / "summary.json").write_text(json.dumps(summary | {"seed": seed}))
+    checkpoint = torch.load(path := folder / summary["checkpoint"], weights_only=False)
+    defaults = {"RDWT": {"reduction": "sum"}, "ETTA": {"form": "projected"}}
+    checkpoint["optimizer_state"]["dfq_mm_methods"] = {"defaults": defaults}
+    torch.save(checkpoint, path)
+    assert [name[-12:] for name in rows().values()] == [f"(settings {n})" for n in "112"]

@@ -117,7 +117,8 @@ class _CheckpointProbe:
     def training_cases(self) -> Sequence[Case]:
         from dfq_mm.engine.host.datasets import SplitSettings
 
-        return SplitSettings.of_checkpoint(self._model.data).apply(self._table).train
+        data = {**self._model.data, "data_root": self._table.root}
+        return SplitSettings.of_checkpoint(data).apply(self._table).train
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         return np.asarray(self._predictor(scan).mask)

@@ -160,7 +160,7 @@ def test_a_full_disk_loses_nothing_and_leaves_no_current_scores(folder, capfd):
     assert f"no room on the disk for {folder / 'iter_3.pth'}" in printed
     assert "Traceback" not in printed
     (aside,) = folder.glob("previous-*")
-    assert sorted(folder.rglob("summary*")) == sorted(aside.rglob("summary.json"))
+    assert sorted(folder.rglob("summary*")) == sorted(aside.rglob("summary*"))
     assert (aside / "summary.json").read_bytes() == before["summary.json"]
     weights = {name: data for name, data in contents(folder).items() if name.endswith(".pth")}
     assert weights == {name: before[name] for name in ("iter_2.pth", "best.pth")}
