@@ -12,6 +12,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.processes import python_command
 from dfq_mm.data.storage.space import lack_of_room
 
 _POLL_SECONDS = 2.0
@@ -29,8 +30,8 @@ def run_command(
     with (
         log.open("ab") as output,
         subprocess.Popen(
-            [sys.executable, "-u", "-m", "nnunet_plugin.runs.launch", *command],
-            env={**os.environ, **environment},
+            [*python_command("nnunet_plugin.runs.launch"), *command],
+            env={**os.environ, **environment, "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
