@@ -88,6 +88,33 @@ class BiasField(Augmentation):
 
 
 @dataclass(frozen=True)
+class LabelContrast(Augmentation):
+    """Gives each class of the mask a brightness and a contrast of its own. It needs the masks.
+
+    Attributes:
+        strength: the largest offset. The contrast changes by a factor within exp(±``strength``).
+    """
+
+    strength: float = 0.5
+
+    def __call__(
+        self, images: Tensor, masks: Tensor | None = None, sites: Tensor | None = None
+    ) -> Augmented:
+        if masks is None or masks.shape[1:] != images.shape[2:]:
+            return images, masks
+        # A draw for every value that a mask can hold spares reading how many classes there are.
+        draws = uniform(images, -self.strength, self.strength, 2 * 256).view(len(images), 2, 256)
+        values = masks.flatten(1).long().clamp(0, 255).unsqueeze(1).expand(-1, 2, -1)
+        planes = draws.gather(2, values).view(-1, 1, *images.shape[-2:])
+        # A scanner blurs the edges between tissues, and a sharp one would give the mask away.
+        blurred = F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False)
+        gain, offset = blurred.view(len(images), 2, 1, *images.shape[2:]).unbind(1)
+        mean = images.mean(_per_sample(images), keepdim=True)
+        changed = ((images - mean) * gain.exp() + mean + offset).clamp(0, 1)
+        return torch.where(self.chosen(images), changed, images), masks
+
+
+@dataclass(frozen=True)
 class StainJitter(Augmentation):
     """Changes the amounts of haematoxylin, eosin and DAB in RGB pictures (Tellez et al. 2018).
 

@@ -144,7 +144,7 @@ class Methods(nn.ModuleDict):
                 f" An episode is {shape.samples_per_site} from each of {shape.train_sites} "
                 f"meta-train sites, and {shape.meta_test_size} meta-test."
             )
-        return text
+        return " ".join(filter(None, [text, *(method.describe(self._net) for method in self.each)]))
 
     def detach(self) -> None:
         """Leave the network and the optimiser as the host made them."""

@@ -44,7 +44,7 @@ class Method(nn.Module):
         first_defaults: each of ``defaults_in_use`` as it was before runs recorded it.
     """
 
-    least_sites: ClassVar[int] = 1
+    least_sites: int = 1
     tasks: ClassVar[tuple[str, ...]] = ("segmentation", "classification")
     chooses_weights: ClassVar[bool] = False
     first_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -73,6 +73,10 @@ class Method(nn.Module):
 
     def finish(self, net: Net) -> None:
         """After the last update, before the last validation and checkpoint."""
+
+    def describe(self, net: Net) -> str:
+        """A sentence for the log, on what ``attach`` has chosen."""
+        return ""
 
     @property
     def owns_passes(self) -> bool:

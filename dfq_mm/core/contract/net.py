@@ -112,6 +112,24 @@ class Net(Hooked, ABC):
         """Batches of the source sites: ``"train"`` without end, or one round of ``"val"``."""
 
     @property
+    def is_colour(self) -> bool:
+        """Whether the images' channels are red, green and blue."""
+        return self.example.shape[1] == 3
+
+    @property
+    def sequences(self) -> int:
+        """Unless they are colours, the channels are this many images, such as T2 and ADC.
+
+        Each may take several channels in a row, for neighbouring slices.
+        """
+        return self.example.shape[1]
+
+    @property
+    def shows_organs(self) -> bool:
+        """Whether the cases are known to be volumes of organs, which shape and place give away."""
+        return False
+
+    @property
     def validates(self) -> bool:
         """Whether the source sites have validation cases."""
         return True

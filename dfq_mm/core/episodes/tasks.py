@@ -44,7 +44,8 @@ class MixedTasks:
     """Composes episodes. Each is a function of a seed and its number.
 
     Attributes:
-        num_sites: K, the number of source sites; two at least.
+        num_sites: K, the number of source sites. A single one supplies both parts, and the
+            method has to make the meta-test differ.
         samples_per_site: meta-train samples from each site that is not held out.
         meta_test_size: meta-test samples.
         held_out_share: the held-out site's share of the meta-test: a number, the bounds of a
@@ -59,11 +60,8 @@ class MixedTasks:
     max_train_sites: int | None = None
 
     def __post_init__(self) -> None:
-        if self.num_sites < 2:
-            raise ValueError(
-                "episodic training holds out one source site in each step, so it needs two or "
-                f"more, but there is {self.num_sites}. Add a site, or train without episodes."
-            )
+        if self.num_sites < 1:
+            raise ValueError(f"num_sites must be 1 or more, not {self.num_sites}")
         _ = self.shape, self._shares
 
     @classmethod
@@ -95,7 +93,7 @@ class MixedTasks:
 
     @property
     def shape(self) -> EpisodeShape:
-        others = self.num_sites - 1
+        others = max(self.num_sites - 1, 1)
         train_sites = others if self.max_train_sites is None else min(others, self.max_train_sites)
         return EpisodeShape(train_sites, self.samples_per_site, self.meta_test_size)
 
@@ -115,7 +113,7 @@ class MixedTasks:
         """Eq. 3: which site each sample comes from."""
         rng = random.Random(f"episode {seed} {number}")
         held_out = rng.randrange(self.num_sites)
-        others = [site for site in range(self.num_sites) if site != held_out]
+        others = [site for site in range(self.num_sites) if site != held_out] or [held_out]
         train_sites = sorted(rng.sample(others, self.shape.train_sites))
         # Rounding at random keeps the mean share even in a meta-test of one sample.
         shares = self._shares

@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, StrictBool
 from torch import Tensor
 
-from dfq_mm.core.augment import BiasField, Intensity, Noise, Sharpness, Stack
+from dfq_mm.core.augment.base import uniform
 from dfq_mm.core.contract.method import Method, Objective, Terms
 from dfq_mm.core.contract.net import Batch, Net
 from dfq_mm.core.contract.second_adam import SecondAdam
@@ -17,6 +17,7 @@ from dfq_mm.core.episodes.authors import authors_alignment, cosine_logits, keep_
 from dfq_mm.core.episodes.embeddings import alignment_losses, check_classifier, embedded_by
 from dfq_mm.core.episodes.projection import Projection
 from dfq_mm.core.episodes.step import EpisodeSettings, episodic_losses
+from dfq_mm.core.episodes.synthetic_sites import Alteration, synthetic_site
 from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.settings import Count, checked
 
@@ -40,18 +41,8 @@ _FORMS = {
 }
 _AUTHORS_CLIP = 2.0
 _PIXELS = 4096
-
-
-def alteration(strength: float) -> Stack:
-    """Another scanner's look: bias field, gamma, colour, contrast, brightness, sharpness, noise."""
-    return Stack(
-        (
-            BiasField(1.0, 0.5 * strength),
-            Intensity(1.0, 2**strength, 1.6**strength, 1.4**strength, 0.1 * strength),
-            Sharpness(0.5),
-            Noise(0.5, 0.05 * strength),
-        )
-    )
+# Of the meta-train samples, those that come from synthesised sites too.
+_SYNTHESISED_SHARE = {"colour": 0.0, "grey": 0.5, "contrast": 0.5}
 
 
 class ETTA(Method):
@@ -61,7 +52,9 @@ class ETTA(Method):
         form: ``"projected"`` is ours, ``"printed"`` the paper's, ``"authors"`` their code's.
         adapt: what the inner step changes: ``"projection"``, which needs no second pass through
             the network, ``"classifier"`` or ``"all"``.
-        alter: how far the meta-test's appearance is altered; 0 leaves it.
+        alter: how far a synthesised site's appearance is from a real one's; 0 synthesises none.
+        alteration: how sites are synthesised. ``"auto"`` is ``"colour"`` for colour pictures,
+            ``"contrast"`` for volumes of organs under nnU-Net, and otherwise ``"grey"``.
         meta_lr: the rate of the second Adam, in the authors' form.
         max_pixels: by default 4,096, or in the other two forms all, unless memory is tight.
         held_out_share, samples_per_site, meta_test_size: see ``MixedTasks.filling``.
@@ -69,8 +62,7 @@ class ETTA(Method):
         sample_weight, prototype_weight, meta_test_weight: see ``EpisodeSettings``.
     """
 
-    least_sites = 2
-    first_defaults: ClassVar = {"form": "printed"}
+    first_defaults: ClassVar = {"form": "printed", "alteration": "colour"}
 
     @checked
     def __init__(
@@ -87,6 +79,7 @@ class ETTA(Method):
         temperature: PositiveFloat = 0.1,
         max_pixels: Count | Literal["auto"] | None = "auto",
         alter: NonNegativeFloat | None = None,
+        alteration: Alteration | Literal["auto"] = "auto",
         meta_lr: PositiveFloat = 5e-5,
         held_out_share: float | Sequence[float] | None = None,
         samples_per_site: Count | None = None,
@@ -117,6 +110,8 @@ class ETTA(Method):
         self._usual_pixels, self._usual_weight = max_pixels == "auto", prototype_weight is None
         self._align: Callable[..., tuple[Tensor, Tensor]] = alignment_losses
         self.alter, self.meta_lr = usual.alter if alter is None else alter, meta_lr
+        self.alteration = alteration
+        self.least_sites = 1 if self.alter else 2
         share = usual.held_out_share if held_out_share is None else held_out_share
         self._composition = share, samples_per_site, meta_test_size
         self.states_sizes = bool(samples_per_site or meta_test_size)
@@ -124,7 +119,8 @@ class ETTA(Method):
 
     @property
     def defaults_in_use(self) -> dict[str, Any]:
-        return {"form": self.form} if self.first_defaults else {}
+        altered = {"alteration": self.alteration} if self.alter else {}
+        return {"form": self.form, **altered} if self.first_defaults else {}
 
     @property
     def owns_passes(self) -> bool:
@@ -140,6 +136,8 @@ class ETTA(Method):
     def attach(self, net: Net) -> None:
         assert net.episode is not None
         self.shape = net.episode
+        if self.alter:
+            self._attach_synthesis(net)
         if self.form != "projected" and self._usual_pixels and not net.fills_memory:
             self.settings = replace(self.settings, max_pixels=None)
         if self.settings.aligns or self.form == "authors":
@@ -148,6 +146,22 @@ class ETTA(Method):
             self._attach_projection(net)
         elif self.form == "authors":
             self._attach_authors(net)
+
+    def _attach_synthesis(self, net: Net) -> None:
+        if self.alteration != "auto":
+            self.synthesis = self.alteration
+        elif net.is_colour:
+            self.synthesis = "colour"
+        else:
+            self.synthesis = "contrast" if net.shows_organs else "grey"
+        # Three channels that a host takes for colours and the user does not are three slices.
+        self._sequences = 1 if net.is_colour else net.sequences
+
+    def describe(self, net: Net) -> str:
+        real = f"the {net.sites} source sites" if net.sites > 1 else "the one source site"
+        if not self.alter:
+            return f"The meta-test is drawn from {real}."
+        return f"The meta-test is synthesised from {real}, by the {self.synthesis} alteration."
 
     def _attach_projection(self, net: Net) -> None:
         outputs, features = net.classifier.get_parameter("weight").shape[:2]
@@ -176,9 +190,16 @@ class ETTA(Method):
     def prepare(self, net: Net, batch: Batch) -> Batch:
         if not self.alter:
             return batch
-        cut = self.shape.meta_train_size
+        site = synthetic_site(self.synthesis, self.alter, self._sequences)
+        cut, share = self.shape.meta_train_size, _SYNTHESISED_SHARE[self.synthesis]
+        if not share:
+            meta_train, meta_test = batch.inputs[:cut], net.augmented(batch[cut:], site).inputs
+        else:
+            real, altered = batch.inputs[:cut], net.augmented(batch, site).inputs
+            meta_train = torch.where(uniform(real, 0, 1) < share, altered[:cut], real)
+            meta_test = altered[cut:]
         inputs = batch.inputs.clone()
-        inputs[cut:] = net.augmented(batch[cut:], alteration(self.alter)).inputs
+        inputs[:cut], inputs[cut:] = meta_train, meta_test
         return replace(batch, inputs=inputs)
 
     def losses(self, net: Net, batch: Batch) -> Terms:

@@ -12,7 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from dfq_mm.core import Batch, Net
 from dfq_mm.core.augment import Stack
 from dfq_mm.core.contract.stages import named_module
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.engine.host.tasks import Task
+
+_ITEMS_LOOKED_AT = 8
 
 
 class ModelNet(Net):
@@ -47,6 +50,37 @@ class ModelNet(Net):
     def classifier(self) -> nn.Module:
         name = self._classifier
         return named_module(self.module, name) if name else self.host.classifier()
+
+    @cached_property
+    def _preprocessing(self) -> Preprocessing | None:
+        """That of our own datasets, also within a wrapper. A stock dataset has none."""
+        dataset = self._loop.batches.loader.dataset
+        while inner := getattr(dataset, "datasets", None) or getattr(dataset, "dataset", None):
+            dataset = inner[0] if isinstance(inner, list) else inner
+        return getattr(dataset, "preprocessing", None)
+
+    @cached_property
+    def _is_grey(self) -> bool:
+        """Whether most of a few items have one image in all their channels."""
+        loader = self._loop.batches.loader
+        places = range(0, len(loader.dataset), len(loader.dataset) // _ITEMS_LOOKED_AT + 1)
+        items = (self._preprocessed(loader.collate_fn([loader.dataset[i]])) for i in places)
+        images = (self.host.denormalize(item.inputs) for item in items)
+        return 2 * sum(bool((image - image[:, :1]).abs().max() < 0.01) for image in images) > len(
+            places
+        )
+
+    @property
+    def is_colour(self) -> bool:
+        stated = self._preprocessing
+        stacked = stated is not None and (stated.slices > 1 or bool(stated.others))
+        return super().is_colour and not stacked and not self._is_grey
+
+    @property
+    def sequences(self) -> int:
+        if self._preprocessing:
+            return 1 + len(self._preprocessing.others)
+        return 1 if self._is_grey else super().sequences
 
     def logits(self, inputs: Tensor) -> Tensor:
         # A few heads read the samples' sizes even here.

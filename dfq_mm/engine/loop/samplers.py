@@ -136,7 +136,7 @@ class MixedTaskSampler(SiteSampler):
         """How episodes are composed at the dataloader's batch size."""
         per_site = self.samples_per_site
         if per_site is None:
-            per_site = max(batch_size // len(self.members), 1)
+            per_site = max(batch_size // max(len(self.members), 2), 1)
         meta_test = per_site if self.meta_test_size is None else self.meta_test_size
         share = (0.0, 1.0) if self.held_out_share is None else self.held_out_share
         try:

@@ -92,9 +92,10 @@ def test_a_wrong_list_is_refused_by_name(specs, message):
         ToyRun(specs)
 
 
-def test_one_site_is_too_few_for_episodes():
+@pytest.mark.parametrize("settings", [{"form": "printed"}, {"form": "authors"}, {"alter": 0}])
+def test_one_site_is_too_few_for_episodes_that_synthesise_none(settings):
     with pytest.raises(ValueError, match="ETTA needs two source sites"):
-        Methods(["ETTA"]).batches(1, 6)
+        Methods([{"type": "ETTA", **settings}]).batches(1, 6)
 
 
 def test_an_installed_package_registers_a_name_by_its_entry_point(tmp_path, monkeypatch):

@@ -58,8 +58,14 @@ def test_a_tiny_site_repeats_its_samples():
     assert Counter(MixedTasks(2, 3, 3, 1).draw([["a"], ["b"]], 0, 0)) == {"a": 3, "b": 3}
 
 
-def test_one_site_and_bad_shares_are_refused():
-    with pytest.raises(ValueError, match="two or more"):
-        MixedTasks(1, 2, 2)
+def test_one_site_gives_both_halves_of_an_episode_without_a_repeat():
+    tasks = MixedTasks.filling(1, 8)
+    assert (tasks.shape.meta_train_size, tasks.shape.meta_test_size) == (4, 4)
+    assert sorted(tasks.draw([range(8)], 0, 0)) == list(range(8))
+
+
+def test_no_site_and_bad_shares_are_refused():
+    with pytest.raises(ValueError, match="1 or more"):
+        MixedTasks(0, 2, 2)
     with pytest.raises(ValueError, match="held_out_share"):
         MixedTasks(2, 2, 2, (0.8, 0.2))

@@ -78,13 +78,16 @@ def test_the_default_is_the_task_loss_on_all_and_alignment_after_an_inner_step(s
     torch.testing.assert_close(*(gradient(sum(t.values()), trained) for t in (terms, expected)))
 
 
-def test_only_the_meta_test_is_altered_and_the_network_runs_once():
-    run, seen = ToyRun(["ETTA"]), []
+@pytest.mark.parametrize(("alteration", "share"), [("colour", 0), ("grey", 0.5), ("contrast", 0.5)])
+def test_the_meta_test_and_a_share_of_the_meta_train_are_altered_in_one_pass(alteration, share):
+    run, seen = ToyRun([dict(type="ETTA", alteration=alteration, alter=1)]), []
     run.network.register_forward_pre_hook(lambda _module, given: seen.append(given[0]))
-    run.terms(BATCH)
-    (inputs,) = seen
-    assert torch.equal(inputs[:4], BATCH.inputs[:4])
-    assert (inputs[4:] - BATCH.inputs[4:]).abs().mean((1, 2, 3)).min() > 0.01
+    for _ in range(50):
+        run.terms(BATCH)
+    assert len(seen) == 50
+    altered = (torch.stack(seen) != BATCH.inputs).flatten(2).any(2).double()
+    assert altered[:, 4:].all()
+    assert altered[:, :4].mean() == pytest.approx(share, rel=0.25)
 
 
 @pytest.mark.parametrize(
