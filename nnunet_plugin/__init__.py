@@ -1,7 +1,8 @@
 """Domain generalisation trainers for nnU-Net v2. Importing this package imports no torch."""
 
+BASELINE_TRAINER = "nnUNetTrainerDeepAll"
 TRAINERS = (
-    "nnUNetTrainerDeepAll",
+    BASELINE_TRAINER,
     "nnUNetTrainerETTA",
     "nnUNetTrainerRDWT",
     "nnUNetTrainerETTA_RDWT",

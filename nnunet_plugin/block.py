@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -19,13 +19,14 @@ from dfq_mm.core.settings import Count, check_keys, explain, keys_of
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
 from dfq_mm.data.storage.records import check_version
+from nnunet_plugin import BASELINE_TRAINER
 
 KEY = "dfq_mm"
 FORMAT_VERSION = 1
 # The keys that hold the settings of the released trainers' methods.
 _SECTIONS = {"episodes": "ETTA", "whitening": "RDWT"}
 _SECTIONS_OF_TRAINER = {
-    "nnUNetTrainerDeepAll": (),
+    BASELINE_TRAINER: (),
     "nnUNetTrainerETTA": ("episodes",),
     "nnUNetTrainerRDWT": ("whitening",),
     "nnUNetTrainerETTA_RDWT": ("episodes", "whitening"),
@@ -68,6 +69,8 @@ class Block(BaseModel):
     save_every: Count | None = None
     batch_size: Count | None = None
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    optimizer: Literal["auto", "sgd", "adamw"] = "auto"
+    mirror_axes: list[Literal[0, 1, 2]] | None = None
     methods: list[str | dict[str, Any]] | dict[str, Any] | str | None = None
     episodes: dict[str, Any] = {}
     whitening: dict[str, Any] = {}
@@ -116,10 +119,12 @@ class Block(BaseModel):
         return [{"type": _SECTIONS[section], **getattr(self, section)} for section in sections]
 
     def unused_by(self, trainer: str) -> list[str]:
-        """The keys about methods that are set, and that a trainer passes over."""
+        """The keys about methods and the recipe that are set, and that a trainer passes over."""
         listed = trainer not in _SECTIONS_OF_TRAINER and self.methods is not None
         used = ("methods",) if listed else _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
-        return [key for key in ("methods", *_SECTIONS) if getattr(self, key) and key not in used]
+        unused = [key for key in ("methods", *_SECTIONS) if getattr(self, key) and key not in used]
+        of_recipe = self.model_fields_set & {"optimizer", "mirror_axes"}
+        return unused + sorted(of_recipe if trainer == BASELINE_TRAINER else ())
 
     @property
     def names_sites(self) -> bool:

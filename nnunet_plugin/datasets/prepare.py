@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -81,18 +81,24 @@ def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Pre
 
     table = load_cases(data)
     split = split_cases(table, options.target_site, seed=options.split_seed)
-    labels = options.labels or guess_labels(table)
+    block = _parsed(read_description(existing), existing) if existing else Block()
+    labels = options.labels or known_labels(table, block.origin)
     origin = {
         "data_fingerprint": table.fingerprint(),
         "labels": labels.to_dict(),
         "regions": options.regions,
         "modality": options.modality,
     }
-    if existing:
-        block = _parsed(read_description(existing), existing)
-        if block.origin == origin and block.target_site == split.target_site:
-            return _save(existing, *_without_target(existing, options), options, folders)
+    if existing and block.origin == origin and block.target_site == split.target_site:
+        return _save(existing, *_without_target(existing, options), options, folders)
     return _create(table, split, labels, origin, _new_path(table.root, options, folders), options)
+
+
+def known_labels(table: CaseTable, origin: Mapping[str, Any]) -> LabelScheme:
+    """The labels that this very table was read with before, if ``origin`` records that."""
+    if origin.get("data_fingerprint") == table.fingerprint():
+        return LabelScheme.from_dict(origin["labels"])
+    return guess_labels(table)
 
 
 def _new_path(data: Path, options: PrepareOptions, folders: Folders) -> Path:

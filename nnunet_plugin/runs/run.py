@@ -18,20 +18,22 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
-from dfq_mm.data.survey.label_guess import guess_labels
+from dfq_mm.data.storage.records import load_object
 from dfq_mm.inference.networks import chosen_device, device_facts
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
 from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
-from nnunet_plugin import STOCK_TRAINER, TRAINERS
+from nnunet_plugin import BASELINE_TRAINER, STOCK_TRAINER, TRAINERS
 from nnunet_plugin.block import Block, with_settings
-from nnunet_plugin.datasets.prepare import PrepareOptions, prepare
+from nnunet_plugin.checkpoints import load_checkpoint
+from nnunet_plugin.datasets.prepare import PrepareOptions, known_labels, prepare
 from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import Folders, read_json
 from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
 from nnunet_plugin.runs.launch import run_command
 from nnunet_plugin.runs.stored_files import check_run
+from nnunet_plugin.training.recipe import Recipe
 
 STATE = "nnunet_run.json"
 PREDICTIONS = "predictions"
@@ -72,7 +74,7 @@ def _trainer(name: str) -> str:
     if name not in (*TRAINERS, STOCK_TRAINER):
         raise InputError(f"--trainer is {name}. Choose one of: {', '.join(TRAINERS)}.")
     # The stock trainer would not read the block, and so would train for 1,000 epochs.
-    return "nnUNetTrainerDeepAll" if name == STOCK_TRAINER else name
+    return BASELINE_TRAINER if name == STOCK_TRAINER else name
 
 
 def _workers() -> int:
@@ -106,7 +108,8 @@ class _Job:
             )
         if "methods" in block and self.trainer != "nnUNetTrainerDG":
             raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
-        self.labels = options.labels or guess_labels(self.table)
+        begun = load_object(options.work_dir / STATE)
+        self.labels = options.labels or known_labels(self.table, begun)
         self.device = options.device or chosen_device(None).type
         # A run may be finished on another machine, and older ones did not note this.
         self.trained_on: dict[str, str | None] = dict.fromkeys(("device", "gpu", "precision"))
@@ -247,9 +250,9 @@ class _Job:
             *("-tr", self.trainer, "-device", self.device),
             nnUNet_n_proc_DA=_loaders(),
         )
-        # nnU-Net uses autocast on CUDA alone.
-        precision = "fp16" if self.device == "cuda" else "fp32"
-        self.trained_on = {**device_facts(torch.device(self.device)), "precision": precision}
+        device = torch.device(self.device)
+        recipe = Recipe.of_checkpoint(load_checkpoint(self.fold / "checkpoint_final.pth"))
+        self.trained_on = {**device_facts(device), "precision": recipe.precision(device)}
 
     def _predict(self) -> None:
         # With none, nnU-Net predicts in its own process, which on a CPU is the quickest.

@@ -47,24 +47,31 @@ class BlockTrainer(nnUNetTrainer):
         self.block_source = f"the {KEY} block of {folder / 'dataset.json'}"
         self.block = Block.parse(dataset_json.get(KEY, {}), self.block_source)
         super().__init__(plans, configuration, fold, dataset_json, device)
+        self._set_schedule()
+        self.save_every: int = self.block.save_every or self.save_every
+        if self.block.batch_size:
+            self.configuration_manager.configuration["batch_size"] = self.block.batch_size
+        self.sites: dict[str, str] = {}
+        # `nnUNetv2_train -device cpu` takes every core of the machine, even inside a smaller job.
+        if self.device.type == "cpu" and os.environ.get("OMP_NUM_THREADS", "").isdigit():
+            torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
+
+    def _set_schedule(self) -> None:
         self.schedule = self.block.schedule(
             self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch
         )
         self.num_epochs: int = self.schedule.epochs
         self.num_iterations_per_epoch: int = self.schedule.iterations_per_epoch
         self.num_val_iterations_per_epoch: int = self.schedule.validation_iterations
-        self.save_every: int = self.block.save_every or self.save_every
-        if self.block.batch_size:
-            self.configuration_manager.configuration["batch_size"] = self.block.batch_size
         self.watchdog = Watchdog(
             self.schedule.iterations, lambda message: self.print_to_log_file(f"WARNING: {message}")
         )
-        self.sites: dict[str, str] = {}
-        # `nnUNetv2_train -device cpu` takes every core of the machine, even inside a smaller job.
-        if self.device.type == "cpu" and os.environ.get("OMP_NUM_THREADS", "").isdigit():
-            torch.set_num_threads(max(int(os.environ["OMP_NUM_THREADS"]), 1))
 
     def initialize(self) -> None:
+        # nnU-Net's way to shorten a run is a subclass that sets these after ``__init__``.
+        planned = self.schedule.epochs, self.schedule.iterations_per_epoch
+        if (self.num_epochs, self.num_iterations_per_epoch) != planned:
+            self._set_schedule()
         self._check_data()
         self._seed(0)
         super().initialize()

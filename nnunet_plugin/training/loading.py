@@ -21,8 +21,8 @@ class EpisodeLoader(nnUNetDataLoader):
         self.batch_size = tasks.shape.size
         self.tasks = tasks
         self.members = [
-            [case for case in self.indices if sites[case] == site]
-            for site in sorted({sites[case] for case in self.indices})
+            [case for case in self.indices if sites.get(case, "") == site]
+            for site in sorted({sites.get(case, "") for case in self.indices})
         ]
         self._stock_rule = getattr(self, stock.get_do_oversample.__name__)
         self._places = np.arange(self.batch_size)

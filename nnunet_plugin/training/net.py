@@ -12,6 +12,15 @@ from torch.nn import functional as F
 from dfq_mm.core import Batch, Net
 from dfq_mm.core.augment import Stack
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import fold
+from dfq_mm.data.storage.formats import PICTURE_SUFFIXES
+
+_COLOURS = ({"r", "g", "b"}, {"red", "green", "blue"})
+
+
+def _out_of_bf16(logits: Tensor) -> Tensor:
+    """A CPU's autocast leaves softmax and sums in bf16, which is too coarse for a Dice."""
+    return logits.float() if logits.dtype == torch.bfloat16 else logits
 
 
 class TrainerNet(Net):
@@ -44,6 +53,23 @@ class TrainerNet(Net):
     def classifier(self) -> nn.Module:
         return self.module.get_submodule("decoder.seg_layers")[-1]  # type: ignore[index]
 
+    @property
+    def sequences(self) -> int:
+        # A cascade's further channels hold the previous stage's mask.
+        return len(self._trainer.configuration_manager.normalization_schemes)
+
+    @property
+    def is_colour(self) -> bool:
+        description = self._trainer.dataset_json
+        names = {fold(str(name)) for name in description.get("channel_names", {}).values()}
+        pictures = description["file_ending"].lower() in PICTURE_SUFFIXES
+        # One name for all three, such as rgb_to_0_1, chooses their normalisation.
+        return self.sequences == 3 and (names in _COLOURS or (pictures and len(names) == 1))
+
+    @property
+    def shows_organs(self) -> bool:
+        return self._trainer.anatomy().organs
+
     def logits(self, inputs: Tensor) -> Tensor:
         output = self.module(inputs)
         return output if isinstance(output, Tensor) else output[0]
@@ -59,7 +85,7 @@ class TrainerNet(Net):
     def loss_on(self, logits: Tensor, labels: Tensor) -> Tensor:
         loss = self._trainer.loss
         of_one_scale = loss.loss if isinstance(loss, DeepSupervisionWrapper) else loss
-        return of_one_scale(logits, labels if self.sigmoid else labels.unsqueeze(1))
+        return of_one_scale(_out_of_bf16(logits), labels if self.sigmoid else labels.unsqueeze(1))
 
     def _loss(self, output: Tensor | list[Tensor], labels: Tensor) -> Tensor:
         if isinstance(output, Tensor):
@@ -70,7 +96,7 @@ class TrainerNet(Net):
             F.interpolate(target.float(), scale.shape[2:], mode="nearest-exact").to(target.dtype)
             for scale in output[1:]
         ]
-        return self._trainer.loss(output, [target, *coarser])
+        return self._trainer.loss([*map(_out_of_bf16, output)], [target, *coarser])
 
     def targets(self, labels: Tensor) -> Tensor:
         # Among classes, nnU-Net's ignore label already lies above all others.
@@ -86,11 +112,12 @@ class TrainerNet(Net):
             return batch
         if stack.moves_pixels:
             raise InputError("under nnU-Net, only its own augmentations may move pixels.")
-        # A cascade's further channels hold the previous stage's mask.
-        channels = len(self._trainer.configuration_manager.normalization_schemes)
+        channels = self.sequences
         images, axes = batch.inputs[:, :channels], tuple(range(2, batch.inputs.dim()))
         bounds = images.amin(axes, keepdim=True), images.amax(axes, keepdim=True)
-        changed, _ = stack.within(*bounds, images, None, batch.sites)
+        # Nested regions are told apart by how many hold a pixel.
+        masks = batch.labels.sum(1) if self.sigmoid else batch.labels
+        changed, _ = stack.within(*bounds, images, masks, batch.sites)
         return replace(batch, inputs=torch.cat([changed, batch.inputs[:, channels:]], 1))
 
     def batch(self, loaded: dict) -> Batch:

@@ -291,9 +291,14 @@ def test_peak_memory_stays_within_the_plan(folders, plan):
 @pytest.mark.parametrize(
     ("name", "block", "fold", "message"),
     [
-        ("ETTA", {"site_pattern": None}, 0, "no site for A_0.*--site-pattern"),
+        ("DG", {"site_pattern": None, "methods": "MLDG"}, 0, "no site for A_0.*--site-pattern"),
         ("RDWT", {"site_pattern": "^([A-D])_"}, 0, "no site for E_0, E_1, E_2"),
-        ("ETTA", {"site_pattern": "(_)"}, 0, "needs two source sites"),
+        (
+            "ETTA",
+            {"site_pattern": "(_)", "episodes": {"form": "printed"}},
+            0,
+            "needs two source sites",
+        ),
         ("RDWT", {"num_epoch": 3}, 0, "unknown key num_epoch. Did you mean num_epochs"),
         ("RDWT", {"whitening": {"stages": [4]}}, 0, "there are 4 stages"),
         ("DG", {"methods": ["ETTA", "MLDG"]}, 0, "ETTA and MLDG cannot be combined"),

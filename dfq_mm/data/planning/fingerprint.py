@@ -20,7 +20,7 @@ from dfq_mm.data.survey.label_guess import guess_labels
 from dfq_mm.data.survey.planes import source_planes
 
 _CASES = 144
-_THUMBNAIL = 12
+THUMBNAIL = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None, planes: Sequenc
     classes = None if labels is None else slicing.apply(labels.read(case, scan))
     scan = slicing.scan(scan)
     structures = None if classes is None else (classes > 0) & (classes != IGNORE)
-    small = Preprocessing((_THUMBNAIL, _THUMBNAIL)).planes(replace(scan, others=()))
+    small = Preprocessing((THUMBNAIL, THUMBNAIL)).planes(replace(scan, others=()))
     colours = small.mean(axis=0) / np.iinfo(small.dtype).max
     thumbnail = colours.mean(axis=0)
     is_colour = len(colours) == 3 and not np.allclose(colours[0], colours[1:], atol=0.01)

@@ -19,17 +19,22 @@ _TELLING = 30
 _SIDE_WORD = re.compile(r"(?<![A-Za-z])(?i:left|right)|(?<=[a-z])(Left|Right)|[ _-][LR]$")
 
 
-def _odd_parts(cases: Sequence[Measured], axis: int) -> np.ndarray:
+def names_a_side(name: str) -> bool:
+    """Whether a class's name says left or right."""
+    return bool(_SIDE_WORD.search(name))
+
+
+def _odd_parts(thumbnails: Sequence[np.ndarray], axis: int) -> np.ndarray:
     """``[cases, pixels]``: the part of each thumbnail that mirroring negates."""
-    return np.array([(c.thumbnail - np.flip(c.thumbnail, axis)).ravel() for c in cases]) / 2
+    return np.array([(small - np.flip(small, axis)).ravel() for small in thumbnails]) / 2
 
 
-def _asymmetry(cases: Sequence[Measured], axis: int) -> float:
+def _asymmetry(thumbnails: Sequence[np.ndarray], axis: int) -> float:
     """Of the mean thumbnail, less what so few cases would show by chance.
 
     The two cases that most oppose the mean are left out, since they may have been saved flipped.
     """
-    odd = _odd_parts(cases, axis)
+    odd = _odd_parts(thumbnails, axis)
     odd = odd[np.argsort(odd @ np.median(odd, axis=0))[min(2, len(odd) // 3) :]]
     chance = odd.var(axis=0).mean() / max(len(odd) - 1, 1)
     return float(np.sqrt(max((odd.mean(axis=0) ** 2).mean() - chance, 0)))
@@ -39,11 +44,14 @@ def _by_site(cases: Sequence[Measured]) -> list[list[Measured]]:
     return list(map_reduce(cases, lambda case: case.case.site).values())
 
 
-def _looks_symmetric(cases: Sequence[Measured], axis: int) -> bool:
-    """One site that has both orientations is proof enough, unless it is a small one."""
-    sites = _by_site(cases)
-    least = max(_SITE_CASES, len(cases) / len(sites) / 2)
-    witnesses = [site for site in sites if len(site) >= least] or [list(cases)]
+def looks_symmetric(thumbnails: Sequence[np.ndarray], sites: Sequence[str], axis: int) -> bool:
+    """One site that has both orientations is proof enough, unless it is a small one.
+
+    ``thumbnails`` are each case's mean slice, tiny and standardised.
+    """
+    by_site = map_reduce(range(len(sites)), sites.__getitem__, thumbnails.__getitem__).values()
+    least = max(_SITE_CASES, len(sites) / len(by_site) / 2)
+    witnesses = [site for site in by_site if len(site) >= least] or [list(thumbnails)]
     return any(_asymmetry(site, axis) < _ASYMMETRY for site in witnesses)
 
 
@@ -52,7 +60,7 @@ def _side_tells_class(cases: Sequence[Measured], axis: int) -> bool:
     groups = map_reduce(cases, lambda case: case.case.label).values()
     if len(groups) < 2 or len(cases) < 4 * len(groups):
         return False
-    odd = [_odd_parts(group, axis) for group in groups]
+    odd = [_odd_parts([case.thumbnail for case in group], axis) for group in groups]
     means = np.array([parts.mean(axis=0) for parts in odd])
     sizes = np.array([len(parts) for parts in odd])
     between = sizes @ (means - sizes @ means / len(cases)) ** 2 / (len(odd) - 1)
@@ -67,13 +75,16 @@ def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
         [{kind: shape.position for kind, shape in case.shapes.items()} for case in cases],
         [case.case.site for case in cases],
     )
-    if any(_SIDE_WORD.search(name) for name in found.labels.classes):
+    if any(map(names_a_side, found.labels.classes)):
         sided.add(-1)
     alike = map_reduce(cases, lambda case: (case.case.label, case.plane)).values()
     return tuple(
         axis
         for axis in (mirrorable((-1,), found.planes) if cases[0].is_volume else (-1, -2))
         if axis not in sided
-        and all(_looks_symmetric(members, axis) for members in alike)
+        and all(
+            looks_symmetric([c.thumbnail for c in group], [c.case.site for c in group], axis)
+            for group in alike
+        )
         and not any(_side_tells_class(group, axis) for group in (cases, *_by_site(cases)))
     )
