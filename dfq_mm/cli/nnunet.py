@@ -109,6 +109,7 @@ def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
         "source site in each",
     )
     add("--split-seed", type=int, default=0, help="of the division into folds")
+    parser.set_defaults(split_version=None)
     _label_arguments(parser)
     add = parser.add_argument_group("for a data set already in nnU-Net's format").add_argument
     add("--sites", type=Path, metavar="CSV", help="a table with the columns case, site[, patient]")
@@ -148,6 +149,9 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target-site", required=True, help="the unseen site")
     parser.add_argument("--work-dir", type=Path, required=True, help="a stopped run continues")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--split-version", type=int, metavar="N", help="1 splits a new run as earlier versions did"
+    )
     parser.add_argument("--max-iters", type=int, help="steps in all (default: nnU-Net's 250,000)")
     _set_argument(parser)
     parser.add_argument(

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.cases_csv import spelling_problems
+from dfq_mm.data.finding.cases_csv import missing_problems, spelling_problems
+from dfq_mm.data.finding.missing_cells import missing_values
 from dfq_mm.data.finding.nnunet_raw import REQUIRED
 from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.storage.tables import read_sheet
@@ -35,15 +36,16 @@ def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, s
     sites: dict[str, str] = {}
     patients = {}
     rows = {line: sheet.named(cells) for line, cells in sheet.lines.items()}
-    if problems := spelling_problems(rows):
+    if problems := missing_problems(rows, "site") + spelling_problems(rows):
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
+    no_patient = {"", *missing_values(rows, "patient")}
     for line, row in rows.items():
         case, site = row["case"], row["site"]
         if not case or not site:
             raise InputError(f"{path}, line {line}, lacks a case or a site. Fill it in.")
         if sites.setdefault(case, site) != site:
             raise InputError(f"{path} puts {case} at both {sites[case]} and {site}. Keep one row.")
-        if row.get("patient"):
+        if row.get("patient", "") not in no_patient:
             patients[case] = row["patient"]
     if not known & set(sites):
         raise InputError(

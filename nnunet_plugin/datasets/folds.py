@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from more_itertools import map_reduce
-
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from dfq_mm.data.splits import patient_folds, split_cases
+from dfq_mm.data.splits import Fold, Split, patient_folds, split_cases
 from dfq_mm.data.storage.files import write_json
+from dfq_mm.data.survey.patients import find_patients
 from nnunet_plugin.folders import read_json
 
 SPLITS = "splits_final.json"
@@ -24,7 +23,7 @@ _USUAL_FOLDS = 5
 
 def _site_folds(cases: Sequence[Case]) -> list[tuple[tuple[Case, ...], tuple[Case, ...]]]:
     """Each source site in turn is the validation part, as unseen as a target site."""
-    table = CaseTable(Path(), "nnunet", tuple(replace(case, split=None) for case in cases))
+    table = CaseTable.of(replace(case, split=None) for case in cases)
     if len(table.sites) < 2:
         raise InputError(
             "--folds sites leaves out one source site in each fold, so it needs two or more. Name "
@@ -41,27 +40,29 @@ def _site_folds(cases: Sequence[Case]) -> list[tuple[tuple[Case, ...], tuple[Cas
     ]
 
 
-def make_folds(names: dict[Case, str], count: FoldCount, seed: int) -> Folds:
+def make_folds(
+    names: dict[Case, str], count: FoldCount, seed: int, split: Split | None = None
+) -> Folds:
     """``count`` folds of the cases, under their ``names``.
 
-    One fold is the split that every other dfq-mm command makes. It is the default where the case
-    table marks validation rows; otherwise that is five, or as many as the patients allow.
+    One fold is the split that every other dfq-mm command makes: ``split``, if it is given. It is
+    the default where the case table marks validation rows; otherwise that is five, or as many as
+    the patients allow.
     """
     cases = tuple(names)
-    if count is None:
-        patients = map_reduce(cases, lambda case: case.site, lambda case: case.patient, set)
-        spare = sum(len(own) for own in patients.values() if len(own) > 1)
-        marked = any(case.split == "val" for case in cases)
-        count = 1 if marked else max(min(_USUAL_FOLDS, spare), 1)
+    marked = any(case.split == "val" for case in cases)
+    parts: list[Fold] = []
     if count == "sites":
         parts = _site_folds(cases)
-    elif count == 1:
-        split = split_cases(CaseTable(Path(), "nnunet", cases), None, seed=seed)
+    elif count is None and not marked:
+        parts = patient_folds(cases, _USUAL_FOLDS, seed, or_fewer=True)
+    elif count is not None and count != 1:
+        parts = patient_folds(cases, count, seed)
+    if not parts:
+        split = split or split_cases(CaseTable.of(cases), None, seed=seed)
         if not split.val:
             raise InputError("every source site has one patient, so none can be validated on.")
         parts = [(split.train, split.val)]
-    else:
-        parts = patient_folds(cases, count, seed)
     return [
         {"train": sorted(names[case] for case in train), "val": sorted(names[case] for case in val)}
         for train, val in parts
@@ -84,7 +85,8 @@ def replace_folds(paths: Sequence[Path], folds: Folds) -> list[str]:
 def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
     """Notes on the user's own folds. Each case is named by its nnU-Net identifier."""
     notes = [f"Kept {path}; --overwrite-splits replaces it."]
-    by_name = {case.name: case for case in cases}
+    patients = find_patients(CaseTable.of(cases))
+    by_name = {case.name: case for case in patients.table.cases}
     try:
         folds = [
             [[by_name[name] for name in fold[part] if name in by_name] for part in ("train", "val")]
@@ -102,8 +104,8 @@ def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
     for number, (train, val) in enumerate(folds):
         if not by_site and (lacking := sorted(sites - {case.site for case in train})):
             notes.append(f"Its fold {number} trains on no case of {examples(lacking)}.")
-        patients = {(case.site, case.patient) for case in train}
-        if leaked := [case.name for case in val if (case.site, case.patient) in patients]:
+        trained_on = set(map(patients.person, train))
+        if leaked := [case.name for case in val if patients.person(case) in trained_on]:
             notes.append(f"Its fold {number} trains on the patient of {examples(leaked)} in val.")
     listed = {case for fold in folds for part in fold for case in part}
     if unused := [case.name for case in cases if case not in listed]:

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +15,7 @@ from dfq_mm.data.finding.nnunet_raw import raw_cases
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import examples, fold
-from dfq_mm.data.splits import Split, split_cases
+from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
@@ -45,6 +45,7 @@ class PrepareOptions:
     site_pattern: str | None = None
     add: bool = False
     overwrite_splits: bool = False
+    split_version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def prepare(data: Path | None, options: PrepareOptions, folders: Folders) -> Pre
         return _derive(data, _new_path(data, options, folders), options)
 
     table = load_cases(data)
-    split = split_cases(table, options.target_site, seed=options.split_seed)
+    version = options.split_version or SPLIT_VERSION
+    split = split_cases(table, options.target_site, seed=options.split_seed, version=version)
     block = _parsed(read_description(existing), existing) if existing else Block()
     labels = options.labels or known_labels(table, block.origin)
     origin = {
@@ -147,7 +149,9 @@ def _create(
     start = {"format_version": FORMAT_VERSION, "target_site": split.target_site, "origin": origin}
     block = _naming(with_settings(start, options.settings), names)
     notes = _checked(table, labels, split)
-    folds = make_folds({case: names[case] for case in sources}, options.folds, options.split_seed)
+    folds = make_folds(
+        {case: names[case] for case in sources}, options.folds, options.split_seed, split
+    )
     description = {
         **describe(
             sources,
@@ -175,6 +179,32 @@ def _create(
     return Prepared(path, description, notes)
 
 
+def _cases_of(folder: Path, description: Description, part: str) -> list[Case]:
+    """Those of imagesTr or imagesTs that have a site."""
+    block = _parsed(description, folder)
+    return [
+        Case(site, name, files.images[0], mask, patient=str(block.patients.get(name, name)))
+        for name, files in sorted(raw_cases(folder, description, part).items())
+        if (site := block.site_of(name))
+        for mask in [files.label if files.label.is_file() else None]
+    ]
+
+
+def _also_at_target(cases: Sequence[Case], folder: Path, description: Description) -> set[Case]:
+    """The source cases among ``cases`` whose patients are at the data set's target site too."""
+    target = _parsed(description, folder).target_site
+    unseen = (case for case in _cases_of(folder, description, "Ts") if case.site == target)
+    table = CaseTable(folder, "nnunet", (*cases, *unseen))
+    if target not in table.sites or len(table.sites) < 2:
+        return set()
+    return set(split_cases(table, target, val_fraction=0).left_out)
+
+
+def _left_out_notes(cases: set[Case]) -> list[str]:
+    listed = examples(sorted(case.name for case in cases), 8)
+    return [f"Left out, since their patients are at the target site: {listed}."] if cases else []
+
+
 def _with_options(folder: Path, options: PrepareOptions) -> tuple[Description, list[Case]]:
     """An existing data set's dataset.json after the options, and its training cases by site."""
     description = read_description(folder)
@@ -196,14 +226,10 @@ def _with_options(folder: Path, options: PrepareOptions) -> tuple[Description, l
     replaces_folds = options.overwrite_splits or options.folds == "sites"
     if not (parsed.names_sites or options.target_site or options.add or replaces_folds):
         return description, []
-    cases = [
-        Case(site, name, folder, patient=str(parsed.patients.get(name, name)))
-        for name, site in parsed.sites_of(training, str(folder / "dataset.json")).items()
-    ]
+    parsed.sites_of(training, str(folder / "dataset.json"))
+    cases = _cases_of(folder, description, "Tr")
     if options.target_site:
-        unseen = map(parsed.site_of, raw_cases(folder, description, "Ts"))
-        everywhere = (*cases, *(Case(site, "", folder) for site in unseen if site))
-        table = CaseTable(folder, "nnunet", everywhere)
+        table = CaseTable(folder, "nnunet", (*cases, *_cases_of(folder, description, "Ts")))
         description[KEY]["target_site"] = table.find_site(options.target_site)
     return description, cases
 
@@ -212,10 +238,15 @@ def _without_target(folder: Path, options: PrepareOptions) -> tuple[Description,
     """As ``_with_options``, for a data set that stays where it is and so must lack the target."""
     description, cases = _with_options(folder, options)
     target = description[KEY].get("target_site")
-    if seen := [case.name for case in cases if case.site == str(target)]:
+    seen = [case.name for case in cases if case.site == str(target)]
+    # A data set that was written from a table has been through this when it was split.
+    if not (seen or description[KEY].get("origin")):
+        seen = sorted(case.name for case in _also_at_target(cases, folder, description))
+    if seen:
         raise InputError(
-            f"{folder} trains on {examples(seen)} of the target site {target}, and planning would "
-            "see them. Give that folder as DATA, with a new --dataset-id, to copy it without them."
+            f"{folder} trains on {examples(seen)} of the target site {target} or of its patients, "
+            "and planning would see them. Give that folder as DATA, with a new --dataset-id, to "
+            "copy it without them."
         )
     return description, cases
 
@@ -282,12 +313,15 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
         for case in split.train + split.val
         if (case.site, case.name) not in held and case.site != block.target_site
     )
+    shared = _also_at_target((*cases, *new), folder, description)
+    new = tuple(case for case in new if case not in shared)
     notes = _checked(table, labels, Split(new, (), (), split.source_sites, None)) if new else []
+    notes += _left_out_notes(shared)
     taken = [*raw_cases(folder, description), *raw_cases(folder, description, "Ts")]
     names = identifiers(new, taken)
     description[KEY] = {**_naming(description[KEY], names), "origin": {}}
     description["numTraining"] = len(cases) + len(new)
-    cases += [Case(case.site, names[case], folder, patient=case.patient) for case in new]
+    cases += [replace(case, name=names[case], split=None) for case in new]
 
     # Nothing enters the data set until every case has been read and written.
     with TemporaryDirectory(dir=folder, prefix=".") as staging:
@@ -307,7 +341,8 @@ def _derive(source: Path, path: Path, options: PrepareOptions) -> Prepared:
     block = _parsed(description, source)
     if not cases:
         block.sites_of(raw_cases(source, description), str(source / "dataset.json"))
-    sources = [case for case in cases if case.site != block.target_site]
+    shared = _also_at_target(cases, source, description)
+    sources = [case for case in cases if case.site != block.target_site and case not in shared]
     if not sources:
         raise InputError(f"{source} has only the target site, so nothing is left to train on.")
     files = {**raw_cases(source, description, "Ts"), **raw_cases(source, description)}
@@ -339,4 +374,4 @@ def _derive(source: Path, path: Path, options: PrepareOptions) -> Prepared:
                     shutil.copyfile(spacing, (folder / copy).with_name(spacing.name))
         write_json(folder / SPLITS, folds)
         write_json(folder / "dataset.json", description)
-    return Prepared(path, description)
+    return Prepared(path, description, _left_out_notes(shared))

@@ -29,7 +29,7 @@ class InspectedRun:
 
     def __init__(self, work_dir: Path, table: CaseTable) -> None:
         state = read_json(work_dir / STATE)
-        split = split_cases(table, state["target_site"])
+        split = split_cases(table, state["target_site"], version=state.get("split_version", 1))
         self.labels = LabelScheme.from_dict(state["labels"])
         self.training_cases, self.source_cases = split.train, split.val
         self._names = identifiers(split.train + split.val + split.test)

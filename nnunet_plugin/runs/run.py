@@ -15,7 +15,7 @@ from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.splits import Split, split_cases
+from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import load_object
@@ -32,6 +32,7 @@ from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import Folders, read_json
 from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
 from nnunet_plugin.runs.launch import run_command
+from nnunet_plugin.runs.run_settings import run_settings
 from nnunet_plugin.runs.stored_files import check_run
 from nnunet_plugin.training.recipe import Recipe
 
@@ -60,6 +61,7 @@ class RunOptions:
     method: str | None = None
     device: str | None = None
     absent: str | None = None
+    split_version: int | None = None
 
 
 def run(data: Path, options: RunOptions, say: Callable[[str], None] = print) -> dict[str, Any]:
@@ -101,14 +103,17 @@ class _Job:
         self.settings = ["save_every=1", *options.settings, *length, f"seed={options.seed}"]
         block = with_settings({}, self.settings)
         self.table: CaseTable = load_cases(data)
-        self.split: Split = split_cases(self.table, options.target_site)
+        begun = load_object(options.work_dir / STATE)
+        # A run keeps the split that it began with, and the first version was not recorded.
+        version = begun.get("split_version", 1) if begun else options.split_version
+        self.split_version = version or SPLIT_VERSION
+        self.split: Split = split_cases(self.table, options.target_site, version=self.split_version)
         with as_input_error(f"{self.trainer} on {data}: "):
             Methods(Block.parse(block, "--set").methods_of(self.trainer)).batches(
                 len(self.split.source_sites), 2
             )
         if "methods" in block and self.trainer != "nnUNetTrainerDG":
             raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
-        begun = load_object(options.work_dir / STATE)
         self.labels = options.labels or known_labels(self.table, begun)
         self.device = options.device or chosen_device(None).type
         # A run may be finished on another machine, and older ones did not note this.
@@ -161,6 +166,7 @@ class _Job:
 
     def _record(self, done: list[str]) -> None:
         state = {**self.request, "done": done, "trained_on": self.trained_on}
+        state["split_version"] = self.split_version
         write_json(self.folder / STATE, {"format_version": 1, **state})
 
     def _steps_done(self) -> list[str]:
@@ -221,6 +227,7 @@ class _Job:
             self.settings,
             name="Run",
             folds=1,
+            split_version=self.split_version,
             labels=self.labels,
             regions=self.options.regions,
             modality=self.options.modality,
@@ -301,6 +308,7 @@ class _Job:
             **self.trained_on,
             "trainer": self.trainer,
             "configuration": self.options.configuration,
+            "settings": run_settings(self.folder, self.fold / "checkpoint_final.pth"),
             "distance_unit": target.distance_unit,
             "absent": self.protocol.absent,
             "train_seconds": progress["train_seconds"],

@@ -6,14 +6,16 @@ from dfq_mm.core.contract.method_settings import settings_by_method
 from dfq_mm.metrics.run_records import setting_digests
 from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.folders import read_json
+from nnunet_plugin.training.recipe import Recipe
 
 _REQUEST = ("trainer", "configuration", "planner", "labels", "regions", "modality")
 
 
 def run_settings(folder: Path, checkpoint: Path) -> dict[str, dict[str, str]]:
-    """The ``settings`` of its summary: its options, and the defaults that its methods had."""
+    """The ``settings`` of its summary: its options, its recipe and its methods' defaults."""
     state = read_json(folder / "nnunet_run.json")
-    record = load_checkpoint(checkpoint)["optimizer_state"].get("dfq_mm_methods", {})
+    saved = load_checkpoint(checkpoint)
+    record, recipe = saved["optimizer_state"].get("dfq_mm_methods", {}), Recipe.of_checkpoint(saved)
     # Version 0.1.0 recorded nothing, and its trainers were named for their methods.
     named = [name for name in ("RDWT", "ETTA") if name in state["trainer"]]
     defaults = record.get("defaults", {name: {} for name in named})
@@ -21,6 +23,8 @@ def run_settings(folder: Path, checkpoint: Path) -> dict[str, dict[str, str]]:
         {
             **{name: state.get(name) for name in _REQUEST},
             "set": {key: value for key, value in state["settings"].items() if key != "seed"},
+            # The mirrored axes follow from the source sites, and so differ within a study.
+            "recipe": {"optimizer": recipe.optimizer, "starts_at_shares": recipe.starts_at_shares},
             **settings_by_method(sorted(defaults), defaults),
         },
         {},

@@ -302,7 +302,7 @@ def test_pixels_ignored_only_at_the_target_site_are_left_out_of_its_score(folder
         save_volume(tmp_path / "predicted" / path.name, truth)
     shutil.copy(dataset / "dataset.json", tmp_path / "predicted")
     assert [
-        row["dice"] for row in score_folder(tmp_path / "predicted", load_cases(dataset)).rows
+        row.scores["dice"] for row in score_folder(tmp_path / "predicted", load_cases(dataset)).rows
     ] == [1, 1]
 
 
