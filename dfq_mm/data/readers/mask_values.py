@@ -29,7 +29,7 @@ def from_rgb(rgb: np.ndarray) -> np.ndarray:
 def to_rgb(values: np.ndarray) -> np.ndarray:
     """``[..., 3]`` of int32: the inverse of ``from_rgb``."""
     values = np.asarray(values, np.int32)[..., None]
-    return np.where(values >= COLOUR_BASE, values >> np.int32([16, 8, 0]) & 255, values)
+    return np.where(values >= COLOUR_BASE, values >> np.array([16, 8, 0], np.int32) & 255, values)
 
 
 def nearest_within_drift(value: int, known: list[int]) -> int:

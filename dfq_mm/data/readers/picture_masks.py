@@ -49,8 +49,8 @@ def read_picture_mask(path: Path) -> PictureMask:
                 mask = _zero_as_background(mask.values, stored_first, path)
         else:
             rgba = np.asarray(image.convert("RGBA"))
-            mask = _indices(image, rgba, path) if image.mode == "P" else None
-            mask = mask or Annotation(_as_seen(from_rgb(rgba[..., :3]), rgba[..., 3], path))
+            indexed = _indices(image, rgba, path) if image.mode == "P" else None
+            mask = indexed or Annotation(_as_seen(from_rgb(rgba[..., :3]), rgba[..., 3], path))
     return PictureMask(mask, orientation, lossy)
 
 

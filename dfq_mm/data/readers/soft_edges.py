@@ -37,7 +37,7 @@ def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.nda
         lossy: Whether the file's compression is known to have changed its values.
 
     Raises:
-        InputError: The colour of a thin structure is lost.
+        InputError: The colour of a small structure is lost.
     """
     low, high = int(values.min()), int(values.max())
     if low == high or not (lossy or (high - low >= _LEAST_CONTRAST and _has_specks(values))):
@@ -48,7 +48,8 @@ def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.nda
     levels = pixels.with_strokes(areas) if len(areas) else areas
     if not (lossy or (len(areas) and pixels.are_smoothed(levels, values.size))):
         return None
-    if len(levels) < 2 or not all(map(pixels.shows, levels[len(areas) :])):
+    unsure = len(levels) < 2 or not all(map(pixels.shows, levels[len(areas) :]))
+    if unsure or (not lossy and pixels.has_faint_class(levels)):
         cause = "JPEG's lossy compression" if lossy else "smoothing"
         raise InputError(
             f"{source} holds classes that {cause} has blurred beyond telling them apart. Export "
@@ -196,6 +197,26 @@ class _Pixels:
         close = _distances(self.colours, stroke[None]) <= (112 if self.lossy else _LEAST_CONTRAST)
         return bool((close & (lumas <= JPEG_DRIFT if self.lossy else True)).any())
 
+    def has_faint_class(self, levels: np.ndarray) -> bool:
+        """Whether a spot that reaches no level is too broad to be a speck that smoothing faded.
+
+        For its height, a speck has steeper sides than an edge between two areas.
+        """
+        from scipy import ndimage
+
+        heights = _distances(self.colours, levels[:1])[self.index]
+        spots, count = ndimage.label(heights > _SAME_LEVEL)
+        numbers = np.arange(1, count + 1)
+        tops = ndimage.maximum(heights, spots, numbers)
+        steepness = ndimage.maximum(self.spread, spots, numbers) / tops
+        off_level = np.abs(tops[:, None] - _distances(levels, levels[:1])).min(axis=1)
+        whole = off_level <= _SAME_LEVEL
+        if not whole.any():
+            return False
+        broad = ndimage.maximum(_around(heights, np.minimum, (-1, -2)), spots, numbers) > tops / 2
+        gentle = steepness <= 1.15 * np.median(steepness[whole])
+        return bool((broad & gentle & (off_level > _LEAST_CONTRAST)).any())
+
     def are_smoothed(self, levels: np.ndarray, size: int) -> bool:
         """Whether the values that have no even area are blends or ringing, and not classes.
 
@@ -244,8 +265,8 @@ class _Pixels:
         balance = 0
         for axis in (-1, -2):
             index, firm = np.moveaxis(self.index, axis, 0), np.moveaxis(solid, axis, 0)
-            balance += np.count_nonzero(firm[1:] != firm[:-1])
-            balance -= np.count_nonzero(firm[1:] & firm[:-1] & (index[1:] != index[:-1]))
+            balance += int(np.sum(firm[1:] != firm[:-1]))
+            balance -= int(np.sum(firm[1:] & firm[:-1] & (index[1:] != index[:-1])))
         return balance > 0
 
     def nearest(self, levels: np.ndarray) -> np.ndarray:

@@ -146,6 +146,17 @@ def test_a_smoothed_volume_is_cut_at_half(tmp_path, axes, as_fractions):
     np.testing.assert_array_equal(classes_of(tmp_path), [soft > 127])
 
 
+@pytest.mark.parametrize("smooth", [blurred, lambda a: ndimage.gaussian_filter(a, 1)])
+def test_a_small_grey_class_is_not_taken_for_a_faded_speck(tmp_path, smooth):
+    speck, spot = WHITE.copy(), WHITE.copy()
+    speck[36:38, 8:10], spot[36:40, 8:13] = 255, 128
+    save_picture(mask_path(tmp_path, "1.png"), smooth(speck))
+    np.testing.assert_array_equal(classes_of(tmp_path), [smooth(speck) > 127])
+    save_picture(mask_path(tmp_path, "1.png"), smooth(spot))
+    with pytest.raises(InputError, match="smoothing has blurred"):
+        classes_of(tmp_path)
+
+
 def label_maps_like_ramps():
     rows, columns = np.indices(SHAPE)
     yield np.maximum(abs(rows - 24), abs(columns - 28)).clip(8, 14) - 8  # rings one pixel wide
