@@ -4,6 +4,8 @@ import pytest
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import split_cases
+from tests.data.site_files import touch
 
 MISSING = ["#N/A", "nan", "NaN", "NA", "<NA>", "NULL", "#VALUE!", "#DIV/0!", "#NV", "Err:502", "?"]
 
@@ -72,3 +74,10 @@ def test_names_that_only_look_joined_are_classes(tmp_path, labels):
 def test_a_run_length_mask_is_refused_as_that(tmp_path, cell):
     with pytest.raises(InputError, match="line 2 has a run-length encoded mask"):
         read(tmp_path, segmentation=[cell])
+
+
+def test_a_run_that_began_with_such_a_patient_keeps_its_split_and_fingerprint(tmp_path):
+    touch(tmp_path, *(f"scans/{number}.png" for number in range(6)))
+    table = read(tmp_path, patient=["#N/A"] * 3 + ["p1", "p2", "p3"])
+    assert table.fingerprint() == "4cc032afd4aa6be0"
+    assert [case.name for case in split_cases(table, None, seed=1, version=1).val] == [*"012"]

@@ -61,3 +61,12 @@ def test_a_damaged_or_huge_workbook_is_refused(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(InputError, match=r"cases\.xlsx cannot be read"):
         load_cases(tmp_path)
+
+
+def test_error_cells_are_no_patient_and_no_site(tmp_path):
+    rows = [["Leeds", f"{n}.png", f"{n}m.png", cell] for n, cell in enumerate(["#N/A", "nan"] * 2)]
+    save(tmp_path / "cases.xlsx", List=[ROWS[0], *rows])
+    assert [case.patient for case in load_cases(tmp_path).cases] == ["0", "1", "2", "3"]
+    save(tmp_path / "cases.xlsx", List=[ROWS[0], ["#REF!", "1.png", "1m.png"]])
+    with pytest.raises(InputError, match="line 2 has no site"):
+        load_cases(tmp_path)
