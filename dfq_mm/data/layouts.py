@@ -116,8 +116,8 @@ def _ungrouped(sites: dict[str, list[Entry]]) -> list[str]:
         if 1 < len(sizes) <= _FEW_FOLDERS:
             shared += ["/".join(folders) for folders, size in sizes.items() if size > 1]
     note = (
-        f"The cases in {examples(shared)} count as separate patients. If each of these folders "
-        "is one patient, say so in a cases.csv, or the validation scores will be too good."
+        f"Folders such as {examples(shared)} count as patients only if they are named so, as in "
+        "patient7. If each is one patient, rename them or say so in a cases.csv."
     )
     return [note] if shared else []
 

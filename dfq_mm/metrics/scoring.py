@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from dfq_mm.data.scans import read_annotation, read_scan
 from dfq_mm.data.splits import scored_cases
 from dfq_mm.data.survey.facts import Progress
 from dfq_mm.data.survey.label_guess import guess_labels
+from dfq_mm.data.survey.patients import find_patients
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.metrics.surface import DISTANCES, IN_PREDICTION
@@ -175,7 +177,8 @@ def _expected_cases(
     if split is None:
         cases = [case for site in sites for case in scored_cases(table, site)]
     else:
-        cases = [c for site in sites for c in table.of_site(site) if split in ("all", c.split)]
+        grouped = find_patients(replace(table, cases=(*chain(*map(table.of_site, sites)),))).table
+        cases = [case for case in grouped.cases if split in ("all", case.split)]
     chosen = set(cases)
     if extra := [case for case in matches.files if case.site in sites and case not in chosen]:
         warnings.append(

@@ -110,7 +110,7 @@ def test_a_folder_inside_images_is_a_patient(tmp_path):
 def test_other_folders_that_might_be_patients_are_pointed_out(tmp_path):
     for folder in ("p1", "p2"):
         touch(tmp_path / "A" / folder, "a.png", "a_mask.png", "b.png", "b_mask.png")
-    assert "A/p1, A/p2 count as separate patients" in load_cases(tmp_path).notes[0]
+    assert "A/p1, A/p2 count as patients only if" in load_cases(tmp_path).notes[0]
 
 
 def test_class_folders(tmp_path):

@@ -92,6 +92,14 @@ def test_a_plain_count_is_a_patient_each(forms):
     assert (len(split.train), len(split.val)) == (36, 4)
 
 
+@pytest.mark.parametrize(("folder", "count"), [("patient{}", 3), ("x{}", 6)])
+def test_the_cases_of_a_patients_folder_stay_together(tmp_path, folder, count):
+    for number in range(count):
+        names = [f"{side}{'klmnop'[number]}" for side in "abc"]
+        picture_sites(tmp_path / "A", sites=[folder.format(number)], names=names)
+    assert_together(load_cases(tmp_path), lambda name: name[-1])
+
+
 def dicom_sites(root, **ids):
     for site, patients in ids.items():
         for number, patient in enumerate(patients):

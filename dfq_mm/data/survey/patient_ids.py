@@ -13,8 +13,8 @@ _NUMBERED_PATIENT = re.compile(
 )
 _PIECE = re.compile(
     r"(.*?[^\W_])(?:[\W_]+|(?<=[0-9]))"
-    r"(?:(?:slice|sl|frame|tile|patch|crop|roi|view|visit|ses|session|series|aug|[xyz])[\W_]?[0-9]"
-    r"|(?:left|right|l|r|od|os|cc|mlo|ed|es|copy)(?![^\W_])).*"
+    r"(?:(?:slice|sl|frame|tile|patch|crop|roi|view|visit|ses|session|series|rot|[xyz])[\W_]?[0-9]"
+    r"|(?:left|right|l|r|od|os|cc|mlo|ed|es|copy|aug[0-9]*|[hv]?flip(?:ped)?)(?![^\W_])).*"
 )
 _COUNTER = re.compile(r"(.*?[^\W_])(?:[\W_]+[a-z]*[0-9]+)\W*")
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})(\D*)")

@@ -107,11 +107,13 @@ def _ids_in_names(cases: Sequence[Case]) -> Ids:
 
 
 def _likely_groups(cases: Sequence[Case]) -> list[Ids]:
-    """Of one site: prefixes and folders, where there are too many for them to be anything else."""
+    """Of one site: prefixes and folders that are too many, or so named, to be anything else."""
     root = CaseTable.of(cases).root
     folders = {case: os.path.abspath(case.image.parent).removeprefix(str(root)) for case in cases}
     prefixes = _part_of_names(cases, patient_ids.before_counter)
-    return [_if_patients(prefixes, _MANY), _if_patients(folders, _MANY)]
+    named = {case: patient_ids.numbered_patient(f"{path}/") for case, path in folders.items()}
+    named = {case: text for case, text in named.items() if text}
+    return [_if_patients(prefixes, _MANY), _if_patients(folders, _MANY), _if_patients(named, 2)]
 
 
 def _site_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], stated: bool) -> dict[str, Ids]:

@@ -11,7 +11,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.engine.host.data_block import case_metric, data_settings, set_data
-from dfq_mm.engine.host.datasets import SplitSettings, saved_split_version
+from dfq_mm.engine.host.datasets import SplitSettings
 from dfq_mm.engine.host.local_paths import training_data
 from dfq_mm.engine.host.saved_config import (
     WEIGHT_SOURCES,
@@ -70,8 +70,8 @@ def score_checkpoint(
     _check_same_network(cfg, meta, stated, checkpoint)
     # Any other key of a dataset, such as its pipeline, could name code.
     split_keys = {field.name for field in fields(SplitSettings)}
-    trained = {k: v for k, v in training_data(checkpoint, meta).items() if k in split_keys}
-    trained |= {"split_version": saved_split_version(trained)} if block else {}
+    saved = training_data(checkpoint, meta) if block else {}
+    trained = {key: value for key, value in saved.items() if key in split_keys}
     trained |= {"preprocessing": block["preprocessing"]} if block else {}
     data = {k: v for k, v in trained.items() if not any(s.startswith(f"data.{k}") for s in stated)}
     if options.data_root is not None:
