@@ -59,7 +59,7 @@ nav:
       - Extend an OpenMMLab project: openmmlab.md
       - Write a method: own-method.md
       - Reproduce the papers: reproducing.md
-      - Upgrade from 0.1.0: upgrading.md
+      - Upgrade: CHANGELOG.md
       - Contribute: CONTRIBUTING.md
   - Explanation:
       - Choosing a method: choosing.md

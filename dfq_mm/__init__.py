@@ -7,7 +7,7 @@ with mmsegmentation and mmpretrain.
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
 # Pages that live outside docs/. The site has them under the same paths.
-OUTSIDE = ("CONTRIBUTING.md", "configs/README.md")
+OUTSIDE = ("CHANGELOG.md", "CONTRIBUTING.md", "configs/README.md")
 # Code comes first, so that nothing in it is taken for a link.
 _CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|\[([^\]]*)\]\((?!\w+:)([^)#]+)(#[^)]*)?\)", re.S)
 
