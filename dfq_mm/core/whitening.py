@@ -1,6 +1,6 @@
 """Whitening losses of DFQ (Bi et al., AAAI 2024). Features are ``[B, C, *spatial]``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,11 @@ def _check_reduction(reduction: str) -> None:
 
 def _pairs(channels: int) -> int:
     return channels * (channels - 1) // 2
+
+
+def pairs_over_papers(widths: Iterable[int]) -> float:
+    """The channel pairs in stages of these widths, as a multiple of those in the paper's."""
+    return sum(map(_pairs, widths)) / sum(map(_pairs, _PAPER_WIDTHS))
 
 
 def _with_positions(stages: Sequence[Tensor]) -> list[Tensor]:
@@ -153,8 +158,8 @@ class WhiteningSettings:
         zero = features[0].new_zeros((), dtype=torch.float32)
         total = sum((_LOSSES[self.kind](stage, reduction) for stage in chosen), zero)
         if self.reduction == "scaled":
-            pairs = sum(_pairs(stage.shape[1]) for stage in _with_positions(features))
-            return self.weight * sum(map(_pairs, _PAPER_WIDTHS)) / max(pairs, 1) * total
+            pairs = pairs_over_papers(stage.shape[1] for stage in _with_positions(features))
+            return self.weight / (pairs or 1) * total
         if self.reduction == "relative":
             mean = total / max(len(_with_positions(chosen)), 1)
             # Correlations are at most 1, but DWT's covariances grow with the features.

@@ -1,16 +1,20 @@
 """The decoder of DFQ (Bi et al., AAAI 2024)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from mmengine.logging import MessageHub
 from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from dfq_mm.core import WhiteningSettings, standardize
+from dfq_mm.core.whitening import pairs_over_papers
 from dfq_mm.seg.feature_queries import FeatureQueryBlock
 from dfq_mm.seg.fusion_head import FusionHead
 
 _PAPER_HEADS = (2, 5, 8)
+_RECORD = "dfq_mm_head_reduction"
 
 
 def _default_heads(widths: Sequence[int]) -> list[int]:
@@ -20,6 +24,18 @@ def _default_heads(widths: Sequence[int]) -> list[int]:
         max(heads for heads in range(1, limit + 1) if width % heads == 0)
         for width, limit in zip(widths, limits, strict=True)
     ]
+
+
+def _loss_was_logged() -> bool:
+    logged = MessageHub.get_current_instance().log_scalars
+    return any(name.endswith(".loss_rdwt") for name in logged)
+
+
+def _reduction_of_run() -> str:
+    """For wide stages. A run that is resumed without a record of it began with the sum."""
+    hub = MessageHub.get_current_instance()
+    hub.update_info(_RECORD, hub.get_info(_RECORD, "sum" if _loss_was_logged() else "relative"))
+    return hub.get_info(_RECORD)
 
 
 @MODELS.register_module()
@@ -35,7 +51,8 @@ class DFQHead(FusionHead):
         rdwt_weight: λ. An ``RDWTLossHook`` replaces this term.
         rdwt_stages: the stages that the loss acts on, if not the decoupled ones.
         rdwt_kind: ``"rdwt"``, or ``"dwt"`` for Eq. 4 on the stages before standardisation.
-        rdwt_reduction: the paper's ``"sum"``, or another of ``WhiteningSettings``.
+        rdwt_reduction: one of ``WhiteningSettings``. By default the paper's ``"sum"``, but
+            ``"relative"`` on a wider backbone than the paper's, where the sum would swamp the task.
         num_heads, pool_ratios: for each stage but the first; by default 2, 5, 8 and 2, 4, 8.
         mlp_ratio, drop_path_rate: of the query blocks.
         **options: ``FusionHead``'s.
@@ -50,7 +67,7 @@ class DFQHead(FusionHead):
         rdwt_weight: float = 1e-4,
         rdwt_stages: Sequence[int] | None = None,
         rdwt_kind: str = "rdwt",
-        rdwt_reduction: str = "sum",
+        rdwt_reduction: str | None = None,
         num_heads: Sequence[int] | None = None,
         pool_ratios: Sequence[int] | None = None,
         mlp_ratio: int = 4,
@@ -68,7 +85,11 @@ class DFQHead(FusionHead):
             )
         self.decoupled = WhiteningSettings(stages=decoupled_stages).chosen_stages(len(in_channels))
         stages = self.decoupled if rdwt_stages is None else rdwt_stages
-        self.whitening = WhiteningSettings(rdwt_weight, stages, rdwt_kind, rdwt_reduction)
+        wide = pairs_over_papers(in_channels) > 1
+        reduction = rdwt_reduction or ("relative" if wide else "sum")
+        self.whitening = WhiteningSettings(rdwt_weight, stages, rdwt_kind, reduction)
+        # A runner resumes after it has built the model, so what is logged by now is another run's.
+        self._may_resume = wide and not rdwt_reduction and not _loss_was_logged()
         self.whitening.chosen_stages(len(in_channels))
         self.queries = nn.ModuleList(
             FeatureQueryBlock(width, shallow, heads, pool, mlp_ratio, drop_path_rate)
@@ -87,6 +108,9 @@ class DFQHead(FusionHead):
         self, inputs: Sequence[Tensor], batch_data_samples: list[Any], train_cfg: Any
     ) -> dict[str, Tensor]:
         losses = super().loss(inputs, batch_data_samples, train_cfg)
+        if self._may_resume:
+            self._may_resume = False
+            self.whitening = replace(self.whitening, reduction=_reduction_of_run())
         if self.whitening.active:
             task_loss = sum(value.mean() for name, value in losses.items() if "loss" in name)
             losses["loss_rdwt"] = self.whitening.loss(self._transform_inputs(inputs), task_loss)

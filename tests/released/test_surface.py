@@ -13,7 +13,11 @@ RELEASED = json.loads(surface.RECORD.read_text())
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 # These defaults have changed since. A run that began with the earlier ones resumes with them.
-CHANGED_DEFAULTS = {"RDWTLossHook": {"weight", "reduction"}, "MixedTaskSampler": {"held_out_share"}}
+CHANGED_DEFAULTS = {
+    "RDWTLossHook": {"weight", "reduction"},
+    "DFQHead": {"rdwt_reduction"},
+    "MixedTaskSampler": {"held_out_share"},
+}
 CHANGED_BLOCK_DEFAULTS = ("episodes.", "whitening.weight", "whitening.reduction")
 
 
