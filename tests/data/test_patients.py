@@ -163,6 +163,7 @@ def test_a_chain_of_lookalikes_does_not_take_over_a_site(tmp_path):
         save(tmp_path / f"A/x/{number}.png", picture.astype(np.uint8))
     save(tmp_path / "B/y/1.png", photograph(50))
     split = split_cases(load_cases(tmp_path), "B")
+    assert max(Counter(case.patient for case in split.train + split.val).values()) == 4
     assert len(split.train) >= 12
     assert split.val
 
