@@ -1,5 +1,6 @@
 """Named segments, which may overlap, as one array of values."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -69,6 +70,9 @@ class Canvas:
         self._covers: dict[frozenset[str], int] = {frozenset(): 0}
         self._spelt: dict[str, str] = {}
         self._numbers: dict[str, int] = {}
+        #: By name, the voxels that were painted, and how many of them had that name already.
+        self.painted: Counter[str] = Counter()
+        self.repainted: Counter[str] = Counter()
 
     def paint(
         self, name: str, number: int, inside: np.ndarray, region: tuple[slice, ...] = ()
@@ -80,7 +84,10 @@ class Canvas:
             self._numbers[name] = max(taken) + 1 if number in taken else number
         view, covers = self._values[region], list(self._covers)
         under, lookup = view[inside], np.zeros(len(covers), int)
-        for value in np.flatnonzero(np.bincount(under)):
+        counts = np.bincount(under)
+        self.painted[name] += len(under)
+        for value in np.flatnonzero(counts):
+            self.repainted[name] += int(counts[value]) * (name in covers[value])
             lookup[value] = self._covers.setdefault(covers[value] | {name}, len(self._covers))
         if len(self._numbers) > MAX_SEGMENTS or len(self._covers) > _MOST_COMBINATIONS:
             raise InputError(

@@ -228,3 +228,24 @@ def test_a_seg_of_thicker_slices_is_not_read_as_stripes(tmp_path, scan):
     seg.save_as(path)
     with pytest.raises(InputError, match="slices of 6 mm"):
         read_mask(path, scan)
+
+
+def test_two_planes_of_a_thicker_series_are_joined(tmp_path, scan):
+    def name_another_slice(contour):
+        contour.ContourImageSequence = [item(ReferencedSOPInstanceUID="1.7.7")]
+
+    path = save_rtstruct(tmp_path / "a.dcm", {"node": [square(*HOLE, k) for k in (3, 6)]})
+    assert "no two neighbouring slices" in read_annotation(path, scan).notes[0][1]
+    mask = read_mask(edited(path, name_another_slice), scan)
+    np.testing.assert_array_equal(mask, box(*HOLE, slice(2, 8)))
+
+
+def test_a_folder_may_hold_two_lesions_or_copies_but_not_two_readers(tmp_path, scan):
+    touching = (12, 18, 5, 13)
+    save_seg(tmp_path / "a.dcm", {"tumour": box(*HOLE)})
+    save_seg(tmp_path / "b.dcm", {"tumour": box(*touching)})
+    save_rtstruct(tmp_path / "c.dcm", {"tumour": [square(*HOLE), square(*touching)]})
+    np.testing.assert_array_equal(read_mask(tmp_path, scan), box(*HOLE) | box(*touching))
+    save_seg(tmp_path / "d.dcm", {"Tumour": box(*OUTER)})
+    with pytest.raises(InputError, match=r"d\.dcm and another file .* both outline tumour"):
+        read_mask(tmp_path, scan)

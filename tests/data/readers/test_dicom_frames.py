@@ -99,6 +99,11 @@ def test_a_film_in_one_file_is_no_volume(tmp_path, fields, kind):
         read_scan(save_dicom(tmp_path / "a.dcm", dicom_slice(ARRAY, **fields)))
 
 
+def test_an_untimed_ultrasound_sweep_is_a_volume(tmp_path):
+    scan = read_scan(save_dicom(tmp_path / "a.dcm", dicom_slice(ARRAY, Modality="US")))
+    np.testing.assert_array_equal(scan.array, ARRAY)
+
+
 def test_a_film_that_was_converted_to_nrrd_is_no_volume(tmp_path):
     header = b"NRRD0004\ntype: short\ndimension: 3\nsizes: 5 6 4\nendian: little\nencoding: raw\n"
     (tmp_path / "a.nrrd").write_bytes(header + b"kinds: space space time\n\n" + ARRAY.tobytes())

@@ -1,6 +1,7 @@
 """Reading DICOM SEG and RT structure sets on to the grid of their image."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,6 +33,8 @@ _SAME_NAME = "have several segments of one name, which were merged"
 _BACKGROUND_CODE = ("125040", "DCM")
 _BACKGROUND_NAMES = ("", "background", "bg", "clearlabel", "none", "unlabeled", "unlabelled")
 _HALVED = "hold fractions, and were cut at one half"
+# Separate outlines share up to this much of the smaller, and copies at least this much of both.
+_TOUCHING, _COPY = 0.25, 0.9
 
 
 def peek(file: Path) -> pydicom.Dataset:
@@ -74,13 +77,33 @@ def read_annotations(path: Path, grid: Grid, image: Path) -> Annotation | None:
     canvas = Canvas(grid.size[::-1], path)
     notes = [*passed_over(children(path)[1], files)] if path.is_dir() else []
     for file in files:
+        before = canvas.painted - canvas.repainted, canvas.repainted.copy()
         with reading(file), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dataset = read_dataset(file)
             _check_space(dataset, file, grid, image)
             paint = _paint_frames if dataset.Modality == "SEG" else paint_structures
             notes += [(file, note) for note in paint(canvas, dataset, file, grid, image)]
+        _check_one_reader(canvas, *before, file)
     return Annotation(*canvas.finish(), tuple(notes))
+
+
+def _check_one_reader(
+    canvas: Canvas, sizes: Counter[str], repainted: Counter[str], file: Path
+) -> None:
+    """Files may hold separate lesions of one name, or copies, but not two opinions of one lesion.
+
+    ``sizes`` and ``repainted`` are those of the canvas before ``file`` was painted.
+    """
+    for name, earlier in sizes.items():
+        shared = canvas.repainted[name] - repainted[name]
+        union = canvas.painted[name] - canvas.repainted[name]
+        latest = union - earlier + shared
+        if _TOUCHING * min(earlier, latest) < shared < _COPY * union:
+            raise InputError(
+                f"{file} and another file in its folder both outline {name} in one place, and "
+                "differently. Keep the one reader's or version's file that is to be the truth."
+            )
 
 
 def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) -> None:

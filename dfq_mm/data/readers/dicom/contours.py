@@ -33,8 +33,8 @@ class _Structure:
     contours: list[np.ndarray]
     #: The geometric types of all its contours.
     kinds: set[str]
-    #: Whether its contours name slices of this very image.
-    drawn_here: bool
+    #: Whether the slices that its contours name are this very image's; None if they name none.
+    drawn_here: bool | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,21 +51,27 @@ class _Stack:
     def on_slices(self) -> bool:
         return bool(np.abs(self.levels - np.rint(self.levels)).max() <= _OFF_PLANE)
 
-    def regular_gaps(self) -> np.ndarray:
-        """Which gaps look like a slice distance: repeated, with one outline over another."""
-        gaps = np.diff(self.levels)
-        same = np.isclose(gaps[1:], gaps[:-1], rtol=0.1)
-        repeated = np.r_[same, False] | np.r_[False, same]
+    @property
+    def gaps(self) -> np.ndarray:
+        return np.diff(self.levels)
+
+    def narrow_gaps(self) -> np.ndarray:
+        """Which gaps could be a slice distance, with one outline over another."""
         corners = [np.concatenate(polygons) for polygons in self.polygons]
         overlap = [
             (np.maximum(a.min(0), b.min(0)) <= np.minimum(a.max(0), b.max(0))).all()
             for a, b in pairwise(corners)
         ]
-        return repeated & np.array(overlap, bool) & (gaps * self.slice_mm <= _THICKEST_SLICE_MM)
+        return np.array(overlap, bool) & (self.gaps * self.slice_mm <= _THICKEST_SLICE_MM)
+
+    def regular_gaps(self) -> np.ndarray:
+        """Which of the narrow gaps are repeated."""
+        same = np.isclose(self.gaps[1:], self.gaps[:-1], rtol=0.1)
+        return self.narrow_gaps() & (np.r_[same, False] | np.r_[False, same])
 
     def pitch(self) -> float | None:
         """The slice distance of the series that it was drawn on, if its planes show that."""
-        gaps = np.diff(self.levels)
+        gaps = self.gaps
         if gaps.size and (gaps.min() <= 1 + _OFF_PLANE or self.regular_gaps()[gaps.argmin()]):
             return float(gaps.min())
         return None
@@ -107,7 +113,7 @@ def _planes_of_slices(stack: _Stack, pitch: float, depth: int) -> dict[int, list
 
     A plane stands for a slab of ``pitch``. A piece too thin to reach a centre takes the nearest.
     """
-    joined = np.diff(stack.levels) < max(1.5 * pitch, 1 + _OFF_PLANE)
+    joined = stack.gaps < max(1.5 * pitch, 1 + _OFF_PLANE)
     if not (stack.on_slices and pitch <= 1 + _OFF_PLANE):
         joined |= stack.regular_gaps()  # Some series are thicker in one part than in another.
     # Whoever outlines only some slices of a series still outlines the first and the last.
@@ -148,6 +154,10 @@ def _paint_stack(canvas: Canvas, stack: _Stack, pitch: float, shape: tuple[int, 
         notes.append(
             "have contours further apart than their image's slices, each of which took the nearest"
         )
+    elif stack.pitch() is None and stack.narrow_gaps().any():
+        notes.append(
+            f"outline {structure.name} on no two neighbouring slices; the rest were left empty"
+        )
     return notes
 
 
@@ -164,7 +174,7 @@ def _read_structure(item: pydicom.Dataset, names: dict[int, str], grid: Grid) ->
                 raise EOFError("a contour ends before its points do")
             contours.append((points @ to_index[:3, :3].T + to_index[:3, 3])[:, ::-1])
     number = int(item.ReferencedROINumber)
-    drawn_here = any(frame.uid in images for frame in grid.frames if frame.uid)
+    drawn_here = any(frame.uid in images for frame in grid.frames) if images else None
     name = str(names.get(number) or f"Segment_{number}")
     return _Structure(name, number, contours, kinds, drawn_here)
 
@@ -193,9 +203,11 @@ def paint_structures(
         stacks += found
     pitches = {stack: pitch for stack in stacks if (pitch := stack.pitch())}
     for stack in stacks:
-        # A structure of one or two planes was drawn on the same series as the others.
+        # A structure of one or two planes was drawn on the same series as the others. If it is
+        # alone and names another series, its two planes are neighbours there.
         others = (pitch for other, pitch in pitches.items() if other.axis == stack.axis)
-        pitch = pitches.get(stack) or min(others, default=1.0)
+        narrow = stack.gaps[stack.narrow_gaps()] if stack.structure.drawn_here is False else ()
+        pitch = pitches.get(stack) or min(others, default=min(narrow, default=1.0))
         # Planes as far apart as the slices, and between them, betray a shifted image.
         if abs(pitch - 1) <= _ROUNDING and not stack.on_slices:
             raise misplaced(stack.structure.name)

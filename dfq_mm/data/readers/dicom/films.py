@@ -69,5 +69,7 @@ def non_volume_kind(headers: Sequence[pydicom.Dataset]) -> str | None:
     if spaced or any(word in str(first.get("ImageType")) for word in ("VOLUME", "TOMO")):
         return None
     if first.get("Modality") in _FILM_MODALITIES and frame_count(first) > 1:
-        return TIME_SERIES
+        # An untimed sweep of a probe states how thick its slices are.
+        thick = group_value(first, 0, "PixelMeasuresSequence", "SliceThickness")
+        return None if thick and first.Modality == "US" else TIME_SERIES
     return VIEWS if first.get("Modality") in _FILM_MODALITIES + _STILL_MODALITIES else None
