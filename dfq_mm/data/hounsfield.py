@@ -20,6 +20,20 @@ _SAMPLED = 1 << 16
 _LEAST_SHARE = 0.01
 # With more air than this, a scan is no subtraction, whatever its tissue's values.
 _MUCH_AIR = 0.1
+# Rescale intercepts, commonest first. The last undoes one that was applied twice.
+_INTERCEPTS = (-1024, -2048, -8192, -32768, 1024)
+# In HU: no tissue but bone lies above the first, and no CT is viewed in less than the second.
+_SOFT_TISSUE, _NARROWEST_WINDOW = 200, 30
+# A window blanks a scan if it clips the first share of its brighter half, or if the scan's whole
+# range is under the second share of the window's.
+_CLIPPED, _FLAT = 0.9, 0.05
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    values = array.ravel()
+    if values.size > _SAMPLED:
+        values = values[np.random.default_rng(0).integers(values.size, size=_SAMPLED)]
+    return values.astype(np.float64)
 
 
 def _share(values: np.ndarray, low: float, high: float) -> float:
@@ -44,10 +58,7 @@ def units_of(array: np.ndarray) -> Units:
     lowest = float(array.min())
     if lowest > -50:
         return "other"
-    values = array.ravel()
-    if values.size > _SAMPLED:
-        values = values[np.random.default_rng(0).integers(values.size, size=_SAMPLED)]
-    values = values.astype(np.float64)
+    values = _sample(array)
     if _share(values, -200, 300) < _LEAST_SHARE:
         return "other"
     air, tissue = _air_peak(values), values[values > -500]
@@ -68,10 +79,48 @@ def is_hounsfield(array: np.ndarray) -> bool:
     return units_of(array) == "hounsfield"
 
 
+def missing_intercept(array: np.ndarray) -> int:
+    """What to add to a CT that was saved without its intercept to get HU; 0 for any other scan.
+
+    With it, most of the body must be fat and soft tissue. An MRI can happen to pass, so ask only
+    where CT is expected.
+    """
+    if units_of(array) != "other":
+        return 0
+    values = _sample(array)
+    for intercept in _INTERCEPTS:
+        shifted = values + intercept
+        mostly_soft = _share(shifted, -200, 200) > _share(shifted, -700, np.inf) / 2
+        # A crop of a lung, raised by 1024, would pass for a crop of soft tissue.
+        is_crop = intercept < 0 and shifted.min() > AIR
+        units = units_of(shifted)
+        if mostly_soft and (units == "hounsfield" or (is_crop and units == "airless")):
+            return intercept
+    return 0
+
+
+def fit_window(window: tuple[float, float] | None, array: np.ndarray) -> tuple[float, float] | None:
+    """A window in HU, in one channel's own units; None if those are unknown, and it would blank it.
+
+    A window that may have been meant for the channel's units is returned as it is.
+    """
+    if window is None:
+        return None
+    low, high = window
+    if low > _SOFT_TISSUE or high - low < _NARROWEST_WINDOW or units_of(array) != "other":
+        return window
+    values = _sample(array)
+    white = np.mean(values[values >= values.mean()] > high) > _CLIPPED
+    if (low < 0 or white) and (intercept := missing_intercept(array)):
+        return low - intercept, high - intercept
+    flat = np.ptp(values) < _FLAT * (high - low)
+    return None if low < 0 and (white or flat) else window
+
+
 def share_hounsfield(cases: Iterable[tuple[str, Units]]) -> bool:
     """Whether one window in HU suits cases, each given as its site and its ``units_of``.
 
-    A window blanks a scan in other units, while scaling each scan by itself suits any. So at
+    A window is wrong for a scan in other units, while scaling each scan by itself suits any. So at
     least half must be in HU, and those in other units must be few, and a minority at every site.
     """
     sites = map_reduce(cases, lambda case: case[0], lambda case: case[1]).values()

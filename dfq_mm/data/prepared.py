@@ -34,7 +34,7 @@ from dfq_mm.data.storage.records import digest
 from dfq_mm.data.tiles import Origin, cut
 
 #: Raise this whenever the records, or what a reader or the preprocessing gives, change.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Each map holds a file descriptor, and macOS allows a process 256.
 _OPEN_MAPS = 32

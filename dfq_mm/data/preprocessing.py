@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from dfq_mm.data import tiles
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.hounsfield import units_of
+from dfq_mm.data.hounsfield import fit_window
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import PLANES, Slicing, slicing_of, thick_axis
@@ -22,11 +22,6 @@ NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-
-# No tissue but bone lies above this many Hounsfield units.
-_SOFT_TISSUE = 200
-# A window blanks a scan if it clips this share of the scan's brighter half.
-_BLANKED = 0.9
 
 _SCALING = ("normalization", "percentiles", "window")
 
@@ -47,6 +42,8 @@ class Preprocessing:
             pictures by 255 and is otherwise ``minmax``; ``percentile`` and ``window`` clip.
         percentiles: the two that become 0 and 1 under ``percentile``.
         window: the two values, such as Hounsfield units, that become 0 and 1 under ``window``.
+            One in Hounsfield units is moved for a CT without its intercept, and gives way to
+            ``percentiles`` for a scan in other units that it would blank.
         spacing: the millimetres between rows and between columns, for scans that state theirs.
         long_side: for other scans, the pixels along the longer side.
         zoom: or else the factor by which they are enlarged.
@@ -207,18 +204,13 @@ class Preprocessing:
         scalings = zip([self, *self._other_scalings], (scan.array, *scan.others), strict=False)
         if any(scaling._blanks(array) for scaling, array in scalings):
             found.append(
-                "it is not in Hounsfield units, so the model's window turns it white (a CT may "
-                "have been saved without its intercept)"
+                "it is not in Hounsfield units, so it is scaled by its own percentiles and not by "
+                "the model's CT window"
             )
         return found
 
     def _blanks(self, array: np.ndarray) -> bool:
-        """Whether a window for CT meets a channel in other units, and clips nearly all of it."""
-        if self.normalization != "window" or not self.window or self.window[0] > _SOFT_TISSUE:
-            return False
-        sample = array[(slice(None, None, 3),) * array.ndim]
-        body = sample[sample >= sample.mean()]
-        return (body > self.window[1]).sum() > _BLANKED * len(body) and units_of(array) == "other"
+        return self.normalization == "window" and fit_window(self.window, array) is None
 
     def stride(self, scan: Scan) -> float:
         """How many of the scan's slices lie between two neighbours."""
@@ -293,13 +285,13 @@ class Preprocessing:
 
     def intensity_range(self, scan: Scan) -> tuple[float, float]:
         """The stored values that become 0 and 1."""
-        if self.normalization == "window" and self.window is not None:
-            return self.window
+        if self.normalization == "window" and (window := fit_window(self.window, scan.array)):
+            return window
         if self.normalization == "auto" and _is_8_bit_picture(scan):
             return 0.0, 255.0
         if self.normalization == "auto" and _is_widened_picture(scan):
             return 0.0, 65535.0
-        if self.normalization == "percentile":
+        if self.normalization in ("percentile", "window"):
             low, high = np.percentile(scan.array, self.percentiles)
             # In a scan that is nearly all padding the two coincide, and would blank it.
             if low < high:

@@ -22,9 +22,6 @@ if TYPE_CHECKING:
 
     from dfq_mm.data.readers.dicom.coding import GivenCodes
 
-#: Only CT reaches below this: Hounsfield units put air at -1000, and MR is never negative.
-AIR = -800
-
 
 def read_scan(path: str | Path, channels: Sequence[str | Path] = ()) -> Scan:
     """Read a picture, a volume or a DICOM folder, and the files of its further ``channels``.

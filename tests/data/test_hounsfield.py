@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dfq_mm.data.hounsfield import share_hounsfield, units_of
+from dfq_mm.data.hounsfield import fit_window, share_hounsfield, units_of
 
 
 def values(*tissues, count=20_000, seed=0):
@@ -38,6 +38,23 @@ def test_units_are_told_from_the_values(name):
     units, tissues = SCANS[name]
     for seed, count in enumerate((3000, 20_000, 200_000)):
         assert units_of(values(*tissues, count=count, seed=seed)) == units
+
+
+@pytest.mark.parametrize(
+    ("tissues", "moved"),
+    [
+        (SCANS["abdomen"][1], 0),
+        (SCANS["no intercept"][1], 1024),
+        (SCANS["padded with no intercept"][1], 1024),
+        (SCANS["intercept twice"][1], -1024),
+        ([(0.4, 924, 20), (0.6, 1069, 20)], 1024),
+        ([(1, -840, 70)], 0),
+        ([(0.3, 30, 20), (0.3, 400, 150), (0.4, 1100, 300)], 0),
+    ],
+    ids=["abdomen", "no intercept", "padded", "twice", "crop", "only lung", "crop of a bone"],
+)
+def test_a_window_is_moved_only_for_a_wrong_intercept(tissues, moved):
+    assert fit_window((-100, 1500), values(*tissues)) == (moved - 100, moved + 1500)
 
 
 def test_a_window_is_shared_despite_a_slip_but_not_with_a_site_in_other_units():

@@ -127,16 +127,25 @@ def test_models_of_different_planes_are_averaged(task):
 
 
 @pytest.mark.parametrize(
-    ("offset", "window", "flagged"),
-    [(1024, (-44, 164), True), (0, (-44, 164), False), (1024, (980, 1200), False)],
+    ("tissues", "window", "flagged"),
+    [
+        ((-1000, -80, 150), (-44, 164), False),
+        ((24, 944, 1174), (-44, 164), False),
+        ((24, 944, 1174), (980, 1188), False),
+        ((31768, 32688, 32918), (-44, 164), False),
+        ((-2024, -1104, -874), (-44, 164), False),
+        ((0, 2000, 7000), (-44, 164), True),
+        ((0, 0.1, 1), (-44, 164), True),
+    ],
 )
-def test_a_ct_without_its_intercept_is_flagged(offset, window, flagged):
-    volume = np.full((6, 20, 24), -1000)
-    volume[:, 4:16, 4:20] = 60
-    model = Brightness(labels=LabelScheme(("air", "body")))
-    model.preprocessing = replace(model.preprocessing, window=window)
-    flags = Predictor(model)(volume + offset, (3, 1.5, 1.5)).flags
-    assert any("not in Hounsfield units" in flag for flag in flags) == flagged
+def test_a_ct_window_blanks_no_scan_in_other_units(tissues, window, flagged):
+    parts = np.zeros((6, 20, 24), int)
+    parts[:, 2:18, 2:22], parts[:, 6:14, 6:18] = 1, 2
+    model = Brightness(labels=LabelScheme(("rest", "organ")))
+    model.preprocessing = replace(model.preprocessing, size=(20, 24), window=window)
+    result = Predictor(model)(np.take(tissues, parts), (3, 1.5, 1.5))
+    np.testing.assert_array_equal(result.mask, parts == 2)
+    assert any("not in Hounsfield units" in flag for flag in result.flags) == flagged
 
 
 def test_a_lesion_beside_a_far_larger_one_stays():

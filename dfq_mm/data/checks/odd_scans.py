@@ -27,8 +27,8 @@ def _other_units(facts: Mapping[Case, Facts]) -> Iterator[str]:
         if ct and odd and not are_few(len(ct), len(units)):
             yield (
                 f"The values{where} of {by_site(odd, facts)} are not in Hounsfield units, and the "
-                "other scans are CT. A CT window would turn them white or black. If they are CT "
-                "that was saved without its intercept, subtract 1024 or export them again."
+                "other scans are CT. If they are CT that was saved without its intercept, subtract "
+                "1024 or export them again."
             )
         elif ct and odd:
             yield (

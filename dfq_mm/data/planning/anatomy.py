@@ -4,25 +4,35 @@ from collections.abc import Sequence
 from statistics import mode
 
 import numpy as np
+from more_itertools import map_reduce
 
-from dfq_mm.data.consensus import lower_quartile, nearly_all, upper_quartile
+from dfq_mm.data.consensus import nearly_all, upper_quartile
 from dfq_mm.data.hounsfield import share_hounsfield
 from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 
 _NEARLY_ALL = 0.9
 
 
+def _usual_top(values: np.ndarray, sites: Sequence[str]) -> float:
+    """The upper quartile of all the values, or that of a site if three of its values reach it."""
+    by_site = map_reduce(range(len(sites)), sites.__getitem__, values.__getitem__, sorted).values()
+    tops = [min(upper_quartile(site), site[-3]) for site in by_site if len(site) >= 3]
+    return float(max([upper_quartile(values), *tops]))
+
+
 def ct_window(cases: Sequence[Measured], channel: int) -> tuple[float, float] | None:
     """The Hounsfield units of the structures, with room for their surroundings; None unless CT.
 
-    Quartiles over the cases keep one case's metal out of it, and a site with contrast in it.
+    Quartiles keep one case's metal out of it. They are also taken at each site, so that a small
+    one with contrast is in it.
     """
     if not share_hounsfield((case.case.site, case.units[channel]) for case in cases):
         return None
     measured = [case for case in cases if channel in case.hounsfield]
     drawn = [case for case in measured if case.shapes] or measured
-    lows, highs = zip(*(case.hounsfield[channel] for case in drawn), strict=True)
-    low, high = sorted([lower_quartile(lows), upper_quartile(highs)])
+    sites = [case.case.site for case in drawn]
+    lows, highs = np.transpose([case.hounsfield[channel] for case in drawn])
+    low, high = sorted([-_usual_top(-lows, sites), _usual_top(highs, sites)])
     margin = max((high - low) / 4, 100)
     # Scanners pad with anything from -1024 down, and all of that has to look the same.
     return max(round(low - margin), -1000), max(round(high + margin), -500)

@@ -148,6 +148,12 @@ def test_a_window_holds_both_of_two_phases_whichever_has_one_case_more(tmp_path,
     assert planned(tmp_path).preprocessing["window"] == (-63, 503)
 
 
+def test_a_window_holds_a_small_site_with_contrast(tmp_path, rng):
+    write(tmp_path, [(ct(ORGAN, rng, 40), ORGAN) for _ in range(14)])
+    write(tmp_path, [(ct(ORGAN, rng, 400), ORGAN) for _ in range(3)], "C")
+    assert planned(tmp_path).preprocessing["window"] == (-63, 503)
+
+
 def test_empty_masks_do_not_set_the_window(tmp_path, rng):
     write(tmp_path, [(ct(mask, rng, 400), mask) for mask in [ORGAN] * 3 + [0 * ORGAN] * 4])
     assert planned(tmp_path).preprocessing["window"] == (297, 503)
