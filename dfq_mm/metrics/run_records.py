@@ -65,7 +65,7 @@ def setting_digests(
     """
 
     def digests(settings: Mapping[str, Any]) -> dict[str, str]:
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in settings.items():
             is_section = isinstance(value, Mapping)
             flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}

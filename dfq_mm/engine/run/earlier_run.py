@@ -65,7 +65,8 @@ def stored_plan(checkpoint: Path, options: Sequence[str]) -> Config:
 
     It may name code only where this command's ``options`` name the same.
     """
-    settings = saved_settings(read_checkpoint(checkpoint).get("meta", {}))
+    meta = read_checkpoint(checkpoint).get("meta", {})
+    settings = saved_settings(meta)
     method = settings.get("method")
     if not (PLAN in settings or method == AUTO or f"method={method}" in options):
         raise InputError(
@@ -79,6 +80,8 @@ def stored_plan(checkpoint: Path, options: Sequence[str]) -> Config:
     for _, dataset in site_datasets(settings):
         for key in data:
             dataset.pop(key, None)
+    # mmengine sorts the keys of the config that it saves, and so reorders the structures.
+    data["labels"] = meta["dataset_meta"]["dfq_mm"]["labels"]
     built = {**settings, "data": data.get("pipeline"), "method": None, "custom_imports": None}
     for key, text in _texts(built):
         if _could_run_code(key, text) and not any(text in option for option in options):

@@ -28,7 +28,7 @@ PLAN = "plan"
 #: The parts of a config that training and the choice of a checkpoint read.
 SECTIONS = (
     *("model", "data_preprocessor", "optim_wrapper", "param_scheduler", "auto_scale_lr"),
-    *("train_cfg", "train_dataloader", "randomness", "sync_bn", "model_wrapper_cfg"),
+    *("train_cfg", "train_dataloader", "randomness", "sync_bn"),
     *("selection", "val_cfg", "val_dataloader", "val_evaluator", "custom_hooks"),
 )
 # They say where things are or how fast they run. The seed and the rule for absent structures
@@ -37,6 +37,7 @@ _NO_EFFECT = (
     *WEIGHT_SOURCES,
     *("_scope_", "data_root", "backend_args", "collect_device", "output_dir", "absent", "seed"),
     *("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "timeout"),
+    "priority",  # The runner takes it out of a hook's settings before it saves them.
 )
 _LENGTH = ("max_iters", "max_epochs")
 _VALIDATION_TIMES = ("val_begin", "val_interval", "dynamic_intervals")
@@ -92,6 +93,8 @@ def _training_settings(text: str, checkpoint: Mapping[str, Any]) -> dict[str, An
         dataset.clear()
         dataset.update({key: value for key, value in shared.items() if key not in in_block})
     found = _without({name: settings.get(name) for name in SECTIONS}, _NO_EFFECT)
+    if "metrics" in found.get("val_evaluator", ()):
+        found["val_evaluator"] = found["val_evaluator"]["metrics"]
     for name in ("batch_size", "sampler"):
         found.get("val_dataloader", {}).pop(name, None)
     found["custom_hooks"] = {hook.get("type"): hook for hook in found.get("custom_hooks", [])}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,25 +23,25 @@ BEGUN = (
 )
 
 
+def begun(data, folder, *options, **settings):
+    cfg = tiny_config(data, folder, *BEGUN, *options, **dict(iterations=2) | settings)
+    cfg.custom_hooks = [dict(type="EmptyCacheHook", priority="LOW")]
+    return cfg
+
+
 @pytest.fixture(scope="module")
 def finished(tiny_sites, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    train(tiny_config(tiny_sites("fundus"), folder, *BEGUN, iterations=2))
-    return folder
+    return train(begun(tiny_sites("fundus"), tmp_path_factory.mktemp("run"))).work_dir
+
+
+@pytest.fixture
+def resumed(tiny_sites, folder):
+    return partial(begun, tiny_sites("fundus"), folder, resume=True)
 
 
 @pytest.fixture
 def folder(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
-
-
-@pytest.fixture
-def resumed(tiny_sites, folder):
-    def config(*options, **settings):
-        settings = dict(iterations=2, resume=True) | settings
-        return tiny_config(tiny_sites("fundus"), folder, *BEGUN, *options, **settings)
-
-    return config
 
 
 def interrupt(*_, **__):
@@ -193,3 +194,26 @@ def test_a_stored_plan_names_no_code(auto):
     with pytest.raises(InputError, match=r"names os\.mkdir"):
         auto()
     assert not Path("ran").exists()
+
+
+def test_a_stock_config_by_epochs_resumes_and_refuses_another_pipeline(tiny_sites, tmp_path):
+    (config := tmp_path / "stock.py").write_text(f"""
+_base_ = ["mmpretrain::resnet/resnet18_8xb16_cifar10.py"]
+model = dict(backbone=dict(base_channels=2, stem_channels=2), head=dict(in_channels=16))
+steps = [dict(type=name) for name in ("LoadImageFromFile", "RandomFlip", "PackInputs")]
+steps[1]["prob"] = 0.5
+pictures = dict(type="CustomDataset", data_root={str(tiny_sites("histology") / "Site1")!r})
+train_dataloader = dict(
+    num_workers=0, persistent_workers=False, dataset=dict(_delete_=True, pipeline=steps, **pictures)
+)
+val_cfg = val_dataloader = val_evaluator = test_cfg = test_dataloader = test_evaluator = None
+""")
+
+    def run(epochs, *options):
+        options = (*QUIET, f"train_cfg.max_epochs={epochs}", *options)
+        given = RunOptions(work_dir=tmp_path, resume=True, cfg_options=options)
+        return train(load_config(config, given)).checkpoint.name
+
+    assert [run(1), run(2)] == ["epoch_1.pth", "epoch_2.pth"]
+    with pytest.raises(InputError, match=r"dataset\.pipeline"):
+        run(3, "train_dataloader.dataset.pipeline.1.prob=0")
