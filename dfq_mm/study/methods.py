@@ -6,12 +6,13 @@ import pprint
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.processes import python_command
+from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.study.records import safe_name, settings_digest
 
@@ -80,6 +81,14 @@ class Recipe:
     files: Mapping[Path, str] = field(default_factory=dict)
     to_resume: tuple[str, ...] = ()
     like: Literal["none", "same site", "any site"] = "none"
+
+    def splitting_by(self, version: int) -> "Recipe":
+        """With an earlier version of the split, unless its own options name one."""
+        if version == SPLIT_VERSION or any("split_version=" in word for word in self.command):
+            return self
+        option = ("--cfg-options", f"data.split_version={version}")
+        words = (f"--split-version={version}",) if "trainer" in self.settings else option
+        return replace(self, command=(*self.command, *words))
 
 
 def resolve_methods(

@@ -1,11 +1,12 @@
 """What a study keeps on disk about itself and about each run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.records import digest, folder_name, read_record, write_record
 
 MANIFEST = "study.json"
@@ -44,6 +45,7 @@ class Manifest:
     data_root: str
     data_fingerprint: str
     baseline: str | None = None
+    split_version: int = SPLIT_VERSION
 
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST, asdict(self))
@@ -57,8 +59,10 @@ class Manifest:
         try:
             runs = [RunKey(**run) for run in record["runs"]]
             names = ("task", "data_root", "data_fingerprint", "baseline")
-            return cls(runs, *(record[name] for name in names))
-        except (KeyError, TypeError) as error:
+            # The first version of the split was not recorded.
+            version = int(record.get("split_version", 1))
+            return replace(cls(runs, *(record[name] for name in names)), split_version=version)
+        except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{path} is damaged or is not dfq-mm's. Move it away and run the study again: "
                 "finished runs are kept."

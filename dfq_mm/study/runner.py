@@ -11,6 +11,7 @@ import filelock
 
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.records import read_record
 from dfq_mm.study.executors import Dispatcher, Local, Slurm
@@ -71,7 +72,7 @@ def plan_study(methods: Sequence[str | Path | Method], options: StudyOptions) ->
         raise InputError(f"{data_root} has one site, and leaving one out takes two or more.")
     if out.is_relative_to(data_root):
         raise InputError(f"--out {out} lies inside the data, which it would change. Move it out.")
-    Manifest.read(out)  # Refuses a file of that name that is not ours to replace.
+    earlier = Manifest.read(out)  # Refuses a file of that name that is not ours to replace.
     chosen = {table.find_site(name) for name in options.target_sites or table.sites}
     sites = [site for site in table.sites if site in chosen]
     options = replace(options, data_root=data_root, out=out)
@@ -79,9 +80,13 @@ def plan_study(methods: Sequence[str | Path | Method], options: StudyOptions) ->
     if options.baseline is not None:
         check_choice("--baseline", options.baseline, [recipe.label for recipe in recipes])
     fingerprint = table.fingerprint()
+    # All the runs of a study share the split that it began with.
+    goes_on = earlier and earlier.data_fingerprint == fingerprint
+    version = earlier.split_version if earlier and goes_on else SPLIT_VERSION
+    recipes = [recipe.splitting_by(version) for recipe in recipes]
     runs = plan_runs(recipes, sites, options.seeds, fingerprint, out)
     keys = [run.key for run in runs]
-    manifest = Manifest(keys, table.task, str(data_root), fingerprint, options.baseline)
+    manifest = Manifest(keys, table.task, str(data_root), fingerprint, options.baseline, version)
     return Study(out, manifest, recipes, runs)
 
 
