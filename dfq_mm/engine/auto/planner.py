@@ -28,13 +28,15 @@ class Planned:
     """A config's ``text``, and the ``lines`` that say what was chosen and why.
 
     ``scored_inputs`` is about how many the network takes in validation and scoring.
-    ``warnings`` are ``check``'s of the sources.
+    ``warnings`` are ``check``'s of the sources. ``weights`` is as ``plan_config`` takes it, but
+    ``"none"`` if the hub's could not be had.
     """
 
     text: str
     lines: tuple[str, ...]
     scored_inputs: int
     warnings: tuple[str, ...] = ()
+    weights: str = "hub"
 
 
 def _why_no_weights(encoder: str) -> str | None:
@@ -70,7 +72,7 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     found = fingerprint(sources, labels)
     plan, notes = make_plan(found, bought, weights), []
     if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
-        plan = make_plan(found, bought, "none")
+        plan, weights = make_plan(found, bought, "none"), "none"
         notes.append(
             f"The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker model. "
             "Download it elsewhere, and pass --pretrained PATH."
@@ -88,5 +90,5 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     each = tiles * typical.slices << len(plan.mirror_axes)
     scored = each * (3 * len(split.val) + len(split.test))
     return Planned(
-        config_text(plan, settings, sources.sites, budget), lines, scored, report.warnings
+        config_text(plan, settings, sources.sites, budget), lines, scored, report.warnings, weights
     )

@@ -157,7 +157,7 @@ def _auto_resumes_from(options: RunOptions) -> Path | None:
     return latest_checkpoint(default_work_dir(stated.get("method", AUTO)) / site)
 
 
-def _plan_record(options: RunOptions) -> dict[str, str]:
+def _plan_record(plan: Planned, options: RunOptions) -> dict[str, str]:
     """What two plans for different sites must share to be one method."""
     shaping = (*SECTIONS, "data.preprocessing", "data.labels")
     stated = sorted(
@@ -168,6 +168,7 @@ def _plan_record(options: RunOptions) -> dict[str, str]:
     return {
         "rules": dfq_mm.__version__,
         "budget": options.budget or "quick",
+        "weights": plan.weights,
         "options": digest([stated, options.max_iters, options.amp, options.selection], 8),
     }
 
@@ -179,7 +180,7 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
     if not earlier:
         plan = planned(options)
         cfg = _read_planned(plan)
-        cfg[PLAN] = _plan_record(options)
+        cfg[PLAN] = _plan_record(plan, options)
         return cfg, options, plan
     cfg = stored_plan(earlier, options.cfg_options)
     print_log(f"The plan is that of {earlier}.")

@@ -74,6 +74,9 @@ def write_out_methods(settings: Config | dict[str, Any], checkpoint: Mapping[str
     for hook in settings.get("custom_hooks") or []:
         if hook.get("type") == _WHITENING_HOOK:
             hook.update(as_recorded({**hook, "type": "RDWT"}, defaults), type=_WHITENING_HOOK)
+    head = settings.get("model", {}).get("decode_head")
+    if isinstance(head, dict) and head.get("type") == "DFQHead" and not head.get("rdwt_reduction"):
+        head["rdwt_reduction"] = runtime.get("dfq_mm_head_reduction", "sum")
 
 
 def _training_settings(text: str, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -178,7 +181,7 @@ def run_settings(path: Path) -> dict[str, dict[str, str]]:
         PLAN: saved.get(PLAN),
     }
     if PLAN in saved or saved.get("method") == AUTO:
-        shared = {PLAN, "pretrained", "split", "methods", *settings["methods"]}
+        shared = {PLAN, "split", "methods", *settings["methods"]}
         by_site = {name: settings.pop(name) for name in settings.keys() - shared}
     else:
         # A site's own sources decide whether there is a validation, and how volumes are sliced.
