@@ -12,7 +12,7 @@ from dfq_mm.core.methods.rdwt import RDWT
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
-from dfq_mm.engine.host.saved_config import build_saved_model, keep_head
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model, keep_head
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train

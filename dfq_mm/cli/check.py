@@ -15,8 +15,8 @@ from dfq_mm.cli.common import console, say
 from dfq_mm.cli.data_options import add_data_arguments, read_labels, with_progress
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.checks import CheckReport, check_cases, check_scans
+from dfq_mm.data.discovery.inputs import find_scans
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.labels.maps import list_values
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases, unlabelled_cases
 from dfq_mm.data.storage.cache import cache_root

@@ -30,7 +30,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
 def read_labels(args: argparse.Namespace) -> LabelScheme | None:
     """The scheme that ``--labels`` or ``--config`` gives, if either does."""
     if args.config:
-        from dfq_mm.engine.host.data_block import data_settings
+        from dfq_mm.engine.datasets.data_block import data_settings
         from dfq_mm.engine.run.configs import load_config
 
         data = data_settings(load_config(args.config)) or {}

@@ -7,7 +7,7 @@ from mmpretrain.registry import DATASETS
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.tiles import Origin
-from dfq_mm.engine.host.datasets import MultiSiteDataset
+from dfq_mm.engine.datasets.multi_site import MultiSiteDataset
 
 
 @DATASETS.register_module()

@@ -10,13 +10,13 @@ from pathlib import Path
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.discovery.cases_csv import read_case_table
+from dfq_mm.data.discovery.channels import common_channels
+from dfq_mm.data.discovery.inputs import BESIDE_INPUT, find_scans
+from dfq_mm.data.discovery.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
+from dfq_mm.data.discovery.nnunet_raw import REQUIRED, raw_description, read_raw_dataset
+from dfq_mm.data.discovery.pairing import pair_masks, without_image_affix
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.cases_csv import read_case_table
-from dfq_mm.data.finding.channels import common_channels
-from dfq_mm.data.finding.inputs import BESIDE_INPUT, find_scans
-from dfq_mm.data.finding.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
-from dfq_mm.data.finding.nnunet_raw import REQUIRED, raw_description, read_raw_dataset
-from dfq_mm.data.finding.pairing import pair_masks, without_image_affix
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
 from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
 from dfq_mm.data.storage.tables import NoHeaderError

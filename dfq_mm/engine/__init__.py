@@ -3,8 +3,8 @@
 import importlib
 import sys
 
-from dfq_mm.engine.host import compat
-from dfq_mm.engine.host.hub_backbone import HuggingFaceBackbone
+from dfq_mm.engine import compat
+from dfq_mm.engine.backbones.hub import HuggingFaceBackbone
 from dfq_mm.engine.loop.episodic_loop import EpisodicTrainLoop
 from dfq_mm.engine.loop.gap_hook import UnseenGapHook
 from dfq_mm.engine.loop.loops import SiteTrainLoop

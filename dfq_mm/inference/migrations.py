@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.discovery.inputs import BESIDE_INPUT, Names
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import BESIDE_INPUT, Names
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.formats import split_suffix

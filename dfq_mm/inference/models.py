@@ -12,8 +12,8 @@ import numpy as np
 from more_itertools import chunked
 from scipy import special
 
+from dfq_mm.data.discovery.channels import numbered_channels
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.channels import numbered_channels
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dfq_mm.data.discovery.inputs import BESIDE_INPUT, FoundScans, Names
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import BESIDE_INPUT, FoundScans, Names
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples, fold
 from dfq_mm.data.scans import (

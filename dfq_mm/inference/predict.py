@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfq_mm import __version__
+from dfq_mm.data.discovery.inputs import FoundScans, find_scans
 from dfq_mm.data.errors import InputError, check_choice
-from dfq_mm.data.finding.inputs import FoundScans, find_scans
 from dfq_mm.data.names import grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.locks import locked_folder

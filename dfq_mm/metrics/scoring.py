@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from dfq_mm.data.case_facts.facts import Progress
+from dfq_mm.data.case_facts.label_guess import guess_labels
+from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.checks.incomplete_masks import missing_organs
+from dfq_mm.data.discovery.matching import Matches, match_predictions
 from dfq_mm.data.errors import InputError, check_choice
-from dfq_mm.data.finding.matching import Matches, match_predictions
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import distinct_values, list_values, values_to_decode
 from dfq_mm.data.labels.naming import classes_of_values
@@ -19,9 +22,6 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples, grouped_notes
 from dfq_mm.data.scans import read_annotation, read_scan
 from dfq_mm.data.splits import scored_cases
-from dfq_mm.data.survey.facts import Progress
-from dfq_mm.data.survey.label_guess import guess_labels
-from dfq_mm.data.survey.patients import find_patients
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.metrics.surface import DISTANCES, IN_PREDICTION

@@ -10,7 +10,7 @@ from mmseg.registry import TRANSFORMS
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan, read_scan
-from dfq_mm.engine.host.datasets import as_loaded, plain
+from dfq_mm.engine.datasets.multi_site import as_loaded, plain
 
 _INSTEAD = "Call dfq_mm.Predictor.load(CHECKPOINT), which gives the masks that are scored."
 

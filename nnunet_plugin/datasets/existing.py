@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from dfq_mm.data.discovery.cases_csv import missing_problems, spelling_problems
+from dfq_mm.data.discovery.missing_cells import missing_values
+from dfq_mm.data.discovery.nnunet_raw import REQUIRED
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.cases_csv import missing_problems, spelling_problems
-from dfq_mm.data.finding.missing_cells import missing_values
-from dfq_mm.data.finding.nnunet_raw import REQUIRED
 from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.storage.tables import read_sheet
 from nnunet_plugin.folders import read_json

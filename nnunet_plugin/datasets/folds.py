@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
 from dfq_mm.data.splits import Fold, Split, patient_folds, split_cases
 from dfq_mm.data.storage.files import write_json
-from dfq_mm.data.survey.patients import find_patients
 from nnunet_plugin.folders import read_json
 
 SPLITS = "splits_final.json"

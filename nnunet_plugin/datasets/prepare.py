@@ -8,16 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
+from dfq_mm.data.discovery.nnunet_raw import raw_cases
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.nnunet_raw import raw_cases
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import examples, fold
 from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json
-from dfq_mm.data.survey.label_guess import guess_labels
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
 from nnunet_plugin.datasets.existing import is_raw_dataset, read_description, read_sites
 from nnunet_plugin.datasets.folds import SPLITS, FoldCount, make_folds, replace_folds, review_folds

@@ -13,8 +13,8 @@ import tifffile
 from PIL import Image
 
 from dfq_mm.data.cases import Case
+from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.hounsfield import share_hounsfield, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import examples, fold

@@ -12,9 +12,9 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from scipy import special
 
+from dfq_mm.data.discovery.channels import numbered_channels
+from dfq_mm.data.discovery.nnunet_raw import raw_labels
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.channels import numbered_channels
-from dfq_mm.data.finding.nnunet_raw import raw_labels
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.records import load_object

@@ -10,13 +10,13 @@ import torch
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from torch.nn import functional as F
 
+from dfq_mm.data.case_facts.positions import Position
 from dfq_mm.data.cases import Case
 from dfq_mm.data.planning.fingerprint import THUMBNAIL
 from dfq_mm.data.planning.mirroring import looks_symmetric, names_a_side
 from dfq_mm.data.planning.organs import are_organs
 from dfq_mm.data.planning.sides import sided_axes
 from dfq_mm.data.splits import spread_over_sites
-from dfq_mm.data.survey.positions import Position
 
 _MOST_CASES = 48
 _AXES = (-3, -2, -1)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.checks import check_cases
+from dfq_mm.data.discovery.inputs import find_scans
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, read_scan, scan_from_array, write_mask
-from dfq_mm.data.survey.label_guess import guess_labels
 from tests.data.scan_files import itk_volume, noise, save_picture, save_series, save_volume
 from tests.data.site_files import touch
 

@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
+from dfq_mm.data.case_facts import facts
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import split_cases
-from dfq_mm.data.survey import facts
 from dfq_mm.data.synthetic import make_sites
 from tests.data.scan_files import dicom_slice, save_dicom, save_series
 from tests.data.site_files import noise, picture_sites, save, square

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.readers.pictures import COLOUR_BASE
-from dfq_mm.data.survey.label_guess import guess_labels
 from tests.data.site_files import noise, picture_sites, save, square
 
 TWO, THREE = ("background", "organ"), ("background", "organ", "tumour")

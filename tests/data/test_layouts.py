@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
+from dfq_mm.data.discovery import listing
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding import listing
 from dfq_mm.data.layouts import load_cases
 from tests.data.site_files import picture_sites, save, square, table_of, touch
 

@@ -8,9 +8,9 @@ from matplotlib.path import Path as Polygon
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.checks import check_cases
+from dfq_mm.data.discovery.inputs import find_scans
+from dfq_mm.data.discovery.matching import match_predictions
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
-from dfq_mm.data.finding.matching import match_predictions
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.readers.dicom.polygons import fill

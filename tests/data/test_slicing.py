@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_scan, scan_from_array
 from dfq_mm.data.slicing import PLANES, slicing_of
-from dfq_mm.data.survey.planes import source_planes
 
 # In LPS, where a scanner's columns, rows and slices run.
 SCANNER = {

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tifffile
 
+from dfq_mm.data.discovery.inputs import find_scans
+from dfq_mm.data.discovery.matching import match_predictions
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
-from dfq_mm.data.finding.matching import match_predictions
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.metrics.scoring import score_folder

@@ -7,7 +7,7 @@ from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 
 from dfq_mm.core import rdwt_loss
-from dfq_mm.engine.host.data_block import share_data
+from dfq_mm.engine.datasets.data_block import share_data
 from dfq_mm.seg import DFQHead
 from tests.runs import assert_same_weights, tiny_config, weights, without_validation
 

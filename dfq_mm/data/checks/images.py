@@ -5,10 +5,10 @@ from statistics import median
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import Facts
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples, grouped_notes
-from dfq_mm.data.survey.facts import Facts
 
 _AIR, _BELOW_AIR, _ABOVE_BONE = -1024, -1200, 4096
 _STRETCHED = 1.5

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import Facts
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.naming import class_of_segment
 from dfq_mm.data.names import examples
 from dfq_mm.data.readers.masks import organ_names
-from dfq_mm.data.survey.facts import Facts
 
 # A segment cannot be told from a lesion that some patients do not have, unless most have it.
 _USUAL_SHARE = 0.75

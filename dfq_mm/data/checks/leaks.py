@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.lookalikes import similar_pairs
+from dfq_mm.data.case_facts.patients import Patients
 from dfq_mm.data.cases import SPLITS, Case
 from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.splits import Split
-from dfq_mm.data.survey.lookalikes import similar_pairs
-from dfq_mm.data.survey.patients import Patients
 
 Parts = Mapping[Case, str | None]
 

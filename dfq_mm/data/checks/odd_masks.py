@@ -6,14 +6,14 @@ from itertools import permutations
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import Facts
+from dfq_mm.data.case_facts.positions import Position, stack_positions
 from dfq_mm.data.cases import Case
 from dfq_mm.data.checks.images import by_site
 from dfq_mm.data.consensus import are_few
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.names import examples
 from dfq_mm.data.planning.sides import find_sides
-from dfq_mm.data.survey.facts import Facts
-from dfq_mm.data.survey.positions import Position, stack_positions
 
 # The ratio of their spreads from which one of two concentric classes is the outer one.
 _WIDER = 1.3

@@ -5,11 +5,11 @@ from statistics import mode
 
 import numpy as np
 
+from dfq_mm.data.case_facts.facts import Facts
 from dfq_mm.data.cases import Case
 from dfq_mm.data.checks.images import by_site
 from dfq_mm.data.consensus import are_few
 from dfq_mm.data.slicing import thick_axis
-from dfq_mm.data.survey.facts import Facts
 
 # The ratio to the usual pixel and field of view from which a spacing is in another unit.
 _OTHER_UNIT = 5

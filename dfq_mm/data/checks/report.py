@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import Facts, Progress, survey_cases
+from dfq_mm.data.case_facts.label_guess import guess_classes, guess_labels
+from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.checks.images import ct_extremes, reading_notes, whole_photographs
 from dfq_mm.data.checks.incomplete_masks import missing_organs
@@ -21,9 +24,6 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.maps import list_values
 from dfq_mm.data.names import bullets, examples, fold, spelling
 from dfq_mm.data.splits import Split
-from dfq_mm.data.survey.facts import Facts, Progress, survey_cases
-from dfq_mm.data.survey.label_guess import guess_classes, guess_labels
-from dfq_mm.data.survey.patients import find_patients
 
 FORMAT_VERSION = 1
 

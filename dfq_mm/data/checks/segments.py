@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from dfq_mm.data.case_facts.facts import Facts
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.labels.naming import classes_of_values
 from dfq_mm.data.names import examples, spelling
-from dfq_mm.data.survey.facts import Facts
 
 
 def _read_by_number(

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.label_guess import guess_labels
+from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.hounsfield import AIR, Units, units_of
@@ -16,8 +18,6 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.slicing import slicing_of
 from dfq_mm.data.splits import Split, spread_over_sites
-from dfq_mm.data.survey.label_guess import guess_labels
-from dfq_mm.data.survey.planes import source_planes
 
 _CASES = 144
 THUMBNAIL = 12

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from dfq_mm.data.case_facts.positions import Position
 from dfq_mm.data.labels import IGNORE
-from dfq_mm.data.survey.positions import Position
 
 # A structure lies within a class that makes up this share of what borders on it.
 _ENCLOSED = 0.8

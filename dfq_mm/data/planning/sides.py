@@ -10,8 +10,8 @@ from itertools import combinations
 
 import numpy as np
 
+from dfq_mm.data.case_facts.positions import Position, stack_positions
 from dfq_mm.data.consensus import are_few
-from dfq_mm.data.survey.positions import Position, stack_positions
 
 # Of the scan's side: this far from the middle, a structure of any size lies on one side.
 _ASIDE = 0.05

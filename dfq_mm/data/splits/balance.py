@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import Facts
+from dfq_mm.data.case_facts.patients import Patients, Person
 from dfq_mm.data.cases import Case
 from dfq_mm.data.names import spelling
 from dfq_mm.data.storage.formats import is_jpeg
 from dfq_mm.data.storage.records import digest
-from dfq_mm.data.survey.facts import Facts
-from dfq_mm.data.survey.patients import Patients, Person
 
 #: Masks with more values than this have soft edges, and not so many structures.
 _MOST_STRUCTURES = 128

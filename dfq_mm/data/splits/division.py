@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.patients import Patients, Person, find_patients
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
@@ -16,7 +17,6 @@ from dfq_mm.data.splits.balance import (
     with_every_class,
 )
 from dfq_mm.data.storage.records import digest
-from dfq_mm.data.survey.patients import Patients, Person, find_patients
 
 #: Version 1 goes by the table's patients alone, and heeds neither rare classes nor other sites.
 #: A run keeps the version that it began with.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.patients import Patients, Person, find_patients
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import natural_key
 from dfq_mm.data.splits.balance import classes_by_person, classes_held, shuffled_patients
-from dfq_mm.data.survey.patients import Patients, Person, find_patients
 
 Fold = tuple[tuple[Case, ...], tuple[Case, ...]]
 

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dfq_mm.data.planning.rules import Plan
-from dfq_mm.engine.host.datasets import SplitSettings
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 
 _WIDTH = 70
 

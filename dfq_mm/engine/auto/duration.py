@@ -7,9 +7,9 @@ import torch
 from mmengine import Config
 
 from dfq_mm.core.precision import bf16_on_cpu
-from dfq_mm.engine.host.data_block import task_of
-from dfq_mm.engine.host.datasets import plain
-from dfq_mm.engine.host.saved_config import build_saved_model
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model
+from dfq_mm.engine.datasets.data_block import task_of
+from dfq_mm.engine.datasets.multi_site import plain
 from dfq_mm.engine.host.tasks import SCOPES, Task
 from dfq_mm.inference.networks import chosen_device
 

@@ -18,7 +18,7 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.tiles import origins
 from dfq_mm.engine.auto.config_text import config_text
-from dfq_mm.engine.host.datasets import SplitSettings, plain
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 
 AUTO = "auto"
 

@@ -9,9 +9,9 @@ from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import Split
+from dfq_mm.engine.checkpoints.local_paths import data_roots
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.finetuning.corrections import corrected_cases
-from dfq_mm.engine.host.datasets import SplitSettings
-from dfq_mm.engine.host.local_paths import data_roots
 from dfq_mm.engine.run.resuming import check_same_files, describe_data
 from dfq_mm.inference.ledger import RECORD, Ledger
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import Names
 from dfq_mm.data.names import bullets, examples
 from dfq_mm.inference.ledger import JOURNAL, Entry, Ledger
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
@@ -19,11 +20,10 @@ from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
-from dfq_mm.data.survey.patients import find_patients
+from dfq_mm.engine.checkpoints.local_paths import data_roots, remove_local_paths
+from dfq_mm.engine.checkpoints.saved_config import STARTED_FROM, sites_seen
+from dfq_mm.engine.checkpoints.seen_cases import SEEN, seen_cases, seen_marks
 from dfq_mm.engine.finetuning.cases import new_cases, source_split
-from dfq_mm.engine.host.local_paths import data_roots, remove_local_paths
-from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.host.seen_cases import SEEN, seen_cases, seen_marks
 from dfq_mm.engine.predicting.trained import (
     REFERENCE,
     STRAYS,

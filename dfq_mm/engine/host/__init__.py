@@ -1,1 +1,1 @@
-"""Fitting in with OpenMMLab: its models, datasets and checkpoints, and fixes for its faults."""
+"""What differs between the two hosts, mmsegmentation and mmpretrain."""

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from dfq_mm.core import Batch, EpisodeShape
 from dfq_mm.core.contract.combined import Methods
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.datasets import MultiSiteDataset
+from dfq_mm.engine.datasets.multi_site import MultiSiteDataset
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop.samplers import MixedTaskSampler, SiteSampler, item_sites
 

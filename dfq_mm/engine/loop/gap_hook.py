@@ -13,7 +13,7 @@ from mmengine.registry import HOOKS
 from dfq_mm.core import MixedTasks
 from dfq_mm.core.episodes.embeddings import alignment_losses, watching
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.datasets import MultiSiteDataset
+from dfq_mm.engine.datasets.multi_site import MultiSiteDataset
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop.samplers import SiteBalancedSampler
 from dfq_mm.metrics.run_records import IterationLog

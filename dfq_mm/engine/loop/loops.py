@@ -19,7 +19,7 @@ from dfq_mm.core.contract.combined import Methods, Spec, as_list
 from dfq_mm.core.contract.watchdog import Watchdog
 from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.errors import InputError, as_input_error
-from dfq_mm.engine.host.mirroring import augmentations_in, dataset_planes
+from dfq_mm.engine.datasets.mirroring import augmentations_in, dataset_planes
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import steps
 from dfq_mm.engine.loop.fast import FastSettings, sped_up

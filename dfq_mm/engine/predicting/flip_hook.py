@@ -9,7 +9,7 @@ from mmengine.registry import HOOKS
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.slicing import mirrorable
-from dfq_mm.engine.host.mirroring import dataset_planes
+from dfq_mm.engine.datasets.mirroring import dataset_planes
 from dfq_mm.engine.host.tasks import Task
 
 

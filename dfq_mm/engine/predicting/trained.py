@@ -25,11 +25,11 @@ from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
-from dfq_mm.engine.host.data_block import case_metric, site_datasets
-from dfq_mm.engine.host.datasets import FORMAT_VERSION, SplitSettings, own_steps
-from dfq_mm.engine.host.local_paths import training_data
-from dfq_mm.engine.host.mirroring import augmentations_in
-from dfq_mm.engine.host.saved_config import build_saved_model, keep_head, saved_settings
+from dfq_mm.engine.checkpoints.local_paths import training_data
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model, keep_head, saved_settings
+from dfq_mm.engine.datasets.data_block import case_metric, site_datasets
+from dfq_mm.engine.datasets.mirroring import augmentations_in
+from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, own_steps
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
 from dfq_mm.engine.predicting.adaptation import adapted
 from dfq_mm.inference.models import TiledModel

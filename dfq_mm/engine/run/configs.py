@@ -20,9 +20,9 @@ from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.records import digest, folder_name
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
-from dfq_mm.engine.host.data_block import data_settings, set_data, task_of
-from dfq_mm.engine.host.datasets import SplitSettings
-from dfq_mm.engine.host.pretrained import set_pretrained
+from dfq_mm.engine.backbones.pretrained import set_pretrained
+from dfq_mm.engine.datasets.data_block import data_settings, set_data, task_of
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
 from dfq_mm.engine.run.earlier_run import checkpoint_in, stored_plan, take_defaults

@@ -12,16 +12,16 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.engine.auto.planner import AUTO
-from dfq_mm.engine.host.data_block import (
+from dfq_mm.engine.checkpoints.saved_config import FORMATS_WITH_CODE, keep_head, saved_settings
+from dfq_mm.engine.checkpoints.stored_preprocessing import keep_preprocessing
+from dfq_mm.engine.datasets.data_block import (
     data_settings,
     set_data,
     share_data,
     site_datasets,
     task_of,
 )
-from dfq_mm.engine.host.datasets import SplitSettings, saved_split_version
-from dfq_mm.engine.host.saved_config import FORMATS_WITH_CODE, keep_head, saved_settings
-from dfq_mm.engine.host.stored_preprocessing import keep_preprocessing
+from dfq_mm.engine.datasets.multi_site import SplitSettings, saved_split_version
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.resuming import latest_checkpoint

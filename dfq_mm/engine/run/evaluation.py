@@ -10,9 +10,9 @@ from mmengine.dist import barrier, is_main_process
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.data_block import case_metric
-from dfq_mm.engine.host.seen_cases import site_was_seen
-from dfq_mm.engine.host.stored_preprocessing import keep_preprocessing
+from dfq_mm.engine.checkpoints.seen_cases import site_was_seen
+from dfq_mm.engine.checkpoints.stored_preprocessing import keep_preprocessing
+from dfq_mm.engine.datasets.data_block import case_metric
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (

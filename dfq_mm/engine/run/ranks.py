@@ -7,7 +7,7 @@ from mmengine.dist import broadcast
 from mmengine.hooks import Hook
 from torch.nn.parallel import DistributedDataParallel
 
-from dfq_mm.engine.host.datasets import MultiSiteDataset
+from dfq_mm.engine.datasets.multi_site import MultiSiteDataset
 from dfq_mm.engine.loop.samplers import WholeCaseSampler
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 

@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.saved_config import keep_head, saved_settings
+from dfq_mm.engine.checkpoints.saved_config import keep_head, saved_settings
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.selection import is_whole
 from dfq_mm.engine.run.training_settings import changed_settings

@@ -23,7 +23,18 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.engine.host.data_block import (
+from dfq_mm.engine.backbones.pretrained import (
+    REMEDY,
+    check_covers_backbone,
+    is_hub_backbone,
+    load_pretrained,
+    take_pretrained,
+)
+from dfq_mm.engine.checkpoints.local_paths import remove_local_paths
+from dfq_mm.engine.checkpoints.saved_config import STARTED_FROM, sites_seen
+from dfq_mm.engine.checkpoints.seen_cases import SEEN, seen_marks
+from dfq_mm.engine.checkpoints.stored_preprocessing import keep_runners_preprocessing
+from dfq_mm.engine.datasets.data_block import (
     case_metric,
     data_settings,
     set_data,
@@ -31,18 +42,7 @@ from dfq_mm.engine.host.data_block import (
     site_datasets,
     task_of,
 )
-from dfq_mm.engine.host.datasets import SplitSettings, plain, saved_split_version
-from dfq_mm.engine.host.local_paths import remove_local_paths
-from dfq_mm.engine.host.pretrained import (
-    REMEDY,
-    check_covers_backbone,
-    is_hub_backbone,
-    load_pretrained,
-    take_pretrained,
-)
-from dfq_mm.engine.host.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.host.seen_cases import SEEN, seen_marks
-from dfq_mm.engine.host.stored_preprocessing import keep_runners_preprocessing
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain, saved_split_version
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.run.ranks import SameBuffersHook, shard_by_case
 from dfq_mm.engine.run.resuming import latest_checkpoint, resume

@@ -15,8 +15,8 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.host.data_block import data_settings, task_of
-from dfq_mm.engine.host.datasets import SplitSettings
+from dfq_mm.engine.datasets.data_block import data_settings, task_of
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 
 # Over one output, mmsegmentation 1.2's DiceLoss learns the background; these others take a softmax.
 _NEED_TWO_OUTPUTS = ("DiceLoss", "TverskyLoss", "OhemCrossEntropy", "HuasdorffDisstanceLoss")

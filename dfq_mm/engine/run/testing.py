@@ -10,16 +10,16 @@ from mmengine.logging import print_log
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
-from dfq_mm.engine.host.data_block import case_metric, data_settings, set_data
-from dfq_mm.engine.host.datasets import SplitSettings
-from dfq_mm.engine.host.local_paths import training_data
-from dfq_mm.engine.host.saved_config import (
+from dfq_mm.engine.checkpoints.local_paths import training_data
+from dfq_mm.engine.checkpoints.saved_config import (
     WEIGHT_SOURCES,
     differences,
     keep_head,
     saved_settings,
 )
-from dfq_mm.engine.host.seen_cases import site_was_seen
+from dfq_mm.engine.checkpoints.seen_cases import site_was_seen
+from dfq_mm.engine.datasets.data_block import case_metric, data_settings, set_data
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run

@@ -10,7 +10,7 @@ from mmengine import Config
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
-from dfq_mm.engine.host.data_block import data_settings, fill_test_pipeline, site_datasets
+from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import (

@@ -17,9 +17,14 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.engine.auto.planner import AUTO
-from dfq_mm.engine.host.data_block import site_datasets
-from dfq_mm.engine.host.datasets import SplitSettings, plain
-from dfq_mm.engine.host.saved_config import STARTED_FROM, WEIGHT_SOURCES, keep_head, saved_settings
+from dfq_mm.engine.checkpoints.saved_config import (
+    STARTED_FROM,
+    WEIGHT_SOURCES,
+    keep_head,
+    saved_settings,
+)
+from dfq_mm.engine.datasets.data_block import site_datasets
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.run.run_length import COUNTS
 from dfq_mm.metrics.run_records import setting_digests
 

@@ -115,7 +115,7 @@ class _CheckpointProbe:
 
     @property
     def training_cases(self) -> Sequence[Case]:
-        from dfq_mm.engine.host.datasets import SplitSettings
+        from dfq_mm.engine.datasets.multi_site import SplitSettings
 
         data = {**self._model.data, "data_root": self._table.root}
         return SplitSettings.of_checkpoint(data).apply(self._table).train

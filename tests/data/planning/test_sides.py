@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from dfq_mm.data.case_facts.positions import Position
 from dfq_mm.data.planning.sides import find_sides, sided_axes
-from dfq_mm.data.survey.positions import Position
 
 
 def at(x, spread=0.04):

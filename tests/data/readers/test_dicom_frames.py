@@ -6,8 +6,8 @@ import pytest
 import SimpleITK as sitk
 from pydicom import uid
 
+from dfq_mm.data.discovery.inputs import find_scans
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.scans import read_mask, read_scan, write_mask
 from tests.data.annotation_files import item
 from tests.data.scan_files import dicom_slice, noise, save_dicom, save_volume

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+from dfq_mm.data.discovery.inputs import find_scans
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.inputs import find_scans
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan, to_sitk, write_mask
 from tests.data.scan_files import (
     assert_same_grid,

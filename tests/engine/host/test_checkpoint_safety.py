@@ -12,7 +12,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host import compat
+from dfq_mm.engine import compat
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.training import train
 from tests.runs import tiny_config

@@ -9,7 +9,7 @@ import torch
 
 import dfq_mm.engine  # noqa: F401
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.pretrained import load_pretrained
+from dfq_mm.engine.backbones.pretrained import load_pretrained
 
 WEIGHTS = {"weight": torch.arange(4096.0).reshape(64, 64)}
 

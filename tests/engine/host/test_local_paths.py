@@ -1,7 +1,7 @@
 """What a checkpoint's config says once its paths are gone."""
 
-from dfq_mm.engine.host.local_paths import remove_local_paths
-from dfq_mm.engine.host.saved_config import LOCAL_PATH, differences, saved_settings
+from dfq_mm.engine.checkpoints.local_paths import remove_local_paths
+from dfq_mm.engine.checkpoints.saved_config import LOCAL_PATH, differences, saved_settings
 
 CONFIG = """
 load_from = 'earlier.pth'

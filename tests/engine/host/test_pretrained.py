@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 import dfq_mm.seg  # noqa: F401
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.pretrained import load_pretrained
+from dfq_mm.engine.backbones.pretrained import load_pretrained
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.training import train
 from tests.runs import assert_same_weights, tiny_config, weights

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage import locks
-from dfq_mm.engine.host.saved_config import saved_settings
+from dfq_mm.engine.checkpoints.saved_config import saved_settings
 from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run import selection, training
 from dfq_mm.engine.run.configs import RunOptions, load_config

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dfq_mm.data.finding.inputs import find_scans
+from dfq_mm.data.discovery.inputs import find_scans
 from tests.data.scan_files import dicom_slice, noise, save_dicom, save_series
 
 

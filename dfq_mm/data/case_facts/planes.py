@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from dfq_mm.data.case_facts.facts import survey_cases
 from dfq_mm.data.cases import Case
 from dfq_mm.data.slicing import PLANES, acquired_axis
 from dfq_mm.data.storage.formats import is_picture
-from dfq_mm.data.survey.facts import survey_cases
 
 # A network learns a plane from this many cases that also make up this share of its training.
 _LEAST_CASES, _LEAST_SHARE = 3, 0.1

@@ -10,8 +10,8 @@ from pathlib import Path
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
+from dfq_mm.data.discovery.missing_cells import Row, is_missing, missing_values
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.missing_cells import Row, is_missing, missing_values
 from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import DICOM_SUFFIXES, SCAN_SUFFIXES, split_suffix

@@ -10,7 +10,7 @@ from mmengine.registry import MODELS, Registry
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import paired_settings
-from dfq_mm.engine.host.datasets import plain
+from dfq_mm.engine.datasets.multi_site import plain
 from dfq_mm.engine.host.tasks import SCOPES
 from dfq_mm.engine.host.type_names import imported, with_names
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.finding.channels import channel_of, numbered_channels
-from dfq_mm.data.finding.listing import IMAGE_FOLDER, MASK_FOLDER
-from dfq_mm.data.finding.nnunet_raw import raw_description
-from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.discovery.channels import channel_of, numbered_channels
+from dfq_mm.data.discovery.listing import IMAGE_FOLDER, MASK_FOLDER
+from dfq_mm.data.discovery.nnunet_raw import raw_description
+from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.names import examples, fold, natural_key, squeeze
 from dfq_mm.data.storage import formats
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.case_facts.lookalikes import copy_hash, signature
+from dfq_mm.data.case_facts.positions import value_positions
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import Units, units_of
@@ -20,8 +22,6 @@ from dfq_mm.data.readers.segments import Annotation, Segments
 from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.storage.formats import is_dicom_file, slice_files
-from dfq_mm.data.survey.lookalikes import copy_hash, signature
-from dfq_mm.data.survey.positions import value_positions
 
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]

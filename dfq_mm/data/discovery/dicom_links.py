@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from dfq_mm.data.finding.listing import Entry
+from dfq_mm.data.discovery.listing import Entry
 from dfq_mm.data.names import printable
 from dfq_mm.data.storage.formats import is_dicom_file, is_dicom_folder, slice_files
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from dfq_mm.data.case_facts.facts import Facts
+from dfq_mm.data.case_facts.lookalikes import COPY_HASH, copied_pairs
 from dfq_mm.data.cases import Case
-from dfq_mm.data.survey.facts import Facts
-from dfq_mm.data.survey.lookalikes import COPY_HASH, copied_pairs
 
 
 def marks_of(facts: Mapping[Case, Facts]) -> set[str]:

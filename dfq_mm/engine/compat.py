@@ -29,7 +29,7 @@ from mmengine.runner.loops import _InfiniteDataloaderIterator
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, remove_half_written
-from dfq_mm.engine.host.pretrained import REMEDY
+from dfq_mm.engine.backbones.pretrained import REMEDY
 
 
 class _MissingOps(types.ModuleType):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dfq_mm.data.cases import Case, CaseTable, split_of_word
+from dfq_mm.data.discovery.listing import list_files
+from dfq_mm.data.discovery.manifests import Manifest, read_manifest
+from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.finding.listing import list_files
-from dfq_mm.data.finding.manifests import Manifest, read_manifest
-from dfq_mm.data.finding.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.names import bullets, examples, fold, squeeze
 from dfq_mm.data.storage.formats import DICOM_SUFFIXES, PICTURE_SUFFIXES, is_picture, split_suffix
 

@@ -9,6 +9,7 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from dfq_mm import __version__
+from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
@@ -16,7 +17,6 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases
-from dfq_mm.data.survey.planes import source_planes
 from dfq_mm.data.tiles import Origin, origins
 from dfq_mm.engine.host.type_names import type_name
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.records import digest, load_object, read_record, write_record
-from dfq_mm.engine.host.datasets import saved_split_version
-from dfq_mm.engine.host.saved_config import LOCAL_PATH, NOT_FOR_INFERENCE
+from dfq_mm.engine.checkpoints.saved_config import LOCAL_PATH, NOT_FOR_INFERENCE
+from dfq_mm.engine.datasets.multi_site import saved_split_version
 from dfq_mm.metrics.results import SUMMARY
 
 _KEY, _LOCATIONS = "dfq_mm_data_key", ".data_locations.json"

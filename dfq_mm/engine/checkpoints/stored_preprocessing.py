@@ -7,7 +7,7 @@ from typing import Any
 from mmengine import Config
 from mmengine.runner import CheckpointLoader
 
-from dfq_mm.engine.host.data_block import PARTS, site_datasets
+from dfq_mm.engine.datasets.data_block import PARTS, site_datasets
 
 # What a dataset fills in where its config is silent, and what a checkpoint means by leaving it out.
 _FILLED_IN = {"slice_planes": [], "keep_small_pieces": False}

@@ -6,7 +6,7 @@ from typing import Any
 from mmengine import Config
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.datasets import SplitSettings, plain
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.type_names import type_name
 
 PARTS = ("train", "val", "test")

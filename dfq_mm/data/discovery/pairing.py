@@ -8,10 +8,10 @@ from functools import partial
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.finding.channels import in_order
-from dfq_mm.data.finding.dicom_links import linked_masks
-from dfq_mm.data.finding.further_masks import MASK_WORDS, further_masks
-from dfq_mm.data.finding.listing import Entry, Place
+from dfq_mm.data.discovery.channels import in_order
+from dfq_mm.data.discovery.dicom_links import linked_masks
+from dfq_mm.data.discovery.further_masks import MASK_WORDS, further_masks
+from dfq_mm.data.discovery.listing import Entry, Place
 from dfq_mm.data.names import examples, fold
 from dfq_mm.data.readers.limits import MAX_CHANNELS
 from dfq_mm.data.storage.formats import children, is_picture, is_volume_file

@@ -12,12 +12,12 @@ from itertools import pairwise
 from more_itertools import map_reduce
 from scipy.cluster.hierarchy import DisjointSet
 
+from dfq_mm.data.case_facts import patient_ids
+from dfq_mm.data.case_facts.facts import Facts, survey_cases
+from dfq_mm.data.case_facts.lookalikes import copied_pairs, share_texture, similar_pairs
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.names import natural_key, spelling
 from dfq_mm.data.storage.formats import split_suffix
-from dfq_mm.data.survey import patient_ids
-from dfq_mm.data.survey.facts import Facts, survey_cases
-from dfq_mm.data.survey.lookalikes import copied_pairs, share_texture, similar_pairs
 
 #: Fewer prefixes or folders than this in a site are more likely diagnoses or batches than patients.
 _MANY = 5

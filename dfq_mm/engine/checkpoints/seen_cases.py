@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from dfq_mm.data.case_facts.facts import Facts, survey_cases
+from dfq_mm.data.case_facts.patients import find_patients
+from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import spelling
 from dfq_mm.data.storage.cache import content_digest
-from dfq_mm.data.survey.facts import Facts, survey_cases
-from dfq_mm.data.survey.patients import find_patients
-from dfq_mm.data.survey.seen import among_marks, marks_of
-from dfq_mm.engine.host.datasets import SplitSettings
-from dfq_mm.engine.host.saved_config import sites_seen
+from dfq_mm.engine.checkpoints.saved_config import sites_seen
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 
 SEEN = "dfq_mm_seen"
 _SITE_DIGESTS = "dfq_mm_data"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dfq_mm.data.finding.listing import Entry, Place
+from dfq_mm.data.discovery.listing import Entry, Place
 from dfq_mm.data.names import examples, fold, natural_key
 
 MASK_WORDS = "segmentation|seg|masks?|labels?|gt"

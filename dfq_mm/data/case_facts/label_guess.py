@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dfq_mm.data.case_facts.facts import Facts, survey_cases
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
@@ -20,7 +21,6 @@ from dfq_mm.data.labels.maps import (
 from dfq_mm.data.names import spelling
 from dfq_mm.data.readers.mask_values import nearest_within_drift
 from dfq_mm.data.readers.segments import Segments
-from dfq_mm.data.survey.facts import Facts, survey_cases
 
 _MOST_PICTURE_VALUES = 32
 _ORGANS = ("prostate", "liver")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.host.datasets import plain
-from dfq_mm.engine.host.pretrained import ENOUGH, REMEDY
+from dfq_mm.engine.backbones.pretrained import ENOUGH, REMEDY
+from dfq_mm.engine.datasets.multi_site import plain
 
 
 def _pretrained(kind: Any, name: str, config: Any) -> Any:

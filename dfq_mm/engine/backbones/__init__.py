@@ -1,0 +1,1 @@
+"""Pretrained encoders: their weights, and backbones from the Hugging Face hub."""

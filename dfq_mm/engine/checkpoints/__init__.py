@@ -1,0 +1,1 @@
+"""What a checkpoint records beside its weights, read as data."""
