@@ -106,8 +106,8 @@ class Ledger:
         self.digests: dict[str, str | None] = {}
         try:
             # Other tools use this file name too.
-            record = _map_text(record, _from_printable) if "dfq_mm" in record else {}
-            record = upgraded_record(record, events, root)
+            stored = _map_text(record, _from_printable) if "dfq_mm" in record else {}
+            record = dict(upgraded_record(stored, events, root))
             self.model: str | None = record.get("model")
             rows = (*record.get("earlier_outputs", ()), *record.get("outputs", ()))
             self._apply({**record, "entries": rows})

@@ -312,7 +312,7 @@ def _changed_share(path: Path, scan: Scan, forms: Iterable[np.ndarray]) -> float
     with suppress(InputError):
         found = read_mask(path, scan)
         return min(
-            np.count_nonzero(found != mask) / max(np.count_nonzero(mask != np.median(mask)), 1)
+            float(np.sum(found != mask) / (np.sum(mask != np.median(mask)) or 1))
             for mask in forms
         )
     return 1.0

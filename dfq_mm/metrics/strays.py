@@ -81,7 +81,7 @@ def clear_gains(as_found: Iterable[CaseScore], cleaned: Iterable[CaseScore]) -> 
         cleaned,
         lambda row: row.structure,
         lambda row: row.scores["dice"] - before[row.site, row.case, row.structure],
-        np.nan_to_num,
+        lambda gains: np.nan_to_num(np.array(gains)),
     )
     return [
         name

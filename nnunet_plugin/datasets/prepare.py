@@ -258,7 +258,7 @@ def _save(
     options: PrepareOptions,
     folders: Folders,
 ) -> Prepared:
-    notes = []
+    notes: list[str] = []
     if not cases:
         files = raw_cases(folder, description).items()
         notes += group_notes(folder, [Case("", name, case.images[0]) for name, case in files])

@@ -166,8 +166,8 @@ class _Job:
 
     def _record(self, done: list[str]) -> None:
         state = {**self.request, "done": done, "trained_on": self.trained_on}
-        state["split_version"] = self.split_version
-        write_json(self.folder / STATE, {"format_version": 1, **state})
+        versions = {"format_version": 1, "split_version": self.split_version}
+        write_json(self.folder / STATE, {**versions, **state})
 
     def _steps_done(self) -> list[str]:
         own = [Path(path) for path in self.folders.environment().values()]
