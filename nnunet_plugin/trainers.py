@@ -10,6 +10,7 @@ import torch
 from dfq_mm.core import MixedTasks
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.contract.combined import Methods, as_list
+from dfq_mm.core.contract.earlier_defaults import upgraded_record
 from dfq_mm.core.contract.method import Terms
 from dfq_mm.data.errors import InputError, as_input_error
 from nnunet_plugin import BASELINE_TRAINER
@@ -57,7 +58,9 @@ class nnUNetTrainerDG(BlockTrainer):
 
     def _build_methods(self) -> None:
         with self._mistakes():
-            self.methods = Methods(self.block.methods_of(self.spelling), self._saved)
+            specs = self.block.methods_of(self.spelling)
+            record = None if self._saved is None else upgraded_record(self._saved, specs)
+            self.methods = Methods(specs, record)
 
     def initialize(self) -> None:
         self._build_methods()

@@ -312,8 +312,7 @@ def _changed_share(path: Path, scan: Scan, forms: Iterable[np.ndarray]) -> float
     with suppress(InputError):
         found = read_mask(path, scan)
         return min(
-            float(np.sum(found != mask) / (np.sum(mask != np.median(mask)) or 1))
-            for mask in forms
+            float(np.sum(found != mask) / (np.sum(mask != np.median(mask)) or 1)) for mask in forms
         )
     return 1.0
 

@@ -26,18 +26,22 @@ def as_list(specs: Sequence[Spec] | Spec | None) -> list[Any]:
     return list(specs) if isinstance(specs, Sequence) else [] if specs is None else [specs]
 
 
-def _build(spec: Spec, saved: Mapping[str, Any] | None) -> Method:
+def class_and_settings(spec: Spec) -> tuple[type[Method], dict[str, Any]]:
     settings = dict(spec) if isinstance(spec, Mapping) else {"type": spec}
     if "type" not in settings:
         raise ValueError(f"{spec} has no type. Write a method as dict(type='MixStyle')")
-    kind = method_class(settings.pop("type"))
-    recorded = (saved or {}).get("defaults", {}).get(kind.__name__, {})
-    kept = {} if saved is None else {**kind.first_defaults, **recorded}
-    # A subclass may fix what its parent takes as a setting.
+    return method_class(settings.pop("type")), settings
+
+
+def _build(spec: Spec, defaults_by_method: Mapping[str, Mapping[str, Any]]) -> Method:
+    """A resumed run's recorded default fills each setting that is left out or ``None``."""
+    kind, settings = class_and_settings(spec)
     keys = keys_of(kind)
-    kept = {key: value for key, value in kept.items() if keys is None or key in keys}
-    stated = {key: value for key, value in settings.items() if key not in kept or value is not None}
-    return build_method(kind, {**kept, **stated})
+    for key, default in defaults_by_method.get(kind.__name__, {}).items():
+        # A subclass may fix what its parent takes as a setting.
+        if settings.get(key) is None and (keys is None or key in keys):
+            settings[key] = default
+    return build_method(kind, settings)
 
 
 class Methods(nn.ModuleDict):
@@ -45,7 +49,7 @@ class Methods(nn.ModuleDict):
 
     Args:
         specs: the methods, in the order in which they act.
-        saved: to resume, what ``record`` gave, or ``{}`` for a checkpoint that has no record.
+        saved: to resume, what ``record`` gave. A stored one goes through ``upgraded_record``.
     """
 
     def __init__(self, specs: Sequence[Spec], saved: Mapping[str, Any] | None = None) -> None:
@@ -53,7 +57,7 @@ class Methods(nn.ModuleDict):
         if saved and saved["format_version"] > FORMAT_VERSION:
             raise ValueError("the checkpoint was written by a newer dfq-mm. Upgrade to resume it")
         self._saved = saved
-        for method in (_build(spec, saved) for spec in specs):
+        for method in (_build(spec, saved["defaults"] if saved else {}) for spec in specs):
             if type(method).__name__ in self:
                 raise ValueError(f"{type(method).__name__} is among the methods twice. Keep one")
             self[type(method).__name__] = method
@@ -106,8 +110,8 @@ class Methods(nn.ModuleDict):
                     raise ValueError(f"{name}: {error}") from error
         self.to(net.example.device)
         self._own = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if self._saved is not None:
-            self._resume(self._saved.get("state", {}), self._saved.get("moments", []))
+        if self._saved:
+            self._resume(self._saved["state"], self._saved["moments"])
         if self._own and type(optimizer).__name__ == "ZeroRedundancyOptimizer":
             raise ValueError(
                 "ZeRO cannot optimise a method's own parameters. Use its optimizer_type"

@@ -41,13 +41,11 @@ class Method(nn.Module):
         least_sites: the source sites that it needs.
         tasks: those that it suits.
         chooses_weights: it sets the final weights, so validation must not pick earlier ones.
-        first_defaults: each of ``defaults_in_use`` as it was before runs recorded it.
     """
 
     least_sites: int = 1
     tasks: ClassVar[tuple[str, ...]] = ("segmentation", "classification")
     chooses_weights: ClassVar[bool] = False
-    first_defaults: ClassVar[Mapping[str, Any]] = {}
 
     def batches(self, sites: int, size: int) -> MixedTasks | None:
         """How to compose each batch from the sites. ``None`` leaves that to the host."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from dfq_mm.core.contract.combined import Spec, as_list
+from dfq_mm.core.contract.earlier_defaults import EARLIER_DEFAULTS
 from dfq_mm.core.contract.method import Method, method_class
 
 
@@ -28,7 +29,7 @@ def as_recorded(spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> dict[s
     if (kind := _shipped(str(stated.get("type")))) is None:
         return stated
     arguments = inspect.signature(kind).parameters
-    kept = {**kind.first_defaults, **defaults.get(kind.__name__, {})}
+    kept = {**EARLIER_DEFAULTS.get(kind.__name__, {}), **defaults.get(kind.__name__, {})}
     changed = {
         key: value
         for key, value in stated.items()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, StrictBool
@@ -62,8 +62,6 @@ class ETTA(Method):
         sample_weight, prototype_weight, meta_test_weight: see ``EpisodeSettings``.
     """
 
-    first_defaults: ClassVar = {"form": "printed", "alteration": "colour"}
-
     @checked
     def __init__(
         self,
@@ -120,7 +118,7 @@ class ETTA(Method):
     @property
     def defaults_in_use(self) -> dict[str, Any]:
         altered = {"alteration": self.alteration} if self.alter else {}
-        return {"form": self.form, **altered} if self.first_defaults else {}
+        return {"form": self.form, **altered}
 
     @property
     def owns_passes(self) -> bool:

@@ -1,6 +1,6 @@
 """MLDG (Li et al., AAAI 2018)."""
 
-from typing import ClassVar
+from typing import Any
 
 from dfq_mm.core.methods.etta import ETTA
 
@@ -10,8 +10,6 @@ class MLDG(ETTA):
 
     That is ETTA-SE as printed, without mixed tasks and alignment. The settings are ``ETTA``'s.
     """
-
-    first_defaults: ClassVar = {}
 
     def __init__(
         self,
@@ -30,3 +28,7 @@ class MLDG(ETTA):
             meta_test_weight=meta_test_weight,
             held_out_share=1.0,
         )
+
+    @property
+    def defaults_in_use(self) -> dict[str, Any]:
+        return {}

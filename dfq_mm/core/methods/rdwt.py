@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, StrictInt
@@ -32,8 +32,6 @@ class RDWT(Method):
         reduction: see ``WhiteningSettings``. By default ``"relative"``, which at the default weight
             is at most a tenth of the task loss on any network. The paper's is ``"sum"``.
     """
-
-    first_defaults: ClassVar = {"reduction": "sum"}
 
     @checked
     def __init__(

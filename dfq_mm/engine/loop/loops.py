@@ -117,7 +117,8 @@ class SiteTrainLoop(BaseLoop):
         """Only now is it known whether the run resumes, and so which form each method has."""
         runner = self.runner
         with as_input_error("in train_cfg: "):
-            self.methods = self._state.methods = Methods(self._specs, resumed_record(runner))
+            record = resumed_record(runner, self._specs)
+            self.methods = self._state.methods = Methods(self._specs, record)
             self.net = ModelNet(self, self._classifier)
             self._check_methods()
             reseed(runner.seed)

@@ -4,14 +4,17 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from dfq_mm.core.contract.combined import Methods
+from dfq_mm.core.contract.combined import Methods, Spec
+from dfq_mm.core.contract.earlier_defaults import upgraded_record
 
 _KEY = "dfq_mm_methods"
 
 
-def resumed_record(runner: Any) -> dict[str, Any] | None:
+def resumed_record(runner: Any, specs: list[Spec]) -> dict[str, Any] | None:
     """What ``Methods`` takes as ``saved``."""
-    return runner.message_hub.pop_info(_KEY, {}) if runner.iter > 0 else None
+    return (
+        upgraded_record(runner.message_hub.pop_info(_KEY, {}), specs) if runner.iter > 0 else None
+    )
 
 
 class MethodStateHook(Hook):

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
+from dfq_mm.core.contract.earlier_defaults import EARLIER_DEFAULTS
 from dfq_mm.core.contract.hooks import Hooked
 from dfq_mm.core.contract.method import build_method
 from dfq_mm.core.methods.rdwt import RDWT
@@ -44,7 +45,7 @@ class RDWTLossHook(Hook):
                 "Give one of them all the modules."
             )
         if runner.iter > 0:
-            kept = runner.message_hub.get_info(_DEFAULTS, RDWT.first_defaults)
+            kept = runner.message_hub.get_info(_DEFAULTS, EARLIER_DEFAULTS["RDWT"])
             self.method = build_method(RDWT, {**kept, **self._given})
         runner.message_hub.update_info(_DEFAULTS, self.method.defaults_in_use)
         model = self._model = unwrapped(runner.model)

@@ -6,6 +6,7 @@ from torch import nn
 
 from dfq_mm.core import Method
 from dfq_mm.core.contract.combined import Methods
+from dfq_mm.core.contract.earlier_defaults import upgraded_record
 from dfq_mm.core.methods.etta import ETTA
 from tests.core.toy import ToyRun, toy_batch
 
@@ -42,13 +43,23 @@ def test_the_network_and_the_optimiser_are_left_as_the_host_made_them():
 
 def test_a_resumed_run_keeps_its_form_and_one_with_no_record_has_the_first():
     authors = ToyRun([dict(type="ETTA", form="authors"), "RDWT"]).methods.record()
-    for saved, expected in ((authors, ("authors", "relative")), ({}, ("printed", "sum"))):
+    unrecorded = upgraded_record({}, ["ETTA", "RDWT"])
+    for saved, expected in ((authors, ("authors", "relative")), (unrecorded, ("printed", "sum"))):
         methods = ToyRun(["ETTA", "RDWT"], saved=saved).methods
         assert (methods["ETTA"].form, methods["RDWT"].settings.reduction) == expected
         with pytest.raises(ValueError, match="ETTA in another form"):
             ToyRun([dict(type="ETTA", form="projected"), "RDWT"], saved=saved)
     with pytest.raises(ValueError, match="began with the methods"):
         ToyRun(["ETTA", "DSU"], saved=authors)
+
+
+def test_a_subclass_resumes_with_its_parents_earlier_default():
+    class Inheriting(ETTA): ...
+
+    stored = ToyRun([Inheriting]).methods.record()
+    del stored["defaults"]["Inheriting"]["alteration"]
+    resumed = ToyRun([Inheriting], saved=upgraded_record(stored, [Inheriting])).methods
+    assert resumed["Inheriting"].defaults_in_use == {"form": "projected", "alteration": "colour"}
 
 
 def test_a_subclass_that_fixes_a_setting_resumes():
