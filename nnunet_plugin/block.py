@@ -20,16 +20,16 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
 from dfq_mm.data.storage.records import check_version
 from nnunet_plugin import BASELINE_TRAINER
+from nnunet_plugin.migrations import upgraded_block
 
 KEY = "dfq_mm"
 FORMAT_VERSION = 1
-# The keys that hold the settings of the released trainers' methods.
-_SECTIONS = {"episodes": "ETTA", "whitening": "RDWT"}
-_SECTIONS_OF_TRAINER = {
-    BASELINE_TRAINER: (),
-    "nnUNetTrainerETTA": ("episodes",),
-    "nnUNetTrainerRDWT": ("whitening",),
-    "nnUNetTrainerETTA_RDWT": ("episodes", "whitening"),
+# Any other trainer runs the block's list.
+_METHODS_OF_TRAINER = {
+    BASELINE_TRAINER: [],
+    "nnUNetTrainerETTA": ["ETTA"],
+    "nnUNetTrainerRDWT": ["RDWT"],
+    "nnUNetTrainerETTA_RDWT": ["ETTA", "RDWT"],
 }
 _NameByCase = dict[str, str | StrictInt]
 
@@ -72,8 +72,7 @@ class Block(BaseModel):
     optimizer: Literal["auto", "sgd", "adamw"] = "auto"
     mirror_axes: list[Literal[0, 1, 2]] | None = None
     methods: list[str | dict[str, Any]] | dict[str, Any] | str | None = None
-    episodes: dict[str, Any] = {}
-    whitening: dict[str, Any] = {}
+    method_settings: dict[str, Any] = {}
     augmentations: list[str | dict[str, Any]] | str | None = []
 
     @model_validator(mode="after")
@@ -87,8 +86,11 @@ class Block(BaseModel):
                 raise ValueError(f"site_pattern is not a regular expression ({error})") from error
             if not groups:
                 raise ValueError("site_pattern needs a group around the site, as in ^([^_]+)_")
-        for section, name in _SECTIONS.items():
-            build_method(method_class(name), getattr(self, section), f"{section}.")
+        for name, settings in self.method_settings.items():
+            # Looking up a dotted name would import its module.
+            if "." in name or ":" in name or not isinstance(settings, Mapping):
+                raise ValueError(f"{name} must name a method and its settings, as in ETTA.alter=1")
+            build_method(method_class(name), settings)
         steps = build_augmentations(as_list(self.augmentations)).steps
         if moving := [type(step).__name__ for step in steps if step.moves_pixels]:
             raise ValueError(
@@ -104,25 +106,30 @@ class Block(BaseModel):
         if not isinstance(block, Mapping):
             raise InputError(f"{source}: {KEY} must hold keys and values, not {block!r}.")
         check_version(block, source, FORMAT_VERSION)
+        block = upgraded_block(block)
         try:
-            nested = [f"episodes.{key}" for key in keys_of(method_class("ETTA")) or ()]
+            nested = [f"ETTA.{key}" for key in keys_of(method_class("ETTA")) or ()]
             check_keys(block, list(cls.model_fields), also_near=nested)
             return cls.model_validate(block)
         except ValueError as error:
             raise InputError(f"{source}: {explain(error)}.") from error
 
+    def _listed_for(self, trainer: str) -> list[Any]:
+        listed = ["ETTA"] if self.methods is None else as_list(self.methods)
+        return _METHODS_OF_TRAINER.get(trainer, listed)
+
     def methods_of(self, trainer: str) -> list[Any]:
-        """The list that a trainer runs. Without ``methods``, nnUNetTrainerDG runs ETTA."""
-        if trainer not in _SECTIONS_OF_TRAINER and self.methods is not None:
-            return as_list(self.methods)
-        sections = _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
-        return [{"type": _SECTIONS[section], **getattr(self, section)} for section in sections]
+        """The list that a trainer runs, in which a bare name takes its ``method_settings``."""
+        return [
+            {"type": spec, **self.method_settings.get(spec, {})} if isinstance(spec, str) else spec
+            for spec in self._listed_for(trainer)
+        ]
 
     def unused_by(self, trainer: str) -> list[str]:
         """The keys about methods and the recipe that are set, and that a trainer passes over."""
-        listed = trainer not in _SECTIONS_OF_TRAINER and self.methods is not None
-        used = ("methods",) if listed else _SECTIONS_OF_TRAINER.get(trainer, ("episodes",))
-        unused = [key for key in ("methods", *_SECTIONS) if getattr(self, key) and key not in used]
+        listed = self._listed_for(trainer)
+        unused = ["methods"] if self.methods and trainer in _METHODS_OF_TRAINER else []
+        unused += [f"the settings of {name}" for name in self.method_settings if name not in listed]
         of_recipe = self.model_fields_set & {"optimizer", "mirror_axes"}
         return unused + sorted(of_recipe if trainer == BASELINE_TRAINER else ())
 
@@ -139,14 +146,14 @@ class Block(BaseModel):
 
     def sites_of(self, cases: Iterable[str], source: str) -> dict[str, str]:
         """The site of every one of ``cases``."""
-        found = {str(case): self.site_of(case) for case in cases}
-        if missing := [case for case, site in found.items() if not site]:
+        sites = {str(case): self.site_of(case) for case in cases}
+        if missing := [case for case, site in sites.items() if not site]:
             raise InputError(
                 f"{source} gives no site for {examples(missing)}. Name every case's site with "
                 "`dfq-mm nnunet prepare --dataset-id N` and either `--sites FILE.csv` or "
                 "`--site-pattern REGEX`."
             )
-        return {case: str(site) for case, site in found.items()}
+        return {case: str(site) for case, site in sites.items()}
 
     def schedule(self, epochs: int, iterations_per_epoch: int, validation: int) -> Schedule:
         """The schedule, given the trainer's own numbers for what the block leaves open."""
@@ -165,8 +172,8 @@ class Block(BaseModel):
 
 
 def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
-    """A copy of ``block`` after each ``KEY=VALUE`` or ``GROUP.KEY=VALUE``, checked."""
-    changed = copy.deepcopy(dict(block))
+    """A copy of ``block`` after each ``KEY=VALUE`` or ``METHOD.KEY=VALUE``, checked."""
+    changed = copy.deepcopy(upgraded_block(block))
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         group, dot, name = key.strip().partition(".")
@@ -176,12 +183,14 @@ def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[
             changed[group] = _methods(text)
         elif not dot:
             changed[group] = text if group == "site_pattern" else _value(text)
+        elif group[0].isupper():
+            changed.setdefault("method_settings", {}).setdefault(group, {})[name] = _value(text)
         elif isinstance(changed.setdefault(group, {}), dict):
             changed[group][name] = _value(text)
         else:
             raise InputError(f"--set {assignment}: {group} has no keys. Write {group}=VALUE.")
     Block.parse(changed, f"--set, or the {KEY} block of dataset.json")
-    return changed
+    return upgraded_block(changed)
 
 
 class _AsData(ast.NodeTransformer):

@@ -30,8 +30,8 @@ _BATCHES_FOR_SHARES = 16
 class nnUNetTrainerDG(BlockTrainer):
     """nnU-Net's step around the block's ``methods``, by a ``Recipe`` that suits the run."""
 
-    #: The trainer whose list this is, which a subclass of another name inherits.
-    spelling = "nnUNetTrainerDG"
+    #: Chooses the list of methods. A subclass inherits it, whatever its own name.
+    shipped_name = "nnUNetTrainerDG"
     #: What the checkpoint that is being continued says of its methods.
     _saved: dict[str, Any] | None = None
     _recipe: Recipe | None = None
@@ -51,14 +51,14 @@ class nnUNetTrainerDG(BlockTrainer):
     @property
     def recipe(self) -> Recipe:
         """That of the checkpoint that is being continued, or else one for this run and data."""
-        if self._recipe is None and self.spelling != BASELINE_TRAINER:
+        if self._recipe is None and self.shipped_name != BASELINE_TRAINER:
             axes = len(self.configuration_manager.patch_size)
             self._recipe = Recipe.for_run(self.block, self.schedule, axes, self.anatomy())
         return self._recipe or Recipe()
 
     def _build_methods(self) -> None:
         with self._mistakes():
-            specs = self.block.methods_of(self.spelling)
+            specs = self.block.methods_of(self.shipped_name)
             record = None if self._saved is None else upgraded_record(self._saved, specs)
             self.methods = Methods(specs, record)
 
@@ -159,8 +159,8 @@ class nnUNetTrainerDG(BlockTrainer):
         self.print_to_log_file(self._describe_recipe())
         if self.methods:
             self.print_to_log_file(self.methods.describe())
-        if unused := self.block.unused_by(self.spelling):
-            self.print_to_log_file(f"WARNING: {self.spelling} does not read {', '.join(unused)}.")
+        if unused := ", ".join(self.block.unused_by(self.shipped_name)):
+            self.print_to_log_file(f"WARNING: {self.shipped_name} does not read {unused}.")
 
     def mixed_precision(self) -> AbstractContextManager:
         if self.recipe.precision(self.device) == "bf16":
@@ -203,22 +203,22 @@ class nnUNetTrainerDG(BlockTrainer):
 class nnUNetTrainerDeepAll(nnUNetTrainerDG):
     """The baseline: nnU-Net's own step on the pooled source sites, at the block's schedule."""
 
-    spelling = BASELINE_TRAINER
+    shipped_name = BASELINE_TRAINER
 
 
 class nnUNetTrainerRDWT(nnUNetTrainerDG):
     """``RDWT`` with the block's ``whitening``."""
 
-    spelling = "nnUNetTrainerRDWT"
+    shipped_name = "nnUNetTrainerRDWT"
 
 
 class nnUNetTrainerETTA(nnUNetTrainerDG):
     """``ETTA`` with the block's ``episodes``. Each planned batch is one episode."""
 
-    spelling = "nnUNetTrainerETTA"
+    shipped_name = "nnUNetTrainerETTA"
 
 
 class nnUNetTrainerETTA_RDWT(nnUNetTrainerETTA):
     """Both."""
 
-    spelling = "nnUNetTrainerETTA_RDWT"
+    shipped_name = "nnUNetTrainerETTA_RDWT"

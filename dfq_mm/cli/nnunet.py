@@ -60,7 +60,7 @@ def _set_argument(parser: argparse.ArgumentParser) -> None:
         "--set",
         dest="settings",
         **SETTINGS,
-        help="a key of the dfq_mm block, such as num_epochs=100 or whitening.weight=1e-5",
+        help="a key of the dfq_mm block, such as num_epochs=100 or RDWT.weight=1e-5",
     )
 
 
@@ -166,9 +166,9 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from dfq_mm.metrics.results import CASES, results_table
-    from nnunet_plugin.runs.run import RunOptions, run
+    from nnunet_plugin.runs.run import NnUNetRunOptions, run
 
-    options = from_arguments(RunOptions, args, labels=read_labels(args))
+    options = from_arguments(NnUNetRunOptions, args, labels=read_labels(args))
     summary = run(args.data, options, lambda line: print(line, flush=True))
     console().print(results_table(summary))
     print(f"Scores by case: {args.work_dir / CASES}")

@@ -19,7 +19,8 @@ from dfq_mm.metrics.results import SUMMARY
 from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.datasets.raw_cases import CaseWriter, identifiers
 from nnunet_plugin.folders import read_json
-from nnunet_plugin.runs.run import PREDICTIONS, STATE
+from nnunet_plugin.runs.run import PREDICTIONS
+from nnunet_plugin.runs.run_settings import STATE
 from nnunet_plugin.runs.stored_files import read_checked
 from nnunet_plugin.runs.trained import build_network
 

@@ -18,7 +18,6 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
-from dfq_mm.data.storage.records import load_object
 from dfq_mm.inference.networks import chosen_device, device_facts
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
@@ -32,18 +31,17 @@ from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import Folders, read_json
 from nnunet_plugin.install import DISCOVERY_FOLDER, nnunet_folder
 from nnunet_plugin.runs.launch import run_command
-from nnunet_plugin.runs.run_settings import run_settings
+from nnunet_plugin.runs.run_settings import STATE, read_state, run_settings
 from nnunet_plugin.runs.stored_files import check_run
 from nnunet_plugin.training.recipe import Recipe
 
-STATE = "nnunet_run.json"
 PREDICTIONS = "predictions"
 _DATASET = "Dataset001_Run"
 _PLANS = "nnUNetPlans"
 
 
 @dataclass(frozen=True)
-class RunOptions:
+class NnUNetRunOptions:
     """The options of ``dfq-mm nnunet run``; ``settings`` holds each ``--set``."""
 
     trainer: str
@@ -64,7 +62,9 @@ class RunOptions:
     split_version: int | None = None
 
 
-def run(data: Path, options: RunOptions, say: Callable[[str], None] = print) -> dict[str, Any]:
+def run(
+    data: Path, options: NnUNetRunOptions, say: Callable[[str], None] = print
+) -> dict[str, Any]:
     """Do what is still to be done in the work directory, and return the run's summary."""
     nnunet_folder()
     job = _Job(data, options, say)
@@ -89,7 +89,7 @@ def _loaders() -> str:
 
 
 class _Job:
-    def __init__(self, data: Path, options: RunOptions, say: Callable[[str], None]) -> None:
+    def __init__(self, data: Path, options: NnUNetRunOptions, say: Callable[[str], None]) -> None:
         self.data, self.options, self.say = data, options, say
         self.trainer = _trainer(options.trainer)
         self.protocol = get_protocol(options.protocol, absent=options.absent)
@@ -103,9 +103,9 @@ class _Job:
         self.settings = ["save_every=1", *options.settings, *length, f"seed={options.seed}"]
         block = with_settings({}, self.settings)
         self.table: CaseTable = load_cases(data)
-        begun = load_object(options.work_dir / STATE)
-        # A run keeps the split that it began with, and the first version was not recorded.
-        version = begun.get("split_version", 1) if begun else options.split_version
+        begun = read_state(options.work_dir) if (options.work_dir / STATE).is_file() else {}
+        # A run keeps the split that it began with.
+        version = begun.get("split_version", options.split_version)
         self.split_version = version or SPLIT_VERSION
         self.split: Split = split_cases(self.table, options.target_site, version=self.split_version)
         with as_input_error(f"{self.trainer} on {data}: "):
@@ -116,8 +116,8 @@ class _Job:
             raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
         self.labels = options.labels or known_labels(self.table, begun)
         self.device = options.device or chosen_device(None).type
-        # A run may be finished on another machine, and older ones did not note this.
-        self.trained_on: dict[str, str | None] = dict.fromkeys(("device", "gpu", "precision"))
+        # Stored with the state, since a run may be scored on another machine than it trained on.
+        self.trained_on: dict[str, str | None] = {}
         self.folder = options.work_dir.resolve()
         self.folders = Folders.under(self.folder)
         model = f"{self.trainer}__{_PLANS}__{options.configuration}"
@@ -170,16 +170,16 @@ class _Job:
         write_json(self.folder / STATE, {**versions, **state})
 
     def _steps_done(self) -> list[str]:
-        own = [Path(path) for path in self.folders.environment().values()]
+        nnunet_folders = [Path(path) for path in self.folders.environment().values()]
         if not (self.folder / STATE).is_file():
-            written = [*own, *(self.folder / name for name in (SUMMARY, CASES, PREDICTIONS))]
-            if found := [path for path in written if path.exists()]:
-                raise InputError(f"{found[0]} is not from this run. Choose another --work-dir.")
+            results = [self.folder / name for name in (SUMMARY, CASES, PREDICTIONS)]
+            for path in filter(Path.exists, (*nnunet_folders, *results)):
+                raise InputError(f"{path} is not from this run. Choose another --work-dir.")
             return []
-        state = read_json(self.folder / STATE)
+        state = read_state(self.folder)
         changed = [key for key, value in self.request.items() if state.get(key) != value]
         if not changed:
-            self.trained_on = state.get("trained_on", self.trained_on)
+            self.trained_on = state["trained_on"]
             return list(state["done"])
         if "train" in state["done"] or any(self.folder.glob("nnUNet_results/*/*/*/*.pth")):
             key = changed[0]
@@ -193,7 +193,7 @@ class _Job:
                 f"{self.request[key]}. Repeat its options, or choose another --work-dir."
             )
         # Nothing was trained, so nothing is lost.
-        for path in own:
+        for path in nnunet_folders:
             shutil.rmtree(path, ignore_errors=True)
         return []
 

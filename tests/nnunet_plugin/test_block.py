@@ -54,22 +54,24 @@ def test_a_listed_site_comes_before_the_pattern():
 
 def test_settings_are_read_as_people_type_them():
     typed = [
-        "whitening.weight=1e-5",
-        "whitening.stages=(0,1)",
-        "episodes.second_order=True",
-        "episodes.inner_clip=null",
-        "episodes.adapt=classifier",
+        "RDWT.weight=1e-5",
+        "RDWT.stages=(0,1)",
+        "ETTA.second_order=True",
+        "ETTA.inner_clip=null",
+        "ETTA.adapt=classifier",
         "augmentations=GIN,Noise",
         "site_pattern=(1)",
     ]
-    original = {"whitening": {"reduction": "mean"}}
+    original = {"method_settings": {"RDWT": {"reduction": "mean"}}}
     assert with_settings(original, typed) == {
-        "whitening": {"reduction": "mean", "weight": 1e-5, "stages": [0, 1]},
-        "episodes": {"second_order": True, "inner_clip": None, "adapt": "classifier"},
+        "method_settings": {
+            "RDWT": {"reduction": "mean", "weight": 1e-5, "stages": [0, 1]},
+            "ETTA": {"second_order": True, "inner_clip": None, "adapt": "classifier"},
+        },
         "augmentations": "GIN,Noise",
         "site_pattern": "(1)",
     }
-    assert original == {"whitening": {"reduction": "mean"}}
+    assert original == {"method_settings": {"RDWT": {"reduction": "mean"}}}
 
 
 @pytest.mark.parametrize(
@@ -80,17 +82,19 @@ def test_settings_are_read_as_people_type_them():
         ("num_epochs=2.5", "num_epochs is 2.5, but should be a valid integer"),
         ("num_epochs=2 max_iters=9", "keep one"),
         ("num_epochs=2 num_epochs.x=1", "num_epochs has no keys"),
-        ("inner_lr=0.1", "Did you mean episodes.inner_lr"),
-        ("episodes.inner_rl=0.1", "unknown key episodes.inner_rl. Did you mean episodes.inner_lr"),
-        ("episodes=3", "episodes is 3, but should be a valid dictionary"),
+        ("inner_lr=0.1", "Did you mean ETTA.inner_lr"),
+        ("ETTA.inner_rl=0.1", "unknown key ETTA.inner_rl. Did you mean ETTA.inner_lr"),
+        ("episodes=3", "ETTA must name a method and its settings"),
+        ("Eta.alter=1", "there is no method Eta"),
+        ('method_settings={"this.s":{}}', "this.s must name a method"),
         (
-            "episodes.second_order=no",
-            "episodes.second_order is 'no', but should be a valid boolean",
+            "ETTA.second_order=no",
+            "ETTA.second_order is 'no', but should be a valid boolean",
         ),
-        ("episodes.held_out_share=2", "held_out_share must be"),
-        ("whitening.weight=much", "whitening.weight is 'much', but should be a valid number"),
-        ("whitening.weight=NaN", "whitening.weight is 'NaN'"),
-        ("whitening.stages=all", "whitening.stages is 'all'"),
+        ("ETTA.held_out_share=2", "held_out_share must be"),
+        ("RDWT.weight=much", "RDWT.weight is 'much', but should be a valid number"),
+        ("RDWT.weight=NaN", "RDWT.weight is 'NaN'"),
+        ("RDWT.stages=all", "RDWT.stages is 'all'"),
         ("site_pattern=([", "not a regular expression"),
         ("site_pattern=abc", "needs a group"),
         ("sites=[1]", r"sites is \[1\], but should be a valid dictionary"),
@@ -98,7 +102,7 @@ def test_settings_are_read_as_people_type_them():
         ("augmentations=Gin", "is no augmentation"),
         ("methods=[dict(type=", "write names, as in"),
         ("methods=print(1)", "write names, as in"),
-        ("episodes.form=paper", "'projected', 'printed' or 'authors'"),
+        ("ETTA.form=paper", "'projected', 'printed' or 'authors'"),
         ("format_version=2", "newer dfq-mm"),
     ],
 )
@@ -126,4 +130,23 @@ def test_methods_are_read_as_a_config_or_json_has_them_and_nothing_is_imported(t
 )
 def test_methods_may_be_bare_names(text, names):
     block = Block.parse(with_settings({}, [f"methods={text}"]), "here")
-    assert block.methods_of("nnUNetTrainerDG") == names
+    assert block.methods_of("nnUNetTrainerDG") == [{"type": name} for name in names]
+
+
+def test_any_listed_method_takes_settings_by_its_name():
+    typed = ["methods=MixStyle,ETTA", "MixStyle.prob=0.3", "RDWT.weight=1"]
+    block = Block.parse(with_settings({}, typed), "here")
+    expected = [{"type": "MixStyle", "prob": 0.3}, {"type": "ETTA"}]
+    assert block.methods_of("nnUNetTrainerDG") == expected
+    assert block.unused_by("nnUNetTrainerDG") == ["the settings of RDWT"]
+
+
+def test_a_block_of_0_2_0_gives_each_trainer_the_list_that_it_gave_then():
+    stored = {"episodes": {"alter": 1}, "whitening": {"stages": [0]}, "methods": "ETTA,DSU"}
+    block = Block.parse(stored, "here")
+    assert block.methods_of("nnUNetTrainerETTA_RDWT") == [
+        {"type": "ETTA", "alter": 1},
+        {"type": "RDWT", "stages": [0]},
+    ]
+    assert block.methods_of("nnUNetTrainerDG") == [{"type": "ETTA"}, {"type": "DSU"}]
+    assert with_settings({}, ["episodes.alter=1"]) == with_settings({}, ["ETTA.alter=1"])

@@ -93,7 +93,9 @@ def test_the_nnunet_block_takes_a_key(key):
     from nnunet_plugin.block import Block
 
     def value_in(block):
-        value = getattr(Block.parse(block, "the test"), group)
+        parsed = Block.parse(block, "the test")
+        method = {"episodes": "ETTA", "whitening": "RDWT"}.get(group)
+        value = parsed.method_settings.get(method, {}) if method else getattr(parsed, group)
         if group == "whitening":
             value = vars(RDWT(**value).settings)
         return surface.plain(value[inner] if inner else value)
