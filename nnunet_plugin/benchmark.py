@@ -78,7 +78,7 @@ def step_costs(
 ) -> list[StepCost]:
     """Each trainer's median step on one batch of fold 0, without the loading. Stock comes first."""
     folders = Folders.from_environment()
-    planned = [path for path in folders.holding(dataset_id) if path.parent == folders.preprocessed]
+    planned = [path for path in folders.with_id(dataset_id) if path.parent == folders.preprocessed]
     if not planned:
         raise InputError(f"data set {dataset_id} has no plans. Run nnUNetv2_plan_and_preprocess.")
     plans = read_json(planned[0] / f"{plans_name}.json")

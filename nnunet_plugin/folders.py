@@ -41,7 +41,7 @@ class Folders:
         paths = (self.raw, self.preprocessed, self.results)
         return {name: str(path) for name, path in zip(_VARIABLES, paths, strict=True) if path}
 
-    def holding(self, dataset_id: int) -> list[Path]:
+    def with_id(self, dataset_id: int) -> list[Path]:
         """Every raw, preprocessed or results folder that has this number."""
         if not 1 <= dataset_id <= 999:
             raise InputError(f"--dataset-id is {dataset_id}; nnU-Net takes 1 to 999.")
@@ -54,12 +54,12 @@ class Folders:
         ]
 
     def raw_dataset(self, dataset_id: int) -> Path | None:
-        found = sorted({path for path in self.holding(dataset_id) if path.parent == self.raw})
-        if len(found) > 1:
+        matches = sorted({path for path in self.with_id(dataset_id) if path.parent == self.raw})
+        if len(matches) > 1:
             raise InputError(
-                f"{found[0]} and {found[1]} have the same number. Give one of them another."
+                f"{matches[0]} and {matches[1]} have the same number. Give one of them another."
             )
-        return found[0] if found else None
+        return matches[0] if matches else None
 
     def copies(self, dataset: Path, name: str) -> list[Path]:
         """The existing files of that name in a raw data set and in its preprocessed folder."""

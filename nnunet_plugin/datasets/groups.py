@@ -55,7 +55,9 @@ def group_notes(root: Path, cases: Sequence[Case]) -> Iterator[str]:
             for case in spread_over_sites(cases, _MOST_CASES)
         }
     for measure, least_ratio in _LEAST_RATIO.items():
-        values = {name: found[measure] for name, found in measured.items() if found.get(measure)}
+        values = {
+            name: measures[measure] for name, measures in measured.items() if measures.get(measure)
+        }
         if groups := _clear_groups(values, least_ratio):
             listed = "; ".join(
                 f"about {np.median([values[name] for name in group]):.4g} in {examples(group, 2)}"

@@ -104,7 +104,7 @@ def known_labels(table: CaseTable, origin: Mapping[str, Any]) -> LabelScheme:
 
 
 def _new_path(data: Path, options: PrepareOptions, folders: Folders) -> Path:
-    if taken := folders.holding(options.dataset_id):
+    if taken := folders.with_id(options.dataset_id):
         raise InputError(
             f"{taken[0]} already has the number {options.dataset_id}, with other data, labels or "
             "target site. Choose another --dataset-id, or put new source sites in with --add."
@@ -118,7 +118,7 @@ def _parsed(description: Description, folder: Path) -> Block:
     return Block.parse(description.get(KEY, {}), f"the {KEY} block of {folder / 'dataset.json'}")
 
 
-def _naming(block: Description, names: dict[Case, str]) -> Description:
+def _with_cases(block: Description, names: dict[Case, str]) -> Description:
     """``block`` with the site, name and patient of further cases."""
     added = {
         "sites": {name: case.site for case, name in names.items()},
@@ -147,7 +147,7 @@ def _create(
     sources = split.train + split.val
     names = identifiers(sources + split.test)
     start = {"format_version": FORMAT_VERSION, "target_site": split.target_site, "origin": origin}
-    block = _naming(with_settings(start, options.settings), names)
+    block = _with_cases(with_settings(start, options.settings), names)
     notes = _checked(table, labels, split)
     folds = make_folds(
         {case: names[case] for case in sources}, options.folds, options.split_seed, split
@@ -286,13 +286,12 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
             f"{folder / 'dataset.json'} lists its files itself. Add the cases to that list, or "
             "give that folder as DATA with a new --dataset-id first."
         )
-    own, new_names = [*description["channel_names"].values()], table.channel_names
-    if [*map(fold, own)] != [*map(fold, new_names)] and {*map(fold, own)} == {
-        *map(fold, new_names)
-    }:
+    channels = list(description["channel_names"].values())
+    order, new_order = [*map(fold, channels)], [*map(fold, table.channel_names)]
+    if order != new_order and set(order) == set(new_order):
         raise InputError(
-            f"{table.root} has the channels {', '.join(new_names)} and {folder} has "
-            f"{', '.join(own)}. List them in that order in a cases.csv."
+            f"{table.root} has the channels {', '.join(table.channel_names)} and {folder} has "
+            f"{', '.join(channels)}. List them in that order in a cases.csv."
         )
     labels = options.labels or guess_labels(table)
     known = {
@@ -319,7 +318,7 @@ def _add(table: CaseTable, folder: Path, options: PrepareOptions, folders: Folde
     notes += _left_out_notes(shared)
     taken = [*raw_cases(folder, description), *raw_cases(folder, description, "Ts")]
     names = identifiers(new, taken)
-    description[KEY] = {**_naming(description[KEY], names), "origin": {}}
+    description[KEY] = {**_with_cases(description[KEY], names), "origin": {}}
     description["numTraining"] = len(cases) + len(new)
     cases += [replace(case, name=names[case], split=None) for case in new]
 

@@ -27,11 +27,11 @@ _LUMA = (0.299, 0.587, 0.114)
 
 def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, str]:
     """SITE_case in characters that every file system and shell takes, unique in any letter case."""
-    free, names = Names(taken), {}
+    unique, names = Names(taken), {}
     for case in sorted(cases, key=lambda case: (case.site, case.name)):
         letters = unicodedata.normalize("NFKD", f"{case.site}_{case.name}")
         letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
-        names[case] = free.claim(re.sub(r"[^A-Za-z0-9_]+", "-", letters).lstrip("-")[:150])
+        names[case] = unique.claim(re.sub(r"[^A-Za-z0-9_]+", "-", letters).lstrip("-")[:150])
     return names
 
 
@@ -113,13 +113,13 @@ def _classes(labels: LabelScheme) -> dict[str, Any]:
 
 
 def _regions(labels: LabelScheme) -> dict[str, Any]:
-    """The structures, largest first; each paints the one class that no later one paints."""
+    """The structures, largest first; each is painted with the one class that no later one holds."""
     ordered = sorted(labels.structures.items(), key=lambda entry: -len(entry[1]))
-    own = [
+    exclusive = [
         set(members).difference(*(later for _, later in ordered[index + 1 :]))
         for index, (_, members) in enumerate(ordered)
     ]
-    painted = [min(classes) for classes in own if len(classes) == 1]
+    painted = [min(classes) for classes in exclusive if len(classes) == 1]
     if len(ordered[0][1]) < 2 or not len(ordered) == len(painted) == len(labels.classes) - 1:
         raise InputError(
             "--regions needs nested structures, one for each class, such as disc = [1, 2] and "
@@ -168,17 +168,19 @@ class CaseWriter:
         self._save(stored, scan, f"labels{part}/{identifier}{ending}")
 
     def _check(self, scan: Scan, ending: str) -> None:
-        channels, own = len(self.description["channel_names"]), 1 + len(scan.others)
+        channels, in_scan = len(self.description["channel_names"]), 1 + len(scan.others)
         if scan.is_volume:
-            fits = ending in _VOLUME_ENDINGS and channels == own
+            fits = ending in _VOLUME_ENDINGS and channels == in_scan
         else:
-            fits = ending in _PICTURE_ENDINGS and channels in ((own,) if scan.others else (1, 3))
+            fits = ending in _PICTURE_ENDINGS and channels in (
+                (in_scan,) if scan.others else (1, 3)
+            )
             fits = fits and (ending != ".png" or _fits_png(scan))
         if not fits:
             kind = "volume" if scan.is_volume else f"{scan.array.dtype} picture"
             raise InputError(
-                f"{scan.path} is a {kind} with {own} channel(s), which does not go into a data set "
-                f"of {ending} files with {channels} channel(s). Give such cases a data set of "
+                f"{scan.path} is a {kind} with {in_scan} channel(s), which does not go into a data "
+                f"set of {ending} files with {channels} channel(s). Give such cases a data set of "
                 "their own."
             )
 

@@ -26,14 +26,14 @@ def check_region_order(labels: Any, source: Path) -> None:
                 "it and would be painted over it. List the outer region first, in labels and in "
                 f"regions_class_order. {_PREPROCESS}"
             )
-        own = region.difference(*later) or region
+        exclusive = region.difference(*later) or region
         # Values that are no labels renumber the masks on purpose.
-        if set(order) <= set(labels.all_labels) and order[place] not in own:
+        if set(order) <= set(labels.all_labels) and order[place] not in exclusive:
             raise InputError(
                 f"{source} has regions_class_order {order}, which paints the region "
                 f"{sorted(region)} with {order[place]}, so the masks would be wrong. Make entry "
-                f"{place + 1} the value that this region has outside the later ones, {min(own)}. "
-                f"{_PREPROCESS}"
+                f"{place + 1} the value that this region has outside the later ones, "
+                f"{min(exclusive)}. {_PREPROCESS}"
             )
 
 

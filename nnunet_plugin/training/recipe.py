@@ -42,10 +42,10 @@ class Recipe:
 
     @classmethod
     def for_run(cls, block: Block, schedule: Schedule, axes: int, anatomy: Anatomy) -> "Recipe":
-        """For patches of ``axes`` axes. A short run has no steps to spare for unusual images."""
+        """For patches of ``axes`` axes. A short run does not learn upside-down images either."""
         short = schedule.iterations <= LONGEST_SHORT_RUN
-        kept = anatomy.sided | anatomy.asymmetric if short else anatomy.sided
-        mirrored = [axis for axis in range(axes) if axis - axes not in kept]
+        unmirrored = anatomy.sided | anatomy.asymmetric if short else anatomy.sided
+        mirrored = [axis for axis in range(axes) if axis - axes not in unmirrored]
         if block.mirror_axes is not None:
             mirrored = list(block.mirror_axes)
         adamw = block.optimizer == "adamw" or (block.optimizer == "auto" and short)
@@ -111,15 +111,17 @@ def start_at_shares(heads: Iterable[nn.Module], targets: Iterable[Tensor], sigmo
     """
     biases = [head.bias for head in heads if isinstance(head.bias, Tensor)]
     classes = torch.arange(len(biases[0]), device=biases[0].device)
-    found = labelled = torch.zeros_like(biases[0])
+    pixels = labelled = torch.zeros_like(biases[0])
     for target in targets:
         if sigmoid:
             flat = target.transpose(0, 1).flatten(1)
-            found, labelled = found + (flat == 1).sum(1), labelled + (flat >= 0).sum(1)
+            pixels, labelled = pixels + (flat == 1).sum(1), labelled + (flat >= 0).sum(1)
         else:
             counts = target.flatten().long().bincount(minlength=len(classes))[classes]
-            found, labelled = found + counts, labelled + counts.sum()
-    shares = average_over_ranks(found / labelled.clamp(min=1)).clamp(_LEAST_SHARE, 1 - _LEAST_SHARE)
+            pixels, labelled = pixels + counts, labelled + counts.sum()
+    shares = average_over_ranks(pixels / labelled.clamp(min=1)).clamp(
+        _LEAST_SHARE, 1 - _LEAST_SHARE
+    )
     odds = shares.logit() if sigmoid else shares.log() - shares.log().mean()
     for bias in biases:
         bias.copy_(odds)
