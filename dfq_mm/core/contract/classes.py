@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dfq_mm.core.contract.net import Net
+from dfq_mm.core.episodes.alignment import means_within
 from dfq_mm.core.episodes.embeddings import at_centres
-from dfq_mm.core.precision import at_least_fp32, without_autocast
+
+__all__ = ["as_points", "class_count", "edge_and_ring", "means_within", "members"]
 
 
 def class_count(net: Net) -> int:
@@ -27,18 +29,6 @@ def members(net: Net, labels: Tensor, grid: Sequence[int]) -> Tensor:
         return torch.cat([(targets == 0).all(1, keepdim=True), targets == 1], 1)
     classes = torch.arange(class_count(net), device=labels.device)
     return targets == classes.view(-1, *[1] * len(grid))
-
-
-def means_within(masks: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's mean features ``[B, M, D]`` in each of its masks, and their sizes ``[B, M]``.
-
-    ``masks`` is ``[B, M, *grid]``, and ``features`` is ``[B, D, *grid]``.
-    """
-    features = at_least_fp32(features).reshape(*features.shape[:2], -1)
-    masks = masks.reshape(*masks.shape[:2], -1).to(features.dtype)
-    sizes = masks.sum(2)
-    with without_autocast(features):
-        return masks @ features.mT / sizes.clamp(min=1).unsqueeze(2), sizes
 
 
 def as_points(means: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:

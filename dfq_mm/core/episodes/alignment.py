@@ -25,7 +25,7 @@ def _cosines(prototypes: Tensor, embeddings: Tensor) -> Tensor:
     return cosines.unflatten(0, prototypes.shape[:-1])
 
 
-def _membership(labels: Tensor, classes: int) -> Tensor:
+def one_hot(labels: Tensor, classes: int) -> Tensor:
     """``[..., N]`` to one-hot ``[..., C, N]``; a label outside the classes belongs to none."""
     return labels.unsqueeze(-2) == torch.arange(classes, device=labels.device).unsqueeze(-1)
 
@@ -36,7 +36,7 @@ def masked_mean(values: Tensor, keep: Tensor) -> Tensor:
 
 def class_balance(labels: Tensor, classes: int) -> Tensor:
     """Weights ``[N]`` that add up to 1 in each class that is present, and are 0 outside them."""
-    members = _membership(labels, classes)
+    members = one_hot(labels, classes)
     return (members / members.sum(1, keepdim=True).clamp(min=1)).sum(0)
 
 
@@ -64,7 +64,7 @@ def sample_alignment_loss(
         balanced: give each class that is present the same total weight.
     """
     cosines = _cosines(prototypes, embeddings)
-    own = _membership(labels, len(prototypes))
+    own = one_hot(labels, len(prototypes))
     if hinge:
         costs = 1 - (cosines * own).sum(0) + cosines.masked_fill(own, 0).amax(0)
     else:
@@ -105,24 +105,23 @@ def prototype_alignment_loss(
     return masked_mean(symmetric_kl(of_first, of_second), (shared.sum(1, keepdim=True) > 1) * valid)
 
 
-def class_centroids(embeddings: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Each site's class means ``[S, C, D]``, and which of them exist ``[S, C]``.
+def means_within(masks: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's mean features ``[B, M, D]`` in each of its masks, and their sizes ``[B, M]``.
 
-    ``embeddings`` is ``[S, N, D]`` and ``labels`` is ``[S, N]``.
+    ``masks`` is ``[B, M, *grid]``, and ``features`` is ``[B, D, *grid]``.
     """
-    embeddings = at_least_fp32(embeddings)
-    members = _membership(labels, classes).to(embeddings.dtype)
-    counts = members.sum(-1, keepdim=True)
-    with without_autocast(embeddings):
-        return members @ embeddings / counts.clamp(min=1), counts.squeeze(-1) > 0
+    features = at_least_fp32(features).reshape(*features.shape[:2], -1)
+    masks = masks.reshape(*masks.shape[:2], -1).to(features.dtype)
+    sizes = masks.sum(2)
+    with without_autocast(features):
+        return masks @ features.mT / sizes.clamp(min=1).unsqueeze(2), sizes
 
 
 def with_site_centroids(
     general: Tensor, embeddings: Tensor, labels: Tensor, sites: int
 ) -> tuple[Tensor, Tensor]:
     """Eq. 5's sets and what is present in them, from meta-train embeddings in equal blocks."""
-    centroids, present = class_centroids(
-        embeddings.unflatten(0, (sites, -1)), labels.unflatten(0, (sites, -1)), len(general)
-    )
+    members = one_hot(labels.unflatten(0, (sites, -1)), len(general))
+    centroids, sizes = means_within(members, embeddings.unflatten(0, (sites, -1)).mT)
     sets = torch.cat([centroids, general.unsqueeze(0).to(centroids.dtype)])
-    return sets, torch.cat([present, torch.ones_like(present[:1])])
+    return sets, torch.cat([sizes, torch.ones_like(sizes[:1])]) > 0

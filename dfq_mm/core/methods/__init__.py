@@ -1,4 +1,4 @@
-"""The shipped methods, one file each. Importing a file is all that its method's name needs."""
+"""The shipped methods, a module each. Importing that is all that its method's name needs."""
 
 import importlib
 import pkgutil
