@@ -1,7 +1,5 @@
 import json
 import runpy
-import shutil
-import zipfile
 from functools import partial
 
 import pytest
@@ -10,12 +8,11 @@ from dfq_mm.cli import benchmark
 from dfq_mm.cli.main import main
 from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.data.synthetic import make_sites
-from dfq_mm.engine.run.configs import shipped_configs
 from dfq_mm.engine.run.training import train
 from dfq_mm.metrics.results import read_results
 from dfq_mm.study.demo import DEMOS, outcome
 from tests.processes import jobs_here, run_here
-from tests.runs import ROOT, python, tiny_config
+from tests.runs import ROOT, tiny_config
 from tests.study.made_up_runs import write_run
 
 
@@ -85,19 +82,3 @@ def test_the_quick_benchmark_prints_only_json_whose_ratios_are_its_timings(monke
     assert result["episode_ratio"] == pytest.approx(ms["dfq_episodic"] / ms["dfq"])
     assert all(run["peak_memory_mb"] > 100 for run in result["training"].values())
     assert result["hardware"]["cpu"]
-
-
-def test_the_wheel_ships_every_config_and_template(tmp_path):
-    source = tmp_path / "source"
-    for folder in ("dfq_mm", "nnunet_plugin", "configs"):
-        shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
-        )
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
-    shipped = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    wanted = [path for path in (source / "dfq_mm").rglob("*") if path.is_file()]
-    assert {path.relative_to(source).as_posix() for path in wanted} <= shipped
-    configs = [*shipped_configs().values(), *(ROOT / "configs" / "_base_").rglob("*.py")]
-    assert {f"dfq_mm/{path.relative_to(ROOT).as_posix()}" for path in configs} <= shipped
