@@ -3,21 +3,16 @@
 import gc
 import io
 import os
-import statistics
-import time
-import timeit
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
 from unittest import mock
 
-import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-from torch.profiler import ProfilerActivity, profile
 
+from dfq_mm.benchmark.measuring import median_milliseconds, peak_tensor_bytes
 from dfq_mm.data.errors import InputError
 from dfq_mm.inference.networks import chosen_device
 from nnunet_plugin import STOCK_TRAINER, trainers
@@ -30,42 +25,8 @@ _COMPARED = (STOCK_TRAINER, "nnUNetTrainerRDWT", "nnUNetTrainerETTA", "nnUNetTra
 @dataclass(frozen=True)
 class StepCost:
     trainer: str
-    seconds: float
+    milliseconds: float
     peak_bytes: int
-
-
-def peak_bytes(trainer: Any, batch: dict) -> int:
-    """The most tensor memory alive during a step, with the weights and the optimiser's state.
-
-    The trainer must have taken a step before, so that the optimiser has its state.
-    """
-    trainer.optimizer.zero_grad(set_to_none=True)
-    if trainer.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        trainer.train_step(batch)
-        return torch.cuda.max_memory_allocated()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it reports a missing GPU as an error
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        trainer.train_step(batch)
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-    alive = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.name() == "[memory]":
-            alive += event.nbytes()
-            peak = max(peak, alive)
-    kept = [*trainer.network.parameters()]
-    kept += [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]
-    return peak + sum(tensor.nbytes for tensor in kept)
-
-
-@contextmanager
-def _leaving_no_results() -> Iterator[None]:
-    with (
-        TemporaryDirectory() as results,
-        mock.patch.dict(os.environ, nnUNet_results=results, nnUNet_n_proc_DA="0"),
-        redirect_stdout(io.StringIO()),
-    ):
-        yield
 
 
 def step_costs(
@@ -89,20 +50,21 @@ def step_costs(
     description[KEY] = with_settings(description.get(KEY, {}), settings)
     if batch_size := description[KEY].get("batch_size"):
         plans["configurations"][configuration]["batch_size"] = batch_size
-    on = chosen_device(device)
-    # A step ends by reading its loss, so the GPU has finished. On a CPU, other work must not count.
-    clock = time.perf_counter if on.type == "cuda" else time.process_time
+    plans["continue_training"] = False
 
     costs = []
     for name in _COMPARED:
-        kind = nnUNetTrainer if name == STOCK_TRAINER else getattr(trainers, name)
-        with _leaving_no_results():
-            trainer = kind({**plans, "continue_training": False}, configuration, 0, description, on)
+        trainer_class = nnUNetTrainer if name == STOCK_TRAINER else getattr(trainers, name)
+        with (
+            TemporaryDirectory() as results,
+            mock.patch.dict(os.environ, nnUNet_results=results, nnUNet_n_proc_DA="0"),
+            redirect_stdout(io.StringIO()),
+        ):
+            trainer = trainer_class({**plans}, configuration, 0, description, chosen_device(device))
             trainer.initialize()
-            batch = next(trainer.get_dataloaders()[0])
-            step = partial(trainer.train_step, batch)
-            _warm_up, *laps = timeit.repeat(step, gc.enable, clock, max(steps, 1) + 1, number=1)
-            costs.append(StepCost(name, statistics.median(laps), peak_bytes(trainer, batch)))
+            step = partial(trainer.train_step, next(trainer.get_dataloaders()[0]))
+            milliseconds = median_milliseconds(step, max(steps, 1))
+            costs.append(StepCost(name, milliseconds, peak_tensor_bytes(step, trainer.optimizer)))
         del trainer, step
         gc.collect()
     return costs

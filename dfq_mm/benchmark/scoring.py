@@ -26,7 +26,7 @@ _ORGANS = (
     (24, (9, 85, 12)),
     (12, (110, 9, 9)),
 )
-_STRAYS_AN_ORGAN = 3
+_STRAYS_PER_ORGAN = 3
 
 
 def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -34,20 +34,24 @@ def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     rng, spacing = np.random.default_rng(0), _EXTENT_MM / shape
     prediction, truth = np.zeros((2, *shape), np.uint8)
 
-    def draw(volume: np.ndarray, centre: np.ndarray, radii: np.ndarray, organ: int) -> None:
+    def draw_ellipsoid(
+        volume: np.ndarray, centre: np.ndarray, radii: np.ndarray, organ: int
+    ) -> None:
         low, high = (((centre + by) / spacing).clip(0, shape).astype(int) for by in (-radii, radii))
         box = tuple(map(slice, low, high))
         axes = zip(np.ogrid[box], spacing, centre, radii, strict=True)
-        reach = sum((((at * s - c) / r) ** 2).astype(np.float32) for at, s, c, r in axes)
-        volume[box][reach < 1] = organ
+        squared = sum((((at * s - c) / r) ** 2).astype(np.float32) for at, s, c, r in axes)
+        volume[box][squared < 1] = organ
 
     sizes = [np.array(radii, float) for count, radii in _ORGANS for _ in range(count)]
     for organ, radii in enumerate(sizes, start=1):
         centre = rng.uniform(radii + 20, _EXTENT_MM - radii - 20)
-        draw(truth, centre, radii, organ)
-        draw(prediction, centre + rng.normal(0, 1.5, 3), radii * rng.normal(1, 0.04, 3), organ)
-        for _ in range(_STRAYS_AN_ORGAN):
-            draw(prediction, rng.uniform(0, _EXTENT_MM), np.full(3, 3.0), organ)
+        draw_ellipsoid(truth, centre, radii, organ)
+        draw_ellipsoid(
+            prediction, centre + rng.normal(0, 1.5, 3), radii * rng.normal(1, 0.04, 3), organ
+        )
+        for _ in range(_STRAYS_PER_ORGAN):
+            draw_ellipsoid(prediction, rng.uniform(0, _EXTENT_MM), np.full(3, 3.0), organ)
     return prediction, truth
 
 

@@ -50,7 +50,7 @@ def _print(result: dict[str, Any]) -> None:
 
 
 def _time_scoring(args: argparse.Namespace) -> None:
-    from dfq_mm.metrics.benchmark import SHAPE, time_scoring
+    from dfq_mm.benchmark.scoring import SHAPE, time_scoring
 
     result = time_scoring((38, 64, 64) if args.quick else SHAPE)
     if args.json:
@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from dfq_mm.seg.benchmark import Workload, run_benchmark
+    from dfq_mm.seg.benchmark.contenders import Workload
+    from dfq_mm.seg.benchmark.run import run_benchmark
 
     gpu = torch.cuda.is_available()
     workload = Workload(capture=gpu and not args.no_capture, compile_blocks=args.compile)

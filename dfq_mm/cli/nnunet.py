@@ -202,12 +202,12 @@ def _benchmark(args: argparse.Namespace) -> None:
     costs = step_costs(
         args.dataset_id, args.configuration, args.plans, args.settings, args.steps, args.device
     )
-    table = Table("Trainer", "Step (s)", "× stock", "Peak (MiB)", "× stock")
+    table = Table("Trainer", "Step (ms)", "× stock", "Peak (MiB)", "× stock")
     for cost in costs:
         table.add_row(
             cost.trainer,
-            f"{cost.seconds:.3f}",
-            f"{cost.seconds / costs[0].seconds:.2f}",
+            f"{cost.milliseconds:,.0f}",
+            f"{cost.milliseconds / costs[0].milliseconds:.2f}",
             f"{cost.peak_bytes / 2**20:,.0f}",
             f"{cost.peak_bytes / costs[0].peak_bytes:.2f}",
         )

@@ -23,7 +23,7 @@ _PACKAGES = (
     *("mmpretrain", "timm", "transformers", "nnunetv2", "pydicom", "SimpleITK"),
 )
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DFQ_MM_BF16", "nnUNet_n_proc_DA")
-# Each host's own package, our part for it, and the extra that installs it.
+# Each host's package, our adapter for it, and the extra that installs it.
 _HOSTS = {
     "mmsegmentation": ("mmseg", "dfq_mm.seg", "mm"),
     "mmpretrain": ("mmpretrain", "dfq_mm.cls", "mm"),
@@ -40,7 +40,7 @@ class Finding:
     failed: bool = False
 
 
-def _found(subject: str, check: Callable[[], str]) -> Finding:
+def _run_check(subject: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, check())
     except InputError as error:
@@ -52,8 +52,8 @@ def _found(subject: str, check: Callable[[], str]) -> Finding:
 def _versions() -> Iterator[Finding]:
     yield Finding("dfq-mm", __version__)
     yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
-    found = installed_versions(_PACKAGES)
-    yield Finding("packages", ", ".join(f"{name} {version}" for name, version in found.items()))
+    versions = installed_versions(_PACKAGES)
+    yield Finding("packages", ", ".join(f"{name} {version}" for name, version in versions.items()))
     settings = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     yield Finding("variables", " ".join(settings) or "none set")
 
@@ -63,20 +63,20 @@ def _installed(package: str) -> bool:
     return getattr(find_spec(package), "origin", None) is not None
 
 
-def _host(package: str, ours: str, extra: str) -> str:
+def _host(package: str, adapter: str, extra: str) -> str:
     if not _installed(package):
         return f"not installed; the extra `{extra}` adds it"
-    importlib.import_module(ours)
+    importlib.import_module(adapter)
     return "loads with dfq-mm"
 
 
-def _drivers_gpus() -> list[str]:
+def _nvidia_smi_gpus() -> list[str]:
     """The GPUs that the driver lists, whatever torch makes of them."""
     if not shutil.which("nvidia-smi"):
         return []
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    return done.stdout.replace(", ", " with driver ").splitlines() if done.returncode == 0 else []
+    query = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    return query.stdout.replace(", ", " with driver ").splitlines() if query.returncode == 0 else []
 
 
 def _device() -> str:
@@ -86,13 +86,13 @@ def _device() -> str:
 
     if (device := chosen_device(None)).type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        driver = next(iter(_drivers_gpus()), "").rpartition(" ")[2] or "unknown"
+        driver = next(iter(_nvidia_smi_gpus()), "").rpartition(" ")[2] or "unknown"
         return (
             f"cuda, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability "
             f"{gpu.major}.{gpu.minor}, driver {driver}, CUDA {torch.version.cuda}, "
             f"cuDNN {torch.backends.cudnn.version()}"
         )
-    if assigned_gpus() is None and (gpus := _drivers_gpus()):
+    if assigned_gpus() is None and (gpus := _nvidia_smi_gpus()):
         raise InputError(
             f"this machine has {gpus[0]}, but runs would use the CPU: {why_no_cuda()}\n"
             "Install a torch that suits the driver, or set CUDA_VISIBLE_DEVICES=-1."
@@ -100,28 +100,28 @@ def _device() -> str:
     return f"cpu, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
 
 
-def _self_tests(device: "torch.device", trains: bool) -> Iterator[Finding]:
+def _self_tests(device: "torch.device", can_train: bool) -> Iterator[Finding]:
     from dfq_mm.doctor import precision
 
     for name in precision.in_use(device):
-        yield _found(name, partial(precision.check, device, name))
-    if not trains:
+        yield _run_check(name, partial(precision.check, device, name))
+    if not can_train:
         yield Finding("training", "not tested: it needs mmsegmentation")
         return
     from dfq_mm.doctor import trial_runs
 
-    yield _found("training", trial_runs.eager)
-    yield _found("capture", partial(trial_runs.captured, device))
+    yield _run_check("training", trial_runs.eager)
+    yield _run_check("capture", partial(trial_runs.captured, device))
 
 
 def examine() -> Iterator[Finding]:
     """The findings, each as soon as it is made."""
     yield from _versions()
-    yield (device := _found("device", _device))
-    hosts = {name: _found(name, partial(_host, *host)) for name, host in _HOSTS.items()}
+    yield (device := _run_check("device", _device))
+    hosts = {name: _run_check(name, partial(_host, *host)) for name, host in _HOSTS.items()}
     yield from hosts.values()
     if not device.failed:
         from dfq_mm.inference.networks import chosen_device
 
-        trains = _installed("mmseg") and not hosts["mmsegmentation"].failed
-        yield from _self_tests(chosen_device(None), trains)
+        can_train = _installed("mmseg") and not hosts["mmsegmentation"].failed
+        yield from _self_tests(chosen_device(None), can_train)

@@ -27,7 +27,7 @@ def in_use(device: torch.device) -> list[str]:
 def _gradients(device: torch.device, stored: torch.dtype, computed: torch.dtype) -> Tensor:
     """Through a channels-last convolution, a norm, attention and resizing, as in a segmentor."""
     generator = torch.Generator().manual_seed(0)
-    images, kernel, matrix, wanted = (
+    images, kernel, matrix, output_weights = (
         torch.randn(shape, generator=generator).to(device, stored)
         for shape in ((4, 8, 8, 8), (32, 8, 3, 3), (96, 32), (4, 32, 16, 16))
     )
@@ -37,12 +37,12 @@ def _gradients(device: torch.device, stored: torch.dtype, computed: torch.dtype)
         tokens = F.gelu(F.conv2d(images, kernel / 8, padding=1)).flatten(2).mT
         query, key, value = F.linear(F.layer_norm(tokens, [32]), matrix / 6)[:, None].chunk(3, -1)
         maps = F.scaled_dot_product_attention(query, key, value)[:, 0].mT.unflatten(2, (8, 8))
-        loss = (F.interpolate(maps, scale_factor=2, mode="bilinear") * wanted).sum()
+        loss = (F.interpolate(maps, scale_factor=2, mode="bilinear") * output_weights).sum()
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights)]).cpu().double()
 
 
 def check(device: torch.device, name: str) -> str:
-    """Say how exact the gradients are in a precision, or raise ``InputError`` if too little."""
+    """Describe the error of the gradients in a precision. Too large a one is an ``InputError``."""
     dtype, allowed = _PRECISIONS[name]
     exact = _gradients(torch.device("cpu"), torch.float64, torch.float64)
     error = float((_gradients(device, torch.float32, dtype) - exact).norm() / exact.norm())

@@ -2,20 +2,19 @@
 
 import os
 import tempfile
-import time
 import warnings
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from mmengine.hooks import Hook
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.loop import steps
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.runner import build_runner, training_precision
+from dfq_mm.seg.benchmark.timing import StopwatchHook
 
 _SIZE, _BATCH = 64, 6
 _UNTIMED, _TIMED = steps.CapturedStep.WARM_UP + 1, 4
@@ -28,16 +27,6 @@ _SETTINGS = (
     *(f"{key}=None" for key in ("val_dataloader", "val_evaluator", "val_cfg")),
     *(f"{key}=None" for key in ("default_hooks.checkpoint", "visualizer.vis_backends")),
 )
-
-
-class _Laps(Hook):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def after_train_iter(self, runner: Any, batch_idx: int, **step: Any) -> None:
-        # A GPU has finished only when it is read.
-        step["outputs"]["loss"].item()
-        self.times.append(time.perf_counter())
 
 
 def _train(capture: bool) -> tuple[Any, float]:
@@ -55,10 +44,10 @@ def _train(capture: bool) -> tuple[Any, float]:
             max_iters=_UNTIMED + _TIMED,
             cfg_options=(*_SETTINGS, f"train_cfg.fast.capture={capture}"),
         )
-        runner, laps = build_runner(load_config("dfq_mit-b0_fundus-128", options)), _Laps()
-        runner.register_hook(laps)
+        runner = build_runner(load_config("dfq_mit-b0_fundus-128", options))
+        runner.register_hook(hook := StopwatchHook(_UNTIMED, _TIMED))
         runner.train()
-    return runner, 1000 * (laps.times[-1] - laps.times[-1 - _TIMED]) / _TIMED
+    return runner, hook.stopwatch.milliseconds()
 
 
 def _pace(runner: Any, milliseconds: float) -> str:

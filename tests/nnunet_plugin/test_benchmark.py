@@ -1,18 +1,7 @@
 import json
 
-import torch
-
 from dfq_mm.cli.main import main
-from nnunet_plugin.benchmark import peak_bytes
-from tests.nnunet_plugin.tiny import DATASET, build, started, write_cases
-
-
-def test_the_peak_counts_a_known_allocation_and_the_weights(folders):
-    write_cases(folders)
-    trainer = started("")
-    trainer.train_step = lambda batch: [torch.zeros(2**18).shape for _ in range(3)]
-    weights = sum(parameter.nbytes for parameter in trainer.network.parameters())
-    assert peak_bytes(trainer, {}) == 2**20 + weights
+from tests.nnunet_plugin.tiny import DATASET, build, write_cases
 
 
 def test_the_command_compares_the_trainers_and_leaves_no_results(folders, capsys):

@@ -94,7 +94,7 @@ def stock_config(workload: Workload, folder: Path, *, amp: bool) -> Any:
     return _only_training(cfg, workload, folder)
 
 
-def our_config(workload: Workload, folder: Path, *, episodic: bool = False, batch_size: int) -> Any:
+def dfq_config(workload: Workload, folder: Path, *, episodic: bool = False, batch_size: int) -> Any:
     """The shipped DFQ config at the workload's size."""
     name = "dfq_mit-b3_fundus" if workload.backbone == "b3" else "dfq_mit-b0_fundus-128"
     options = RunOptions(folder / "sites", pretrained="none", max_iters=workload.iterations)

@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from dfq_mm.seg.benchmark.contenders import Workload, our_config, stock_config, write_files
+from dfq_mm.seg.benchmark.contenders import Workload, dfq_config, stock_config, write_files
 from dfq_mm.seg.benchmark.timing import time_prediction, time_training
 
 FORMAT_VERSION = 1
@@ -23,10 +24,10 @@ FORMAT_VERSION = 1
 
 def _hardware() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    model_name = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "cpu": named[1] if named else platform.processor(),
+        "cpu": model_name[1] if model_name else platform.processor(),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
@@ -34,43 +35,44 @@ def _hardware() -> dict[str, Any]:
 
 def _quietly(function: Callable[..., Any], folder: Path, *args: Any) -> Any:
     os.environ["DFQ_MM_CACHE"] = str(folder / "cache")
+    warnings.simplefilter("ignore")
     # Standard output is for the result, which may be JSON.
     with redirect_stdout(sys.stderr):
         return function(*args)
 
 
-def _apart(folder: Path, function: Callable[..., Any], *args: Any) -> Any:
+def _in_new_process(folder: Path, function: Callable[..., Any], *args: Any) -> Any:
     # Forking spares the imports, but CUDA does not survive it.
     method = "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(_quietly, function, folder, *args).result()
 
 
-def run_benchmark(
-    workload: Workload, log: Callable[[str], None] = lambda _: None
-) -> dict[str, Any]:
+def run_benchmark(workload: Workload, log: Callable[[str], None]) -> dict[str, Any]:
     """Time the baseline, DFQ, a first-order episode and prediction, on synthetic files."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, gpu = Path(temporary), torch.cuda.is_available()
-        _apart(folder, write_files, workload, folder)
+        _in_new_process(folder, write_files, workload, folder)
         # An episode over three source sites has three equal parts.
-        episode = max(workload.batch_size // 3, 1) * 3
+        episode_size = max(workload.batch_size // 3, 1) * 3
         configs = {"stock_fp32": stock_config(workload, folder, amp=False)}
         if gpu:
             configs["stock_amp"] = stock_config(workload, folder, amp=True)
-        configs["dfq"] = our_config(workload, folder, batch_size=workload.batch_size)
-        if episode != workload.batch_size:
-            configs["dfq_episode_size"] = our_config(workload, folder, batch_size=episode)
-        configs["dfq_episodic"] = our_config(workload, folder, episodic=True, batch_size=episode)
+        configs["dfq"] = dfq_config(workload, folder, batch_size=workload.batch_size)
+        if episode_size != workload.batch_size:
+            configs["dfq_episode_size"] = dfq_config(workload, folder, batch_size=episode_size)
+        configs["dfq_episodic"] = dfq_config(
+            workload, folder, episodic=True, batch_size=episode_size
+        )
 
         checkpoint, training = folder / "dfq.pth", {}
         for name, cfg in configs.items():
             log(f"Timing {name}")
             saved = checkpoint if name == "dfq" else None
-            training[name] = _apart(folder, time_training, cfg, workload, saved)
+            training[name] = _in_new_process(folder, time_training, cfg, workload, saved)
         log("Timing prediction")
         images = sorted((folder / "images").iterdir())[: workload.predicted_images]
-        prediction = _apart(folder, time_prediction, configs["dfq"], checkpoint, images)
+        prediction = _in_new_process(folder, time_prediction, configs["dfq"], checkpoint, images)
 
     ms = {name: result["ms_per_iteration"] for name, result in training.items()}
     baseline = min((name for name in ms if name.startswith("stock")), key=lambda name: ms[name])

@@ -1,0 +1,1 @@
+"""What the benchmarks share. Each host's own part is its ``benchmark``."""
