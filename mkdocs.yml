@@ -47,42 +47,30 @@ extra_css: [tables.css]
 
 nav:
   - Home: index.md
+  - Install: install.md
   - Tutorial: tutorial.md
-  - How to:
-      - Install: install.md
-      - Bring your own data: own-data.md
-      - Train without a config: auto.md
-      - Train from a config: training.md
-      - Use a model at a new hospital: new-hospital.md
-      - Compare methods in a study: studies.md
-      - Train with nnU-Net: nnunet.md
-      - Extend an OpenMMLab project: openmmlab.md
-      - Write a method: own-method.md
-      - Reproduce the papers: reproducing.md
-      - Upgrade: CHANGELOG.md
-      - Contribute: CONTRIBUTING.md
-  - Explanation:
-      - Choosing a method: choosing.md
-      - DFQ and ETTA-SE: methods.md
-      - The rival methods: rivals.md
-      - How auto plans: planning.md
-      - Results: results.md
-      - How the defaults were chosen: defaults.md
-      - Speed: speed.md
-      - Architecture: architecture.md
-  - Reference:
-      - Data sets: data.md
-      - Image formats: formats.md
-      - Configs: configs/README.md
+  - Train and use a model:
+      - Your data: data.md
+      - Training with auto: auto.md
       - Training runs: runs.md
-      - Method settings: method-settings.md
-      - Predictions: predict.md
+      - At a new hospital: predict.md
+      - nnU-Net: nnunet.md
+      - OpenMMLab: openmmlab.md
+  - Compare methods:
+      - Choosing a method: choosing.md
+      - The methods: methods.md
+      - Results: results.md
+      - Studies and reports: studies.md
+      - Writing a method: own-method.md
+      - Reproducing the papers: reproducing.md
+  - Reference:
+      - Image formats: formats.md
       - Scoring: scoring.md
-      - nnU-Net trainers: nnunet-reference.md
-      - OpenMMLab parts: openmmlab-reference.md
-      - The method contract: contract.md
-      - Python API:
-          - Data, prediction and studies: api/workflow.md
-          - Methods: api/methods.md
-          - Contract and mathematics: api/core.md
-          - Heads and host parts: api/hosts.md
+      - Configs: configs/README.md
+      - Speed and devices: speed.md
+      - Python API: api/workflow.md
+      - Methods and parts API: api/parts.md
+  - The project:
+      - Changelog: CHANGELOG.md
+      - Architecture: architecture.md
+      - Contributing: CONTRIBUTING.md

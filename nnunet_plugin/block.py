@@ -48,7 +48,7 @@ class Schedule:
 
 
 class Block(BaseModel):
-    """docs/nnunet-reference.md describes each key. ``None`` leaves nnU-Net's own value.
+    """docs/nnunet.md describes each key. ``None`` leaves nnU-Net's own value.
 
     A block travels with results, so reading one imports nothing that its ``methods`` name.
     """

@@ -57,14 +57,8 @@ def for_readme():
     shutil.copytree(sites("ct", "my_data", OWN_SITES) / "Porto/images", "new_scans")
 
 
-def for_own_data():
+def for_scoring():
     shutil.copytree(sites("ct", "data", OWN_SITES) / "Porto/masks", "predictions")
-
-
-def for_predicting():
-    shutil.copytree(sites("ct", "data") / "Site4/images", "new_hospital")
-    command = "dfq-mm train own-data_segmentation --data-root data --work-dir work_dirs/RUN"
-    short_form.run(command, None)
 
 
 def for_a_new_hospital():
@@ -89,11 +83,11 @@ def for_own_method():
 GIVEN = {
     "README.md": for_readme,
     "docs/auto.md": lambda: sites("ct", "my_data", OWN_SITES),
-    "docs/new-hospital.md": for_a_new_hospital,
-    "docs/own-data.md": for_own_data,
+    "docs/data.md": lambda: sites("ct", "data", OWN_SITES),
+    "docs/scoring.md": for_scoring,
     "docs/tutorial.md": lambda: None,
-    "docs/predict.md": for_predicting,
-    "docs/nnunet.md": lambda: sites("ct", "DATA", PROSTATE_SITES, cases=2),
+    "docs/predict.md": for_a_new_hospital,
+    "docs/nnunet.md": lambda: sites("ct", "my_data", OWN_SITES, cases=2),
     "docs/own-method.md": for_own_method,
 }
 # And the commands that it takes its reader to have run.

@@ -37,7 +37,7 @@ def test_links_and_config_names(page):
         ("data.md", "[a](../configs/README.md#b)", "[a](configs/README.md#b)"),
         ("configs/README.md", "[a](../docs/data.md#splits)", "[a](../data.md#splits)"),
         ("CONTRIBUTING.md", "[a](docs/data.md)", "[a](data.md)"),
-        ("api/core.md", "[`a`](../data.md)", "[`a`](../data.md)"),
+        ("api/parts.md", "[`a`](../data.md)", "[`a`](../data.md)"),
         ("data.md", "[a](../configs/templates)", "a"),
         # The build has to see this one, to fail on it.
         ("data.md", "[a](../nowhere)", "[a](../nowhere)"),
@@ -61,7 +61,7 @@ def test_the_api_has_each_exported_name(package):
 
 def test_the_list_of_methods_is_complete():
     importlib.import_module("dfq_mm.seg")
-    listed = (ROOT / "docs" / "method-settings.md").read_text(encoding="utf-8")
+    listed = (ROOT / "docs" / "methods.md").read_text(encoding="utf-8")
     shipped = [kind for kind in Method.__subclasses__() if kind.__module__.startswith("dfq_mm.")]
     assert [kind for kind in shipped if f"`{kind.__name__}`" not in listed] == []
 
