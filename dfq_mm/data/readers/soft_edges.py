@@ -24,6 +24,8 @@ _LEAST_EVEN_SHARE = 0.1
 _LEAST_BLENDED_SHARE = 0.8
 _MANY_SCATTERED = 8
 _LEAST_PLAIN_SHARE = 0.4
+_SHORTEST_LINE = 12
+_NARROW_EDGE = 80
 _WIDEST_EDGE = 12
 _CHROMA_REACH = 6
 # To luma and halved chroma, since JPEG keeps only the luma at full resolution.
@@ -147,10 +149,39 @@ class _Pixels:
         return np.bincount(self.index[chosen], minlength=len(self.colours))
 
     def levels(self) -> np.ndarray:
-        """``[K, 3]``, the most common first."""
+        """The colours of the even areas as ``[K, 3]``, the most common first."""
+        levels = self._levels_among(self.even, [])
+        if self.lossy and levels:
+            # JPEG's ringing covers a small area from edge to edge.
+            rough = (self.spread <= _RINGING) & self._apart_from(levels)
+            if rough.any() and not self.grey:
+                rough = _around(rough, np.minimum, (-1, -2))
+            levels = self._levels_among(rough, levels)
+            levels += self._grey_of_lines(levels) if self.grey else []
+        elif self.grey and len(levels) > 2 and self.spread.max() >= _NARROW_EDGE:
+            rough = (self.spread <= 2 * _SAME_LEVEL) & self._apart_from(levels)
+            levels = self._levels_among(rough & (self.index.ndim == 2), levels)
+        return np.reshape(levels, (-1, 3))
+
+    def _apart_from(self, levels: list[np.ndarray]) -> np.ndarray:
+        """The pixels that are further from every level than ringing takes them."""
+        return (_distances(self.colours, np.array(levels)) > _RINGING)[self.index]
+
+    def _grey_of_lines(self, levels: list[np.ndarray]) -> list[np.ndarray]:
+        """The grey of lines under three pixels wide, if they share one. Faded white lines vary."""
+        heights = _distances(self.colours, levels[0][None])[self.index]
+        opened = _around(_around(heights, np.minimum, (-1, -2)), np.maximum, (-1, -2))
+        ridges = (heights - opened > _RINGING) & self._apart_from([*levels, np.full(3, 255)])
+        greys = self.colours[self.index[ridges]]
+        if len(greys) < _SHORTEST_LINE:
+            return []
+        median = np.median(greys, axis=0)
+        return [median] if np.mean(np.abs(greys - median) <= JPEG_DRIFT) >= 0.8 else []
+
+    def _levels_among(self, even_pixels: np.ndarray, levels: list[np.ndarray]) -> list[np.ndarray]:
         radius = JPEG_DRIFT if self.lossy else _SAME_LEVEL
         share = _LEAST_EVEN_SHARE if self.lossy else _LEAST_EVEN_SHARE / 4
-        even, found = self._count(self.even), []
+        even = self._count(even_pixels)
         left = even.copy()
         while left.any():
             colour = self.colours[left.argmax()]
@@ -159,20 +190,24 @@ class _Pixels:
             # A gentle slope is even too, but as much so at the values beside this one.
             beside = even[~near & (apart <= 1.25 * radius)].sum()
             is_level = even[near].sum() >= max(share * self.counts[near].sum(), beside)
-            left[apart <= radius if is_level else near] = 0
+            left[apart <= (_RINGING if self.lossy else radius) if is_level else near] = 0
             if is_level:
                 # Rounding and JPEG leave white at 254, and give greys a tint.
                 colour = np.full(3, colour.mean()) if np.ptp(colour) <= radius / 2 else colour
                 snap = radius if self.lossy else radius / 2
                 ends = [colour <= snap, abs(colour - 255) <= snap]
-                found.append(np.select(ends, [0, 255], colour))
-        return np.reshape(found, (-1, 3))
+                levels.append(np.select(ends, [0, 255], colour))
+        return levels
 
     def with_strokes(self, levels: np.ndarray) -> np.ndarray:
         """``levels``, and the colours of what is too thin to have an even area."""
-        counts = self._count(~self._where_areas_meet(levels))
         while True:
-            odd = (_off_blends(self.colours, levels) > _LEAST_CONTRAST) & (counts > 0)
+            odd = _off_blends(self.colours, levels) > _LEAST_CONTRAST
+            counts = self.counts
+            if odd.any():
+                broad = _around(odd[self.index], np.minimum, (-1, -2))
+                counts = self._count(broad | ~self._where_levels_meet(levels))
+            odd &= counts > 0
             pure = _pure(self.colours[odd], levels[0])
             new = _distances(pure, levels) > _LEAST_CONTRAST
             if not new.any():
@@ -181,13 +216,13 @@ class _Pixels:
             votes = np.bincount(index.ravel(), counts[odd][new])
             levels = np.vstack([levels, corners[votes.argmax()]])
 
-    def _where_areas_meet(self, levels: np.ndarray) -> np.ndarray:
+    def _where_levels_meet(self, levels: np.ndarray) -> np.ndarray:
         """There JPEG joins the luma of one side with the chroma of the other, into a new colour."""
         meeting = np.zeros(self.index.shape, np.uint8)
         for level in levels if len(levels) > 1 and not self.grey else ():
-            area = self.even & (_distances(self.colours, level[None]) <= JPEG_DRIFT)[self.index]
+            area = (_distances(self.colours, level[None]) <= _RINGING)[self.index]
             meeting += _around(area, np.maximum, (-1, -2) * _CHROMA_REACH)
-        return meeting > 1
+        return meeting > (1 if self.lossy else 2)
 
     def shows(self, stroke: np.ndarray) -> bool:
         """Whether a colour of ``with_strokes`` is more than a guess: some pixel comes close."""
