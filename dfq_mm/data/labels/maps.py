@@ -141,7 +141,7 @@ def values_to_decode(mask: Annotation, label_map: LabelMap, count: int) -> np.nd
     if label_map == "fundus":
         return mask.literal if 0 <= mask.literal.min() <= mask.literal.max() <= 255 else mask.values
     listed = label_map if isinstance(label_map, Mapping) else {i: i for i in range(count)}
-    keeps_background = mask.literal.flat[0] == mask.values.flat[0] or listed.get(255) == 0
+    keeps_background = mask.literal.flat[0] == mask.values.flat[0] or 0 in map(listed.get, _WHITE)
     complete = {*distinct_values(mask.literal)} <= {0, *listed}
     return mask.literal if keeps_background and complete else mask.values
 

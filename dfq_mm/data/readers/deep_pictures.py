@@ -1,6 +1,6 @@
 """The pictures that Pillow would cut down to 8 bits, strip of channels or fail to open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ class DeepPicture:
     colours: np.ndarray
     alpha: np.ndarray | None
     orientation: int
+    #: In a TIFF in which zero is white, the value from which ``colours`` were subtracted.
+    white: int | None = None
 
 
 def read_deep_png(path: Path, orientation: int) -> DeepPicture:
@@ -60,7 +62,8 @@ def read_deep_tiff(path: Path) -> DeepPicture | None:
             array = white - array
         # A last sample that is all white only pads the pixels, as in RGBX.
         has_alpha = has_alpha or (extra and bool((array[..., -1] == white).all()))
-        return _parted(array, has_alpha, int(page.tags.valueof("Orientation", 1)))
+        picture = _parted(array, has_alpha, int(page.tags.valueof("Orientation", 1)))
+        return replace(picture, white=white) if inverted else picture
 
 
 def _parted(samples: np.ndarray, has_alpha: bool, orientation: int) -> DeepPicture:

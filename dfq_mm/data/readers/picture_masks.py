@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -33,20 +34,24 @@ def read_picture_mask(path: Path) -> PictureMask:
     if deep := pictures.read_deep(path):
         if deep.colours.shape[2:] not in ((), (3,)):
             raise InputError(f"{path} has several values a pixel. Save it as one label map.")
+        if deep.white:
+            mask = _by_border(deep.colours, deep.white, path).moved(_narrow)
+            return PictureMask(mask, deep.orientation)
         values = _narrow(deep.colours)
         values = from_rgb(values) if values.ndim == 3 else values
         if deep.alpha is not None:
             values = _as_seen(values, _narrow(deep.alpha), path)
         return PictureMask(Annotation(values), deep.orientation)
     with pictures.opened(path) as (image, orientation):
-        lossy, stored_first = _is_lossy(image, path), _stored_values_first(image)
+        lossy, tags = _is_lossy(image, path), dict(getattr(image, "tag_v2", {}))
         image = pictures.upright(image)
         if image.mode in ("1", *pictures.GREY_MODES):
             mask = Annotation(
                 _narrow(np.asarray(image.convert("L") if image.mode == "1" else image))
             )
-            if stored_first is not None:
-                mask = _zero_as_background(mask.values, stored_first, path)
+            white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+            if white_is_zero and image.mode in ("1", "L"):
+                mask = _white_is_zero(mask.values, tags, image.mode == "1", path)
         else:
             rgba = np.asarray(image.convert("RGBA"))
             indexed = _indices(image, rgba, path) if image.mode == "P" else None
@@ -71,23 +76,30 @@ def _border(array: np.ndarray) -> np.ndarray:
     return np.concatenate([array[0], array[-1], array[:, 0], array[:, -1]])
 
 
-def _stored_values_first(image: Image.Image) -> bool | None:
-    """For a TIFF in which zero is white, whether its writer meant the numbers; else None.
+def _by_border(shown: np.ndarray, white: int, path: Path) -> Annotation:
+    """The greys that a viewer shows, or the stored numbers if more of their border is zero."""
+    stored = white - shown
+    if np.count_nonzero(_border(stored)) >= np.count_nonzero(_border(shown)):
+        return Annotation(shown)
+    return Annotation(stored, notes=((path, _FLIPPED),), literal=shown)
 
-    tifffile marks every boolean array so, and ImageJ every mask with an inverting look-up table.
+
+def _white_is_zero(
+    shown: np.ndarray, tags: dict[int, Any], one_bit: bool, path: Path
+) -> Annotation:
+    """A mask from a TIFF whose stored numbers are the reverse of the greys that it shows.
+
+    tifffile marks every boolean array so, and ImageJ every mask with an inverting look-up table:
+    both mean the numbers. Other 1-bit files mean the greys, since that is the fax format's custom.
+    Either is reversed only if it would have foreground all along its border.
     """
-    tags, names = getattr(image, "tag_v2", {}), ExifTags.Base
-    if tags.get(names.PhotometricInterpretation) != _WHITE_IS_ZERO or image.mode not in ("1", "L"):
-        return None
-    from_array = image.mode == "1" and str(tags.get(names.Software)).startswith("tifffile")
-    return from_array or str(tags.get(names.ImageDescription)).startswith("ImageJ")
-
-
-def _zero_as_background(shown: np.ndarray, stored_first: bool, path: Path) -> Annotation:
-    """The stored numbers or the greys that they show, unless that has ink all along its border."""
-    first, second = (255 - shown, shown) if stored_first else (shown, 255 - shown)
-    flipped = distinct_values(first) == [0, 255] and _border(first).all()
-    values = second if flipped else first
+    from_array = one_bit and str(tags.get(ExifTags.Base.Software)).startswith("tifffile")
+    means_numbers = from_array or str(tags.get(ExifTags.Base.ImageDescription)).startswith("ImageJ")
+    if not (means_numbers or one_bit):
+        return _by_border(shown, 255, path)
+    meant, reverse = (255 - shown, shown) if means_numbers else (shown, 255 - shown)
+    flipped = distinct_values(meant) == [0, 255] and _border(meant).all()
+    values = reverse if flipped else meant
     notes = ((path, _FLIPPED),) if flipped else ()
     return Annotation(values, notes=notes, literal=None if values is shown else shown)
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -113,4 +114,4 @@ def read_deep(path: Path) -> DeepPicture | None:
     if deep is None:
         return None
     alpha = None if deep.alpha is None else turn_upright(deep.alpha, deep.orientation)
-    return DeepPicture(turn_upright(deep.colours, deep.orientation), alpha, deep.orientation)
+    return replace(deep, colours=turn_upright(deep.colours, deep.orientation), alpha=alpha)
