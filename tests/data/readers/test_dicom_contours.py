@@ -1,9 +1,12 @@
 """RT structure sets and SEGs whose planes, outlines or background are not the plainest."""
 
+import warnings
+
 import numpy as np
 import pydicom
 import pytest
 from matplotlib.path import Path as Polygon
+from scipy.spatial.transform import Rotation
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import read_annotation, read_mask, read_scan
@@ -249,3 +252,36 @@ def test_a_folder_may_hold_two_lesions_or_copies_but_not_two_readers(tmp_path, s
     save_seg(tmp_path / "d.dcm", {"Tumour": box(*OUTER)})
     with pytest.raises(InputError, match=r"d\.dcm and another file .* both outline tumour"):
         read_mask(tmp_path, scan)
+
+
+@pytest.mark.parametrize("degrees", [(20, 0, 0), (-35, 25, 10)])
+def test_oblique_contours_in_the_same_frame_of_reference_are_resampled(tmp_path, degrees):
+    scan = read_scan(save_series(tmp_path / "mr", noise((12, 40, 48)), FrameOfReferenceUID="1.5"))
+    drawn_on = np.eye(4)
+    drawn_on[:3, :3] = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() * (1, 1, 2)
+    drawn_on[:, 3] = AFFINE @ (24.3, 20, 5.3, 1)
+    ring = [
+        square(-side, side, -side, side, k) + np.array([0.5, 0.5, 0])
+        for side in (8, 3)
+        for k in range(-3, 4)
+    ]
+    seen = pydicom.dcmread(path := save_rtstruct(tmp_path / "a.dcm", {"wall": ring}, drawn_on))
+    seen.ReferencedFrameOfReferenceSequence[0].FrameOfReferenceUID = "1.5"
+    seen.save_as(path)
+    voxels = np.vstack([np.indices(scan.shape)[::-1].reshape(3, -1), np.ones(scan.array.size)])
+    i, j, k, _ = np.abs(np.linalg.solve(drawn_on, AFFINE @ voxels)).reshape(4, *scan.shape)
+    expected = (k < 3.5) & (np.maximum(i, j) < 8) & (np.maximum(i, j) > 3)
+    assert np.count_nonzero(read_mask(path, scan) != expected) < 0.03 * expected.sum()
+
+
+def test_a_contour_too_long_for_explicit_vr_and_an_empty_one(tmp_path, scan):
+    corners = square(*OUTER)
+    line = np.concatenate([np.linspace(corners[n - 1], corners[n], 3001) for n in range(4)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dataset = pydicom.dcmread(save_rtstruct(tmp_path / "a.dcm", {"body": [line, corners]}))
+        long, empty = dataset.ROIContourSequence[0].ContourSequence
+        empty.ContourData = None
+        dataset.save_as(tmp_path / "a.dcm")
+    assert isinstance(long.ContourData, bytes)
+    np.testing.assert_array_equal(read_mask(tmp_path / "a.dcm", scan), box(*OUTER))

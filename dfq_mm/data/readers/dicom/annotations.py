@@ -16,6 +16,7 @@ from dfq_mm.data.readers.dicom.contours import paint_structures
 from dfq_mm.data.readers.dicom.frames import (
     frame_count,
     frame_of,
+    frames_of_reference,
     group_value,
     plane_affine,
     read_dataset,
@@ -108,8 +109,7 @@ def _check_one_reader(
 
 def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) -> None:
     """Positions mean something only within one frame of reference."""
-    holders = (dataset, *dataset.get("ReferencedFrameOfReferenceSequence", ()))
-    spaces = {holder.get("FrameOfReferenceUID") for holder in holders} - {None, ""}
+    spaces = frames_of_reference(dataset)
     image_spaces = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames} - {""}
     same_series = _series_of(dataset) & {frame.series for frame in grid.frames}
     if spaces and image_spaces and not spaces & image_spaces and not same_series:

@@ -13,6 +13,8 @@ import numpy as np
 import pydicom
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.readers.dicom.frames import frames_of_reference
+from dfq_mm.data.readers.dicom.oblique import oblique_voxels
 from dfq_mm.data.readers.dicom.polygons import fill
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.segments import Canvas
@@ -169,10 +171,14 @@ def _read_structure(item: pydicom.Dataset, names: dict[int, str], grid: Grid) ->
         sources = contour.get("ContourImageSequence", ())
         images.update(source.get("ReferencedSOPInstanceUID") for source in sources)
         if contour.ContourGeometricType.startswith("CLOSED"):
-            points = np.reshape(contour.ContourData, (-1, 3)).astype(float)
+            numbers = contour.get("ContourData") or ()
+            # Explicit VR cannot hold over 64 kB of decimals, so a long contour is stored as bytes.
+            numbers = numbers.strip(b"\0 ").split(b"\\") if isinstance(numbers, bytes) else numbers
+            points = np.reshape(numbers, (-1, 3)).astype(float)
             if len(points) < int(contour.get("NumberOfContourPoints") or 0):
                 raise EOFError("a contour ends before its points do")
-            contours.append((points @ to_index[:3, :3].T + to_index[:3, 3])[:, ::-1])
+            if len(points):
+                contours.append((points @ to_index[:3, :3].T + to_index[:3, 3])[:, ::-1])
     number = int(item.ReferencedROINumber)
     drawn_here = any(frame.uid in images for frame in grid.frames) if images else None
     name = str(names.get(number) or f"Segment_{number}")
@@ -198,9 +204,16 @@ def paint_structures(
         structure = _read_structure(item, names, grid)
         if not all(kind.startswith("CLOSED") for kind in structure.kinds):
             notes.append(f"have points or open lines in {structure.name}, which were passed over")
-        if (found := _stacks(structure, grid)) is None:
+        if (parallel := _stacks(structure, grid)) is not None:
+            stacks += parallel
+            continue
+        # Without a shared frame of reference, a tilt may as well be geometry that was lost.
+        spaces = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames}
+        voxels = oblique_voxels(structure.contours, grid, _SAME_PLANE_MM, _THICKEST_SLICE_MM)
+        if voxels is None or structure.drawn_here or not spaces & frames_of_reference(dataset):
             raise misplaced(structure.name)
-        stacks += found
+        canvas.paint(structure.name, structure.number, *voxels)
+        notes.append("have contours that cross their image's slices, and were resampled on to it")
     pitches = {stack: pitch for stack in stacks if (pitch := stack.pitch())}
     for stack in stacks:
         # A structure of one or two planes was drawn on the same series as the others. If it is

@@ -69,6 +69,12 @@ def frame_count(header: pydicom.Dataset) -> int:
     return int(header.get("NumberOfFrames") or 1)
 
 
+def frames_of_reference(annotation: pydicom.Dataset) -> set[str]:
+    """The UIDs of the coordinate systems in which a SEG or a structure set gives its positions."""
+    holders = (annotation, *annotation.get("ReferencedFrameOfReferenceSequence", ()))
+    return {holder.get("FrameOfReferenceUID") for holder in holders} - {None, ""}
+
+
 def group_value(
     header: pydicom.Dataset, index: int, sequence: str, keyword: str, default: Any = None
 ) -> Any:
