@@ -7,6 +7,7 @@ import numpy as np
 
 from dfq_mm.data.case_facts.facts import Facts, survey_cases
 from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.labels.maps import (
@@ -56,12 +57,31 @@ def _looks_like_fundus(layout: str, masks: Mapping[Case, Facts]) -> bool:
     return white_corners and {128} <= frozenset().union(*drawn) <= {*_FUNDUS_GREYS}
 
 
+def _background(masks: Mapping[Case, Facts], values: set[int]) -> int:
+    """0, unless another of the masks' ``values`` is plainly their background: it fills the corners.
+
+    So it is for black on white, for ilastik's 1 and 2, and for matplotlib's yellow on purple.
+    Beside 0 and a class, it is more likely an unlabelled margin.
+    """
+    corners = [
+        {nearest_within_drift(v, [*values]) if is_jpeg(case.mask) else v for v in facts.corners}
+        for case, facts in masks.items()
+    ]
+    if len(values) < 2 or (0 in values and values != {0, 255}):
+        return 0
+    return next((v for v in values if nearly_all(corner == {v} for corner in corners)), 0)
+
+
 def _labels_from_values(masks: Mapping[Case, Facts], lone_name: str) -> LabelScheme:
     """A class for each value. ``lone_name`` is that of the class, if there is only one."""
     holders: dict[frozenset[int], list[Case]] = defaultdict(list)
-    for case, held in _drawn_values(masks).items():
-        holders[held - {0}].append(case)
+    drawn = _drawn_values(masks)
+    background = _background(masks, set().union(*drawn.values()))
+    for case, held in drawn.items():
+        holders[held - {background}].append(case)
     values = sorted(frozenset().union(*holders))
+    if background and len(values) == 1:
+        return LabelScheme(("background", lone_name), {background: 0, values[0]: 1})
     # 0/1 and 0/255 are one class, if no mask has both; two colours are two.
     inks = [value for value in values if value != 1]
     if all(len(own) <= 1 for own in holders) and len(inks) <= 1 and all(map(is_ink, inks)):
@@ -76,9 +96,10 @@ def _labels_from_values(masks: Mapping[Case, Facts], lone_name: str) -> LabelSch
             "smoothed, threshold them; otherwise say what the values mean with --labels."
         )
     classes = ("background", *(f"class_{value_text(value)}" for value in values))
-    if values == list(range(1, len(classes))):
+    if not background and values == list(range(1, len(classes))):
         return LabelScheme(classes)
-    return LabelScheme(classes, {value: index for index, value in enumerate(values, 1)})
+    label_map = {value: index for index, value in enumerate(values, 1)}
+    return LabelScheme(classes, {background: 0} | label_map if background else label_map)
 
 
 def _labels_from_names(named: list[Segments]) -> LabelScheme:
