@@ -9,7 +9,7 @@ from dfq_mm.data.names import fold
 Row = dict[str, str]
 
 # Excel's errors in any language, such as #REF!, #NAME? and #NV, and LibreOffice's Err:502.
-_ERROR = re.compile(r"#[^\s#]+[!?]|#[^\W\d]/[^\W\d]|#(?:nv|yok|busy|getting_data)|err:[0-9]{3}")
+_ERROR = re.compile(r"#[^\s#]+[!?]|#[^\W\d]/[^\W\d]|#(?![a-f]{6}$)[^\W\d]{2,}|#{3,}|err:[0-9]{3}")
 _NOTHING = (
     *("", "na", "n/a", "n.a.", "n.a", "#na", "<na>", "nan", "-nan", "nat", "null", "\\n", "none"),
     *("undefined", "(blank)", "(null)", "-", "--", "\u2013", "\u2014", "?", "??", "???", "."),

@@ -108,7 +108,10 @@ def read_sheet(
                 if len(columns) > nearest[0]:
                     nearest = len(columns), cells
     except csv.Error as error:
-        raise InputError(f'{path} is not a CSV table ({error}). Look for an unclosed ".') from error
+        raise InputError(
+            f'{path} is not a CSV table ({error}). Look for an unclosed ", or for a run-length '
+            "encoded mask, which must be saved as a picture."
+        ) from error
     seen = f" Its header is: {', '.join(nearest[1])[:200]}." if nearest[0] else ""
     raise NoHeaderError(
         f"{path} has no header row with the columns {' and '.join(required)}.{seen} {example}"

@@ -8,6 +8,7 @@ from dfq_mm.data.splits import split_cases
 from tests.data.site_files import touch
 
 MISSING = ["#N/A", "nan", "NaN", "NA", "<NA>", "NULL", "#VALUE!", "#DIV/0!", "#NV", "Err:502", "?"]
+MISSING += ["#HIÁNYZIK", "#NENÍ_K_DISPOZICI", "#####"]
 
 
 def read(folder, **columns):
