@@ -19,6 +19,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import bullets
 from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.cache_size import (
@@ -160,7 +161,7 @@ class PreparedSet:
             except OSError as error:
                 stamps.append(str(error))  # Reading the file will explain this.
             stamps.append(None)
-        return stamps
+        return stamps + placement_key(case.mask, case.image) if masks else stamps
 
     def _records(self, index: int) -> np.ndarray:
         records = self._maps.pop(index, None)

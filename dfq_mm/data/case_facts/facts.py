@@ -19,6 +19,7 @@ from dfq_mm.data.labels.maps import distinct_values
 from dfq_mm.data.names import printable
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.segments import Annotation, Segments
+from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.storage.formats import is_dicom_file, slice_files
@@ -26,7 +27,7 @@ from dfq_mm.data.storage.formats import is_dicom_file, slice_files
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 7
+_FACTS_VERSION = 8
 _MOST_VALUES = 512
 _SAMPLED = 1 << 16
 _MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
@@ -54,6 +55,7 @@ class Facts:
     palette: dict[str, int] = field(default_factory=dict)  # the colour of each palette index
     units: list[Units] = field(default_factory=list)  # of each channel
     unit_affine: bool = False  # whether its affine is the unit matrix, as when saved from an array
+    turned_in_place: bool = False  # whether EXIF turns or mirrors it, and leaves its shape
     positions: dict[str, list[list[float]]] = field(default_factory=dict)  # by value in the mask
     notes: list[list[str]] = field(default_factory=list)  # each a file, and what is said of it
 
@@ -119,6 +121,7 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
         "pixel_type": f"{'RGB ' * colour}{array.dtype}",
         "units": [units_of(channel) for channel in (array, *scan.others)],
         "unit_affine": bool(scan.grid and np.allclose(np.abs(scan.grid.affine), np.eye(4))),
+        "turned_in_place": scan.orientation in range(2, 5 if np.ptp(scan.shape) else 9),
         "dicom_ids": _dicom_ids(scan.path),
         "channels": 1 + len(scan.others),
         "intensity": [min(low for low, _ in ranges), max(high for _, high in ranges)],
@@ -194,7 +197,10 @@ def survey_cases(
             mask = case.mask if masks else None
             paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
             try:
-                facts = memo.get(paths, partial(_read_facts, case, mask), [_FACTS_VERSION, masks])
+                read, settings = partial(_read_facts, case, mask), [_FACTS_VERSION, masks]
+                facts = memo.get(paths, read, settings)
+                if mask and facts["turned_in_place"]:
+                    facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
             except _UnreadableError as unreadable:
                 facts = unreadable.args[0]
             found[case] = Facts(**facts)

@@ -39,6 +39,15 @@ def aligned(mask: Annotation, path: Path, like: Scan) -> Annotation:
     return replace(chosen, notes=(*mask.notes, (path, note.format(like.orientation))))
 
 
+def placement_key(mask: Path | None, image: Path) -> list[bool]:
+    """For a cache's key: what the neighbours of a turned photograph say of how its mask lies."""
+    # A missing or damaged file is reported when it is read.
+    with suppress(Exception):
+        if mask and formats.is_jpeg(image) and pictures.read_header(image)[1] != 1:
+            return sorted(_habits(mask, image))
+    return []
+
+
 def _habits(mask: Path, image: Path) -> frozenset[bool]:
     """For the masks that are named like this one, whether they lie on the stored pixels."""
     named = next((path for path in (mask, mask.parent) if image.stem in path.name), None)

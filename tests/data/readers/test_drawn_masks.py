@@ -15,6 +15,8 @@ from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.prepared import prepare_cases
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.metrics.scoring import score_folder
 from tests.data.readers.test_pictures import STORED, exif
@@ -318,3 +320,97 @@ def test_a_named_channel_is_not_dropped_as_alpha(tmp_path):
     assert check_cases(load("A")).errors == ()
     with pytest.raises(InputError, match="channel infrared cannot be read"):
         load("infrared")
+
+
+def ellipses(seed, count):
+    generator, (rows, columns) = np.random.default_rng([seed, count + 1]), np.indices((96, 96))
+    classes = np.zeros((96, 96), np.uint8)
+    for index in range(1, count + 1):
+        (y, x), (height, width) = (
+            generator.uniform(15, 81, 2),
+            generator.uniform(7, 26 - 4 * index, 2),
+        )
+        classes[np.hypot((rows - y) / height, (columns - x) / width) < 1] = index
+    return classes
+
+
+@pytest.mark.parametrize(
+    "colours",
+    [
+        [RED, GREEN, (0, 0, 255)],
+        [(31, 119, 180), (255, 127, 14)],
+        [(g,) * 3 for g in (85, 170, 255)],
+    ],
+)
+@pytest.mark.parametrize("seed", range(5))
+def test_a_coarse_jpeg_neither_gains_nor_loses_a_class(tmp_path, colours, seed):
+    truth = ellipses(seed, len(colours))
+    path = save_picture(tmp_path / "1.jpg", np.uint8([BLACK, *colours])[truth], quality=50)
+    mask = read_mask(path, read_scan(path))
+    assert len(np.unique(mask)) == len(np.unique(truth))
+    assert min(best_dice(mask, truth == index) for index in np.unique(truth)) > 0.9
+
+
+@pytest.mark.parametrize("beside", [0 * WHITE, WHITE])
+def test_a_thin_grey_line_in_a_jpeg_is_a_class(tmp_path, beside):
+    line = np.eye(*SHAPE, -24, bool) | np.eye(*SHAPE, 40, bool)
+    save_picture(mask_path(tmp_path, "1.jpg"), beside + line * np.uint8(128), quality=90)
+    (classes,) = classes_of(tmp_path)
+    np.testing.assert_array_equal(classes, line + 2 * (beside > 0))
+
+
+@pytest.mark.parametrize(("dtype", "top"), [(np.uint8, 2), (np.uint16, 2), (np.uint16, 65535)])
+def test_labels_in_a_deeper_tiff_in_which_zero_is_white(tmp_path, dtype, top):
+    labels = np.roll(BOTH if top == 2 else FIRST, -13, axis=0)  # over the border
+    stored, options = (
+        labels.astype(dtype) * (top // int(labels.max())),
+        {"photometric": "miniswhite"},
+    )
+    tifffile.imwrite(mask_path(tmp_path, "1.tif"), stored, **options)
+    tifffile.imwrite(mask_path(tmp_path, "2.tif"), 0 * stored, **options)
+    tifffile.imwrite(mask_path(tmp_path, "3.tif"), ~stored, **options)
+    np.testing.assert_array_equal(classes_of(tmp_path), [labels, 0 * labels, labels])
+
+
+@pytest.mark.parametrize(
+    ("colours", "suffix"),
+    [
+        ([255, 0], "png"),
+        ([255, 0], "jpg"),
+        ([1, 2], "png"),
+        ([1, 2, 3], "png"),
+        ([(68, 1, 84), (253, 231, 36)], "png"),
+        ([(255, 255, 255), GREEN, RED], "png"),
+    ],
+)
+def test_the_value_in_the_corners_is_guessed_to_be_the_background(tmp_path, colours, suffix):
+    masks = [BOTH % len(colours), 0 * BOTH]
+    for number, mask in enumerate(masks):
+        save_picture(mask_path(tmp_path, f"{number}.{suffix}"), np.uint8(colours)[mask])
+    np.testing.assert_array_equal(classes_of(tmp_path), masks)
+
+
+def test_tiles_of_tissue_and_an_unlabelled_margin_keep_their_values(tmp_path):
+    tiles = [1 + FIRST * np.uint8(1), 2 - FIRST * np.uint8(1)]
+    for number, tile in enumerate(tiles):
+        save_picture(mask_path(tmp_path / "tiles", f"{number}.png"), tile)
+    np.testing.assert_array_equal(classes_of(tmp_path / "tiles"), tiles)
+    margin = np.pad(FIRST[1:-1, 1:-1] * np.uint8(1), 1, constant_values=2)
+    save_picture(mask_path(tmp_path / "margin", "1.png"), np.uint8([0, 1, 255])[margin])
+    np.testing.assert_array_equal(classes_of(tmp_path / "margin"), [margin])
+
+
+def test_caches_follow_the_neighbours_that_place_a_mask(tmp_path):
+    data = photographs(tmp_path / "data", 3, drawn_on_stored=True)
+    for path in data.glob("A/*/1*"):
+        path.rename(tmp_path / path.name)
+
+    def read():
+        table = load_cases(data)
+        prepared = prepare_cases(table.cases[-1:], Preprocessing(size=SHAPE), LabelScheme(TWO))
+        return prepared.mask(0), "taken as upright" in "".join(check_cases(table).warnings)
+
+    np.testing.assert_equal(read(), (FIRST[::-1, ::-1], True))
+    (tmp_path / "1.jpg").rename(data / "A/images/1.jpg")
+    (tmp_path / "1_mask.png").rename(data / "A/masks/1_mask.png")
+    np.testing.assert_equal(read(), (FIRST, False))
