@@ -1,16 +1,12 @@
 """Domain generalisation for medical images: DFQ and ETTA-SE.
 
-Importing this package has no side effects. ``dfq_mm.seg`` and ``dfq_mm.cls`` register the parts
-with mmsegmentation and mmpretrain.
+``check``, ``train``, ``predict``, ``score``, ``finetune`` and ``export`` are the commands of those
+names. Importing this package has no side effects: each name is imported when it is first used.
+``dfq_mm.seg`` and ``dfq_mm.cls`` register the parts with mmsegmentation and mmpretrain.
 """
 
-import importlib
-from typing import Any
+import lazy_loader
 
 __version__ = "0.3.0"
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Predictor":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("dfq_mm.inference.predictor").Predictor
+# The names are listed in __init__.pyi, where type checkers and editors find them too.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.table import Table
 
-from dfq_mm.cli.common import console
 from dfq_mm.data.errors import InputError
+from dfq_mm.display import console
 
 QUICK: dict[str, Any] = dict(
     backbone="b0", size=64, batch_size=6, warm_up=5, blocks=5, block_steps=3, predicted_images=16

@@ -5,7 +5,6 @@ import json
 
 from more_itertools import map_reduce
 
-from dfq_mm.cli.common import say
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.cache import cache_root
 from dfq_mm.data.storage.cache_size import (
@@ -15,6 +14,7 @@ from dfq_mm.data.storage.cache_size import (
     remove_entries,
     size_text,
 )
+from dfq_mm.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,34 +1,65 @@
-"""What several commands declare or print alike."""
+"""What several commands declare alike."""
 
 import argparse
+import inspect
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from rich.console import Console
-from rich.text import Text
-
-from dfq_mm.data.names import printable
+from dfq_mm.api.arguments import annotation_parts
 
 T = TypeVar("T")
 
 #: For ``add_argument``: any number of settings, after an option that may be repeated.
 SETTINGS: dict[str, Any] = dict(nargs="+", action="extend", default=[], metavar="KEY=VALUE")
+# Options whose own names Python reserves.
+_FLAGS = {"others": "--with"}
 
 
-def from_arguments(kind: type[T], args: argparse.Namespace, **given: Any) -> T:
-    """A dataclass whose fields are the arguments of the same names, unless ``given``."""
-    values = vars(args) | given
+def from_arguments(kind: type[T], args: argparse.Namespace, **overrides: Any) -> T:
+    """A dataclass whose fields are the arguments of the same names, or the ``overrides``."""
+    values = vars(args) | overrides
     return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
 
 
-def console() -> Console:
-    """One that prints names as they are, whatever markup they look like."""
-    return Console(markup=False, highlight=False, emoji=False)
+def add_options(
+    parser: argparse._ActionsContainer,
+    function: Callable[..., object],
+    *names: str,
+    positional: Collection[str] = (),
+) -> None:
+    """Declare the named parameters of an API function, or all, with the help in its docstring."""
+    parameters = inspect.signature(function).parameters
+    helps = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(function) or "", re.M))
+    for name in names or parameters:
+        default, parts = parameters[name].default, annotation_parts(parameters[name].annotation)
+        settings: dict[str, Any] = {"help": helps.get(name, "").replace("%", "%%")}
+        if bool in parts:
+            settings["action"] = (
+                "store_true" if default is False else argparse.BooleanOptionalAction
+            )
+        elif Literal in parts:
+            settings["choices"] = [part for part in parts if isinstance(part, str)]
+        elif int in parts:
+            settings |= {"type": int, "metavar": "N"}
+        elif Sequence in parts:
+            # One --site takes one word, so that it may come before the positional arguments.
+            settings |= {"action": "extend", "nargs": 1 if name == "site" else "+"}
+        if default and type(default) in (int, str):
+            settings["help"] += f" (default: {default})"
+        if default is not inspect.Parameter.empty:
+            settings["default"] = [] if default == () else default
+        if name in positional:
+            parser.add_argument(name, **settings)
+        else:
+            flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+            parser.add_argument(flag, dest=name, required="default" not in settings, **settings)
 
 
-def say(text: str, style: str = "", *, heading: tuple[str, str] = ("", "")) -> None:
-    """Print a line unbroken, so that a path in it can be copied. ``heading`` has its own style."""
-    console().print(Text.assemble(heading, (printable(text), style)), soft_wrap=True)
+def call(function: Callable[..., T], args: argparse.Namespace) -> T:
+    """Call an API function with the arguments that have its parameters' names."""
+    return function(**{name: vars(args)[name] for name in inspect.signature(function).parameters})
 
 
 def add_budget(parser: argparse._ActionsContainer) -> None:

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.cli.common import console, say
 from dfq_mm.cli.study import show_progress
 from dfq_mm.data.synthetic import make_sites
+from dfq_mm.display import console, say
 from dfq_mm.metrics.results import read_results, results_table
 
 

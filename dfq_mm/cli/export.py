@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.cli.common import say
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.shelf import Shelf
+from dfq_mm.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

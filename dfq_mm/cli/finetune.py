@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.cli.common import say
+from dfq_mm.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,14 +3,12 @@
 import argparse
 import importlib
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
 from dfq_mm import __version__
+from dfq_mm.api.mistakes import plain_errors
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.processes import safe_path_for_children
-from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
 COMMANDS = {
     "demo": "train and score on synthetic sites, and write a report",
@@ -30,13 +28,6 @@ COMMANDS = {
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
 
-_EXTRA_OF_PACKAGE = {
-    **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
-    "nnunetv2": "nnunet",
-    **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
-    "transformers": "hf",
-}
-
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -54,43 +45,17 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _refuse(message: object) -> int:
-    # The output may itself go to a full disk, and the status must still tell.
-    with suppress(OSError):
-        print(f"error: {message}", file=sys.stderr)
-    return 2
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake that the user can put right."""
     args = _parse(sys.argv[1:] if argv is None else argv)
-    # The hosts' notices about their own internals, on which a user cannot act.
-    for message in ("`torch.jit", "``build_loss``", "pkg_resources is", "For binary segmentation"):
-        warnings.filterwarnings("ignore", message)
     try:
-        with logs_quiet_when_full(), safe_path_for_children():
+        with plain_errors():
             return int(args.run_command(args))
     except InputError as error:
-        return _refuse(error)
-    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-        return _refuse(f"{error}. Choose another path.")
-    except ModuleNotFoundError as error:
-        extra = _EXTRA_OF_PACKAGE.get((error.name or "").partition(".")[0])
-        if extra is None:
-            raise
-        return _refuse(
-            f"this command needs {error.name}. In the dfq-mm checkout, run: "
-            f"pip install '.[{extra}]'"
-        )
+        # The output may itself go to a full disk, and the status must still tell.
+        with suppress(OSError):
+            print(f"error: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except Exception as error:
-        if (full := lack_of_room(error)) is None:
-            raise
-        file = f" for {full.filename}" if full.filename else ""
-        return _refuse(
-            f"there is no room on the disk{file} ({full.strerror}). "
-            "What was saved before is intact. Free some space and repeat the command, for `train` "
-            "with --resume. `dfq-mm cache --clear` frees what the cache takes."
-        )

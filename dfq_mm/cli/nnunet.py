@@ -6,9 +6,10 @@ from pathlib import Path
 
 from rich.table import Table
 
-from dfq_mm.cli.common import SETTINGS, console, from_arguments
-from dfq_mm.cli.data_options import read_labels
-from dfq_mm.cli.score import add_absent
+from dfq_mm.api.labels import read_labels
+from dfq_mm.api.scoring import score
+from dfq_mm.cli.common import SETTINGS, add_options, from_arguments
+from dfq_mm.display import console
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.folders import Folders
 from nnunet_plugin.install import DISCOVERY_FOLDER, install, uninstall
@@ -77,7 +78,6 @@ def _label_arguments(parser: argparse.ArgumentParser) -> None:
         "--modality",
         help="the channel name, by which nnU-Net normalises (default: CT for Hounsfield units)",
     )
-    parser.set_defaults(config=None)
 
 
 def _device_argument(parser: argparse.ArgumentParser, *devices: str) -> None:
@@ -122,7 +122,7 @@ def _prepare(args: argparse.Namespace) -> None:
     from nnunet_plugin.datasets.prepare import PrepareOptions, prepare
 
     folders = Folders.from_environment()
-    options = from_arguments(PrepareOptions, args, labels=read_labels(args))
+    options = from_arguments(PrepareOptions, args, labels=read_labels(args.labels))
     prepared = prepare(args.data, options, folders)
     print(prepared.folder)
     table = Table("Site", "Training cases", "Unseen cases")
@@ -158,8 +158,7 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
         "--planner", default="ExperimentPlanner", help="such as nnUNetPlannerResEncM"
     )
     _label_arguments(parser)
-    parser.add_argument("--protocol", choices=("strict", "paper"), default="strict")
-    add_absent(parser)
+    add_options(parser, score, "protocol", "absent")
     parser.add_argument("--method", help="a name for this run's method in reports")
     _device_argument(parser, "cuda", "cpu", "mps")
 
@@ -168,7 +167,7 @@ def _run(args: argparse.Namespace) -> None:
     from dfq_mm.metrics.results import CASES, results_table
     from nnunet_plugin.runs.run import NnUNetRunOptions, run
 
-    options = from_arguments(NnUNetRunOptions, args, labels=read_labels(args))
+    options = from_arguments(NnUNetRunOptions, args, labels=read_labels(args.labels))
     summary = run(args.data, options, lambda line: print(line, flush=True))
     console().print(results_table(summary))
     print(f"Scores by case: {args.work_dir / CASES}")

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.cli.common import SETTINGS, add_budget, say
+from dfq_mm.cli.common import SETTINGS, add_budget
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,6 @@ def run(args: argparse.Namespace) -> int:
     duration = expected_duration(load_config(args.out), plan.scored_inputs)
     say("\n".join(plan.lines))
     for warning in plan.warnings:
-        say(warning, heading=("warning: ", "yellow"))
+        say(f"warning: {warning}")
     say(f"{duration}\nRun it with: dfq-mm train {args.out}")
     return 0

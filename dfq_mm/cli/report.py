@@ -4,7 +4,7 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
-from dfq_mm.cli.common import console, say
+from dfq_mm.display import console, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,8 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from dfq_mm.cli.common import SETTINGS, console, say
+from dfq_mm.cli.common import SETTINGS
+from dfq_mm.display import console, say
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from rich.live import Live
 
-from dfq_mm.cli.common import SETTINGS, add_budget, console, from_arguments, say
+from dfq_mm.cli.common import SETTINGS, add_budget, from_arguments
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
+from dfq_mm.display import console, say
 from dfq_mm.study.executors import Local, Slurm
 from dfq_mm.study.methods import PROGRAM, Method, StudyOptions
 from dfq_mm.study.progress import RunStatus, progress_table

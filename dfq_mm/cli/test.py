@@ -2,8 +2,9 @@
 
 import argparse
 
+from dfq_mm.api.scoring import score
+from dfq_mm.cli.common import add_options
 from dfq_mm.cli.run_options import add_shared_arguments, print_run, read_options
-from dfq_mm.cli.score import add_absent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="its data and target site are the defaults")
     add_shared_arguments(parser)
     parser.add_argument("--protocol", choices=["strict", "paper"])
-    add_absent(parser)
+    add_options(parser, score, "absent")
 
 
 def run(args: argparse.Namespace) -> int:

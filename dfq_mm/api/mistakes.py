@@ -1,0 +1,47 @@
+"""Recognising the failures that a user can put right, whichever library met them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.processes import safe_path_for_children
+from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
+
+_EXTRA_OF_PACKAGE = {
+    **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
+    "nnunetv2": "nnunet",
+    **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
+    "transformers": "hf",
+}
+# The hosts' notices about their own internals, on which a user cannot act.
+_HOST_NOTICES = "`torch.jit|``build_loss``|pkg_resources is|For binary segmentation"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Run a command so that an unusable path, a missing extra or a full disk is an InputError."""
+    try:
+        with warnings.catch_warnings(), logs_quiet_when_full(), safe_path_for_children():
+            warnings.filterwarnings("ignore", _HOST_NOTICES)
+            yield
+    except InputError:
+        raise
+    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        raise InputError(f"{error}. Choose another path.") from error
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRA_OF_PACKAGE.get((error.name or "").partition(".")[0])):
+            raise
+        raise InputError(
+            f"this command needs {error.name}. In the dfq-mm checkout, run: "
+            f"pip install '.[{extra}]'"
+        ) from error
+    except Exception as error:
+        if (full := lack_of_room(error)) is None:
+            raise
+        file = f" for {full.filename}" if full.filename else ""
+        raise InputError(
+            f"there is no room on the disk{file} ({full.strerror}). "
+            "What was saved before is intact. Free some space and repeat the command, for `train` "
+            "with --resume. `dfq-mm cache --clear` frees what the cache takes."
+        ) from error

@@ -1,0 +1,70 @@
+"""Showing a result on a terminal and in a notebook, from one description of it."""
+
+import base64
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+from dfq_mm.data.names import printable
+
+T = TypeVar("T")
+#: A line of text, a table, or a PNG file, which only a notebook shows.
+Block = str | Table | Path
+
+
+def console() -> Console:
+    """One that prints names as they are, whatever markup they look like."""
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str, style: str = "") -> None:
+    """Print a line unbroken, so that a path in it can be copied."""
+    line = Text(printable(text), style)
+    line.highlight_regex("^warning:", "yellow")
+    line.highlight_regex("^error:", "bold red")
+    console().print(line, soft_wrap=True)
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Print warnings at once, since a script may never look at its result."""
+    for message in messages:
+        print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def with_progress(items: Sequence[T]) -> Iterable[T]:
+    """A progress bar on a terminal, and silence in a log."""
+    screen = Console(stderr=True, force_jupyter=False)
+    return track(items, "Reading", console=screen, transient=True) if screen.is_terminal else items
+
+
+class Displayed(ABC):
+    """A result that prints itself, and that a notebook shows as HTML."""
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Block]:
+        """What there is to show, in order."""
+
+    def show(self) -> None:
+        """Print what the command prints."""
+        for block in self.blocks():
+            if isinstance(block, Table):
+                console().print(block)
+            elif isinstance(block, str):
+                say(block)
+
+    def _repr_html_(self) -> str:
+        from jinja2 import Environment, PackageLoader
+
+        templates = Environment(
+            loader=PackageLoader("dfq_mm", "."), autoescape=True, finalize=printable
+        )
+        return templates.get_template("display.html.j2").render(
+            blocks=self.blocks(), zip=zip, b64encode=base64.b64encode
+        )
