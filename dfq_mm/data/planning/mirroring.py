@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
 from dfq_mm.data.planning.sides import sided_axes
 from dfq_mm.data.slicing import mirrorable
@@ -16,7 +17,9 @@ _ASYMMETRY = 0.25
 _SITE_CASES = 5
 # The F statistic from which a pixel's asymmetry tells classes apart.
 _TELLING = 30
-_SIDE_WORD = re.compile(r"(?<![A-Za-z])(?i:left|right)|(?<=[a-z])(Left|Right)|[ _-][LR]$")
+_SIDE_WORD = re.compile(
+    r"(?<![A-Za-z])(?i:left|right)|(?<=[a-z])(Left|Right)|[ _-][LR]$|^[LR][ _-]"
+)
 
 
 def names_a_side(name: str) -> bool:
@@ -69,15 +72,19 @@ def _side_tells_class(cases: Sequence[Measured], axis: int) -> bool:
 
 
 def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
-    """Of -1, left to right, and -2, up and down. Any sign of a side rules an axis out."""
-    cases = found.cases
+    """Of -1, left to right, and -2, up and down. Any sign of a side rules an axis out.
+
+    A class that only one or two cases have is no such sign.
+    """
+    by_kind = map_reduce(found.cases, lambda case: (case.case.label, case.plane)).values()
+    alike = [group for group in by_kind if not are_stray(len(group), max(map(len, by_kind)))]
+    cases, classes = [case for group in alike for case in group], found.established_shapes()
     sided = sided_axes(
-        [{kind: shape.position for kind, shape in case.shapes.items()} for case in cases],
+        [{k: shape.position for k, shape in case.shapes.items() if k in classes} for case in cases],
         [case.case.site for case in cases],
     )
     if any(map(names_a_side, found.labels.classes)):
         sided.add(-1)
-    alike = map_reduce(cases, lambda case: (case.case.label, case.plane)).values()
     return tuple(
         axis
         for axis in (mirrorable((-1,), found.planes) if cases[0].is_volume else (-1, -2))

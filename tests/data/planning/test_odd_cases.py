@@ -118,6 +118,7 @@ def test_classes_that_differ_by_their_side_are_not_mirrored(tmp_path, rng, radiu
         (("left_eye", "right_eye"), (-2,)),
         (("eyeLeft", "eyeRight"), (-2,)),
         (("Eye_L", "Eye_R"), (-2,)),
+        (("L_eye", "R_eye"), (-2,)),
         (("bright", "cleft"), (-1, -2)),
     ],
 )
@@ -210,6 +211,17 @@ def test_a_stray_class_changes_neither_resolution_nor_network_nor_loss(tmp_path,
     assert (odd.preprocessing, odd.encoder) == (clean.preprocessing, clean.encoder)
     assert odd.regions is None
     assert "A/00, B/01" in warning(tmp_path / "odd", "class_2 is only in")
+
+
+def test_a_class_of_one_or_two_cases_does_not_turn_mirroring_off(tmp_path, rng):
+    speck = disc(10) + 2 * disc(2, 0.15, 0.15)
+    assert planned(pictures(tmp_path / "a", [speck, *[disc(10)] * 15], rng)).mirror_axes == (-1, -2)
+    for site in "AB":
+        usual = {
+            name: [shade(disc(size), rng) for _ in range(8)] for name, size in [("x", 6), ("y", 9)]
+        }
+        classes(tmp_path / "b", usual | {"rare": [shade(disc(9, 0.3, 0.3), rng)]}, site)
+    assert planned(tmp_path / "b").mirror_axes == (-1, -2)
 
 
 def test_a_stray_blob_does_not_take_vessels_their_network(tmp_path, rng):
