@@ -7,6 +7,9 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
+from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.patients import find_patients
+from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
@@ -51,6 +54,9 @@ def assert_together(table, patient_of):
         "TCGA-{}-DX_tile_{}",
         "P{}z{}",
         "{}_{:03}",
+        "slice{1:02}_Case{0:02}",
+        "person{}_virus_{}",
+        "img{}_jpg.rf.{}f3a",
     ],
 )
 def test_the_pieces_of_a_patient_stay_together(form):
@@ -145,6 +151,42 @@ def test_copies_stay_together_and_those_of_the_target_are_left_out(tmp_path):
     assert Counter(case.name[0] for case in split.train + split.val) == dict.fromkeys("abdef", 6)
 
 
+@pytest.mark.parametrize("turn", list(Image.Transpose))
+def test_so_are_copies_that_were_flipped_or_turned(tmp_path, turn):
+    for number in range(6):
+        picture = Image.fromarray(photograph(number)[:48])
+        save(tmp_path / f"A/x/{'abcdef'[number]}.png", np.asarray(picture))
+        save(tmp_path / f"A/x/{'abcdef'[number]}q.jpg", np.asarray(picture.transpose(turn)))
+        save(tmp_path / f"B/y/{number}.png", photograph(10 + number))
+    table = load_cases(tmp_path)
+    assert_together(table, lambda name: name[0])
+
+    facts = survey_cases(table.root, table.cases, masks=False)
+    marks = marks_of({case: facts[case] for case in facts if case.name in ("a", "b")})
+    assert sorted(case.name for case in among_marks(facts, marks)) == ["a", "aq", "b", "bq"]
+
+    (tmp_path / "A/x/cq.jpg").rename(tmp_path / "B/y/new.jpg")
+    assert [case.name for case in split_cases(load_cases(tmp_path), "B").left_out] == ["c"]
+
+
+def test_chance_lookalikes_in_one_frame_are_different_patients(tmp_path):
+    def field(seed):
+        return ndimage.gaussian_filter(noise(seed, (64, 64)) - 127.5, 2)
+
+    y, x = np.mgrid[:64, :64]
+    rim = 60 + 100 * (np.hypot(y - 32, x - 32) < 26)
+    for number in range(20):
+        picture = rim + 0.7 * field(number) + noise(50 + number, (64, 64)) % 24
+        save(tmp_path / f"A/x/{number}.png", picture.clip(0, 255).astype(np.uint8))
+    again = rim + 0.7 * field(7) + noise(99, (64, 64)) % 24
+    save(tmp_path / "A/x/again.png", again.clip(0, 255).astype(np.uint8))
+    save(tmp_path / "B/y/1.png", photograph(50))
+    cases = find_patients(load_cases(tmp_path)).table.cases
+    assert {case.name: case.patient for case in cases if case.name != case.patient} == {
+        "again": "7"
+    }
+
+
 def test_images_of_one_layout_are_different_patients(tmp_path):
     y, x = np.mgrid[:48, :48]
     phantom = 40 + 90 * (np.hypot(y - 24, x - 24) < 20) + 90 * (np.hypot(y - 20, x - 16) < 7)
@@ -159,7 +201,7 @@ def test_images_of_one_layout_are_different_patients(tmp_path):
 def test_a_chain_of_lookalikes_does_not_take_over_a_site(tmp_path):
     outlines = [ndimage.gaussian_filter(noise(n, (64, 64)) - 127.5, 2) for n in range(30)]
     for number in range(16):
-        picture = 128 + sum(outlines[number : number + 13]) / 3 + noise(99 + number, (64, 64)) % 24
+        picture = 128 + sum(outlines[number : number + 13]) / 3 + noise(99 + number, (64, 64)) % 4
         save(tmp_path / f"A/x/{number}.png", picture.astype(np.uint8))
     save(tmp_path / "B/y/1.png", photograph(50))
     split = split_cases(load_cases(tmp_path), "B")

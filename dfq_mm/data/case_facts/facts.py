@@ -1,16 +1,15 @@
 """Reading each case once, and keeping the few facts that the checks need."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.case_facts.lookalikes import copy_hash, signature
+from dfq_mm.data.case_facts.lookalikes import ImageHashes, hash_image
 from dfq_mm.data.case_facts.positions import value_positions
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
@@ -27,7 +26,7 @@ from dfq_mm.data.storage.formats import is_dicom_file, slice_files
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
 
-_FACTS_VERSION = 8
+_FACTS_VERSION = 10
 _MOST_VALUES = 512
 _SAMPLED = 1 << 16
 _MASK_AS_CHANNEL = "are given as channels, but are constant or hold two values, as a mask does"
@@ -43,9 +42,7 @@ class Facts:
     pixel_type: str = ""
     channels: int = 1  # colour counts as one
     intensity: list[float] = field(default_factory=list)  # least and greatest
-    digest: str = ""  # of the pixels, so the same in any lossless format
-    signature: str = ""
-    copy_hash: str = ""
+    hashes: ImageHashes = field(default_factory=ImageHashes)
     dicom_ids: dict[str, str] = field(default_factory=dict)  # of the patient and the study
     values: list[int] = field(default_factory=list)  # stored in the mask
     corners: list[int] = field(default_factory=list)  # the mask's values there
@@ -71,17 +68,6 @@ class Facts:
     def mask_in_brief(self) -> np.ndarray:
         """A tiny array that a label map accepts or refuses just as it would the whole mask."""
         return np.array([max(self.corners), *self.values, max(self.corners)])
-
-
-def _pixel_digest(array: np.ndarray) -> str:
-    if array.ndim == 3 and array.shape[2] == 3 and (array == array[..., :1]).all():
-        array = array[..., 0]
-    digest = hashlib.sha256(str(array.shape).encode())
-    # In one type, because converters change it; in blocks, to spare a copy of a whole volume.
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, 1 << 20):
-        digest.update(flat[start : start + (1 << 20)].astype(np.float32).tobytes())
-    return digest.hexdigest()[:24]
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
@@ -129,11 +115,7 @@ def _image_facts(scan: Scan) -> dict[str, Any]:
     if all(low == high for low, high in ranges):
         error = f"{scan.path} is constant: every pixel is the same. Export it again, or remove it."
         return facts | {"errors": [error]}
-    return facts | {
-        "digest": _pixel_digest(array),
-        "signature": signature(scan),
-        "copy_hash": copy_hash(scan),
-    }
+    return facts | {"hashes": asdict(hash_image(scan))}
 
 
 def _mask_facts(mask: Annotation) -> dict[str, Any]:
@@ -203,5 +185,5 @@ def survey_cases(
                     facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
             except _UnreadableError as unreadable:
                 facts = unreadable.args[0]
-            found[case] = Facts(**facts)
+            found[case] = Facts(**facts | {"hashes": ImageHashes(**facts.get("hashes", {}))})
     return found

@@ -1,9 +1,11 @@
-"""Finding copies of an image that were resized, recompressed or taken twice."""
+"""Finding copies of an image that were resized, recompressed, flipped, turned or taken twice."""
 
 import base64
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -20,6 +22,9 @@ _BAND = (_FREQUENCY >= 5) & (_FREQUENCY < 13)
 # but in volumes the body's outline makes different patients alike, so only copies can be told.
 _LEAST_CORRELATION = {2: 0.9, 3: 0.995}
 _MOST_PARTNERS = 3
+#: A pair stands out if its distance is under this share of that to the next images. Two photographs
+#: of one eye reach 0.2. Whole photographs of different eyes, whose rims agree, start at 0.35.
+_STANDS_OUT = 0.3
 
 _BITS = 512
 COPY_HASH = re.compile(r"[A-Za-z0-9+/]{171}=")
@@ -40,6 +45,49 @@ _SORTS, _NEIGHBOURS = 32, 3
 _BLOCK = 1 << 14
 
 
+@dataclass(frozen=True, slots=True)
+class ImageHashes:
+    """What an image is recognised by. Each is empty if the image shows too little for it.
+
+    Attributes:
+        digest: of its pixels, so the same in any lossless format.
+        signature: its medium-scale detail.
+        copy_hash: 128 bytes that a copy mostly shares, whatever its format, size or contrast.
+        upright_hash: the same, and also shared by a copy that was flipped or turned.
+        axes: 2 for a picture, and 3 for a volume, of which only the middle slice is hashed.
+    """
+
+    digest: str = ""
+    signature: str = ""
+    copy_hash: str = ""
+    upright_hash: str = ""
+    axes: int = 2
+
+
+def hash_image(scan: Scan) -> ImageHashes:
+    thumbnail, side = _thumbnail(scan), min(scan.shape[-2:])
+    sample = scan.array.reshape(-1)[:: scan.array.size // 4096 | 1]
+    is_shaded = side >= _LEAST_SIDE and len(np.unique(sample)) >= _LEAST_SHADES
+    return ImageHashes(
+        _pixel_digest(scan.array),
+        _signature(thumbnail) if side >= _THUMBNAIL else "",
+        _copy_hash(thumbnail) if is_shaded else "",
+        _copy_hash(_upright(thumbnail)) if is_shaded else "",
+        len(scan.shape),
+    )
+
+
+def _pixel_digest(array: np.ndarray) -> str:
+    if array.ndim == 3 and array.shape[2] == 3 and (array == array[..., :1]).all():
+        array = array[..., 0]
+    digest = hashlib.sha256(str(array.shape).encode())
+    # In one type, because converters change it; in blocks, to spare a copy of a whole volume.
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, 1 << 20):
+        digest.update(flat[start : start + (1 << 20)].astype(np.float32).tobytes())
+    return digest.hexdigest()[:24]
+
+
 def _thumbnail(scan: Scan) -> np.ndarray:
     """Of a picture's green channel, or of a volume's middle."""
     plane = scan.array
@@ -51,16 +99,19 @@ def _thumbnail(scan: Scan) -> np.ndarray:
     return np.asarray(picture.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR), float)
 
 
+def _upright(thumbnail: np.ndarray) -> np.ndarray:
+    """Of its eight flips and turns, the one that is brightest at the top, and then at the left."""
+    (_, across), (down, _) = fft.dctn(thumbnail)[:2, :2]
+    flipped = thumbnail[:: 1 if down > 0 else -1, :: 1 if across > 0 else -1]
+    return flipped if abs(down) > abs(across) else flipped.T
+
+
 def _detail(thumbnail: np.ndarray) -> np.ndarray:
     # Amplitudes fall with frequency; weighting them evens out each one's say.
     return (fft.dctn(thumbnail, norm="ortho") * _FREQUENCY)[_BAND]
 
 
-def signature(scan: Scan) -> str:
-    """The medium-scale detail of a picture or of a volume's middle, in about 150 characters."""
-    if min(scan.shape[-2:]) < _THUMBNAIL:
-        return ""
-    thumbnail = _thumbnail(scan)
+def _signature(thumbnail: np.ndarray) -> str:
     detail = _detail(thumbnail)
     largest = np.abs(detail).max()
     if not 1e-6 * np.abs(thumbnail).max() < largest < np.inf:
@@ -75,17 +126,12 @@ def _projection(length: int) -> np.ndarray:
     return 2 * signs.astype(np.float32) - 1
 
 
-def copy_hash(scan: Scan) -> str:
-    """128 bytes that a copy mostly shares, whatever its format, size or contrast; or nothing.
+def _copy_hash(small: np.ndarray) -> str:
+    """The signs of random projections (Charikar 2002) of a thumbnail's outlines and its texture.
 
-    They are the signs of random projections (Charikar 2002) of a thumbnail's outlines and of its
-    texture. That is the sign of the Laplacian away from the outlines, in which two images of one
-    layout differ.
+    The texture is the sign of the Laplacian away from the outlines. Two images of one layout
+    differ in it.
     """
-    sample = scan.array.reshape(-1)[:: scan.array.size // 4096 | 1]
-    if min(scan.shape[-2:]) < _LEAST_SIDE or len(np.unique(sample)) < _LEAST_SHADES:
-        return ""
-    small = _thumbnail(scan)
     around = small[:-2, 1:-1] + small[2:, 1:-1] + small[1:-1, :-2] + small[1:-1, 2:]
     curvature = (around - 4 * small[1:-1, 1:-1]).ravel()
     strength = np.abs(curvature)
@@ -136,12 +182,24 @@ def _rare_pairs(pairs: set[tuple[int, int]]) -> set[tuple[int, int]]:
     return {pair for pair in pairs if max(partners[index] for index in pair) <= _MOST_PARTNERS}
 
 
-def similar_pairs(signatures: Sequence[str], axes: Sequence[int]) -> list[tuple[int, int]]:
-    """Pairs of indices whose signatures nearly agree. ``axes`` is 2 for a picture, 3 a volume."""
-    usable, rows = _decoded(signatures)
-    least = np.array([_LEAST_CORRELATION[axes[index]] for index in usable])
-    pairs = _close_pairs(rows.view(np.int8), least)
-    return sorted((usable[i], usable[j]) for i, j in _rare_pairs(pairs))
+def similar_pairs(images: Sequence[ImageHashes]) -> list[tuple[int, int]]:
+    """Pairs of indices that agree in outline, and either in texture too or as no others do."""
+    usable, rows = _decoded([image.signature for image in images])
+    least = np.array([_LEAST_CORRELATION[images[index].axes] for index in usable])
+    pairs = _rare_pairs(_close_pairs(rows.view(np.int8), least))
+    directions = rows.view(np.int8).astype(np.float32)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+
+    def stands_out(i: int, j: int) -> bool:
+        distances = 1 - directions[[i, j]] @ directions.T
+        to_others = np.sort(distances)[:, : _MOST_PARTNERS + 2][:, -1].min()
+        return bool(distances[0, j] < _STANDS_OUT * to_others)
+
+    return sorted(
+        (usable[i], usable[j])
+        for i, j in pairs
+        if share_texture(images[usable[i]], images[usable[j]]) or stands_out(i, j)
+    )
 
 
 def _signs(rows: np.ndarray) -> np.ndarray:
@@ -153,13 +211,14 @@ def _agreement(signs: np.ndarray) -> np.ndarray:
     return signs.prod(axis=0).reshape(2, -1).mean(axis=1)
 
 
-def share_texture(*hashes: str) -> bool:
-    """Whether two lookalikes, given by their ``copy_hash``, agree in more than their outlines."""
-    return all(hashes) and bool(_agreement(_signs(_decoded(hashes)[1]))[1] > _SAME_SUBJECT)
+def share_texture(first: ImageHashes, second: ImageHashes) -> bool:
+    """Whether two lookalikes agree in more than their outlines."""
+    usable, rows = _decoded([first.copy_hash, second.copy_hash])
+    return len(usable) == 2 and bool(_agreement(_signs(rows))[1] > _SAME_SUBJECT)
 
 
 def copied_pairs(hashes: Sequence[str]) -> list[tuple[int, int]]:
-    """Pairs of indices whose ``copy_hash`` is that of one image."""
+    """Pairs of indices whose copy hashes, or whose upright hashes, are those of one image."""
     usable, rows = _decoded(hashes)
     signs = _signs(rows)
     pairs = _close_pairs(signs, np.full(len(usable), np.mean(_COPY)))

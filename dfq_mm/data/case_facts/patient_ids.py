@@ -8,14 +8,17 @@ from itertools import combinations
 
 from dfq_mm.data.names import fold, spelling
 
-_NUMBERED_PATIENT = re.compile(
-    r"((?:.*?[\W_])?(?:patient|pat|pt|p|subject|subj|sub|case|slide)[\W_]?[0-9]+)(?![0-9]).+"
+_PATIENT_WORD = "patient|pat|pt|p|person|participant|volunteer|subject|subj|sub|case|slide"
+_NUMBERED_PATIENT = re.compile(rf"((?:.*?[\W_])?(?:{_PATIENT_WORD})[\W_]?[0-9]+)(?![0-9]).+")
+_NUMBERED_PIECE = (
+    r"(?:slice|sl|frame|tile|patch|crop|roi|view|visit|ses|session|series|rot|[xyz])[\W_]?[0-9]+"
 )
-_PIECE = re.compile(
-    r"(.*?[^\W_])(?:[\W_]+|(?<=[0-9]))"
-    r"(?:(?:slice|sl|frame|tile|patch|crop|roi|view|visit|ses|session|series|rot|[xyz])[\W_]?[0-9]"
-    r"|(?:left|right|l|r|od|os|cc|mlo|ed|es|copy|aug[0-9]*|[hv]?flip(?:ped)?)(?![^\W_])).*"
+#: The last is what Roboflow adds to the name of each augmented copy.
+_NAMED_PIECE = r"left|right|l|r|od|os|cc|mlo|ed|es|copy|aug[0-9]*|[hv]?flip(?:ped)?|[a-z]{3,4}\.rf"
+_PIECE_LAST = re.compile(
+    rf"(.*?[^\W_])(?:[\W_]+|(?<=[0-9]))(?:{_NUMBERED_PIECE}|(?:{_NAMED_PIECE})(?![^\W_])).*"
 )
+_PIECE_FIRST = re.compile(rf"(?:{_NUMBERED_PIECE}|left|right)[\W_]+((?:{_PATIENT_WORD})[\W_]?\d+)")
 _COUNTER = re.compile(r"(.*?[^\W_])(?:[\W_]+[a-z]*[0-9]+)\W*")
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})(\D*)")
 #: What anonymisers and exporters write in place of an id.
@@ -23,14 +26,14 @@ _NO_ID = re.compile(r"anon(?:ymous|ymi[sz]ed|ym)?|unknown|none|null|noid|removed
 
 
 def numbered_patient(name: str) -> str:
-    """``case26`` of ``Case26_t2``, and ``sub-01`` of ``sub-01_ses-2``; or nothing."""
-    match = _NUMBERED_PATIENT.fullmatch(fold(name))
+    """``case26`` of ``Case26_t2`` and of ``slice07_Case26``; or nothing."""
+    match = _PIECE_FIRST.match(fold(name)) or _NUMBERED_PATIENT.fullmatch(fold(name))
     return match[1] if match else ""
 
 
 def cut_from(name: str) -> str:
     """``a17`` of a slice, tile or side such as ``a17_y256_x232`` or ``a17_left``; or nothing."""
-    match = _PIECE.fullmatch(fold(name))
+    match = _PIECE_LAST.fullmatch(fold(name))
     return match[1] if match else ""
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -14,7 +13,12 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from dfq_mm.data.case_facts import patient_ids
 from dfq_mm.data.case_facts.facts import Facts, survey_cases
-from dfq_mm.data.case_facts.lookalikes import copied_pairs, share_texture, similar_pairs
+from dfq_mm.data.case_facts.lookalikes import (
+    ImageHashes,
+    copied_pairs,
+    share_texture,
+    similar_pairs,
+)
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.names import natural_key, spelling
 from dfq_mm.data.storage.formats import split_suffix
@@ -48,20 +52,22 @@ class Patients:
 
 
 @lru_cache(maxsize=64)
-def _image_pairs(images: tuple[tuple[str, str, str, int], ...]) -> tuple[Pairs, Pairs]:
-    """Remembered, since each of a run's datasets splits the table again."""
-    digests, hashes, signatures, axes = zip(*images, strict=True)
-    same = map_reduce((i for i, text in enumerate(digests) if text), digests.__getitem__)
+def _image_pairs(images: tuple[ImageHashes, ...]) -> tuple[Pairs, Pairs]:
+    """(copies, lookalikes). Remembered, since each of a run's datasets splits the table again."""
+    readable = (index for index, image in enumerate(images) if image.digest)
+    same = map_reduce(readable, lambda index: images[index].digest)
     copies = [pair for group in same.values() for pair in pairwise(group)]
-    return copies + copied_pairs(hashes), similar_pairs(signatures, axes)
+    copies += copied_pairs([image.copy_hash for image in images])
+    copies += copied_pairs([image.upright_hash for image in images])
+    return copies, similar_pairs(images)
 
 
-def _copies_and_lookalikes(
+def copies_and_lookalikes(
     cases: Sequence[Case], facts: Mapping[Case, Facts]
 ) -> list[list[tuple[Case, Case]]]:
-    images = (facts[case] for case in cases)
-    found = _image_pairs(tuple((f.digest, f.copy_hash, f.signature, len(f.shape)) for f in images))
-    return [[(cases[i], cases[j]) for i, j in pairs] for pairs in found]
+    """The pairs of cases that hold one image, and those that only look alike."""
+    both_kinds = _image_pairs(tuple(facts[case].hashes for case in cases))
+    return [[(cases[i], cases[j]) for i, j in pairs] for pairs in both_kinds]
 
 
 def _dicom_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], keyword: str) -> Ids:
@@ -132,7 +138,7 @@ def _site_patients(
     """Each case's patient, which is the first that any case of its group had."""
     unnamed = [case for case in cases if case.patient == case.name and case not in ids["patient"]]
     known = {case: spelling(case.patient) for case in cases} | ids["patient"]
-    copies, lookalikes = _copies_and_lookalikes(cases, facts)
+    copies, lookalikes = copies_and_lookalikes(cases, facts)
     groups = DisjointSet(cases)
     for keys in (known, *ids.values(), *_likely_groups(unnamed)):
         for group in map_reduce(keys, keys.__getitem__).values():
@@ -142,10 +148,8 @@ def _site_patients(
         groups.merge(*pair)
     # Looking alike proves little, so a chain of lookalikes may not take over a site.
     largest = min(max(4, len(cases) // 4), len(cases) // 2)
-    partners = Counter(case for pair in lookalikes for case in pair)
     for first, second in lookalikes:
-        like_all = partners[first] == len(cases) - 1
-        if len(groups.subset(first)) + len(groups.subset(second)) <= largest and not like_all:
+        if len(groups.subset(first)) + len(groups.subset(second)) <= largest:
             groups.merge(first, second)
     return {
         case: patient
@@ -166,9 +170,9 @@ def _links_between_sites(
             are_folders &= not re.search(r"[0-9]{5}", text)
             if not (are_folders and holder[a].keys() == holder[b].keys()):
                 yield holder[a][text], holder[b][text]
-    copies, lookalikes = _copies_and_lookalikes(table.cases, facts)
+    copies, lookalikes = copies_and_lookalikes(table.cases, facts)
     yield from copies
-    yield from (p for p in lookalikes if share_texture(*(facts[case].copy_hash for case in p)))
+    yield from (p for p in lookalikes if share_texture(*(facts[case].hashes for case in p)))
 
 
 def find_patients(table: CaseTable) -> Patients:

@@ -8,16 +8,28 @@ from dfq_mm.data.cases import Case
 
 
 def marks_of(facts: Mapping[Case, Facts]) -> set[str]:
-    """For each image that can be read, the digest of its pixels and its ``copy_hash``."""
-    return {f"{image.digest}:{image.copy_hash}" for image in facts.values() if image.digest}
+    """For each image that can be read: its digest, its copy hash and its upright hash."""
+    images = (case_facts.hashes for case_facts in facts.values())
+    return {f"{i.digest}:{i.copy_hash}:{i.upright_hash}" for i in images if i.digest}
+
+
+def _with_copies(marked: Iterable[str], others: Iterable[str]) -> set[str]:
+    """The ``marked`` hashes that are well formed, and those ``others`` that are of their images."""
+    known = set(filter(COPY_HASH.fullmatch, marked))
+    hashes = sorted(known.union(others))
+    pairs = [{hashes[i], hashes[j]} for i, j in copied_pairs(hashes)]
+    return known.union(*(pair for pair in pairs if pair & known))
 
 
 def among_marks(facts: Mapping[Case, Facts], marks: Iterable[str]) -> list[Case]:
     """The cases whose image is one of those marked, or a copy of one."""
-    parts = [str(mark).partition(":") for mark in marks]
-    digests = {digest for digest, _, _ in parts}
-    marked = {copy_hash for _, _, copy_hash in parts if COPY_HASH.fullmatch(copy_hash)}
-    hashes = sorted(marked | {image.copy_hash for image in facts.values()})
-    pairs = [{hashes[i], hashes[j]} for i, j in copied_pairs(hashes)]
-    known = marked.union(*(pair for pair in pairs if pair & marked))
-    return [c for c, image in facts.items() if image.digest in digests or image.copy_hash in known]
+    fields = [f"{mark}::".split(":") for mark in marks]
+    images = {case: case_facts.hashes for case, case_facts in facts.items()}
+    digests = {mark[0] for mark in fields if mark[0]}
+    copies = _with_copies((mark[1] for mark in fields), (i.copy_hash for i in images.values()))
+    turned = _with_copies((mark[2] for mark in fields), (i.upright_hash for i in images.values()))
+    return [
+        case
+        for case, image in images.items()
+        if image.digest in digests or image.copy_hash in copies or image.upright_hash in turned
+    ]

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.case_facts.lookalikes import similar_pairs
-from dfq_mm.data.case_facts.patients import Patients
+from dfq_mm.data.case_facts.patients import Patients, copies_and_lookalikes
 from dfq_mm.data.cases import SPLITS, Case
 from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.splits import Split
@@ -74,8 +73,8 @@ def _patient_notes(cases: Iterable[Case], patients: Patients) -> Iterator[str]:
 def _image_leaks(parts: Parts, patients: Patients, in_run: bool) -> tuple[list[str], list[str]]:
     facts = patients.facts
     errors, warnings = [], []
-    readable = (case for case in facts if facts[case].digest)
-    groups = list(map_reduce(readable, lambda case: facts[case].digest).values())
+    readable = (case for case in facts if facts[case].hashes.digest)
+    groups = list(map_reduce(readable, lambda case: facts[case].hashes.digest).values())
     repeated = []
     for group in (group for group in groups if len(group) > 1):
         several_sites = len({case.site for case in group}) > 1
@@ -94,13 +93,12 @@ def _image_leaks(parts: Parts, patients: Patients, in_run: bool) -> tuple[list[s
         )
 
     person = {case: patients.person(case) for case in patients.table.cases}
-    images = [facts[group[0]] for group in groups]
-    pairs = similar_pairs([f.signature for f in images], [len(f.shape) for f in images])
+    _, lookalikes = copies_and_lookalikes([*facts], facts)
     apart = [
-        group
-        for group in (groups[i] + groups[j] for i, j in pairs)
-        if len({case.site for case in group}) > 1 or len(_parts_of(group, parts)) > 1
-        if len({person[case] for case in group}) > 1
+        (first, second)
+        for first, second in lookalikes
+        if first.site != second.site or len(_parts_of((first, second), parts)) > 1
+        if person[first] != person[second]
     ]
     if apart:
         warnings.append(
