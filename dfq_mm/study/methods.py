@@ -6,7 +6,7 @@ import pprint
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -82,13 +82,13 @@ class Recipe:
     to_resume: tuple[str, ...] = ()
     like: Literal["none", "same site", "any site"] = "none"
 
-    def splitting_by(self, version: int) -> "Recipe":
-        """With an earlier version of the split, unless its own options name one."""
-        if version == SPLIT_VERSION or any("split_version=" in word for word in self.command):
-            return self
-        option = ("--cfg-options", f"data.split_version={version}")
-        words = (f"--split-version={version}",) if "trainer" in self.settings else option
-        return replace(self, command=(*self.command, *words))
+    def split_arguments(self, version: int) -> tuple[str, ...]:
+        """What selects an earlier version of the split, unless the config or options name one."""
+        if version == SPLIT_VERSION or "split_version" in str(self.settings):
+            return ()
+        if "trainer" in self.settings:
+            return (f"--split-version={version}",)
+        return ("--cfg-options", f"data.split_version={version}")
 
 
 def resolve_methods(

@@ -130,23 +130,27 @@ def _like_earlier(run: PlannedRun, recipe: Recipe) -> PlannedRun:
 
 def plan_runs(
     recipes: Sequence[Recipe],
-    sites: Sequence[str],
+    split_versions: Mapping[str, int],
     seeds: Sequence[int],
     fingerprint: str,
     study: Path,
 ) -> list[PlannedRun]:
-    """Seed by seed and site by site, so that whole comparisons are ready early."""
+    """Seed by seed and site by site, so that whole comparisons are ready early.
+
+    ``split_versions`` has the target sites, each with the version of its runs' split.
+    """
     if not seeds or len(set(seeds)) < len(seeds) or not all(0 <= seed < 2**32 for seed in seeds):
         raise InputError(
             f"--seeds is {list(seeds)}. Give different numbers from 0 up, as in 0 1 2."
         )
     runs = []
-    for seed, site, recipe in itertools.product(seeds, sites, recipes):
+    for seed, site, recipe in itertools.product(seeds, split_versions, recipes):
         key = RunKey(recipe.label, site, seed)
         # With "=", a site whose name starts with a dash is not taken for an option.
         where = (f"--target-site={site}", f"--seed={seed}", f"--work-dir={study / key.folder}")
         settings = {**recipe.settings, "data": fingerprint, "site": site, "seed": seed}
-        run = PlannedRun(key, study, (*recipe.command, *where), settings, recipe.to_resume)
+        command = (*recipe.command, *recipe.split_arguments(split_versions[site]), *where)
+        run = PlannedRun(key, study, command, settings, recipe.to_resume)
         runs.append(_like_earlier(run, recipe))
     if len({str(run.key.folder).lower() for run in runs}) < len(runs):
         raise InputError("Two sites or methods differ only in case. Rename one of them.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import SPLIT_VERSION
@@ -83,8 +84,12 @@ def plan_study(methods: Sequence[str | Path | Method], options: StudyOptions) ->
     # All the runs of a study share the split that it began with.
     goes_on = earlier and earlier.data_fingerprint == fingerprint
     version = earlier.split_version if earlier and goes_on else SPLIT_VERSION
-    recipes = [recipe.splitting_by(version) for recipe in recipes]
-    runs = plan_runs(recipes, sites, options.seeds, fingerprint, out)
+    split_versions = dict.fromkeys(sites, version)
+    if version != SPLIT_VERSION:
+        # But the first version would train on a target's patients who are at a source too.
+        sharing = {site for site, _ in find_patients(table).at_several_sites}
+        split_versions |= dict.fromkeys(sharing & chosen, SPLIT_VERSION)
+    runs = plan_runs(recipes, split_versions, options.seeds, fingerprint, out)
     keys = [run.key for run in runs]
     manifest = Manifest(keys, table.task, str(data_root), fingerprint, options.baseline, version)
     return Study(out, manifest, recipes, runs)
