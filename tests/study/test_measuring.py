@@ -66,6 +66,7 @@ def test_the_majority_mask_is_scored_as_a_method_and_is_no_rival(tmp_path, monke
     assert section.findings[1].endswith("No better than it: deepall, new.")
 
     (cached,) = runs.glob(".report_cache/majority_*")
+    assert [*json.loads(cached.read_text())["values"]] == [f"/{n}" for n in range(len(split.test))]
     assert section_of(runs, model_figures=False).tables[0].rows[-1] == reference
     cached.write_text(json.dumps({"format_version": 1, "values": {split.test[0].name: 3}}))
     assert not section_of(runs, model_figures=False).comparison.blind

@@ -249,6 +249,15 @@ def test_a_structure_is_paired_whatever_each_method_calls_it(tmp_path, theirs, o
     assert not difference or comparison.structures == tuple(theirs)
 
 
+def test_structures_are_paired_by_their_words_before_their_order(tmp_path):
+    for method, names in dict(
+        deepall=("left eye", "right eye"), new=("eye_right", "Eye-Left")
+    ).items():
+        rows = [CaseScore("A", "a", name, dict(dice=0.5, asd=1, assd=1, hd95=1)) for name in names]
+        write_results(tmp_path / method, rows, task="segmentation", protocol="strict")
+    assert compare(tmp_path).renamed["new"] == {"eye_right": "right eye", "Eye-Left": "left eye"}
+
+
 def test_the_page_quotes_no_log_and_no_path(tmp_path):
     write_study(tmp_path, {("m", "A", 0): [0.5], ("m", "A", 1): "failed", ("m", "A", 2): [0.5]})
     reason = f"Ended with status 2.\nerror: {tmp_path}/Jane_Doe.png cannot be read"

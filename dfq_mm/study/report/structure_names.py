@@ -1,10 +1,12 @@
 """Recognising one structure under the names that different methods give it."""
 
+import re
 from collections.abc import Sequence
+from itertools import product
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.names import squeeze
+from dfq_mm.data.names import fold, squeeze
 from dfq_mm.study.report.collect import Run
 
 # For each structure, whether the truth of a site's case holds it.
@@ -19,14 +21,17 @@ def _truths(runs: Sequence[Run]) -> _Truths:
     return found
 
 
+def _sorted_words(name: str) -> str:
+    return " ".join(sorted(re.findall(r"[^\W_]+", fold(name))))
+
+
 def _renamed(ours: _Truths, theirs: _Truths) -> dict[str, str]:
     """Those of our names that stand for one of theirs."""
-    spelt = {squeeze(name): name for name in theirs if name not in ours}
-    renamed = {
-        name: spelt.pop(squeeze(name))
-        for name in ours
-        if name not in theirs and squeeze(name) and squeeze(name) in spelt
-    }
+    renamed: dict[str, str] = {}
+    for name, other in product(sorted({*ours} - {*theirs}), sorted({*theirs} - {*ours})):
+        is_free = name not in renamed and other not in renamed.values()
+        if is_free and any(key(name) == key(other) != "" for key in (squeeze, _sorted_words)):
+            renamed[name] = other
     left = [name for name in ours if name not in theirs and name not in renamed]
     unmatched = [name for name in theirs if name not in ours and name not in renamed.values()]
     if len(left) != len(unmatched):
@@ -43,7 +48,7 @@ def _renamed(ours: _Truths, theirs: _Truths) -> dict[str, str]:
 def common_names(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
     """For each method, the first method's name for each structure that it names otherwise.
 
-    Names are matched by spelling. If as many are then left on both sides, they are matched in
+    Names are matched by their words. If as many are then left on both sides, they are matched in
     order, unless the truth holds them in different cases.
     """
     truths = map_reduce(runs, lambda run: run.method, reducefunc=_truths)

@@ -40,13 +40,14 @@ class Bench:
         values = record.get("values")
         if record.get("format_version") != 1 or not isinstance(values, dict):
             return {}
-        keys = {key: row.case for row in site_rows(run) for key in (row.case, _key(row.case))}
-        return {keys[key]: value for key, value in values.items() if key in keys}
+        cases = {key: case for case, number in _numbers(run).items() for key in (case, number)}
+        return {cases[key]: value for key, value in values.items() if key in cases}
 
     def keep(self, kind: str, run: Run, values: Mapping[str, Any]) -> None:
         """``values`` are by case. The cache lies beside the report, and so names none."""
         if self.cache and values:
-            values = {_key(case): value for case, value in values.items()}
+            numbers = _numbers(run)
+            values = {numbers[case]: value for case, value in values.items()}
             with suppress(OSError):  # The report can do without, and only takes longer next time.
                 write_record(self.cache / _file_name(kind, run), {"values": values})
 
@@ -72,8 +73,10 @@ class Bench:
         ]
 
 
-def _key(case: str) -> str:
-    return digest(case, 16)
+def _numbers(run: Run) -> dict[str, str]:
+    """A key for each scored case. A digest of its name would give a hospital number away."""
+    names = sorted({row.case for row in site_rows(run)})
+    return {name: f"/{number}" for number, name in enumerate(names)}
 
 
 def _file_name(kind: str, run: Run) -> str:
