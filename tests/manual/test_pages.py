@@ -4,6 +4,13 @@ import importlib
 import re
 
 import pytest
+import torch
+from mmengine.config import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import DefaultScope
+from mmengine.structures import PixelData
+from mmseg.registry import MODELS
+from mmseg.structures import SegDataSample
 
 from dfq_mm.core import Method
 from dfq_mm.engine.run.configs import find_config, shipped_configs
@@ -84,6 +91,21 @@ def test_every_ablation_option_changes_the_loss(tiny_sites, tmp_path):
         return runner.message_hub.get_scalar("train/loss").current()
 
     assert len({first_loss(), *(first_loss(*option.split()) for option in options)}) == 9
+
+
+def test_the_manuals_dfq_head_trains_on_upernet(tmp_path):
+    page = (ROOT / "docs" / "openmmlab.md").read_text(encoding="utf-8")
+    config = re.search(r"## Use DFQ's head\s+```python\n(.*?)```", page, re.S)[1]
+    assert "mmseg::upernet/" in config
+    (tmp_path / "mine.py").write_text(config, encoding="utf-8")
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        model = revert_sync_batchnorm(MODELS.build(Config.fromfile(tmp_path / "mine.py").model))
+    truth = SegDataSample(gt_sem_seg=PixelData(data=torch.randint(150, (1, 64, 64))))
+    losses = model.loss(torch.randn(2, 3, 64, 64), [truth, truth])
+    assert losses["decode.loss_rdwt"] > 0
+    losses["decode.loss_ce_dice"].backward()
+    assert model.decode_head.conv_seg.weight.grad.any()
+    assert model.backbone.stem[0].weight.grad.any()
 
 
 def test_the_template_trains_from_a_copy_anywhere(tiny_sites, tmp_path):
