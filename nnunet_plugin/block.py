@@ -18,6 +18,7 @@ from dfq_mm.core.contract.method import build_method, method_class
 from dfq_mm.core.settings import Count, check_keys, explain, keys_of
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
+from dfq_mm.data.storage.literals import read_literal
 from dfq_mm.data.storage.records import check_version
 from nnunet_plugin import BASELINE_TRAINER
 from nnunet_plugin.migrations import upgraded_block
@@ -193,25 +194,11 @@ def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[
     return upgraded_block(changed)
 
 
-class _AsData(ast.NodeTransformer):
-    """Reads ``dict(...)`` as a dict, and a bare name, whose quotes a shell has eaten, as text."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if ast.unparse(node.func) != "dict" or node.args:
-            return node
-        keys: list[ast.expr | None] = [ast.Constant(word.arg) for word in node.keywords]
-        return ast.Dict(keys, [self.visit(word.value) for word in node.keywords])
-
-    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
-        return ast.Constant(_value(ast.unparse(node)))
-
-    visit_Attribute = visit_Name
-
-
 def _methods(text: str) -> list[Any]:
     """A list as a config or as JSON has it, or names joined by commas."""
     try:
-        data = ast.literal_eval(_AsData().visit(ast.parse(text.strip(), mode="eval")))
+        # A bare name is text whose quotes a shell has removed.
+        data = read_literal(ast.parse(text.strip(), mode="eval").body, _value)
         return json.loads(json.dumps(as_list(data)))
     except (SyntaxError, ValueError, TypeError):
         raise InputError(

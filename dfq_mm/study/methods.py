@@ -2,7 +2,6 @@
 
 import math
 import os
-import pprint
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.processes import python_command
 from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.data.storage.literals import config_source
 from dfq_mm.study.records import safe_name, settings_digest
 
 if TYPE_CHECKING:
@@ -217,7 +217,7 @@ def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) 
     cfg.resume = False
     _check_data_fit(method, RunSettings.read(cfg), sites, options.data_root)
     # Jobs read a copy, so that editing a config does not reach runs that are still queued.
-    text = _source(cfg.to_dict())
+    text = config_source(cfg.to_dict())
     copy = options.out / "configs" / settings_digest(text) / f"{safe_name(method.name)}.py"
     command = [*PROGRAM, "train", str(copy), f"--data-root={options.data_root}"]
     # Only the job knows whether it has a GPU for --amp: a login node has none.
@@ -227,19 +227,6 @@ def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) 
     command += [] if to_resume else ["--resume"]
     settings = {"config": _portable(cfg.to_dict()), "amp": options.amp}
     return Recipe(method.name, tuple(command), settings, {copy: text}, to_resume, "any site")
-
-
-class _Printer(pprint.PrettyPrinter):
-    def format(self, value: object, *state: Any) -> tuple[str, bool, bool]:  # type: ignore[override]
-        if isinstance(value, float) and not math.isfinite(value):
-            return f"float('{value}')", True, False
-        return super().format(value, *state)
-
-
-def _source(config: Mapping[str, Any]) -> str:
-    """A config as Python. mmengine's own dump sorts keys, and so would reorder the structures."""
-    printer = _Printer(width=100, compact=True, sort_dicts=False)
-    return "".join(f"{key} = {printer.pformat(value)}\n" for key, value in config.items())
 
 
 def _weights(pretrained: str | Path | None) -> str | Path | None:

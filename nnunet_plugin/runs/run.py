@@ -18,6 +18,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.data.storage.resuming import check_same_data, check_same_settings
 from dfq_mm.inference.networks import chosen_device, device_facts
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
@@ -177,25 +178,18 @@ class _Job:
                 raise InputError(f"{path} is not from this run. Choose another --work-dir.")
             return []
         state = read_state(self.folder)
-        changed = [key for key, value in self.request.items() if state.get(key) != value]
-        if not changed:
-            self.trained_on = state["trained_on"]
-            return list(state["done"])
+        begun = {key: state.get(key) for key in self.request}
         if "train" in state["done"] or any(self.folder.glob("nnUNet_results/*/*/*/*.pth")):
-            key = changed[0]
-            if key == "data_fingerprint":
-                raise InputError(
-                    f"the data in {self.data} have changed since the run in {self.folder} began. "
-                    "Put them back as they were, or choose another --work-dir."
-                )
-            raise InputError(
-                f"{self.folder} holds a run whose {key} is {state.get(key)}, not "
-                f"{self.request[key]}. Repeat its options, or choose another --work-dir."
-            )
-        # Nothing was trained, so nothing is lost.
-        for path in nnunet_folders:
-            shutil.rmtree(path, ignore_errors=True)
-        return []
+            if begun["data_fingerprint"] != self.request["data_fingerprint"]:
+                check_same_data(self.folder, [f"{self.data} has other cases or files"])
+            check_same_settings(self.folder, begun, self.request)
+        elif begun != self.request:
+            # Nothing was trained, so nothing is lost.
+            for path in nnunet_folders:
+                shutil.rmtree(path, ignore_errors=True)
+            return []
+        self.trained_on = state["trained_on"]
+        return list(state["done"])
 
     def _nnunet(self, *command: object, **variables: str) -> None:
         environment = {

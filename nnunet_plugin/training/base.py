@@ -19,6 +19,7 @@ from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path, remove_half_written
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest, load_object, read_record, write_record
+from dfq_mm.data.storage.resuming import check_same_data
 from dfq_mm.metrics.run_records import write_losses, write_progress
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json
@@ -152,12 +153,9 @@ class BlockTrainer(nnUNetTrainer):
         }
         now = {name: digest(part, 16, sort_keys=True) for name, part in parts.items()}
         earlier = read_record(path) if self.current_epoch else {}
-        if changed := [name for name in now if earlier.get(name, now[name]) != now[name]]:
-            raise InputError(
-                f"the {' and '.join(changed)} of {self.preprocessed_dataset_folder_base} have "
-                f"changed since {self.output_folder} began. Put them back as they were, or start "
-                "anew without --c."
-            )
+        changed = [name for name in now if earlier.get(name, now[name]) != now[name]]
+        base = self.preprocessed_dataset_folder_base
+        check_same_data(self.output_folder, [f"{base} has other {name}" for name in changed])
         if self.local_rank == 0:
             write_record(path, now)
 

@@ -72,5 +72,5 @@ def test_a_fold_has_one_trainer_and_continues_on_its_own_cases_alone(folders, mo
     (fold,) = json.loads(path.read_text())
     path.write_text(json.dumps([{**fold, "train": fold["train"][1:]}]))
     trainer.current_epoch = 1
-    with pytest.raises(InputError, match=r"the cases of .* have changed"):
+    with pytest.raises(InputError, match=r"data have changed .* has other cases"):
         trainer.on_train_start()
