@@ -210,8 +210,9 @@ def test_a_checkpoints_model_is_built_from_registered_parts(task, part, settings
 
 
 def test_registries_import_again_once_a_checkpoint_has_been_refused():
-    from dfq_mm.engine.trained import load_trained
     from mmengine.registry import MODELS
+
+    from dfq_mm.engine.predicting.trained import load_trained
 
     change_model(fixtures.CHECKPOINTS["segmentation"], "'DFQHead'", "'torch.nn.Identity'")
     with pytest.raises(InputError, match="has not registered"):

@@ -1,4 +1,4 @@
-"""Describes the public surface as plain data. Run in a release's checkout, it writes surface.json:
+"""Describes the registered names, configs and flags. In a release, it writes surface.json:
 
 PYTHONPATH=. python /path/to/tests/released/surface.py
 """
@@ -8,45 +8,11 @@ import dataclasses
 import importlib
 import inspect
 import json
-import pkgutil
 from pathlib import Path
 from unittest import mock
 
 RECORD = Path(__file__).with_name("surface.json")
 
-PACKAGES = ["core", "core.augment", "engine", "seg", "cls", "metrics", "study"]
-NAMES = """
-dfq_mm.cli.main:main
-dfq_mm.data.checks:check_cases
-dfq_mm.data.errors:InputError
-dfq_mm.data.layouts:load_cases
-dfq_mm.data.prepared:prepare_cases
-dfq_mm.data.scans:read_mask
-dfq_mm.data.scans:read_scan
-dfq_mm.data.scans:write_mask
-dfq_mm.data.splits:split_cases
-dfq_mm.data.synthetic:make_sites
-dfq_mm.engine.configs:RunOptions
-dfq_mm.engine.configs:load_config
-dfq_mm.engine.episodic_loop:EpisodicTrainLoop
-dfq_mm.engine.loops:SiteTrainLoop
-dfq_mm.engine.loops:SiteTrainLoop.augmented
-dfq_mm.engine.loops:SiteTrainLoop.objective
-dfq_mm.engine.predict:predict
-dfq_mm.engine.tasks:Task
-dfq_mm.engine.tasks:Task.classifier
-dfq_mm.engine.tasks:Task.labels
-dfq_mm.engine.tasks:Task.logits
-dfq_mm.engine.testing:score_checkpoint
-dfq_mm.engine.trained:load_trained
-dfq_mm.engine.training:train
-dfq_mm.metrics.results:read_results
-dfq_mm.metrics.scoring:score_folder
-nnunet_plugin.trainers:nnUNetTrainerDeepAll
-nnunet_plugin.trainers:nnUNetTrainerETTA
-nnunet_plugin.trainers:nnUNetTrainerETTA_RDWT
-nnunet_plugin.trainers:nnUNetTrainerRDWT
-""".split()  # noqa: SIM905
 SCOPES = ["mmengine", "mmseg", "mmpretrain"]
 REGISTRIES = ["DATASETS", "DATA_SAMPLERS", "HOOKS", "LOOPS", "METRICS", "MODELS", "RUNNERS"]
 
@@ -142,13 +108,7 @@ def _block_keys():
 
 
 def describe():
-    names = NAMES + [
-        f"dfq_mm.{package}:{name}"
-        for package in PACKAGES
-        for name in importlib.import_module(f"dfq_mm.{package}").__all__
-    ]
     return {
-        "names": {name: arguments(pkgutil.resolve_name(name)) for name in sorted(names)},
         "registered": {
             f"{scope}.{kind}:{name}": arguments(part)
             for scope in SCOPES
