@@ -7,7 +7,7 @@ from pathlib import Path
 import mmengine.config.config
 import torch
 
-from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 
 # mmengine lays the config out with yapf for each log and checkpoint: most of a tiny run's time.

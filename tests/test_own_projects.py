@@ -12,7 +12,8 @@ from dfq_mm.core.methods.rdwt import RDWT
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
-from dfq_mm.engine.checkpoints.saved_config import build_saved_model, keep_head
+from dfq_mm.engine.checkpoints.migrations import upgrade
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model, saved_settings
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train
@@ -67,8 +68,9 @@ def test_a_backbone_that_gives_its_stages_deepest_first_gets_fine_logits(head, w
 
 def test_a_released_checkpoint_keeps_the_order_that_it_was_trained_in():
     settings = unet("DFQHead", [32, 16, 8, 4, 2])
-    keep_head(settings, {"cfg": f"model = {settings}", "dataset_meta": {"dfq_mm": {}}})
-    model = build_saved_model(settings, "mmseg")
+    meta = {"cfg": f"model = {settings}", "dataset_meta": {"dfq_mm": {"task": "segmentation"}}}
+    upgrade({"meta": meta})
+    model = build_saved_model(saved_settings(meta)["model"], "mmseg")
     assert model(torch.rand(2, 3, 64, 64), mode="tensor").shape == (2, 2, 4, 4)
 
 

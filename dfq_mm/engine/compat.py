@@ -30,6 +30,7 @@ from mmengine.runner.loops import _InfiniteDataloaderIterator
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, remove_half_written
 from dfq_mm.engine.backbones.pretrained import REMEDY
+from dfq_mm.engine.checkpoints.migrations import upgrade
 
 
 class _MissingOps(types.ModuleType):
@@ -121,8 +122,10 @@ def _load_file(filename: str, map_location: Any = None) -> Any:
         raise InputError(f"{path} is damaged, or is no PyTorch checkpoint: {error}") from None
     # Runner.resume (mmengine up to 0.10.7) executes meta["config"], which only mmcv 1.x wrote.
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
-    if isinstance(meta, dict) and "config" in meta:
-        meta["config_text"] = meta.pop("config")
+    if isinstance(meta, dict):
+        if "config" in meta:
+            meta["config_text"] = meta.pop("config")
+        upgrade(checkpoint)
     return checkpoint
 
 

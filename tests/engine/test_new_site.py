@@ -17,8 +17,9 @@ from PIL import Image
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.tables import read_own_csv
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.finetuning.finetune import finetune
-from dfq_mm.engine.predicting.trained import REFERENCE, load_trained, read_checkpoint
+from dfq_mm.engine.predicting.trained import REFERENCE, load_trained
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
 from dfq_mm.inference.predict import predict

@@ -9,7 +9,7 @@ import torch
 from dfq_mm import Predictor
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
-from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.testing import score_checkpoint

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dfq_mm.engine.predicting.trained import read_checkpoint
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.study import Method, run_study
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import comparisons

@@ -4,7 +4,6 @@ In place of the data's path, such a checkpoint holds a random key. What the key 
 in the run's folder and, for a checkpoint that is copied out of that, in the user's cache.
 """
 
-import ast
 import os
 import uuid
 from collections.abc import Mapping
@@ -13,17 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.data.storage.cache import cache_root
+from dfq_mm.data.storage.literals import config_source
 from dfq_mm.data.storage.records import digest, load_object, read_record, write_record
-from dfq_mm.engine.checkpoints.saved_config import LOCAL_PATH, NOT_FOR_INFERENCE
-from dfq_mm.engine.datasets.multi_site import saved_split_version
+from dfq_mm.engine.checkpoints.saved_config import (
+    LOCAL_PATH,
+    NOT_FOR_INFERENCE,
+    dataset_block,
+    saved_settings,
+)
 from dfq_mm.metrics.results import SUMMARY
 
 _KEY, _LOCATIONS = "dfq_mm_data_key", ".data_locations.json"
 _PATH_SETTINGS = ("data_root", "work_dir", "load_from", "checkpoint", "out_dir", "save_dir")
-
-
-def _block(meta: Mapping[str, Any]) -> dict[str, Any]:
-    return (meta.get("dataset_meta") or {}).get("dfq_mm") or {}
 
 
 def _cached_location(key: str) -> Path:
@@ -52,7 +52,7 @@ def data_roots(checkpoint: str | Path, meta: Mapping[str, Any]) -> list[str]:
         noted = read_record(record).get("locations", {}).get(key, ())
         paths += [folder / path for path in noted]
     # A periodic checkpoint holds the path as it was typed, as does any that has no key.
-    stated = os.path.expanduser(_block(meta).get("data", {}).get("data_root") or LOCAL_PATH)
+    stated = os.path.expanduser(dataset_block(meta).get("data", {}).get("data_root") or LOCAL_PATH)
     trained = folder / load_object(folder / SUMMARY).get("started_from", Path(checkpoint).name)
     summary = load_object(trained.parent / SUMMARY)
     in_summary = summary.get("data_root") if summary.get("checkpoint") == trained.name else None
@@ -63,8 +63,7 @@ def data_roots(checkpoint: str | Path, meta: Mapping[str, Any]) -> list[str]:
 
 def training_data(checkpoint: str | Path, meta: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a checkpoint's split. They have a ``data_root`` if the data can be found."""
-    data = {k: v for k, v in _block(meta).get("data", {}).items() if k != "data_root"}
-    data["split_version"] = saved_split_version(data)
+    data = {k: v for k, v in dataset_block(meta).get("data", {}).items() if k != "data_root"}
     roots = data_roots(checkpoint, meta)
     return data | {"data_root": roots[0]} if roots else data
 
@@ -76,45 +75,35 @@ def _is_local(text: object, setting: str) -> bool:
     return setting in _PATH_SETTINGS or on_disk or os.path.isabs(os.path.expanduser(text))
 
 
-def _settings_in(node: ast.AST, setting: str) -> list[tuple[str, ast.AST]]:
-    """A node's values, each with the name of the setting that it is, or is an item of."""
-    if isinstance(node, ast.Assign):
-        return [(ast.unparse(node.targets[0]), node.value)]
-    if isinstance(node, ast.Dict):
-        names = (str(getattr(key, "value", "")) for key in node.keys)
-        return list(zip(names, node.values, strict=True))
-    return [
-        (str(child.arg), child.value) if isinstance(child, ast.keyword) else (setting, child)
-        for child in ast.iter_child_nodes(node)
-    ]
-
-
-def _blank_paths(node: ast.AST, setting: str = "", needed: bool = False) -> None:
-    """``needed``: whether ``node`` is a part of the model that building the network reads."""
-    if isinstance(node, ast.Constant) and not needed and _is_local(node.value, setting):
-        node.value = LOCAL_PATH
-    settings, unneeded = _settings_in(node, setting), {*NOT_FOR_INFERENCE, "pretrained"}
-    if "architecture" in dict(settings):
-        unneeded.add("model_name")
-    for name, value in settings:
-        is_model = isinstance(node, ast.Assign) and name == "model"
-        _blank_paths(value, name, is_model or (needed and name not in unneeded))
+def _without_paths(value: Any, setting: str, needed: bool) -> Any:
+    """``needed``: whether ``value`` is a part of the model that building the network reads."""
+    if isinstance(value, dict):
+        unneeded = {*NOT_FOR_INFERENCE, "pretrained", *["model_name"] * ("architecture" in value)}
+        return {
+            name: _without_paths(item, name, needed and name not in unneeded)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(_without_paths(item, setting, needed) for item in value)
+    return LOCAL_PATH if not needed and _is_local(value, setting) else value
 
 
 def remove_local_paths(checkpoint: dict[str, Any], folder: str | Path) -> None:
     """Change a checkpoint that is about to be saved in ``folder``."""
     meta = checkpoint["meta"]
-    data_root = _block(meta).get("data", {}).get("data_root")
+    data_root = dataset_block(meta).get("data", {}).get("data_root")
     if data_root not in (None, LOCAL_PATH):
         meta[_KEY] = _note_location(data_root, Path(folder))
     # mmengine keeps a second copy of the config and the dataset's description in its message hub.
     runtime = checkpoint.get("message_hub", {}).get("runtime_info", {})
     for copy in (meta, runtime):
         if "cfg" in copy:
-            _blank_paths(config := ast.parse(copy["cfg"]))
-            copy["cfg"] = ast.unparse(config) + "\n"
-        if "data" in _block(copy):
-            _block(copy)["data"]["data_root"] = LOCAL_PATH
+            settings = saved_settings(copy).items()
+            copy["cfg"] = config_source(
+                {k: _without_paths(v, k, k == "model") for k, v in settings}
+            )
+        if "data" in dataset_block(copy):
+            dataset_block(copy)["data"]["data_root"] = LOCAL_PATH
     for name in runtime:
         if name.startswith(("last_ckpt", "best_ckpt", "publish_ckpt")):
             runtime[name] = LOCAL_PATH

@@ -9,12 +9,17 @@ from mmengine import ConfigDict, DefaultScope
 from mmengine.registry import MODELS, Registry
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.literals import read_literal
 from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.engine.datasets.multi_site import plain
 from dfq_mm.engine.host.tasks import SCOPES
 from dfq_mm.engine.host.type_names import imported, with_names
 
-STARTED_FROM = "sites_of_starting_weights"
+#: In a checkpoint's meta: the sites of the weights that it began with, the marks of the images
+#: that it has seen, and a digest of each site's files.
+STARTED_FROM, SEEN, DATA_RECORD = "sites_of_starting_weights", "dfq_mm_seen", "dfq_mm_data"
+#: In its runtime information: the defaults that ``RDWTLossHook`` and ``DFQHead`` trained with.
+WHITENING_DEFAULTS, HEAD_REDUCTION = "dfq_mm_whitening_defaults", "dfq_mm_head_reduction"
 #: Stands for each path in a checkpoint that is made to be handed on.
 LOCAL_PATH = "<local path>"
 WEIGHT_SOURCES = ("init_cfg", "pretrained", "checkpoint_path", "architecture")
@@ -28,18 +33,9 @@ _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 FORMATS_WITH_CODE = ("pkl", "pickle", "yaml", "yml")
 
 
-def _literal(node: ast.expr) -> Any:
-    """``ast.literal_eval``, with ``dict(...)`` allowed as well."""
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "dict":
-        positional = [_literal(argument) for argument in node.args]
-        return dict(*positional, **{str(word.arg): _literal(word.value) for word in node.keywords})
-    if isinstance(node, ast.Dict):
-        pairs = zip(node.keys, node.values, strict=True)
-        return {_literal(key): _literal(value) for key, value in pairs if key is not None}
-    if isinstance(node, ast.List | ast.Tuple):
-        items = [_literal(item) for item in node.elts]
-        return items if isinstance(node, ast.List) else tuple(items)
-    return ast.literal_eval(node)
+def dataset_block(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """What a multi-site dataset says of its split, labels and preprocessing. Empty for others."""
+    return (meta.get("dataset_meta") or {}).get("dfq_mm") or {}
 
 
 def saved_settings(meta: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +45,7 @@ def saved_settings(meta: Mapping[str, Any]) -> dict[str, Any]:
         for statement in ast.parse(meta.get("cfg", "")).body:
             if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
                 with suppress(TypeError, ValueError):
-                    settings[statement.targets[0].id] = _literal(statement.value)
+                    settings[statement.targets[0].id] = read_literal(statement.value)
     task = "segmentation" if "decode_head" in settings.get("model", ()) else "classification"
     return with_names(settings, task, SCOPES[task])
 
@@ -62,16 +58,16 @@ def _for_inference(model: Any) -> Any:
         raise InputError(f"its model would open {model}, which could run code.")
     if not isinstance(model, dict):
         return model
-    kept = {
+    settings = {
         key: _for_inference(value)
         for key, value in model.items()
         if key not in NOT_FOR_INFERENCE and not str(key).lstrip("_").startswith(_KERNEL_KEYS)
     }
-    if "pretrained" in kept:
-        kept["pretrained"] = False if isinstance(kept["pretrained"], bool) else None
-    if str(kept.get("type")).endswith(("TIMMBackbone", "HuggingFaceBackbone")):
-        kept["pretrained"] = False
-    return kept
+    if "pretrained" in settings:
+        settings["pretrained"] = False if isinstance(settings["pretrained"], bool) else None
+    if str(settings.get("type")).endswith(("TIMMBackbone", "HuggingFaceBackbone")):
+        settings["pretrained"] = False
+    return settings
 
 
 @contextmanager
@@ -110,24 +106,7 @@ def build_saved_model(model: Any, scope: str) -> Any:
 
 def sites_seen(meta: Mapping[str, Any]) -> list[str]:
     """The sites that a checkpoint's weights were trained on, in its own run or before it."""
-    block = (meta.get("dataset_meta") or {}).get("dfq_mm", {})
-    return [*block.get("source_sites", []), *meta.get(STARTED_FROM, [])]
-
-
-def keep_head(model: Any, meta: Mapping[str, Any]) -> None:
-    """Give a head the settings that it leaves open, and that a checkpoint's weights need.
-
-    Version 0.1.0 took stages in the backbone's order, and its ``etta_mit-b0_prostate-128`` had an
-    embedding. Its runs go by the same configs.
-    """
-    head, kept = model.get("decode_head"), saved_settings(meta).get("model", {}).get("decode_head")
-    if not isinstance(head, dict) or not isinstance(kept, dict):
-        return
-    block = (meta.get("dataset_meta") or {}).get("dfq_mm", {"written_by": None})
-    if "written_by" not in block and kept.get("type") in ("DFQHead", "FusionHead"):
-        kept["sort_stages"] = False
-    for name in {"embedding_channels", "sort_stages"} & kept.keys():
-        head.setdefault(name, kept[name])
+    return [*dataset_block(meta).get("source_sites", []), *meta.get(STARTED_FROM, [])]
 
 
 def differences(saved: Any, current: Any, ignored: tuple[str, ...], key: str) -> list[str]:

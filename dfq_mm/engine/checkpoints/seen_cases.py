@@ -14,11 +14,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import spelling
 from dfq_mm.data.storage.cache import content_digest
-from dfq_mm.engine.checkpoints.saved_config import sites_seen
+from dfq_mm.engine.checkpoints.saved_config import DATA_RECORD, SEEN, dataset_block, sites_seen
 from dfq_mm.engine.datasets.multi_site import SplitSettings
-
-SEEN = "dfq_mm_seen"
-_SITE_DIGESTS = "dfq_mm_data"
 
 
 def _facts(table: CaseTable) -> dict[Case, Facts]:
@@ -38,7 +35,7 @@ def seen_cases(meta: Mapping[str, Any], table: CaseTable) -> list[Case]:
     seen = {*among_marks(patients.facts, seen_marks(meta))}
     if SEEN not in meta:
         seen.update(_copied_sources(meta, table))
-    # Fine-tunings before the record noted their files' bytes, and later ones pass that on.
+    # Version 0.2.0 recorded the digests of the files that it fine-tuned on.
     if tuned_on := set(meta.get("dfq_mm_tuned_on", ())):
         seen.update(case for case in table.cases if content_digest(case.image) in tuned_on)
     people = {patients.person(case) for case in patients.table.cases if case in seen}
@@ -56,19 +53,18 @@ def site_was_seen(meta: Mapping[str, Any], table: CaseTable, site: str | None) -
 
 def _is_source(meta: Mapping[str, Any], source: str, table: CaseTable, site: str) -> bool:
     """Whether a site's rows and files are those that the checkpoint's run had as ``source``."""
-    record, cases = meta[_SITE_DIGESTS].get(source, {}), table.of_site(site)
+    record, cases = meta[DATA_RECORD].get(source, {}), table.of_site(site)
     renamed = replace(table, cases=tuple(replace(case, site=source) for case in cases))
     return len(cases) == record.get("cases") and renamed.fingerprint() == record.get("digest")
 
 
 def _marks_from_data(meta: Mapping[str, Any]) -> set[str]:
     """For a checkpoint with no record: those of its training data, if that is where it was."""
-    block = (meta.get("dataset_meta") or {}).get("dfq_mm") or {}
     with suppress(InputError, OSError):
-        settings = SplitSettings.of_checkpoint(block.get("data", {}))
+        settings = SplitSettings.among(dataset_block(meta).get("data", {}))
         split = settings.apply(table := load_cases(settings.data_root))
         sites = set(split.source_sites) & set(sites_seen(meta))
-        if _SITE_DIGESTS in meta:
+        if DATA_RECORD in meta:
             sites = {site for site in sites if _is_source(meta, site, table, site)}
         cases = tuple(case for case in split.train + split.val if case.site in sites)
         return marks_of(_facts(replace(table, cases=cases)))
@@ -77,6 +73,6 @@ def _marks_from_data(meta: Mapping[str, Any]) -> set[str]:
 
 def _copied_sources(meta: Mapping[str, Any], table: CaseTable) -> Iterator[Case]:
     """For a checkpoint with no record: the cases of each site that is a source, renamed."""
-    for source, site in product(sites_seen(meta) if _SITE_DIGESTS in meta else (), table.sites):
+    for source, site in product(sites_seen(meta) if DATA_RECORD in meta else (), table.sites):
         if _is_source(meta, source, table, site):
             yield from table.of_site(site)

@@ -17,13 +17,23 @@ def task_of(cfg: Config) -> str:
     return "segmentation" if "decode_head" in cfg.model else "classification"
 
 
+def _metrics(cfg: Config | dict[str, Any], part: str) -> list[Any]:
+    evaluator = cfg.get(f"{part}_evaluator") or []
+    if isinstance(evaluator, Mapping):
+        evaluator = evaluator.get("metrics", evaluator)
+    return list(evaluator) if isinstance(evaluator, list | tuple) else [evaluator]
+
+
+def case_metrics(cfg: Config | dict[str, Any], part: str) -> list[dict[str, Any]]:
+    """The configs of the ``CaseMetric``s in the evaluator of ``"val"`` or ``"test"``."""
+    return [metric for metric in _metrics(cfg, part) if "CaseMetric" in str(metric.get("type"))]
+
+
 def case_metric(cfg: Config | dict[str, Any]) -> dict[str, Any]:
     """The test evaluator's ``CaseMetric``. One that has none gains it."""
-    evaluator = cfg.get("test_evaluator") or []
-    metrics = list(evaluator) if isinstance(evaluator, list | tuple) else [evaluator]
-    is_ours = ["CaseMetric" in str(metric.get("type")) for metric in metrics]
-    cfg["test_evaluator"] = metrics if any(is_ours) else [*metrics, {"type": "CaseMetric"}]
-    return cfg["test_evaluator"][[*is_ours, True].index(True)]
+    if not case_metrics(cfg, "test"):
+        cfg["test_evaluator"] = [*_metrics(cfg, "test"), {"type": "CaseMetric"}]
+    return case_metrics(cfg, "test")[0]
 
 
 def site_datasets(cfg: Config | dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -43,11 +43,6 @@ def as_loaded(image: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
 
 
-def saved_split_version(data: Mapping[str, Any]) -> int:
-    """Of the ``data`` in a checkpoint's block."""
-    return data.get("split_version", 1)
-
-
 @dataclass(frozen=True)
 class SplitSettings:
     """Which cases train, validate and test; see ``dfq_mm.data.splits.split_cases``.
@@ -73,15 +68,6 @@ class SplitSettings:
         known = {field.name for field in fields(cls)}
         chosen = {key: plain(value) for key, value in settings.items() if key in known}
         return cls(**{**chosen, "data_root": str(chosen["data_root"])})
-
-    @classmethod
-    def of_checkpoint(cls, data: Mapping[str, Any]) -> "SplitSettings":
-        """From the ``data`` of a checkpoint's block, which gives the split that it trained with."""
-        return cls.among({"split_version": saved_split_version(data), **data})
-
-    def to_save(self) -> dict[str, Any]:
-        """For a checkpoint's block, which names every version but the first."""
-        return {k: v for k, v in asdict(self).items() if (k, v) != ("split_version", 1)}
 
     def apply(self, table: CaseTable) -> Split:
         target = None if self.target_site is None else str(self.target_site)
@@ -188,7 +174,7 @@ class MultiSiteDataset(BaseDataset):
             "task": self.task,
             "preprocessing": plain(self.preprocessing.to_dict()),
             "labels": plain(self.labels.to_dict()),
-            "data": {**self.settings.to_save(), "target_site": self.split.target_site},
+            "data": {**asdict(self.settings), "target_site": self.split.target_site},
             "source_sites": list(self.split.source_sites),
         }
         return {"classes": list(self.labels.classes), "dfq_mm": block}
@@ -204,7 +190,9 @@ class MultiSiteDataset(BaseDataset):
         if not self.empty_slices and self.part == "train" and masks is not None:
             items = items[self.prepared.foreground]
         tiles = [origins(grid, self.preprocessing.size) for grid in self.prepared.grids]
-        tiles = [own[len(own) // 2 :][:1] for own in tiles] if self.draws_patches else tiles
+        if self.draws_patches:
+            # An item then stands for its whole plane, and without random numbers gives the middle.
+            tiles = [[plane[len(plane) // 2]] for plane in tiles]
         cases, case_of = self.cases, self.prepared.case_index.tolist()
         counts = np.bincount(case_of).tolist()
         self._places = [

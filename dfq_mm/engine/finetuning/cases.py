@@ -42,9 +42,7 @@ def source_split(
             table = load_cases(root)
             # The target site need not be there. If it is, its patients stay out of the sources.
             target = data["target_site"] if data["target_site"] in table.sites else None
-            settings = SplitSettings.of_checkpoint(
-                data | {"data_root": root, "target_site": target}
-            )
+            settings = SplitSettings.among(data | {"data_root": root, "target_site": target})
             split = replace(settings.apply(table), test=())
             check_same_files(meta, describe_data(table, split), root)
         except InputError as error:

@@ -20,16 +20,16 @@ from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import data_roots, remove_local_paths
-from dfq_mm.engine.checkpoints.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.checkpoints.seen_cases import SEEN, seen_cases, seen_marks
+from dfq_mm.engine.checkpoints.saved_config import SEEN, STARTED_FROM, sites_seen
+from dfq_mm.engine.checkpoints.seen_cases import seen_cases, seen_marks
 from dfq_mm.engine.finetuning.cases import new_cases, source_split
 from dfq_mm.engine.predicting.trained import (
     REFERENCE,
     STRAYS,
     TrainedModel,
     load_trained,
-    read_checkpoint,
 )
 from dfq_mm.engine.predicting.tuning import Draw, tuned
 from dfq_mm.engine.run.selection import BEST

@@ -58,6 +58,8 @@ def with_names(settings: Mapping[str, Any], task: str, scope: str) -> dict[str, 
         if str(text).count(".") < 2 or text.partition(".")[0] not in _HOSTS:
             return text
         Task.load_host(task)
-        return _registered_name(imported(text), scope) or text
+        # Ours go by their class's name, which outlasts a move to another module.
+        unregistered = text.rpartition(".")[2] if text.startswith("dfq_mm.") else text
+        return _registered_name(imported(text), scope) or unregistered
 
     return named(settings)

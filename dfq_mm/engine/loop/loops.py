@@ -22,12 +22,12 @@ from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.engine.datasets.mirroring import augmentations_in, dataset_planes
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop import steps
+from dfq_mm.engine.loop.dry_run import dry_run
 from dfq_mm.engine.loop.fast import FastSettings, sped_up
 from dfq_mm.engine.loop.feeds import CacheFeed, IndexBatches, LoaderFeed, reseed
 from dfq_mm.engine.loop.loss_log import BackgroundHook, LossLog
 from dfq_mm.engine.loop.method_state import MethodStateHook, resumed_record
 from dfq_mm.engine.loop.net import ModelNet
-from dfq_mm.engine.loop.rehearsal import rehearse
 from dfq_mm.engine.loop.step_check import StepCheck
 
 
@@ -47,7 +47,6 @@ class SiteTrainLoop(BaseLoop):
         methods: each a name, or ``dict(type=NAME, **settings)``. With none, training is plain.
         classifier: for methods that need it, the name of the last Linear or 1×1 convolution, such
             as ``"decode_head.conv_seg"``. Stock heads need none.
-        form: has no effect, so that ``type`` alone turns an episodic config into a plain one.
     """
 
     dataloader: DataLoader
@@ -65,7 +64,6 @@ class SiteTrainLoop(BaseLoop):
         fast: bool | Mapping[str, Any] = True,
         methods: Sequence[Spec] | None = None,
         classifier: str | None = None,
-        form: str | None = None,
     ) -> None:
         length = max_epochs if max_iters is None else max_iters
         if not isinstance(length, int) or length < 1:
@@ -77,8 +75,6 @@ class SiteTrainLoop(BaseLoop):
         self._specs, self._classifier = as_list(methods), classifier
         with as_input_error("in train_cfg: "):
             self.methods = Methods(self._specs)
-            if form and "ETTA" in self.methods:
-                raise ValueError(f"set form in the method, as dict(type='ETTA', form={form!r})")
             self.batches = IndexBatches(self.dataloader, self.methods, runner.seed)
         # Hooks and schedulers read the length of an epoch, and the dataset, from here.
         self.dataloader = DataLoader(self.dataloader.dataset, batch_sampler=self.batches)
@@ -209,7 +205,7 @@ class SiteTrainLoop(BaseLoop):
         self._log = LossLog(runner.message_hub, scaled, self._watchdog)
         self._added: set[str] = set()
         self._readers = [h for h in runner.hooks if isinstance(h, LoggerHook | CheckpointHook)]
-        self.fast = rehearse(self.task, self.batches.loader, self.fast, runner.distributed)
+        self.fast = dry_run(self.task, self.batches.loader, self.fast, runner.distributed)
         self._attach_methods()
         self._watchdog.resumed = self._iter > 0
         runner.call_hook("before_train")

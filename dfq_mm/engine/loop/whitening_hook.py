@@ -7,14 +7,12 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from dfq_mm.core.contract.earlier_defaults import EARLIER_DEFAULTS
 from dfq_mm.core.contract.hooks import Hooked
 from dfq_mm.core.contract.method import build_method
 from dfq_mm.core.methods.rdwt import RDWT
 from dfq_mm.data.errors import InputError, as_input_error
+from dfq_mm.engine.checkpoints.saved_config import WHITENING_DEFAULTS
 from dfq_mm.engine.host.tasks import overriding, unwrapped
-
-_DEFAULTS = "dfq_mm_whitening_defaults"
 
 
 @HOOKS.register_module()
@@ -33,9 +31,9 @@ class RDWTLossHook(Hook):
         kind: str = "rdwt",
         reduction: str | None = None,
     ) -> None:
-        given = dict(weight=weight, stages=stages, modules=modules, kind=kind, reduction=reduction)
-        self._given = {name: value for name, value in given.items() if value is not None}
-        self.method: Any = build_method(RDWT, self._given)
+        stated = dict(weight=weight, stages=stages, modules=modules, kind=kind, reduction=reduction)
+        self._stated = {name: value for name, value in stated.items() if value is not None}
+        self.method: Any = build_method(RDWT, self._stated)
 
     def before_train(self, runner: Any) -> None:
         hooks = sum(isinstance(hook, RDWTLossHook) for hook in runner.hooks)
@@ -45,9 +43,9 @@ class RDWTLossHook(Hook):
                 "Give one of them all the modules."
             )
         if runner.iter > 0:
-            kept = runner.message_hub.get_info(_DEFAULTS, EARLIER_DEFAULTS["RDWT"])
-            self.method = build_method(RDWT, {**kept, **self._given})
-        runner.message_hub.update_info(_DEFAULTS, self.method.defaults_in_use)
+            defaults = runner.message_hub.get_info(WHITENING_DEFAULTS, {})
+            self.method = build_method(RDWT, {**defaults, **self._stated})
+        runner.message_hub.update_info(WHITENING_DEFAULTS, self.method.defaults_in_use)
         model = self._model = unwrapped(runner.model)
         self._net = Hooked(model)
         with as_input_error("RDWTLossHook: "):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.model import revert_sync_batchnorm
-from mmengine.runner import CheckpointLoader
 from more_itertools import always_iterable
 from torch import Tensor
 
@@ -23,10 +22,10 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
-from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import training_data
-from dfq_mm.engine.checkpoints.saved_config import build_saved_model, keep_head, saved_settings
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model, saved_settings
 from dfq_mm.engine.datasets.data_block import case_metric, site_datasets
 from dfq_mm.engine.datasets.mirroring import augmentations_in
 from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, own_steps
@@ -45,18 +44,6 @@ REFERENCE = "dfq_mm_reference"
 _CPU_PIXELS = 4 * 256 * 256
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open a checkpoint without running anything in it."""
-    if not Path(path).is_file():
-        raise InputError(
-            f"there is no checkpoint file {path}. A run leaves best.pth in its folder."
-        )
-    checkpoint = CheckpointLoader.load_checkpoint(str(Path(path).resolve()), "cpu", logger="silent")
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise InputError(f"{path} is not an mmengine checkpoint: it has no state_dict.")
-    return checkpoint
-
-
 def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Path) -> None:
     """Load every tensor or refuse; mmengine only warns, and then scores a half-random model."""
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -68,17 +55,6 @@ def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Pa
             f"{wrong[0]}. Use the config.py in the checkpoint's folder."
         )
     model.load_state_dict(weights)
-
-
-def stored_cleaning(meta: Mapping[str, Any], structures: Iterable[str]) -> list[str]:
-    """Those of ``structures`` that a checkpoint's validation chose to clean.
-
-    Earlier versions stored one choice for all, under ``LARGEST``.
-    """
-    chosen = meta.get(STRAYS)
-    return [
-        name for name in structures if (meta.get(LARGEST) if chosen is None else name in chosen)
-    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +173,6 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
             )
     scope = SCOPES[block["task"]]
     Task.load_host(block["task"])
-    keep_head(settings["model"], meta)
     try:
         model = revert_sync_batchnorm(build_saved_model(settings["model"], scope))
     except InputError as error:
@@ -208,7 +183,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
     cleaning = {key: metric.get(key) for key in (LARGEST, "fill_holes")}
     cleaned = list(always_iterable(metric.get(STRAYS)))
     if cleaning[LARGEST] == VALIDATED:
-        cleaning[LARGEST], cleaned = None, stored_cleaning(meta, labels.structures)
+        cleaning[LARGEST], cleaned = None, meta.get(STRAYS, [])
     preprocessing = Preprocessing.from_dict(block["preprocessing"])
     planes = preprocessing.slice_planes
     hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
@@ -225,11 +200,3 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
         bool(meta.get(BF16)),
         tuple(name for name in labels.structures if name in cleaned),
     )
-
-
-def amend_checkpoint(checkpoint: Path, meta: Mapping[str, Any]) -> None:
-    """Add to what a checkpoint says of itself."""
-    content = read_checkpoint(checkpoint)
-    content["meta"].update(meta)
-    with atomic_path(checkpoint) as temporary:
-        torch.save(content, temporary)

@@ -21,12 +21,12 @@ from dfq_mm.data.storage.records import digest, folder_name
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.backbones.pretrained import set_pretrained
+from dfq_mm.engine.checkpoints.files import latest_checkpoint
 from dfq_mm.engine.datasets.data_block import data_settings, set_data, task_of
 from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
 from dfq_mm.engine.run.earlier_run import checkpoint_in, stored_plan, take_defaults
-from dfq_mm.engine.run.resuming import latest_checkpoint
 from dfq_mm.engine.run.run_folder import default_work_dir
 from dfq_mm.engine.run.run_length import SCALED, set_length
 from dfq_mm.engine.run.selection import SELECTIONS
@@ -89,7 +89,9 @@ def _read(path: Path) -> Config:
             # mmengine up to 0.10.7 finds an "mmseg::" base with it, and setuptools 67.5 on warns.
             warnings.filterwarnings("ignore", "pkg_resources is deprecated")
             cfg = Config.fromfile(str(path))
-        return _in_names(cfg) if getattr(cfg, "_imported_names", None) else cfg
+        # mmengine dumps a config in the pure-Python style with the classes' dotted names.
+        has_classes = getattr(cfg, "_imported_names", None) or "type='dfq_mm." in cfg.text
+        return _in_names(cfg) if has_classes else cfg
     except ModuleNotFoundError as error:
         if error.name != "pkg_resources":
             raise InputError(f"{path} imports {error.name}, which is not installed.") from None

@@ -6,7 +6,8 @@ from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.predicting.trained import REFERENCE, amend_checkpoint, load_trained
+from dfq_mm.engine.checkpoints.files import amend_checkpoint
+from dfq_mm.engine.predicting.trained import REFERENCE, load_trained
 from dfq_mm.inference.sources import describe_sources
 
 

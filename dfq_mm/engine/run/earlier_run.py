@@ -1,6 +1,5 @@
 """Taking settings from an earlier run's checkpoint, which is read as data."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,31 +11,26 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.engine.auto.planner import AUTO
-from dfq_mm.engine.checkpoints.saved_config import FORMATS_WITH_CODE, keep_head, saved_settings
-from dfq_mm.engine.checkpoints.stored_preprocessing import keep_preprocessing
-from dfq_mm.engine.datasets.data_block import (
-    data_settings,
-    set_data,
-    share_data,
-    site_datasets,
-    task_of,
-)
-from dfq_mm.engine.datasets.multi_site import SplitSettings, saved_split_version
+from dfq_mm.engine.checkpoints.files import is_whole, latest_checkpoint, read_checkpoint
+from dfq_mm.engine.checkpoints.migrations import upgrade_config
+from dfq_mm.engine.checkpoints.saved_config import FORMATS_WITH_CODE, dataset_block, saved_settings
+from dfq_mm.engine.datasets.data_block import data_settings, set_data, site_datasets, task_of
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
-from dfq_mm.engine.predicting.trained import read_checkpoint
-from dfq_mm.engine.run.resuming import latest_checkpoint
-from dfq_mm.engine.run.selection import BEST, LAST, is_whole
+from dfq_mm.engine.run.selection import BEST, LAST
 from dfq_mm.engine.run.training_settings import PLAN, write_out_methods
 
 _OF_ONE_COMMAND = ("work_dir", "resume", "launcher", "experiment_name", "load_from")
+# What a dataset fills in where its config is silent, and what a checkpoint means by leaving it out.
+_FILLED_IN = {"slice_planes": [], "keep_small_pieces": False}
 
 
 def checkpoint_in(folder: Path) -> Path:
     """Any checkpoint of a run. The chosen weights come first, since training never removes them."""
     chosen = (folder / name for name in (BEST, LAST) if is_whole(folder / name))
-    if (found := next(chosen, None) or latest_checkpoint(folder)) is None:
+    if (checkpoint := next(chosen, None) or latest_checkpoint(folder)) is None:
         raise InputError(f"--like {folder} holds no checkpoint. Name an earlier run's --work-dir.")
-    return found
+    return checkpoint
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -65,7 +59,7 @@ def stored_plan(checkpoint: Path, options: Sequence[str]) -> Config:
 
     It may name code only where this command's ``options`` name the same.
     """
-    meta = read_checkpoint(checkpoint).get("meta", {})
+    meta = read_checkpoint(checkpoint, "meta")["meta"]
     settings = saved_settings(meta)
     method = settings.get("method")
     if not (PLAN in settings or method == AUTO or f"method={method}" in options):
@@ -81,7 +75,7 @@ def stored_plan(checkpoint: Path, options: Sequence[str]) -> Config:
         for key in data:
             dataset.pop(key, None)
     # mmengine sorts the keys of the config that it saves, and so reorders the structures.
-    data["labels"] = meta["dataset_meta"]["dfq_mm"]["labels"]
+    data["labels"] = dataset_block(meta)["labels"]
     built = {**settings, "data": data.get("pipeline"), "method": None, "custom_imports": None}
     for key, text in _texts(built):
         if _could_run_code(key, text) and not any(text in option for option in options):
@@ -95,27 +89,53 @@ def stored_plan(checkpoint: Path, options: Sequence[str]) -> Config:
     return cfg
 
 
-def take_defaults(cfg: Config, checkpoint: Path) -> None:
+def keep_preprocessing(cfg: Config | dict[str, Any], meta: Mapping[str, Any]) -> None:
+    """Take from a checkpoint the preprocessing that a config leaves to its datasets."""
+    if stored := dataset_block(meta).get("preprocessing"):
+        filled_in = {name: stored.get(name, unset) for name, unset in _FILLED_IN.items()}
+        for section in (cfg.get("data", {}), *(dataset for _, dataset in site_datasets(cfg))):
+            if "preprocessing" in section:
+                section["preprocessing"] = filled_in | dict(section["preprocessing"])
+
+
+def _earlier_split(cfg: Config, meta: Mapping[str, Any]) -> dict[str, int]:
+    """The checkpoint's version of the split, where a config leaves that open and would differ."""
+    version = dataset_block(meta).get("data", {}).get("split_version", SPLIT_VERSION)
+    is_open = version != SPLIT_VERSION and "split_version" not in (data_settings(cfg) or {})
+    return {"split_version": version} if is_open else {}
+
+
+def continue_run(cfg: Config) -> Path | None:
+    """Give the config of a resumed run what it leaves open. Returns what it resumes from, if any.
+
+    Weights without an optimiser, such as ``best.pth``, only start a new run.
+    """
+    if not cfg.get("resume"):
+        return None
+    load_from = Path(cfg.get("load_from") or "").expanduser()
+    path = latest_checkpoint(cfg.get("work_dir") or "") or load_from
+    if not path.is_file() or "optimizer" not in (checkpoint := read_checkpoint(path, "meta")):
+        return None
+    upgrade_config(cfg, checkpoint["meta"])
+    keep_preprocessing(cfg, checkpoint["meta"])
+    set_data(cfg, _earlier_split(cfg, checkpoint["meta"]))
+    return path
+
+
+def take_defaults(cfg: Config, path: Path) -> None:
     """State in a new run's config what it leaves open, as an earlier run had it."""
-    content = read_checkpoint(checkpoint)
-    meta = content.get("meta", {})
-    write_out_methods(cfg, content)
-    keep_head(cfg.model, meta)
-    block, data = meta.get("dataset_meta", {}).get("dfq_mm"), data_settings(cfg)
+    checkpoint = read_checkpoint(path, "meta")
+    meta = checkpoint["meta"]
+    upgrade_config(cfg, meta)
+    write_out_methods(cfg, checkpoint)
+    block, data = dataset_block(meta), data_settings(cfg)
     if not (block and data):
         return
-    version = saved_split_version(block["data"])
-    if "split_version" not in data and version != SPLIT_VERSION:
-        split = SplitSettings.among(data)
-        # The first version would train on the target's patients who are at a source too.
-        if not split.apply(load_cases(split.data_root)).left_out:
-            set_data(cfg, {"split_version": version})
-    same_sources = block["data"]["target_site"] == data.get("target_site")
+    split = SplitSettings.among(data)
+    # The first version would train on the target's patients who are at a source too.
+    if _earlier_split(cfg, meta) and not split.apply(load_cases(split.data_root)).left_out:
+        set_data(cfg, _earlier_split(cfg, meta))
     # Planes that were found for other sources need not suit these.
-    if same_sources or not any(
-        map(block["preprocessing"].get, ("slice_planes", "keep_small_pieces"))
-    ):
-        share_data(shared := copy.deepcopy(cfg))
-        keep_preprocessing(shared, meta)
-        _, dataset = next(site_datasets(shared))
-        set_data(cfg, {"preprocessing": dataset["preprocessing"]})
+    same_sources = block["data"]["target_site"] == data.get("target_site")
+    if same_sources or not any(map(block["preprocessing"].get, _FILLED_IN)):
+        keep_preprocessing(cfg, meta)

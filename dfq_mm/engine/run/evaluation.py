@@ -1,6 +1,6 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,19 +10,13 @@ from mmengine.dist import barrier, is_main_process
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
+from dfq_mm.engine.checkpoints.files import amend_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.seen_cases import site_was_seen
-from dfq_mm.engine.checkpoints.stored_preprocessing import keep_preprocessing
-from dfq_mm.engine.datasets.data_block import case_metric
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (
-    LARGEST,
     STRAYS,
-    VALIDATED,
-    amend_checkpoint,
     load_all_weights,
-    read_checkpoint,
-    stored_cleaning,
 )
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
@@ -52,13 +46,13 @@ def _load_weights(runner: Any, path: Path) -> dict[str, Any]:
     for hook in runner.hooks:
         if hasattr(hook, "ema_model"):
             hook.ema_model.module.load_state_dict(checkpoint["state_dict"])
-    return checkpoint.get("meta", {})
+    return checkpoint["meta"]
 
 
-def _score_part(runner: Any, part: str) -> BaseCaseMetric:
+def _score_part(runner: Any, part: str, **metric_settings: Any) -> BaseCaseMetric:
     """Run the config's test loader and evaluator on a part, and return their ``CaseMetric``."""
     # Hooks look the loader up through the runner's own loop.
-    loop = runner._test_loop = scoring_loop(runner, part)
+    loop = runner._test_loop = scoring_loop(runner, part, **metric_settings)
     runner.logger.info("Scoring " + ("source validation." if part == "val" else "the target site."))
     # mmengine up to 0.10.7 would log the previous part's sites again beside this part's.
     for key in [key for key in runner.message_hub.log_scalars if key.startswith("test/")]:
@@ -67,32 +61,32 @@ def _score_part(runner: Any, part: str) -> BaseCaseMetric:
     return next(m for m in loop.evaluator.metrics if isinstance(m, BaseCaseMetric))
 
 
-def _decide_cleaning(runner: Any, checkpoint: Path, structures: list[str]) -> BaseCaseMetric:
+def _decide_cleaning(
+    runner: Any, checkpoint: Path, structures: Sequence[str]
+) -> tuple[list[str], BaseCaseMetric]:
     """Score source validation with and without stray pieces, and clean what clearly gains.
 
-    The choice stays in the config and in the checkpoint. Returns the scores under it.
+    Returns those structures, which the checkpoint records too, and the scores with them cleaned.
     """
-    metric = case_metric(runner.cfg)
 
     @cache
     def scored(*cleaned: str) -> BaseCaseMetric:
-        metric[STRAYS] = list(cleaned)
-        return _score_part(runner, "val")
+        return _score_part(runner, "val", **{STRAYS: list(cleaned)})
 
     gains = clear_gains(scored().rows, scored(*structures).rows)
     chosen = [name for name in structures if name in gains]
-    source, metric[STRAYS] = scored(*chosen), chosen
     runner.logger.info(
         "Stray pieces are removed where that clearly helps on source validation: from "
         f"{', '.join(chosen) or 'no structure'}."
     )
     if is_main_process():
         amend_checkpoint(checkpoint, {STRAYS: chosen})
-    return source
+    return chosen, scored(*chosen)
 
 
 def score_run(
     runner: Any,
+    work_dir: Path,
     settings: RunSettings,
     table: CaseTable,
     split: Split,
@@ -106,19 +100,15 @@ def score_run(
     ``before_results`` is called on the first rank, once the others are done and before the summary
     marks the run finished.
     """
-    meta, work_dir = _load_weights(runner, checkpoint), Path(runner.cfg.work_dir)
-    keep_preprocessing(runner.cfg, meta)
-    metric = case_metric(runner.cfg)
-    undecided = metric.get(LARGEST) == VALIDATED
-    structures = list(metric.get("structures") or settings.labels.structures)
+    meta = _load_weights(runner, checkpoint)
+    undecided, source = settings.undecided_cleaning, None
+    cleaning = {STRAYS: [n for n in undecided if n in meta.get(STRAYS, ())]} if undecided else {}
     with Task.of(runner.model).predicting_in(bf16=bool(meta.get(BF16))):
         if undecided and split.val:
-            source: BaseCaseMetric | None = _decide_cleaning(runner, checkpoint, structures)
-        else:
-            if undecided:
-                metric[STRAYS] = stored_cleaning(meta, structures)
-            source = _score_part(runner, "val") if split.val else None
-        target = _score_part(runner, "test") if split.test else None
+            cleaning[STRAYS], source = _decide_cleaning(runner, checkpoint, undecided)
+        elif split.val:
+            source = _score_part(runner, "val")
+        target = _score_part(runner, "test", **cleaning) if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
     before_results()

@@ -21,7 +21,6 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.engine.backbones.pretrained import (
     REMEDY,
@@ -30,22 +29,22 @@ from dfq_mm.engine.backbones.pretrained import (
     load_pretrained,
     take_pretrained,
 )
+from dfq_mm.engine.checkpoints.files import latest_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import remove_local_paths
-from dfq_mm.engine.checkpoints.saved_config import STARTED_FROM, sites_seen
-from dfq_mm.engine.checkpoints.seen_cases import SEEN, seen_marks
-from dfq_mm.engine.checkpoints.stored_preprocessing import keep_runners_preprocessing
+from dfq_mm.engine.checkpoints.saved_config import SEEN, STARTED_FROM, sites_seen
+from dfq_mm.engine.checkpoints.seen_cases import seen_marks
 from dfq_mm.engine.datasets.data_block import (
     case_metric,
     data_settings,
-    set_data,
     share_data,
     site_datasets,
     task_of,
 )
-from dfq_mm.engine.datasets.multi_site import SplitSettings, plain, saved_split_version
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
+from dfq_mm.engine.run.earlier_run import continue_run, keep_preprocessing
 from dfq_mm.engine.run.ranks import SameBuffersHook, shard_by_case
-from dfq_mm.engine.run.resuming import latest_checkpoint, resume
+from dfq_mm.engine.run.resuming import check_same_split, resume
 from dfq_mm.inference.models import slab_size
 from dfq_mm.inference.networks import chosen_device
 
@@ -81,30 +80,16 @@ def training_precision(runner: Any) -> str:
     return "bf16" if getattr(getattr(runner._train_loop, "step", None), "bf16", False) else "fp32"
 
 
-def scoring_loop(runner: Any, part: str) -> Any:
+def scoring_loop(runner: Any, part: str, **metric_settings: Any) -> Any:
     """The config's test loader and evaluator, with a ``CaseMetric``, on a part of the cases."""
     sections = copy.deepcopy({k: runner.cfg.get(k) for k in ("test_dataloader", "test_evaluator")})
     if not sections["test_dataloader"]:
         raise InputError("the config has no test_dataloader to score with.")
     for _, dataset in site_datasets(sections):
         dataset["part"] = part
-    case_metric(sections)
+    case_metric(sections).update(metric_settings)
     with config_mistakes("test_dataloader or test_evaluator"):
         return shard_by_case(TestLoop(runner, *sections.values()))
-
-
-def keep_split(cfg: Config) -> None:
-    """Give the config of a run that is resumed the version of the split that it began with."""
-    data = data_settings(cfg)
-    if data is None or not cfg.get("resume") or "split_version" in data:
-        return
-    source = latest_checkpoint(cfg.get("work_dir") or "") or cfg.get("load_from")
-    if source and os.path.isfile(source):
-        content = CheckpointLoader.load_checkpoint(str(source), "cpu", logger="silent")
-        block = content.get("meta", {}).get("dataset_meta", {}).get("dfq_mm")
-        if block and "optimizer" in content:
-            version = saved_split_version(block["data"])
-            set_data(cfg, {"split_version": version} if version != SPLIT_VERSION else {})
 
 
 def _score_in_slabs(cfg: Config) -> None:
@@ -137,7 +122,7 @@ class SiteRunner(Runner):
     @classmethod
     def from_cfg(cls, cfg: Config) -> Any:
         cfg = copy.deepcopy(cfg)
-        keep_split(cfg)
+        continue_run(cfg)
         share_data(cfg)
         # mmengine up to 0.10.7 shares logs between runners with one name and starting second.
         if number := next(_RUNNERS_BUILT):
@@ -178,16 +163,19 @@ class SiteRunner(Runner):
         # A run that began from load_from and was killed goes on from its own checkpoint.
         return self._load_from if latest is None else str(latest)
 
-    def train(self) -> Any:
-        keep_runners_preprocessing(self, self._resumes_from(), training=True)
-        return super().train()
+    def _prepare_as_trained(self, loader: Any) -> None:
+        """Give a loader that is yet to be built the preprocessing of the weights to be loaded."""
+        source = os.path.expanduser(self._resumes_from() or self._load_from or "")
+        if isinstance(loader, dict) and os.path.isfile(source):
+            meta = CheckpointLoader.load_checkpoint(source, "meta", "silent").get("meta", {})
+            keep_preprocessing({"test_dataloader": loader}, meta)
 
     def val(self) -> Any:
-        keep_runners_preprocessing(self, self._resumes_from() or self._load_from, training=False)
+        self._prepare_as_trained(self._val_dataloader)
         return super().val()
 
     def test(self) -> Any:
-        keep_runners_preprocessing(self, self._resumes_from() or self._load_from, training=False)
+        self._prepare_as_trained(self._test_dataloader)
         return super().test()
 
     def build_model(self, model: Any) -> Any:
@@ -246,18 +234,21 @@ class SiteRunner(Runner):
             self._seen = seen_marks({SEEN: self._seen}, used)
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        checkpoint, saving = kwargs.get("checkpoint", {}), fn_name == "before_save_checkpoint"
         if fn_name == "before_train":
             self._mark_training_cases()
-        if fn_name == "before_save_checkpoint":
-            kwargs["checkpoint"]["meta"][SEEN] = list(self._seen)
-            kwargs["checkpoint"]["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
-            kwargs["checkpoint"]["meta"][BF16] = training_precision(self) == "bf16"
+        elif fn_name == "after_load_checkpoint" and self._resume:
+            check_same_split(self, checkpoint.get("meta", {}))
+        elif saving:
+            checkpoint["meta"][SEEN] = list(self._seen)
+            checkpoint["meta"][STARTED_FROM] = self.message_hub.get_info(STARTED_FROM, [])
+            checkpoint["meta"][BF16] = training_precision(self) == "bf16"
             seconds = self.message_hub.get_info(SECONDS, 0) + time.monotonic() - self._started
-            kwargs["checkpoint"]["message_hub"]["runtime_info"][SECONDS] = seconds
+            checkpoint["message_hub"]["runtime_info"][SECONDS] = seconds
         super().call_hook(fn_name, **kwargs)
         # Weights without an optimiser, such as best.pth, are made to be handed on.
-        if fn_name == "before_save_checkpoint" and "optimizer" not in kwargs["checkpoint"]:
-            remove_local_paths(kwargs["checkpoint"], self.work_dir)
+        if saving and "optimizer" not in checkpoint:
+            remove_local_paths(checkpoint, self.work_dir)
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:

@@ -1,48 +1,24 @@
 """Choosing the checkpoint."""
 
-import functools
-import logging
 import math
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
-from mmengine.logging import print_log
 from mmengine.registry import HOOKS
-from mmengine.runner import CheckpointLoader
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.checkpoints.files import is_whole, read_checkpoint
 from dfq_mm.metrics.surface import DISTANCES
 
 BEST, LAST = "best.pth", "last.pth"
 SELECTIONS = {"source": "source validation", "last": "last", "oracle": "oracle"}
 
 
-def is_whole(checkpoint: Path) -> bool:
-    """Whether a checkpoint is there and has its checksums, which torch.load does not look at."""
-    if not checkpoint.is_file():
-        return False
-    stat = checkpoint.stat()
-    return _has_its_checksums(checkpoint.absolute(), stat.st_size, stat.st_mtime_ns)
-
-
-@functools.lru_cache
-def _has_its_checksums(checkpoint: Path, *_version: int) -> bool:
-    with checkpoint.open("rb") as file:
-        try:
-            whole = zipfile.ZipFile(file).testzip() is None
-        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError):
-            whole = False
-    if not whole:
-        print_log(f"{checkpoint} is damaged, and is passed over.", "current", logging.WARNING)
-    return whole
-
-
 def saved_meta(runner: Any, name: str) -> dict[str, Any]:
     """That of a checkpoint in the run's folder, or nothing if it is missing or damaged."""
     path = Path(runner.work_dir, name)
-    return CheckpointLoader.load_checkpoint(str(path), "meta")["meta"] if is_whole(path) else {}
+    return read_checkpoint(path, "meta")["meta"] if is_whole(path) else {}
 
 
 def save_weights(runner: Any, name: str, **meta: float) -> None:

@@ -15,8 +15,9 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
-from dfq_mm.engine.datasets.data_block import data_settings, task_of
+from dfq_mm.engine.datasets.data_block import case_metrics, data_settings, task_of
 from dfq_mm.engine.datasets.multi_site import SplitSettings
+from dfq_mm.engine.predicting.trained import LARGEST, VALIDATED
 
 # Over one output, mmsegmentation 1.2's DiceLoss learns the background; these others take a softmax.
 _NEED_TWO_OUTPUTS = ("DiceLoss", "TverskyLoss", "OhemCrossEntropy", "HuasdorffDisstanceLoss")
@@ -30,6 +31,7 @@ class RunSettings:
         config: the name of the config's file.
         head_classes: the head's ``num_classes``, if it has one.
         data_source: where to get the data, in words.
+        undecided_cleaning: the structures that lose stray pieces if that helps on validation.
     """
 
     task: str
@@ -40,21 +42,26 @@ class RunSettings:
     head_classes: int | None
     data_source: str | None
     preprocessing: Preprocessing
+    undecided_cleaning: tuple[str, ...]
 
     @classmethod
     def read(cls, cfg: Config) -> "RunSettings":
         """From the result of ``load_config``."""
         data, task = data_settings(cfg) or {}, task_of(cfg)
         head = cfg.model.get("decode_head" if task == "segmentation" else "head")
+        labels = LabelScheme.from_dict(data.get("labels", {}))
+        metric = next(iter(case_metrics(cfg, "test")), {})
+        structures = metric.get("structures") or labels.structures
         return cls(
             task,
             cfg.method,
             Path(cfg.filename or cfg.method).stem,
             SplitSettings.among(data),
-            LabelScheme.from_dict(data.get("labels", {})),
+            labels,
             head.get("num_classes") if isinstance(head, dict) else None,
             cfg.get("data_source"),
             Preprocessing.from_dict(data.get("preprocessing", {})),
+            tuple(structures) if metric.get(LARGEST) == VALIDATED else (),
         )
 
     def with_split(self, **changes: Any) -> "RunSettings":

@@ -10,18 +10,20 @@ from mmengine.logging import print_log
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import training_data
+from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.checkpoints.saved_config import (
     WEIGHT_SOURCES,
+    dataset_block,
     differences,
-    keep_head,
     saved_settings,
 )
 from dfq_mm.engine.checkpoints.seen_cases import site_was_seen
 from dfq_mm.engine.datasets.data_block import case_metric, data_settings, set_data
 from dfq_mm.engine.datasets.multi_site import SplitSettings
-from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
+from dfq_mm.engine.run.earlier_run import keep_preprocessing
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.run_folder import check_work_dir, holding, holds_a_run
 from dfq_mm.engine.run.runner import build_runner
@@ -32,10 +34,10 @@ _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cf
 
 def _check_same_network(cfg: Config, meta: Any, stated: set[str], checkpoint: Path) -> None:
     """Settings such as ``decoupled_stages`` change what the weights compute, but not their keys."""
-    keep_head(cfg.model, meta)
+    upgrade_config(cfg, meta)
     saved = saved_settings(meta).get("model", cfg.model)
-    found = differences(saved, cfg.model, (*_NO_EFFECT_ON_PREDICTIONS, "sort_stages"), "model")
-    unasked = [change for change in found if change.partition(":")[0] not in stated]
+    changes = differences(saved, cfg.model, (*_NO_EFFECT_ON_PREDICTIONS, "sort_stages"), "model")
+    unasked = [change for change in changes if change.partition(":")[0] not in stated]
     if unasked:
         raise InputError(
             f"{checkpoint} does not fit the config's model ({'; '.join(unasked[:3])}). "
@@ -56,8 +58,8 @@ def score_checkpoint(
     ``protocol`` and ``absent`` overrule those of the config's ``CaseMetric``.
     """
     options, checkpoint = options or RunOptions(), Path(checkpoint)
-    meta = read_checkpoint(checkpoint).get("meta", {})
-    block = meta.get("dataset_meta", {}).get("dfq_mm", {})
+    meta = read_checkpoint(checkpoint, "meta")["meta"]
+    block = dataset_block(meta)
     cfg = load_config(config, replace(options, data_root=None, target_site=None))
     cfg.load_from, cfg.resume = str(checkpoint), False
     if data_settings(cfg) is None:
@@ -79,6 +81,7 @@ def score_checkpoint(
     if options.target_site is not None:
         data |= {"target_site": options.target_site, "source_sites": None}
     set_data(cfg, {**data, "test_only": True})
+    keep_preprocessing(cfg, meta)
     settings = RunSettings.read(cfg)
     table, split = settings.read_table()
     if not split.test:
@@ -109,6 +112,6 @@ def score_checkpoint(
         runner = build_runner(cfg)
         runner.call_hook("before_run")
         more = {"checkpoint": str(checkpoint.resolve())}
-        run = score_run(runner, settings, table, split, checkpoint, str(rule), more)
+        run = score_run(runner, work_dir, settings, table, split, checkpoint, str(rule), more)
         runner.call_hook("after_run")
     return run

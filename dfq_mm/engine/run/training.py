@@ -7,24 +7,21 @@ from typing import Any
 
 from mmengine import Config
 
-from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.splits import Split
+from dfq_mm.data.storage.literals import config_source
 from dfq_mm.data.storage.records import folder_name
+from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
+from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.run.describing import describe_training_data
+from dfq_mm.engine.run.earlier_run import continue_run
 from dfq_mm.engine.run.evaluation import FinishedRun, score_run
-from dfq_mm.engine.run.resuming import (
-    DataRecord,
-    DataRecordHook,
-    check_same_training,
-    describe_data,
-    latest_checkpoint,
-)
+from dfq_mm.engine.run.resuming import DataRecord, DataRecordHook, describe_data
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
-from dfq_mm.engine.run.runner import SECONDS, build_runner, keep_split, training_precision
+from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
-from dfq_mm.engine.run.training_settings import run_settings
+from dfq_mm.engine.run.training_settings import check_same_training, run_settings
 
 
 def _plan_selection(cfg: Config, split: Split) -> str:
@@ -47,10 +44,10 @@ def _plan_selection(cfg: Config, split: Split) -> str:
     return cfg.selection
 
 
-def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
-    if cfg.resume:
-        check_same_training(cfg)
-        as_given.model = copy.deepcopy(cfg.model)
+def _start(cfg: Config, as_given: Config, resumed: Path | None, data: DataRecord) -> Any:
+    if resumed:
+        check_same_training(cfg, resumed)
+        upgrade_config(as_given, read_checkpoint(resumed, "meta")["meta"])
     saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
     # mmengine up to 0.10.7 removes a checkpoint before it writes the next, which may find no room.
     if saving.get("max_keep_ckpts") == 1:
@@ -64,7 +61,7 @@ def _start(cfg: Config, as_given: Config, data: DataRecord) -> Any:
     for key in ("work_dir", "resume", "launcher"):
         as_given.pop(key, None)
     fill_test_pipeline(as_given)
-    runner.register_hook(RunFolderHook(as_given.pretty_text))
+    runner.register_hook(RunFolderHook(config_source(as_given.to_dict())))
     runner.register_hook(DataRecordHook(data))
     runner.train()
     return runner
@@ -77,43 +74,37 @@ def train(cfg: Config) -> FinishedRun:
     if data_settings(cfg) is None:
         cfg.setdefault("work_dir", str(default_dir))
         with holding(Path(cfg.work_dir), cfg.get("launcher")):
-            _start(cfg, as_given, {})
+            _start(cfg, as_given, continue_run(cfg), {})
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
     if "work_dir" not in cfg:
         _, split = RunSettings.read(cfg).read_table()
         cfg.work_dir = str(default_dir / folder_name(split.target_site))
-    keep_split(cfg)
+    resumed = continue_run(cfg)
     settings = RunSettings.read(cfg)
     table, split = settings.read_table()
-    check_work_dir(Path(cfg.work_dir), table)
-    with holding(Path(cfg.work_dir), cfg.get("launcher")):
-        return _train_and_score(cfg, as_given, settings, table, split)
+    check_work_dir(work_dir := Path(cfg.work_dir), table)
+    with holding(work_dir, cfg.get("launcher")):
+        settings.check_data(table, split)
+        selection = _plan_selection(cfg, split)
+        started = time.monotonic()
+        runner = _start(cfg, as_given, resumed, describe_data(table, split))
+        more: dict[str, Any] = {
+            "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
+            "max_iters": runner.max_iters,
+            "precision": training_precision(runner),
+        }
+        if selection == "last" and saved_meta(runner, LAST).get("iter") != runner.iter:
+            save_weights(runner, LAST)
+        checkpoint = work_dir / (LAST if selection == "last" else BEST)
 
+        def before_results() -> None:
+            describe_training_data(checkpoint, split)
+            more["settings"] = run_settings(checkpoint)
 
-def _train_and_score(
-    cfg: Config, as_given: Config, settings: RunSettings, table: CaseTable, split: Split
-) -> FinishedRun:
-    settings.check_data(table, split)
-    selection = _plan_selection(cfg, split)
-    data = describe_data(table, split)
-    started = time.monotonic()
-    runner = _start(cfg, as_given, data)
-    more: dict[str, Any] = {
-        "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
-        "max_iters": runner.max_iters,
-        "precision": training_precision(runner),
-    }
-
-    if selection == "last" and saved_meta(runner, LAST).get("iter") != runner.iter:
-        save_weights(runner, LAST)
-    checkpoint = Path(cfg.work_dir, LAST if selection == "last" else BEST)
-
-    def before_results() -> None:
-        describe_training_data(checkpoint, split)
-        more["settings"] = run_settings(checkpoint)
-
-    run = score_run(runner, settings, table, split, checkpoint, selection, more, before_results)
+        run = score_run(
+            runner, work_dir, settings, table, split, checkpoint, selection, more, before_results
+        )
     if run.summary and run.summary["target_was_seen"] and not settings.split.intra_site:
         runner.logger.warning(
             f"The weights were trained on cases of {split.target_site}: this is no unseen score."

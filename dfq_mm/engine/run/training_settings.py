@@ -8,19 +8,22 @@ from typing import Any
 
 from mmengine import Config
 from mmengine.logging import print_log
-from mmengine.runner import CheckpointLoader
 
 from dfq_mm.core.contract.combined import as_list
 from dfq_mm.core.contract.method_settings import as_recorded, settings_by_method
 from dfq_mm.core.methods.etta import ETTA
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.storage.records import paired_settings
+from dfq_mm.data.storage.resuming import check_same_settings
 from dfq_mm.engine.auto.planner import AUTO
+from dfq_mm.engine.checkpoints.files import read_checkpoint
+from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.checkpoints.saved_config import (
+    HEAD_REDUCTION,
     STARTED_FROM,
     WEIGHT_SOURCES,
-    keep_head,
+    WHITENING_DEFAULTS,
+    dataset_block,
     saved_settings,
 )
 from dfq_mm.engine.datasets.data_block import site_datasets
@@ -36,14 +39,15 @@ SECTIONS = (
     *("train_cfg", "train_dataloader", "randomness", "sync_bn"),
     *("selection", "val_cfg", "val_dataloader", "val_evaluator", "custom_hooks"),
 )
-# They say where things are or how fast they run. The seed and the rule for absent structures
-# are checked on their own.
+# They say where things are or how fast they run. The seed is checked on its own.
 _NO_EFFECT = (
     *WEIGHT_SOURCES,
-    *("_scope_", "data_root", "backend_args", "collect_device", "output_dir", "absent", "seed"),
+    *("_scope_", "data_root", "backend_args", "collect_device", "output_dir", "seed"),
     *("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "timeout"),
     "priority",  # The runner takes it out of a hook's settings before it saves them.
 )
+# A report tells runs apart by these on its own.
+_SCORING_RULES = ("protocol", "absent", *_NO_EFFECT)
 _LENGTH = ("max_iters", "max_epochs")
 _VALIDATION_TIMES = ("val_begin", "val_interval", "dynamic_intervals")
 # Any other hook may only watch, and so may come and go.
@@ -58,8 +62,7 @@ _EPISODIC, _WHITENING_HOOK = "EpisodicTrainLoop", "RDWTLossHook"
 def _without(value: Any, keys: tuple[str, ...]) -> Any:
     """At any depth. A setting of ``None`` is as good as none."""
     if isinstance(value, Mapping):
-        kept = (key for key in value if key not in keys and value[key] is not None)
-        return {key: _without(value[key], keys) for key in kept}
+        return {k: _without(v, keys) for k, v in value.items() if k not in keys and v is not None}
     return [_without(item, keys) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -75,13 +78,13 @@ def write_out_methods(settings: Config | dict[str, Any], checkpoint: Mapping[str
         loop["type"] = "SiteTrainLoop"
     if methods:
         loop["methods"] = [as_recorded(method, defaults) for method in methods]
-    defaults = {"RDWT": runtime.get("dfq_mm_whitening_defaults", {})}
+    defaults = {"RDWT": runtime.get(WHITENING_DEFAULTS, {})}
     for hook in settings.get("custom_hooks") or []:
         if hook.get("type") == _WHITENING_HOOK:
             hook.update(as_recorded({**hook, "type": "RDWT"}, defaults), type=_WHITENING_HOOK)
     head = settings.get("model", {}).get("decode_head")
-    if isinstance(head, dict) and head.get("type") == "DFQHead" and not head.get("rdwt_reduction"):
-        head["rdwt_reduction"] = runtime.get("dfq_mm_head_reduction", "sum")
+    if isinstance(head, dict) and head.get("type") == "DFQHead" and HEAD_REDUCTION in runtime:
+        head["rdwt_reduction"] = head.get("rdwt_reduction") or runtime[HEAD_REDUCTION]
 
 
 def _training_settings(text: str, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +95,7 @@ def _training_settings(text: str, checkpoint: Mapping[str, Any]) -> dict[str, An
     """
     settings = saved_settings({"cfg": text})
     model = settings.setdefault("model", {})
-    keep_head(model, checkpoint["meta"])
+    upgrade_config(settings, checkpoint["meta"])
     model.setdefault("data_preprocessor", settings.pop("data_preprocessor", None))
     write_out_methods(settings, checkpoint)
     in_block = {"preprocessing", "labels", *(field.name for field in fields(SplitSettings))}
@@ -100,22 +103,21 @@ def _training_settings(text: str, checkpoint: Mapping[str, Any]) -> dict[str, An
         shared = settings.get("data", {}) | dataset
         dataset.clear()
         dataset.update({key: value for key, value in shared.items() if key not in in_block})
-    found = _without({name: settings.get(name) for name in SECTIONS}, _NO_EFFECT)
-    if "metrics" in found.get("val_evaluator", ()):
-        found["val_evaluator"] = found["val_evaluator"]["metrics"]
+    sections = _without({name: settings.get(name) for name in SECTIONS}, _NO_EFFECT)
+    if "metrics" in sections.get("val_evaluator", ()):
+        sections["val_evaluator"] = sections["val_evaluator"]["metrics"]
     for name in ("batch_size", "sampler"):
-        found.get("val_dataloader", {}).pop(name, None)
-    found["custom_hooks"] = {hook.get("type"): hook for hook in found.get("custom_hooks", [])}
-    found["param_scheduler"] = as_list(found.get("param_scheduler"))
+        sections.get("val_dataloader", {}).pop(name, None)
+    sections["custom_hooks"] = {hook.get("type"): hook for hook in sections.get("custom_hooks", [])}
+    sections["param_scheduler"] = as_list(sections.get("param_scheduler"))
 
-    loop = found.setdefault("train_cfg", {})
-    loop.pop("form", None)
+    loop = sections.setdefault("train_cfg", {})
     if isinstance(fast := loop.pop("fast", None), dict) and "bf16" in fast:
         loop["fast.bf16"] = fast["bf16"]
     steps = as_list(loop.get("augmentations"))
     loop["augmentations"] = [step if isinstance(step, dict) else {"type": step} for step in steps]
     methods = settings_by_method(loop.pop("methods", None), {})
-    return found | methods
+    return sections | methods
 
 
 def _fit_to_any_length(settings: dict[str, Any]) -> None:
@@ -125,15 +127,15 @@ def _fit_to_any_length(settings: dict[str, Any]) -> None:
         settings[name] = _without(settings[name], scaled)
 
 
-def changed_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> list[str]:
-    """``KEY: before → now`` for each setting by which a resumed run would train otherwise.
+def check_same_training(cfg: Config, path: Path) -> None:
+    """Refuse to resume from a checkpoint with settings by which the run would train otherwise.
 
     Its length may change, and when it validates.
     """
+    checkpoint = read_checkpoint(path, "meta")
     meta = checkpoint["meta"]
-    saved = saved_settings(meta)
-    if "model" not in saved:
-        return []
+    if "model" not in saved_settings(meta):
+        return
     # Both as text, which spells classes and tuples in one way.
     both = before, now = [_training_settings(t, checkpoint) for t in (meta["cfg"], cfg.pretty_text)]
     lengths = [[side["train_cfg"].pop(name, None) for name in _LENGTH] for side in both]
@@ -154,7 +156,7 @@ def changed_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> list[str]:
     before.setdefault("selection", now.get("selection"))
     if (seed := (cfg.get("randomness") or {}).get("seed")) is not None:
         before["seed"], now["seed"] = meta.get("seed", seed), seed
-    return [f"{key}: {old} → {new}" for key, old, new in paired_settings(before, now) if old != new]
+    check_same_settings(path, before, now)
 
 
 def _starting_weights(model: Mapping[str, Any]) -> list[Any]:
@@ -168,21 +170,21 @@ def _starting_weights(model: Mapping[str, Any]) -> list[Any]:
 
 def run_settings(path: Path) -> dict[str, dict[str, str]]:
     """The ``settings`` of a run's summary, from the checkpoint that it scored."""
-    checkpoint = CheckpointLoader.load_checkpoint(str(path.resolve()), "meta", logger="silent")
+    checkpoint = read_checkpoint(path, "meta")
     meta = checkpoint["meta"]
-    saved, block = saved_settings(meta), meta["dataset_meta"]["dfq_mm"]
+    saved, block = saved_settings(meta), dataset_block(meta)
     settings = _training_settings(meta["cfg"], checkpoint)
     hooks = settings["custom_hooks"]
     settings["custom_hooks"] = {k: v for k, v in hooks.items() if v not in _ADDED_BY_TRAIN}
     preprocessing = plain(asdict(Preprocessing.from_dict(block["preprocessing"])))
-    split = asdict(SplitSettings.of_checkpoint(block["data"]))
+    split = asdict(SplitSettings.among(block["data"]))
     settings |= {
         "pretrained": _starting_weights(saved.get("model", {}))
         + ["tuned"] * bool(meta.get(STARTED_FROM)),
         "preprocessing": preprocessing,
         "labels": plain(LabelScheme.from_dict(block["labels"]).to_dict()),
         "split": _without(split, ("data_root", "target_site", "source_sites")),
-        "test_evaluator": _without(as_list(saved.get("test_evaluator")), ("protocol", *_NO_EFFECT)),
+        "test_evaluator": _without(as_list(saved.get("test_evaluator")), _SCORING_RULES),
         PLAN: saved.get(PLAN),
     }
     if PLAN in saved or saved.get("method") == AUTO:

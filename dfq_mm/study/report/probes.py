@@ -118,7 +118,7 @@ class _CheckpointProbe:
         from dfq_mm.engine.datasets.multi_site import SplitSettings
 
         data = {**self._model.data, "data_root": self._table.root}
-        return SplitSettings.of_checkpoint(data).apply(self._table).train
+        return SplitSettings.among(data).apply(self._table).train
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
         return np.asarray(self._predictor(scan).mask)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.tasks import Task
-from dfq_mm.engine.loop import rehearsal
+from dfq_mm.engine.loop import dry_run
 from dfq_mm.engine.loop.fast import FastSettings, sped_up
 from dfq_mm.engine.run.runner import training_precision
 from dfq_mm.engine.run.training import build_runner, train
@@ -21,10 +21,10 @@ def runner(tiny_sites, tmp_path_factory):
     return build_runner(tiny_config(tiny_sites("fundus"), tmp_path_factory.mktemp("run")))
 
 
-def rehearsed(runner, before_backbone):
+def after_dry_run(runner, before_backbone):
     with runner.model.backbone.register_forward_pre_hook(lambda _, x: before_backbone(*x)):
         loader = runner.train_loop.batches.loader
-        return rehearsal.rehearse(Task.of(runner.model), loader, FastSettings(), False)
+        return dry_run.dry_run(Task.of(runner.model), loader, FastSettings(), False)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def rehearsed(runner, before_backbone):
     ],
 )
 def test_padded_pooling_keeps_its_layout(runner, monkeypatch, faulty, pool, channels_last):
-    monkeypatch.setattr(rehearsal, "_WRONG_PADDED_POOLING", (faulty,))
-    assert rehearsed(runner, pool).channels_last == channels_last
+    monkeypatch.setattr(dry_run, "_WRONG_PADDED_POOLING", (faulty,))
+    assert after_dry_run(runner, pool).channels_last == channels_last
     assert runner.model.backbone.layers[0][0].projection.weight.is_contiguous() != channels_last
 
 
@@ -56,7 +56,7 @@ def test_a_failed_first_pass_names_its_cause(runner, error, message):
         raise error
 
     with pytest.raises(InputError, match=message):
-        rehearsed(runner, fail)
+        after_dry_run(runner, fail)
 
 
 def test_a_scaler_leaves_an_overflow_to_the_fused_kernel(runner):

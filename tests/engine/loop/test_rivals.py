@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.loop.sync_probe import SyncProbe
-from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run.runner import SECONDS
 from dfq_mm.engine.run.training import build_runner, train
 from tests.outcomes import HEADS, RIVALS

@@ -10,7 +10,8 @@ import timm
 import torch
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.predicting.trained import load_trained, read_checkpoint
+from dfq_mm.engine.checkpoints.files import read_checkpoint
+from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run import configs, evaluation, training
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
@@ -81,7 +82,7 @@ def test_another_number_of_processes_is_refused(resumed, folder):
     checkpoint = read_checkpoint(folder / "iter_2.pth")
     checkpoint["meta"]["dfq_mm_processes"] = 4
     torch.save(checkpoint, folder / "iter_2.pth")
-    with pytest.raises(InputError, match="each of 4 processes"):
+    with pytest.raises(InputError, match="processes: 4 → 1"):
         train(resumed())
 
 

@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage import locks
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.saved_config import saved_settings
-from dfq_mm.engine.predicting.trained import read_checkpoint
 from dfq_mm.engine.run import selection, training
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.testing import score_checkpoint
@@ -118,12 +118,12 @@ def test_resuming_takes_moved_data_and_refuses_changed_data(tiny_sites, folder, 
 
 def test_a_run_validated_by_the_earlier_rule_goes_on_by_it(again, folder):
     checkpoint = read_checkpoint(folder / "iter_2.pth")
-    del checkpoint["meta"]["dfq_mm_data"]
+    del checkpoint["meta"]["dataset_meta"]["dfq_mm"]["written_by"]
     torch.save(checkpoint, folder / "iter_2.pth")
     assert again(resume=True, iterations=3).summary["absent"] == "skip"
     saved = saved_settings(read_checkpoint(folder / "iter_3.pth")["meta"])
     assert saved["val_evaluator"]["absent"] == "perfect"
-    with pytest.raises(InputError, match="validated with absent='perfect'"):
+    with pytest.raises(InputError, match="absent: perfect → skip"):
         again("val_evaluator.absent=skip", resume=True)
 
 

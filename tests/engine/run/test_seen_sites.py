@@ -7,8 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.finetuning.finetune import finetune
-from dfq_mm.engine.predicting.trained import load_trained, read_checkpoint
+from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.configs import RunOptions
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train

@@ -19,11 +19,11 @@ _WRONG_PADDED_POOLING = ("cuda",)
 class _PoolingWatch(TorchDispatchMode):
     """Notes an average pooling that must not be channels-last, be it a module or a function."""
 
-    found = False
+    is_faulty = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.avg_pool2d.default and len(args) > 3 and any(args[3]):
-            self.found |= args[0].device.type in _WRONG_PADDED_POOLING
+            self.is_faulty |= args[0].device.type in _WRONG_PADDED_POOLING
         return func(*args, **(kwargs or {}))
 
 
@@ -47,7 +47,7 @@ def _lay_out(model: torch.nn.Module, layout: torch.memory_format) -> None:
 
 
 @torch.no_grad()
-def rehearse(task: Task, loader: Any, fast: FastSettings, distributed: bool) -> FastSettings:
+def dry_run(task: Task, loader: Any, fast: FastSettings, distributed: bool) -> FastSettings:
     """Refuse an input that the model cannot take, and move it to channels-last if it allows."""
     model = task.model.eval()
     # Two images, since some views of one image work in any layout.
@@ -70,7 +70,7 @@ def rehearse(task: Task, loader: Any, fast: FastSettings, distributed: bool) -> 
     if fast.channels_last:
         with _PoolingWatch() as pooling:
             runs = failure(torch.channels_last) is None
-        if runs and not pooling.found:
+        if runs and not pooling.is_faulty:
             return fast
     error = failure(torch.contiguous_format)
     if error is not None:

@@ -1,0 +1,88 @@
+"""What earlier versions stored otherwise. Every checkpoint is upgraded as it is opened.
+
+Two upgrades need live classes, and so happen when those are built: ``upgraded_record`` completes
+the methods' defaults, and ``with_names`` finds a class that has moved.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dfq_mm.core.contract.earlier_defaults import EARLIER_DEFAULTS
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.storage.literals import config_source
+from dfq_mm.engine.checkpoints.saved_config import (
+    DATA_RECORD,
+    HEAD_REDUCTION,
+    SEEN,
+    WHITENING_DEFAULTS,
+    dataset_block,
+    saved_settings,
+)
+from dfq_mm.engine.datasets.data_block import case_metrics
+from dfq_mm.metrics.protocols import PERFECT
+
+
+def upgrade(checkpoint: dict[str, Any]) -> None:
+    """State in a checkpoint what its version left unsaid. Doing so again changes nothing."""
+    meta = checkpoint["meta"]
+    block, config = dataset_block(meta), str(meta.get("cfg"))
+    if block and "written_by" not in block:
+        block["written_by"] = "0.1.0"
+        _state_stage_order(meta)
+        _state_absent_rule(meta)
+    elif not block and "CaseMetric" in config and not {DATA_RECORD, SEEN} & meta.keys():
+        # With a stock dataset, 0.1.0 shows only in that it recorded nothing of its data.
+        _state_absent_rule(meta)
+
+    # Up to 0.2.0 there was one way to split, and one choice of cleaning for all structures.
+    block.get("data", {}).setdefault("split_version", 1)
+    if block and "largest_component" in meta:
+        structures = list(LabelScheme.from_dict(block["labels"]).structures)
+        for metric in case_metrics(saved_settings(meta), "test"):
+            structures += metric.get("structures") or ()
+        meta.setdefault("remove_strays", structures if meta.pop("largest_component") else [])
+
+    # Whitening was summed until a run recorded its reduction.
+    runtime = checkpoint.get("message_hub", {}).get("runtime_info", {})
+    if "RDWTLossHook" in config:
+        runtime.setdefault(WHITENING_DEFAULTS, dict(EARLIER_DEFAULTS["RDWT"]))
+    if "DFQHead" in config and "rdwt_reduction" not in config:
+        runtime.setdefault(HEAD_REDUCTION, "sum")
+
+
+def _state_stage_order(meta: dict[str, Any]) -> None:
+    """The heads of 0.1.0 took the stages in the backbone's order."""
+    model = saved_settings(meta).get("model", {})
+    head = model.get("decode_head")
+    if isinstance(head, dict) and head.get("type") in ("DFQHead", "FusionHead"):
+        head["sort_stages"] = False
+        meta["cfg"] += "\n" + config_source({"model": model})
+
+
+def _state_absent_rule(meta: dict[str, Any]) -> None:
+    """0.1.0 scored a structure that is in neither mask as perfect."""
+    settings = saved_settings(meta)
+    for metric in case_metrics(settings, "val"):
+        if "decode_head" in settings.get("model", ()) and "absent" not in metric:
+            metric["absent"] = PERFECT
+            meta["cfg"] += "\n" + config_source({"val_evaluator": settings["val_evaluator"]})
+
+
+def upgrade_config(cfg: Any, meta: Mapping[str, Any]) -> None:
+    """Make a config, as an earlier version's run was given it, mean what it meant to that run.
+
+    Beside what ``upgrade`` states, ``etta_mit-b0_prostate-128`` had an embedding in 0.1.0, and up
+    to 0.2.0 ``SiteTrainLoop`` took a ``form`` and ignored it.
+    """
+    saved = saved_settings(meta)
+    head, saved_head = (config.get("model", {}).get("decode_head") for config in (cfg, saved))
+    if isinstance(head, dict) and isinstance(saved_head, dict):
+        for name in {"embedding_channels", "sort_stages"} & saved_head.keys():
+            head.setdefault(name, saved_head[name])
+    # The best score so far can only be compared with scores by the same rule.
+    for metric, earlier in zip(case_metrics(cfg, "val"), case_metrics(saved, "val"), strict=False):
+        if earlier.get("absent") and not metric.get("absent"):
+            metric["absent"] = earlier["absent"]
+    loop = cfg.get("train_cfg") or {}
+    if loop.get("type") == "SiteTrainLoop" and "form" in (saved.get("train_cfg") or {}):
+        loop.pop("form", None)

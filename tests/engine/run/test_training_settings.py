@@ -1,0 +1,49 @@
+"""The digests by which a report knows whether two runs trained alike."""
+
+import pytest
+import timm
+import torch
+
+from dfq_mm.engine.checkpoints.files import read_checkpoint
+from dfq_mm.engine.run.configs import RunOptions, load_config
+from dfq_mm.engine.run.training import train
+from dfq_mm.engine.run.training_settings import run_settings
+from tests.runs import tiny_config
+
+WIDE = ("model.backbone.embed_dims=96", "model.decode_head.in_channels=[96,192,480,768]")
+
+
+def test_a_heads_reduction_counts_whether_it_was_stated_or_left_to_the_version(
+    tiny_sites, tmp_path
+):
+    def config(*options, **settings):
+        return tiny_config(tiny_sites("fundus"), tmp_path, *WIDE, *options, **settings)
+
+    run = train(config("default_hooks.checkpoint=None", iterations=1))
+    assert config(like=tmp_path).model.decode_head.rdwt_reduction == "relative"
+    checkpoint = read_checkpoint(run.checkpoint)
+    checkpoint["state_dict"] = {}
+    del checkpoint["message_hub"]["runtime_info"]["dfq_mm_head_reduction"]
+    torch.save(checkpoint, run.checkpoint)
+    assert config(like=tmp_path).model.decode_head.rdwt_reduction == "sum"
+    now, earlier = run.summary["settings"]["shared"], run_settings(run.checkpoint)["shared"]
+    assert [name for name in now if now[name] != earlier[name]] == ["model.decode_head"]
+
+    meta = checkpoint["meta"]
+    meta["cfg"] = meta["cfg"].replace('"DFQHead"', '"DFQHead", rdwt_reduction="relative"')
+    torch.save(checkpoint, run.checkpoint)
+    assert run_settings(run.checkpoint)["shared"] == now
+
+
+@pytest.mark.parametrize(("online", "weights"), [(True, "hub"), (False, "none")])
+def test_a_plan_records_whether_it_got_its_weights(tiny_sites, monkeypatch, online, weights):
+    create = timm.create_model
+
+    def download(*arguments, pretrained, **options):
+        if pretrained and not online:
+            raise ConnectionError("no route")
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(timm, "create_model", download)
+    options = RunOptions(tiny_sites("histology"), cfg_options=["data.preprocessing.size=32"])
+    assert load_config("auto", options).plan.weights == weights
