@@ -24,13 +24,13 @@ def keys_of(kind: type) -> list[str] | None:
 
 
 def check_keys(
-    given: Iterable[str], known: Sequence[str], prefix: str = "", also_near: Sequence[str] = ()
+    keys: Iterable[str], valid: Sequence[str], prefix: str = "", also_near: Sequence[str] = ()
 ) -> None:
-    """Refuse an unknown key, with the nearest of those that are ``known`` or ``also_near``."""
-    for key in (key for key in given if key not in known):
-        close = get_close_matches(str(key), [*known, *also_near], 1)
+    """Refuse an unknown key, with the nearest of those that are ``valid`` or ``also_near``."""
+    for key in (key for key in keys if key not in valid):
+        close = get_close_matches(str(key), [*valid, *also_near], 1)
         hint = f"Did you mean {prefix}{close[0]}? " if close else ""
-        raise ValueError(f"unknown key {prefix}{key}. {hint}The keys are: {', '.join(known)}")
+        raise ValueError(f"unknown key {prefix}{key}. {hint}The keys are: {', '.join(valid)}")
 
 
 def explain(error: Exception, prefix: str = "") -> str:

@@ -32,7 +32,7 @@ def _loss_was_logged() -> bool:
 
 
 def _reduction_of_run() -> str:
-    """For wide stages. A run that is resumed without a record of it began with the sum."""
+    """The default reduction on wide stages. A resumed run that recorded none used the sum."""
     hub = MessageHub.get_current_instance()
     hub.update_info(_RECORD, hub.get_info(_RECORD, "sum" if _loss_was_logged() else "relative"))
     return hub.get_info(_RECORD)

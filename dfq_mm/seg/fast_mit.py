@@ -15,7 +15,7 @@ def _on_grid(layer: Any, tokens: Tensor, hw_shape: Any) -> Tensor:
 
 
 def _attention(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = None) -> Tensor:
-    """The stock one asks for the attention map, only to drop it, which rules out fusing."""
+    """The stock forward asks for the attention map and drops it, which rules out fused kernels."""
     attention, sizes = module.attn, [x.shape[-1], 2 * x.shape[-1]]
     source = module.norm(_on_grid(module.sr, x, hw_shape)) if module.sr_ratio > 1 else x
     weights, bias = attention.in_proj_weight.split(sizes), attention.in_proj_bias
@@ -28,7 +28,7 @@ def _attention(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = 
 
 
 def _mix_ffn(module: Any, x: Tensor, hw_shape: Any, identity: Tensor | None = None) -> Tensor:
-    """The stock one copies its tokens to the usual layout and back.
+    """The stock forward copies its tokens to the channels-first layout and back.
 
     Its 1×1 convolutions stay convolutions: as matrix products they would lose TF32 on CUDA.
     """

@@ -5,7 +5,7 @@ from mmcv.cnn.bricks import DropPath
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# Up to here the weights are small, and on a CPU the fused kernel is the slower way in bf16.
+# Up to this many keys the attention map is small, and beats a CPU's fused bf16 kernel.
 _FEW_KEYS = 1024
 
 

@@ -108,9 +108,9 @@ class FusionHead(BaseDecodeHead):
         if not self.sort_stages:
             return stages
         stages = finest_first(stages)
-        if (found := [stage.shape[1] for stage in stages]) != list(self.in_channels):
+        if (widths := [stage.shape[1] for stage in stages]) != list(self.in_channels):
             raise InputError(
-                f"the backbone's stages have {found} channels, finest first, and the head expects "
+                f"the backbone's stages have {widths} channels, finest first, and the head expects "
                 f"{list(self.in_channels)}. Correct in_channels, or set sort_stages=False."
             )
         return stages
@@ -142,6 +142,6 @@ class FusionHead(BaseDecodeHead):
         return head_losses(self, seg_logits, batch_data_samples)
 
     def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
-        # A few channels are resized far more slowly when they come last.
+        # With few channels, resizing is far slower in the channels-last layout.
         logits = super().predict_by_feat(at_least_fp32(seg_logits).contiguous(), batch_img_metas)
         return class_scores(logits) if self.regions else logits

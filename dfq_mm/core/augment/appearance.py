@@ -102,7 +102,7 @@ class LabelContrast(Augmentation):
     ) -> Augmented:
         if masks is None or masks.shape[1:] != images.shape[2:]:
             return images, masks
-        # A draw for every value that a mask can hold spares reading how many classes there are.
+        # Draw for all 256 possible labels: counting the classes would wait for the device.
         draws = uniform(images, -self.strength, self.strength, 2 * 256).view(len(images), 2, 256)
         values = masks.flatten(1).long().clamp(0, 255).unsqueeze(1).expand(-1, 2, -1)
         planes = draws.gather(2, values).view(-1, 1, *images.shape[-2:])

@@ -6,18 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from dfq_mm.core.augment.appearance import (
-    GIN,
-    AmplitudeMix,
-    BiasField,
-    Intensity,
-    LabelContrast,
-    Noise,
-    Sharpness,
-    StainJitter,
-)
+from dfq_mm.core.augment.appearance import Intensity, Noise, Sharpness
 from dfq_mm.core.augment.base import Augmentation, Augmented
-from dfq_mm.core.augment.geometric import EnlargeAndCrop, Flip, Warp
+from dfq_mm.core.augment.geometric import Warp
 from dfq_mm.core.precision import without_autocast
 
 
@@ -70,31 +61,16 @@ class BigAug(Augmentation):
         return Stack(steps)(images, masks, sites)
 
 
-_KINDS = (
-    AmplitudeMix,
-    BiasField,
-    BigAug,
-    EnlargeAndCrop,
-    Flip,
-    GIN,
-    Intensity,
-    LabelContrast,
-    Noise,
-    Sharpness,
-    StainJitter,
-    Warp,
-)
-
-
 def build_augmentations(steps: Sequence[str | Mapping[str, Any]] | str | None) -> Stack:
     """Build ``["BigAug", dict(type="Flip", axes=[-1]), ...]``; a bare name takes the defaults."""
-    known = {kind.__name__: kind for kind in _KINDS}
+    shipped = (k for k in Augmentation.__subclasses__() if k.__module__.startswith(__package__))
+    kinds = {kind.__name__: kind for kind in shipped}
     built = []
     for step in [steps] if isinstance(steps, str) else steps or ():
         options = dict(step) if isinstance(step, Mapping) else {"type": step}
-        kind = known.get(str(options.pop("type", None)))
+        kind = kinds.get(str(options.pop("type", None)))
         if kind is None:
-            raise ValueError(f"{step!r} is no augmentation. There are: {', '.join(known)}")
+            raise ValueError(f"{step!r} is no augmentation. There are: {', '.join(sorted(kinds))}")
         try:
             built.append(kind(**options))
         except TypeError as error:

@@ -50,6 +50,10 @@ class Methods(nn.ModuleDict):
     Args:
         specs: the methods, in the order in which they act.
         saved: to resume, what ``record`` gave. A stored one goes through ``upgraded_record``.
+
+    Attributes:
+        owner, chooser: the name of the method that overrides ``passes``, and of the one that sets
+            the final weights, or ``None``.
     """
 
     def __init__(self, specs: Sequence[Spec], saved: Mapping[str, Any] | None = None) -> None:
@@ -109,10 +113,10 @@ class Methods(nn.ModuleDict):
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from error
         self.to(net.example.device)
-        self._own = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        self._trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if self._saved:
             self._resume(self._saved["state"], self._saved["moments"])
-        if self._own and type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+        if self._trained and type(optimizer).__name__ == "ZeroRedundancyOptimizer":
             raise ValueError(
                 "ZeRO cannot optimise a method's own parameters. Use its optimizer_type"
             )
@@ -120,11 +124,11 @@ class Methods(nn.ModuleDict):
         if is_distributed():
             for tensor in (*self.parameters(), *self.buffers()):
                 distributed.broadcast(tensor.data, 0)
-            for parameter in self._own:
+            for parameter in self._trained:
                 parameter.register_post_accumulate_grad_hook(_average_gradient)
 
     def _join_groups(self) -> None:
-        """In the host's groups they follow its schedule, clipping and scaler with no more ado.
+        """Put the methods' parameters in the optimiser, for its schedule, clipping and scaler.
 
         A replica goes with its original, and any other parameter into the last group.
         """
@@ -133,7 +137,7 @@ class Methods(nn.ModuleDict):
         for replica in (module for module in self.modules() if isinstance(module, Replica)):
             for original, copy in replica.weights().items():
                 group_of[copy] = group_of.get(original, groups[-1])
-        for parameter in self._own:
+        for parameter in self._trained:
             group_of.get(parameter, groups[-1])["params"].append(parameter)
 
     def describe(self) -> str:
@@ -153,25 +157,25 @@ class Methods(nn.ModuleDict):
     def detach(self) -> None:
         """Leave the network and the optimiser as the host made them."""
         self._net.undo.close()
-        own = set(self._own)
+        trained = set(self._trained)
         for group in self._optimizer.param_groups:
-            group["params"][:] = [p for p in group["params"] if p not in own]
-        for parameter in own:
+            group["params"][:] = [p for p in group["params"] if p not in trained]
+        for parameter in trained:
             self._optimizer.state.pop(parameter, None)
-        self._own = []
+        self._trained = []
 
     def _resume(self, state: Mapping[str, Any], moments: Sequence[Mapping[str, Any]]) -> None:
-        if odd := state.keys() ^ self.state_dict().keys():
-            name = min(odd).partition(".")[0]
+        if mismatched := state.keys() ^ self.state_dict().keys():
+            name = min(mismatched).partition(".")[0]
             raise ValueError(
                 f"the run began with {name} in another form, or its checkpoint was saved without "
                 "the optimiser. Repeat the first run's settings, or start a new run"
             )
         self.load_state_dict(state)
-        for parameter, kept in zip(self._own, moments, strict=True):
+        for parameter, moment in zip(self._trained, moments, strict=True):
             self._optimizer.state[parameter] = {
                 key: value.to(parameter.device) if getattr(value, "ndim", 0) else value
-                for key, value in kept.items()
+                for key, value in moment.items()
             }
 
     def record(self) -> dict[str, Any]:
@@ -180,21 +184,23 @@ class Methods(nn.ModuleDict):
             "format_version": FORMAT_VERSION,
             "defaults": {type(method).__name__: method.defaults_in_use for method in self.each},
             "state": dict(self.state_dict()),
-            "moments": [dict(self._optimizer.state.get(parameter, {})) for parameter in self._own],
+            "moments": [
+                dict(self._optimizer.state.get(parameter, {})) for parameter in self._trained
+            ],
         }
 
     def without_own(self, optimizer_state: Mapping[str, Any]) -> dict[str, Any]:
         """The optimiser's ``state_dict`` as a stock one would have saved it."""
-        if not self._own:
+        if not self._trained:
             return dict(optimizer_state)
-        own, groups = set(self._own), []
+        trained, groups = set(self._trained), []
         for saved, live in zip(
             optimizer_state["param_groups"], self._optimizer.param_groups, strict=True
         ):
-            count = sum(parameter not in own for parameter in live["params"])
+            count = sum(parameter not in trained for parameter in live["params"])
             groups.append({**saved, "params": saved["params"][:count]})
-        kept = {key for group in groups for key in group["params"]}
-        state = {key: value for key, value in optimizer_state["state"].items() if key in kept}
+        host_keys = {key for group in groups for key in group["params"]}
+        state = {key: value for key, value in optimizer_state["state"].items() if key in host_keys}
         return {**optimizer_state, "state": state, "param_groups": groups}
 
     def terms(self, batch: Batch, wrapper: nn.Module) -> Terms:

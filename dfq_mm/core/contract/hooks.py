@@ -16,7 +16,7 @@ class Tap:
 
 
 class Hooked:
-    """A network and what has been hung on it.
+    """A network, with the hooks that methods have added to it.
 
     Attributes:
         module: the host's own network, without a DDP or compiling wrapper.
@@ -48,8 +48,8 @@ class Hooked:
         """
         tap = Tap()
 
-        def keep(given: Any, output: Any) -> None:
-            tap.input = given
+        def keep(input_: Any, output: Any) -> None:
+            tap.input = input_
             tap.output = tree_map_only(Tensor, Tensor.clone, output) if copy else output
 
         self.hook(module, keep)
@@ -59,10 +59,10 @@ class Hooked:
     @contextmanager
     def keeping_taps(self) -> Iterator[None]:
         """A context after which the taps hold what they held before, whatever passes it makes."""
-        kept = [(tap, tap.input, tap.output) for tap in self._taps]
+        saved = [(tap, tap.input, tap.output) for tap in self._taps]
         yield
-        for tap, given, output in kept:
-            tap.input, tap.output = given, output
+        for tap, input_, output in saved:
+            tap.input, tap.output = input_, output
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from dfq_mm.core.settings import check_keys, explain, keys_of
 Terms = dict[str, Tensor]
 """Weighted loss terms by name. Their sum is minimised.
 
-Call a further task loss ``task_...``, and no warning is given when it outweighs ``task``.
+A run warns of a term that outweighs ``task``, unless its name starts with ``task_``.
 """
 
 
@@ -98,6 +98,25 @@ def _subclasses(kind: type[Method]) -> Iterator[type[Method]]:
         yield from _subclasses(subclass)
 
 
+def _registered(name: str) -> type[Method]:
+    """A shipped method wins over a namesake, and a redefined class over its earlier self."""
+    imported = list(_subclasses(Method))
+    matches = [kind for kind in imported if kind.__name__ == name] or [
+        method_class(entry.value) for entry in entry_points(group="dfq_mm.methods", name=name)
+    ]
+    matches = [kind for kind in matches if kind.__module__.startswith("dfq_mm.")] or matches
+    dotted = sorted({f"{kind.__module__}.{name}" for kind in matches})
+    if len(dotted) > 1:
+        raise ValueError(f"several methods are called {name}. Write one of {', '.join(dotted)}")
+    if not matches:
+        names = ", ".join(sorted({kind.__name__ for kind in imported}))
+        raise ValueError(
+            f"there is no method {name}. There are: {names}. "
+            f"Name one of your own with its module, as my_module.{name}"
+        )
+    return matches[-1]
+
+
 def method_class(name: str | type) -> type[Method]:
     """A method by its dotted name, or by its class's name alone.
 
@@ -105,22 +124,8 @@ def method_class(name: str | type) -> type[Method]:
     """
     if isinstance(name, str):
         name = name.replace("-", "")  # As papers write RAM-DSIR and Epi-FCR.
-    if isinstance(name, str) and name.isidentifier():
-        known = list(dict.fromkeys(_subclasses(Method)))
-        found = [kind for kind in known if kind.__name__ == name] or [
-            method_class(entry.value) for entry in entry_points(group="dfq_mm.methods", name=name)
-        ]
-        found = [kind for kind in found if kind.__module__.startswith("dfq_mm.")] or found
-        dotted = sorted({f"{kind.__module__}.{name}" for kind in found})
-        if len(dotted) > 1:
-            raise ValueError(f"several methods are called {name}. Write one of {', '.join(dotted)}")
-        if not found:
-            raise ValueError(
-                f"there is no method {name}. There are: "
-                f"{', '.join(sorted({kind.__name__ for kind in known}))}. "
-                f"Name one of your own with its module, as my_module.{name}"
-            )
-        return found[-1]
+        if name.isidentifier():
+            return _registered(name)
     try:
         kind = pkgutil.resolve_name(name) if isinstance(name, str) else name
     except (ImportError, AttributeError, ValueError) as error:
@@ -136,8 +141,8 @@ def method_class(name: str | type) -> type[Method]:
 def build_method(kind: type[Method], settings: Mapping[str, Any], prefix: str = "") -> Method:
     """An instance, or a ``ValueError`` that names the setting, after ``prefix`` or the method."""
     prefix = prefix or f"{kind.__name__}."
-    known = keys_of(kind)
-    check_keys(settings if known is not None else (), known or (), prefix)
+    if (keys := keys_of(kind)) is not None:
+        check_keys(settings, keys, prefix)
     try:
         return kind(**settings)
     except (TypeError, ValueError) as error:

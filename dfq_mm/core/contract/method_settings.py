@@ -11,7 +11,7 @@ from dfq_mm.core.contract.method import Method, method_class
 
 
 def _shipped(name: str) -> type[Method] | None:
-    """A dotted name may come from a stored file, and is not looked up."""
+    """Our method of that name. A dotted name may come from a stored file, so is never imported."""
     if name.replace("-", "").isidentifier():
         with suppress(ValueError):
             kind = method_class(name)
@@ -29,16 +29,16 @@ def as_recorded(spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> dict[s
     if (kind := _shipped(str(stated.get("type")))) is None:
         return stated
     arguments = inspect.signature(kind).parameters
-    kept = {**EARLIER_DEFAULTS.get(kind.__name__, {}), **defaults.get(kind.__name__, {})}
+    earlier = {**EARLIER_DEFAULTS.get(kind.__name__, {}), **defaults.get(kind.__name__, {})}
     changed = {
         key: value
         for key, value in stated.items()
         if key not in arguments
         or value != arguments[key].default
-        or (key in kept and value is not None)
+        or (key in earlier and value is not None)
     }
     return {
-        **{key: kept[key] for key in kept if key in arguments},
+        **{key: earlier[key] for key in earlier if key in arguments},
         **changed,
         "type": kind.__name__,
     }

@@ -126,7 +126,7 @@ class Net(Hooked, ABC):
 
     @property
     def shows_organs(self) -> bool:
-        """Whether the cases are known to be volumes of organs, which shape and place give away."""
+        """Whether the labels are organs in volumes, known by shape and place at any contrast."""
         return False
 
     @property
@@ -140,7 +140,7 @@ class Net(Hooked, ABC):
         return find_stages(self.encoder, self.rehearse)
 
     def rehearse(self) -> Tensor:
-        """The logits of ``example``, from a pass that leaves no trace."""
+        """The logits of ``example``, from a pass that changes no weight or statistic."""
         with self.evaluating():
             return self.logits(self.example)
 

@@ -34,6 +34,6 @@ def site_blocks(net: Net, sites: Tensor) -> tuple[Tensor, Tensor]:
 
     Row k of the first holds site k's samples, and of the second those of a random other site.
     """
-    own = sites.argsort(stable=True).view(net.sites, -1)
+    by_site = sites.argsort(stable=True).view(net.sites, -1)
     shift = torch.randint(1, net.sites, (), device=sites.device)
-    return own, own[(torch.arange(net.sites, device=sites.device) + shift) % net.sites]
+    return by_site, by_site[(torch.arange(net.sites, device=sites.device) + shift) % net.sites]

@@ -25,17 +25,17 @@ class SecondAdam(nn.Module):
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._gradients = [torch.zeros_like(parameter) for parameter in self._trained]
         self._adam = torch.optim.Adam(self._trained, rate)
-        # A recorded step adds to these without running any Python.
+        # A tensor, since a captured step has to count its passes without running any Python.
         self._passes = self._trained[0].new_zeros(())
 
     def minimise(self, loss: Tensor, scale: Tensor | None) -> None:
         """In ``passes``: note the gradient of ``loss``, which the host must then get detached."""
         factor = 1.0 if scale is None else scale
         with without_autocast(loss):
-            found = torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 loss * factor, self._trained, retain_graph=True, allow_unused=True
             )
-        for total, gradient in zip(self._gradients, found, strict=True):
+        for total, gradient in zip(self._gradients, gradients, strict=True):
             if gradient is not None:
                 total += gradient / factor
         self._passes += 1
@@ -47,10 +47,10 @@ class SecondAdam(nn.Module):
             norms.append(average_over_ranks(gradient.div_(self._passes)).norm())
             gradient *= self.clip / norms[-1].clamp(min=self.clip)
         if torch.stack(norms).isfinite().all():
-            hosts = [parameter.grad for parameter in self._trained]
+            host_gradients = [parameter.grad for parameter in self._trained]
             self._set_gradients(self._gradients)
             self._adam.step()
-            self._set_gradients(hosts)
+            self._set_gradients(host_gradients)
         torch._foreach_zero_([*self._gradients, self._passes])
 
     def _set_gradients(self, gradients: Iterable[Tensor | None]) -> None:

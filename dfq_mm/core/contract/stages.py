@@ -16,11 +16,11 @@ def named_module(network: nn.Module, name: str) -> nn.Module:
     try:
         return network.get_submodule(name)
     except AttributeError:
-        names = [found for found, _ in network.named_modules() if found]
+        names = [other for other, _ in network.named_modules() if other]
         parent = name
         while parent and parent not in names:
             parent = parent.rpartition(".")[0]
-        nearby = [found for found in names if found.rpartition(".")[0] == parent]
+        nearby = [other for other in names if other.rpartition(".")[0] == parent]
         raise ValueError(
             f"the model has no module {name!r}. It has: {', '.join(nearby or [parent])}"
         ) from None
@@ -39,7 +39,7 @@ def feature_maps(output: Any) -> list[Tensor]:
     if isinstance(output, Mapping):
         output = list(output.values())
     parts = output if isinstance(output, list | tuple) else ()
-    return [found for part in parts for found in feature_maps(part)]
+    return [features for part in parts for features in feature_maps(part)]
 
 
 def finest_first(maps: Iterable[Tensor]) -> list[Tensor]:

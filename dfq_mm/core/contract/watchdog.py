@@ -24,15 +24,15 @@ class Watchdog:
     resumed = False
 
     def __init__(self, iterations: int, warn: Callable[[str], object]) -> None:
-        self.long = min(max(iterations // 4, 10), 1000)
+        self.patience = min(max(iterations // 4, 10), 1000)
         self.warn = warn
         self._first_loss: float | None = None
-        self._lasted: Counter[str] = Counter()
-        self._said: set[str] = set()
+        self._outweighed: Counter[str] = Counter()
+        self._warned_of: set[str] = set()
 
     def _once(self, subject: str, message: str) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
             self.warn(message)
 
     def losses(self, task: float, added: Mapping[str, float]) -> None:
@@ -40,23 +40,24 @@ class Watchdog:
         if not math.isfinite(task + sum(added.values())):
             return
         self._first_loss = first = self._first_loss or task
-        # A task that is being learned sinks below every term, so then only a huge one is trouble.
-        bar = task if task > first / 2 and not self.resumed else 10 * first
+        # Once the task loss has halved, any term may exceed it, so warn only of a huge one.
+        limit = task if task > first / 2 and not self.resumed else 10 * first
         for name, value in added.items():
             if name.startswith("task_"):
                 continue
-            self._lasted[name] = max(self._lasted[name] + (1 if abs(value) > bar else -1), 0)
-            if self._lasted[name] >= self.long:
+            change = 1 if abs(value) > limit else -1
+            self._outweighed[name] = max(self._outweighed[name] + change, 0)
+            if self._outweighed[name] >= self.patience:
                 self._once(
                     name,
-                    f"loss_{name} has outweighed the task loss for {self.long} steps ({value:.3g} "
-                    f"against {task:.3g}), and may keep the network from learning the task. "
-                    f"{_REMEDIES.get(name, 'Lower its weight')}.",
+                    f"loss_{name} has outweighed the task loss for {self.patience} steps "
+                    f"({value:.3g} against {task:.3g}), and may keep the network from learning the "
+                    f"task. {_REMEDIES.get(name, 'Lower its weight')}.",
                 )
 
     def validated(self, iteration: int, background_only: bool) -> None:
         """Take whether a validation found no foreground at all. An early one may well not."""
-        if background_only and iteration >= self.long:
+        if background_only and iteration >= self.patience:
             self._once(
                 "background",
                 f"After {iteration} steps, validation predicts background only. Lower the weights "

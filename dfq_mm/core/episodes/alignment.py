@@ -64,12 +64,14 @@ def sample_alignment_loss(
         balanced: give each class that is present the same total weight.
     """
     cosines = _cosines(prototypes, embeddings)
-    own = one_hot(labels, len(prototypes))
+    in_class = one_hot(labels, len(prototypes))
     if hinge:
-        costs = 1 - (cosines * own).sum(0) + cosines.masked_fill(own, 0).amax(0)
+        costs = 1 - (cosines * in_class).sum(0) + cosines.masked_fill(in_class, 0).amax(0)
     else:
-        costs = 1 + torch.where(own, -cosines, cosines).sum(0)
-    return masked_mean(costs, class_balance(labels, len(prototypes)) if balanced else own.any(0))
+        costs = 1 + torch.where(in_class, -cosines, cosines).sum(0)
+    return masked_mean(
+        costs, class_balance(labels, len(prototypes)) if balanced else in_class.any(0)
+    )
 
 
 def prototype_alignment_loss(

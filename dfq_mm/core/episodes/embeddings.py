@@ -38,9 +38,9 @@ def check_classifier(classifier: nn.Module) -> None:
         )
 
 
-def embedded_by(classifier: nn.Module, given: Tensor) -> Embedded:
+def embedded_by(classifier: nn.Module, inputs: Tensor) -> Embedded:
     """A classifier's input, with the weights that it has now."""
-    channels_first = given.movedim(-1, 1) if isinstance(classifier, nn.Linear) else given
+    channels_first = inputs.movedim(-1, 1) if isinstance(classifier, nn.Linear) else inputs
     return Embedded(channels_first, classifier.weight.flatten(1))  # type: ignore[operator]
 
 

@@ -1,7 +1,9 @@
 """Running a network with other weights, or through its DDP wrapper, without changing it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TypeVar
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -52,21 +54,12 @@ def run_through(model: nn.Module, function: Callable[[], Result]) -> Result:
     """
     if not isinstance(model, DistributedDataParallel):
         return function()
-    attributes = vars(model.module)
-    own_forward = attributes.get("forward")
-
-    def restore() -> None:
-        attributes.pop("forward", None)
-        if own_forward is not None:
-            attributes["forward"] = own_forward
 
     def forward(_placeholder: object) -> Result:
-        restore()
+        patched.close()
         return function()
 
-    attributes["forward"] = forward
-    try:
+    with ExitStack() as patched:
+        patched.enter_context(patch.object(model.module, "forward", forward))
         # With device_ids, DDP cannot scatter a call that has no arguments.
         return model(0)
-    finally:
-        restore()

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -32,27 +33,15 @@ class EpisodeSettings:
         max_pixels: the positions of each sample that alignment draws; ``None`` takes all.
     """
 
-    inner_lr: float = 5e-5
-    inner_clip: float | None = 2.0
+    inner_lr: NonNegativeFloat = 5e-5
+    inner_clip: PositiveFloat | None = 2.0
     second_order: bool = False
-    adapt: str = "all"
-    sample_weight: float = 1.0
-    prototype_weight: float = 0.5
-    meta_test_weight: float | None = None
-    temperature: float = 0.1
-    max_pixels: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.adapt not in ("all", "classifier"):
-            raise ValueError(f"adapt must be 'all' or 'classifier', not {self.adapt!r}")
-        for name in ("inner_lr", "sample_weight", "prototype_weight", "meta_test_weight"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and value >= 0):
-                raise ValueError(f"{name} must be a number from 0, not {value!r}")
-        for name in ("inner_clip", "temperature", "max_pixels"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and value > 0):
-                raise ValueError(f"{name} must be a number above 0, not {value!r}")
+    adapt: Literal["all", "classifier"] = "all"
+    sample_weight: NonNegativeFloat = 1.0
+    prototype_weight: NonNegativeFloat = 0.5
+    meta_test_weight: NonNegativeFloat | None = None
+    temperature: PositiveFloat = 0.1
+    max_pixels: PositiveInt | None = None
 
     @property
     def aligns(self) -> bool:
@@ -97,8 +86,9 @@ class _FirstOrder(torch.autograd.Function):
 def inner_gradients(
     loss: Tensor, parameters: Sequence[Tensor], keep_graph: bool, scale: Tensor | float | None
 ) -> dict[Tensor, Tensor]:
+    """By parameter, without those that ``loss`` does not reach. ``scale`` is divided out again."""
     with without_autocast(loss):
-        found = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             loss if scale is None else loss * scale,
             parameters,
             create_graph=keep_graph,
@@ -106,7 +96,7 @@ def inner_gradients(
         )
     return {
         parameter: gradient if scale is None else gradient / scale
-        for parameter, gradient in zip(parameters, found, strict=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True)
         if gradient is not None
     }
 

@@ -61,8 +61,8 @@ def _any_order_of_tissues(strength: float) -> Stack:
 def synthetic_site(alteration: Alteration, strength: float, sequences: int) -> Stack:
     """The steps that give each sample the look of a site of its own.
 
-    ``"colour"`` and ``"grey"`` keep what is dark darker than what is bright, since nothing else
-    shows a lesion. ``"contrast"`` does not, as another protocol or modality does not.
+    ``"colour"`` and ``"grey"`` keep the tissues' order of brightness, which may be all that shows a
+    lesion. ``"contrast"`` changes it, as another MR sequence or modality would.
     """
     if alteration == "colour":
         return _same_order_of_tissues(strength, colour=1.4)

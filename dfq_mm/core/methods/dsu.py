@@ -18,8 +18,8 @@ def perturb_style(features: Tensor) -> Tensor:
     # A batch of one has no spread, where the unbiased variance would be NaN.
     correction = min(len(features) - 1, 1)
     new_mean, new_deviation = (
-        own + torch.randn_like(own) * (own.var(0, correction=correction) + EPSILON).sqrt()
-        for own in (mean, deviation)
+        stat + torch.randn_like(stat) * (stat.var(0, correction=correction) + EPSILON).sqrt()
+        for stat in (mean, deviation)
     )
     return (features - mean) / deviation * new_deviation + new_mean
 

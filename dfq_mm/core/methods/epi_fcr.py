@@ -61,26 +61,26 @@ class EpiFCR(Method):
     def passes(self, net: Net, batch: Batch, objective: Objective) -> Terms:
         terms = objective(batch)
         features = self.tap.input
-        own_losses, under_theirs, theirs = [], [], []
-        owns, others = site_blocks(net, batch.sites)
-        for replica, own, other in zip(self.replicas, owns, others, strict=True):
-            own_loss = partial(net.task_loss, batch.inputs[own], batch.labels[own])
-            own_losses.append(replica.run(own_loss))
+        site_losses, site_logits, site_features = [], [], []
+        homes, others = site_blocks(net, batch.sites)
+        for replica, home, other in zip(self.replicas, homes, others, strict=True):
+            site_loss = partial(net.task_loss, batch.inputs[home], batch.labels[home])
+            site_losses.append(replica.run(site_loss))
             fixed = {name: weights.detach() for name, weights in replica.weights().items()}
             classify = partial(net.classifier, features[other])
-            under_theirs.append(call_with(net.classifier, fixed, classify))
+            site_logits.append(call_with(net.classifier, fixed, classify))
             with torch.no_grad():
                 replica.run(partial(net.logits, batch.inputs[other]))
-            theirs.append(self.tap.input)
+            site_features.append(self.tap.input)
         labels = batch.labels[others.flatten()]
         losses = (
-            net.loss_on(torch.cat(under_theirs), labels),
-            net.loss_on(net.classifier(torch.cat(theirs)), labels),
+            net.loss_on(torch.cat(site_logits), labels),
+            net.loss_on(net.classifier(torch.cat(site_features)), labels),
             net.loss_on(self.untrained.run(lambda: net.classifier(features)), batch.labels),
         )
         for (name, weight), loss in zip(self.weights.items(), losses, strict=True):
             terms[name] = weight * self.warmed_up * loss
-        return {**terms, "task_sites": torch.stack(own_losses).sum()}
+        return {**terms, "task_sites": torch.stack(site_losses).sum()}
 
     def after_step(self, net: Net) -> None:
         self.warmed_up.fill_(net.iteration >= self.warm_up * net.iterations)

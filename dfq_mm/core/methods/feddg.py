@@ -12,7 +12,7 @@ from dfq_mm.core.contract.inner_step import after_inner_step
 from dfq_mm.core.contract.method import Method, Objective, Terms
 from dfq_mm.core.contract.net import Batch, Net
 from dfq_mm.core.contract.replicas import Replica, site_blocks
-from dfq_mm.core.episodes.contrast import nt_xent_loss
+from dfq_mm.core.episodes.contrastive import nt_xent_loss
 from dfq_mm.core.episodes.step import EpisodeSettings
 from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.settings import Count, Share, checked
@@ -63,8 +63,8 @@ class FedDG(Method):
     def passes(self, net: Net, batch: Batch, objective: Objective) -> Terms:
         altered = net.augmented(batch, self.exchange).inputs
         first, *others = (
-            partial(self._at_one_site, net, batch.reordered(own), altered[own], objective)
-            for own in site_blocks(net, batch.sites)[0]
+            partial(self._at_one_site, net, batch.reordered(places), altered[places], objective)
+            for places in site_blocks(net, batch.sites)[0]
         )
         sites = [first()]
         sites += [r.run(f, own_buffers=True) for r, f in zip(self.replicas, others, strict=True)]

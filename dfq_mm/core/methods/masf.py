@@ -10,7 +10,7 @@ from dfq_mm.core.contract.inner_step import after_inner_step
 from dfq_mm.core.contract.method import Method, Objective, Terms
 from dfq_mm.core.contract.net import Batch, Net
 from dfq_mm.core.episodes.alignment import symmetric_kl
-from dfq_mm.core.episodes.contrast import semi_hard_triplet_loss
+from dfq_mm.core.episodes.contrastive import semi_hard_triplet_loss
 from dfq_mm.core.episodes.step import EpisodeSettings
 from dfq_mm.core.episodes.tasks import EpisodeShape, MixedTasks
 from dfq_mm.core.settings import checked

@@ -60,13 +60,13 @@ class MetaReg(Method):
             return net.loss_on(logits, batch.labels[places])
 
         at_home, abroad = [], []
-        for replica, own, other in zip(self.replicas, *site_blocks(net, batch.sites), strict=True):
-            at_home.append(loss_of(replica.weights(), own))
+        for replica, home, other in zip(self.replicas, *site_blocks(net, batch.sites), strict=True):
+            at_home.append(loss_of(replica.weights(), home))
             fixed = {name: value.detach() for name, value in replica.weights().items()}
             moved = fixed[weight]
             for _ in range(self.inner_steps):
                 now = moved.detach().requires_grad_()
-                loss = loss_of({**fixed, weight: now}, own)
+                loss = loss_of({**fixed, weight: now}, home)
                 gradient = inner_gradients(loss, [now], False, net.loss_scale)[now]
                 moved = moved - self.inner_lr * (gradient + self.penalty * now.detach().sign())
             abroad.append(loss_of({**fixed, weight: moved}, other))

@@ -17,7 +17,7 @@ from dfq_mm.core.contract.stages import feature_maps, finest_first, named_module
 from dfq_mm.core.settings import checked
 from dfq_mm.core.whitening import WhiteningSettings
 
-# Nothing changes their outputs in place, and a copy would be large.
+# No later layer changes these modules' outputs in place, so they need no copy.
 _ENCODERS = ("backbone", "encoder")
 
 

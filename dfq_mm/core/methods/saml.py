@@ -9,7 +9,7 @@ from dfq_mm.core.contract.classes import edge_and_ring
 from dfq_mm.core.contract.inner_step import after_inner_step
 from dfq_mm.core.contract.method import Method, Objective, Terms
 from dfq_mm.core.contract.net import Batch, Net
-from dfq_mm.core.episodes.contrast import semi_hard_triplet_loss
+from dfq_mm.core.episodes.contrastive import semi_hard_triplet_loss
 from dfq_mm.core.episodes.step import EpisodeSettings
 from dfq_mm.core.episodes.tasks import MixedTasks
 from dfq_mm.core.precision import at_least_fp32

@@ -112,9 +112,9 @@ class SWAD(Method):
         count = min(self.norm_batches, max(net.iterations // 10, 5))
         # update_bn resets frozen layers too, which no batch then fills again.
         frozen = [m for m in net.module.train().modules() if not m.training]
-        kept = [(buffer, buffer.clone()) for m in frozen for buffer in m.buffers(recurse=False)]
+        saved = [(buffer, buffer.clone()) for m in frozen for buffer in m.buffers(recurse=False)]
         update_bn((b.inputs for b in itertools.islice(net.batches("train"), count)), net.module)
-        for buffer, value in kept:
+        for buffer, value in saved:
             buffer.copy_(value)
 
     def get_extra_state(self) -> dict[str, Any]:

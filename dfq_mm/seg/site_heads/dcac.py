@@ -26,8 +26,8 @@ class DynamicConv(nn.Module):
         nn.init.normal_(self.controller.bias, std=channels**-0.5)
 
     def forward(self, features: Tensor, code: Tensor) -> Tensor:
-        made = self.controller(code).unflatten(1, (-1, features.shape[1] + 1))
-        result = torch.baddbmm(made[..., -1:], made[..., :-1], features.flatten(2))
+        kernels = self.controller(code).unflatten(1, (-1, features.shape[1] + 1))
+        result = torch.baddbmm(kernels[..., -1:], kernels[..., :-1], features.flatten(2))
         return result.unflatten(2, features.shape[2:])
 
 

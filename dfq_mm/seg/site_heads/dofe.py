@@ -47,16 +47,18 @@ class DoFEHead(SiteHead):
         stages = self._transform_inputs(inputs)
         features = self.fuse(stages)
         likeness = self.among_sites(self.site_branch(stages[-1].amax((2, 3)))).softmax(1)
-        # The pool moves before the backward pass, which needs it as it was.
-        known = likeness.to(self.pool.dtype) @ self.pool.clone()
-        return self.cls_seg(features + self.selector(features).tanh() * known[..., None, None])
+        # DoFE updates the pool in place before the backward pass, which needs the old values.
+        pooled = likeness.to(self.pool.dtype) @ self.pool.clone()
+        return self.cls_seg(features + self.selector(features).tanh() * pooled[..., None, None])
 
 
-def soft_site_labels(own: Tensor, in_use: Tensor) -> Tensor:
+def soft_site_labels(is_site: Tensor, in_use: Tensor) -> Tensor:
     """For one-hot booleans: 0.8 to 1 for the true site, and the rest at random for the others."""
-    true = torch.empty(len(own), 1, device=own.device).uniform_(0.8, 1)
-    others = torch.empty(own.shape, device=own.device).uniform_(1e-3, 1) * (in_use & ~own)
-    return torch.where(own, true, (1 - true) * others / others.sum(1, keepdim=True))
+    true_share = torch.empty(len(is_site), 1, device=is_site.device).uniform_(0.8, 1)
+    others = torch.empty(is_site.shape, device=is_site.device).uniform_(1e-3, 1) * (
+        in_use & ~is_site
+    )
+    return torch.where(is_site, true_share, (1 - true_share) * others / others.sum(1, keepdim=True))
 
 
 class DoFE(Method):
@@ -82,10 +84,14 @@ class DoFE(Method):
 
     def losses(self, net: Net, batch: Batch) -> Terms:
         (head,) = self._head
-        own = batch.sites.unsqueeze(1) == torch.arange(head.max_sites, device=batch.sites.device)
+        is_site = batch.sites.unsqueeze(1) == torch.arange(
+            head.max_sites, device=batch.sites.device
+        )
         means = self.features.input.detach().mean((2, 3), dtype=head.pool.dtype)
-        counts = own.sum(0).unsqueeze(1)
-        of_sites = (own.unsqueeze(2) * means.unsqueeze(1)).sum(0) / counts.clamp(min=1)
+        counts = is_site.sum(0).unsqueeze(1)
+        of_sites = (is_site.unsqueeze(2) * means.unsqueeze(1)).sum(0) / counts.clamp(min=1)
         head.pool += (of_sites - head.pool) * (counts > 0) * (1 - self.momentum)
-        error = head.among_sites(self.sites.output).softmax(1) - soft_site_labels(own, head.in_use)
+        error = head.among_sites(self.sites.output).softmax(1) - soft_site_labels(
+            is_site, head.in_use
+        )
         return {"site": self.weight * error.square().sum(1).mean() / net.sites}

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from dfq_mm.core import Batch, EpisodeShape
 from dfq_mm.core.augment import Stack
 from dfq_mm.core.contract.classes import edge_and_ring
-from dfq_mm.core.episodes.contrast import nt_xent_loss, semi_hard_triplet_loss
+from dfq_mm.core.episodes.contrastive import nt_xent_loss, semi_hard_triplet_loss
 from dfq_mm.core.methods.masf import class_relation_loss
 from dfq_mm.core.methods.saml import compactness
 from tests.core.toy import ToyRun, toy_batch

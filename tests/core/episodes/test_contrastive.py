@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from dfq_mm.core.episodes.contrast import nt_xent_loss, semi_hard_triplet_loss
+from dfq_mm.core.episodes.contrastive import nt_xent_loss, semi_hard_triplet_loss
 
 LABELS = [0, 0, 0, 1, 1, -1, -1, 2, 1, 0]
 
