@@ -9,7 +9,7 @@ import pytest
 import SimpleITK as sitk
 
 from dfq_mm.cli.main import main
-from tests.released import fixtures, fixtures_9927954
+from tests.released import fixtures, fixtures_9927954, probabilities
 
 RELEASES = {"0.1.0": fixtures, "9927954": fixtures_9927954}
 of_each_release = pytest.mark.parametrize("release", RELEASES)
@@ -73,6 +73,17 @@ def test_a_classifier_predicts_the_same_probabilities():
     assert now["class"] == then["class"]
     for column in ("p_epithelium", "p_stroma"):
         assert float(now[column]) == pytest.approx(float(then[column]), abs=1e-5)
+
+
+@pytest.mark.parametrize(("release", "model"), probabilities.SCANS)
+def test_a_stored_fold_or_checkpoint_predicts_the_same_probabilities(release, model):
+    with np.load(probabilities.RECORDED) as recorded:
+        expected = recorded[f"{release}:{model}"]
+    # nnU-Net adds its tiles up in half precision.
+    tolerance = 2e-3 if "nnunet" in model else 1e-4
+    assert np.ptp(expected) > 10 * tolerance or len(expected) == 2
+    now = probabilities.predicted(Path(), release, model)
+    np.testing.assert_allclose(now, expected, atol=tolerance)
 
 
 def probabilities_in(folder):
