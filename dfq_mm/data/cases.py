@@ -48,8 +48,8 @@ class Case:
 
     ``image`` is a file or a DICOM folder; ``mask`` is a file or a folder of slices. ``name`` and
     ``patient`` mean something within their site only. ``channels`` are the files of further
-    channels, after ``image``. A split gives one ``patient`` to all the cases that it finds to be
-    of one person, and they stay equal to the table's.
+    channels, after ``image``. ``patient`` takes no part in comparisons, since a split replaces it
+    in the cases that it finds to be of one person.
     """
 
     site: str
@@ -62,7 +62,7 @@ class Case:
     channels: tuple[Path, ...] = ()
     #: Each adds a lesion to ``mask``, as in the BUSI set.
     further_masks: tuple[Path, ...] = ()
-    #: A patient cell that names no one, such as #N/A. Fingerprints and the first split go by it.
+    #: A patient cell such as #N/A. Runs of 0.2.0 took it for an id, in their fingerprint and split.
     placeholder: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -90,12 +90,12 @@ class CaseTable:
     channel_names: tuple[str, ...] = ()
     #: What the data set says of its own masks, as the settings of a label scheme.
     stated_labels: Mapping[str, Any] | None = field(default=None, hash=False)
-    #: Whether it has a column of patients, so that one who is named as their case is meant so.
+    #: Whether a column states the patients, in which case they are not inferred from file names.
     states_patients: bool = False
 
     @classmethod
     def of(cls, cases: Iterable[Case]) -> "CaseTable":
-        """Of loose cases, with the folder that holds their images as its root."""
+        """A table of these cases, with the folder that holds their images as its root."""
         cases = tuple(cases)
         folders = {os.path.abspath(case.image.parent) for case in cases}
         one_drive = len({Path(folder).anchor for folder in folders}) == 1

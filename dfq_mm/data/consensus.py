@@ -6,24 +6,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def _most_slips(total: int) -> int:
+def _most_outliers(total: int) -> int:
     """How many cases may be odd: two or a tenth of ``total``, but no more than a quarter."""
     return min(max(2, total // 10), total // 4)
 
 
 def are_few(odd: int, total: int) -> bool:
-    return odd <= _most_slips(total)
+    return odd <= _most_outliers(total)
 
 
 def are_stray(count: int, usual: int) -> bool:
-    """Whether a class has only one or two cases, and another has a ``usual`` of many more."""
+    """Whether a class's ``count`` of cases is one or two, and few beside the ``usual`` count."""
     return count <= 2 and are_few(count, usual)
 
 
 def nearly_all(flags: Iterable[object]) -> bool:
     """Whether all but a few are true."""
-    found = [bool(flag) for flag in flags]
-    return are_few(found.count(False), len(found))
+    votes = [bool(flag) for flag in flags]
+    return are_few(votes.count(False), len(votes))
 
 
 def upper_quartile(values: ArrayLike) -> float:
@@ -42,4 +42,4 @@ def trimmed_deviation(values: ArrayLike) -> float:
     """The standard deviation without the few values that lie furthest from the median."""
     flat = np.ravel(values)
     nearest = np.argsort(np.abs(flat - np.median(flat)))
-    return float(flat[nearest[: len(flat) - _most_slips(len(flat))]].std())
+    return float(flat[nearest[: len(flat) - _most_outliers(len(flat))]].std())

@@ -108,11 +108,13 @@ def _usable(root: Path, entries: list[Entry], spare: list[Entry], notes: list[st
     return entries
 
 
-def _ungrouped(sites: dict[str, list[Entry]]) -> list[str]:
-    """The split takes many folders for patients. A few may as well be batches or diagnoses."""
+def _patient_folder_notes(sites: dict[str, list[Entry]]) -> list[str]:
+    """A split takes a site's folders for patients only if there are many: a few may be batches."""
     shared = []
-    for own in sites.values():
-        sizes = Counter(entry.folders for entry in own if entry.folders[1:] and not entry.inner)
+    for site_entries in sites.values():
+        sizes = Counter(
+            entry.folders for entry in site_entries if entry.folders[1:] and not entry.inner
+        )
         if 1 < len(sizes) <= _FEW_FOLDERS:
             shared += ["/".join(folders) for folders, size in sizes.items() if size > 1]
     note = (
@@ -141,7 +143,7 @@ def _layout_name(entries: list[Entry]) -> str:
 
 
 def _in_class_folders(annotated: list[Entry]) -> bool:
-    """Series that are sorted into classes often come with their structure sets."""
+    """Whether these are a classification set's series, which came with their structure sets."""
     if not all(entry.linked and entry.folders[1:] and not entry.role for entry in annotated):
         return False
     sizes = Counter(entry.folders[:2] for entry in annotated)
@@ -162,12 +164,20 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     notes: list[str] = []
     spare = _by_site(root, pairing.spare_masks)
     sites = {
-        site: _usable(root, own, spare.get(site, []), notes)
-        for site, own in _by_site(root, [_name_by_folder(e) for e in pairing.images]).items()
+        site: _usable(root, site_entries, spare.get(site, []), notes)
+        for site, site_entries in _by_site(
+            root, [_name_by_folder(e) for e in pairing.images]
+        ).items()
     }
-    notes += _left_out(root, pairing.spare_masks, "masks that have no image") + _ungrouped(sites)
-    cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=False)]
-    used = [entry for own in sites.values() for entry in own]
+    notes += _left_out(
+        root, pairing.spare_masks, "masks that have no image"
+    ) + _patient_folder_notes(sites)
+    cases = [
+        case
+        for site, site_entries in sites.items()
+        for case in _cases(site, site_entries, labelled=False)
+    ]
+    used = [entry for site_entries in sites.values() for entry in site_entries]
     channels = map_reduce(
         (entry for entry in used if entry.mask),
         lambda entry: entry.channel_names,
@@ -191,7 +201,11 @@ def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
             "not classes, call each one's mask label, or put its organs in a folder masks."
         )
     sites = _by_site(root, inside)
-    cases = [case for site, own in sites.items() for case in _cases(site, own, labelled=True)]
+    cases = [
+        case
+        for site, site_entries in sites.items()
+        for case in _cases(site, site_entries, labelled=True)
+    ]
     return CaseTable(root, "classes", tuple(cases), tuple(notes))
 
 
@@ -200,7 +214,7 @@ def _passed_over(root: Path, paths: list[Path]) -> list[str]:
     kinds = map_reduce(
         paths, lambda p: split_suffix(p)[1], lambda p: printable(p.relative_to(root))
     )
-    listed = "; ".join(examples(own, 5) for own in kinds.values())
+    listed = "; ".join(examples(names, 5) for names in kinds.values())
     note = (
         f"Passed over what is in no known format, or has no place in the layout: {listed[:2000]}."
     )
@@ -209,7 +223,7 @@ def _passed_over(root: Path, paths: list[Path]) -> list[str]:
     return [note] if paths else []
 
 
-def _own_table(root: Path) -> CaseTable | None:
+def _table_in(root: Path) -> CaseTable | None:
     """The first table called cases. One that is no CSV may also be about something else."""
     files = sorted(children(root)[1], reverse=True)
     tables = [f for suffix in TABLE_SUFFIXES for f in files if fold(f.name) == f"cases{suffix}"]
@@ -232,24 +246,26 @@ class UnknownLayoutError(InputError):
 
 def unlabelled_cases(data: Path, channel_names: Sequence[str] = ()) -> CaseTable:
     """The scans that ``predict`` would find, as one site."""
-    found = find_scans([data], channel_names=channel_names)
-    if not found.scans:
-        raise InputError("\n".join(found.problems.values()))
+    search = find_scans([data], channel_names=channel_names)
+    if not search.scans:
+        raise InputError("\n".join(search.problems.values()))
     site = printable(data.resolve().name)
-    cases = (Case(site, n, path, channels=found.channels.get(path, ())) for path, n in found.scans)
-    notes = (*found.problems.values(), *found.notes())
+    cases = (
+        Case(site, n, path, channels=search.channels.get(path, ())) for path, n in search.scans
+    )
+    notes = (*search.problems.values(), *search.notes())
     return CaseTable(data, "unlabelled", tuple(cases), notes)
 
 
 def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> InputError:
     if entries:
         paths = [entry.path.relative_to(root) for entry in entries]
-        found = f"It holds {examples(paths)}, but no image with a mask or in a class folder."
+        contents = f"It holds {examples(paths)}, but no image with a mask or in a class folder."
     else:
-        found = "It holds no pictures or volumes (archives must be unzipped first)."
-    found = " ".join([found, *_passed_over(root, unused)])
+        contents = "It holds no pictures or volumes (archives must be unzipped first)."
+    contents = " ".join([contents, *_passed_over(root, unused)])
     return UnknownLayoutError(
-        f"{root} is not in a known layout. {found} The layouts are:\n{LAYOUTS}"
+        f"{root} is not in a known layout. {contents} The layouts are:\n{LAYOUTS}"
     )
 
 
@@ -268,7 +284,7 @@ def load_cases(data: str | Path) -> CaseTable:
         if is_volume_file(path):
             raise InputError(f"{path} is one scan. Give the data set's folder or its cases.csv.")
         return read_case_table(path)
-    if table := _own_table(path):
+    if table := _table_in(path):
         return table
     if description := raw_description(path):
         return read_raw_dataset(path, description)

@@ -81,4 +81,4 @@ def examples(things: Sequence[object], most: int = 3) -> str:
 def grouped_notes(notes: Iterable[tuple[object, str]]) -> list[str]:
     """What the readers said, each with the files of which they said it."""
     files = map_reduce(notes, lambda note: note[1], lambda note: note[0])
-    return [f"These {said}: {examples(paths, 10)}." for said, paths in files.items()]
+    return [f"These {remark}: {examples(paths, 10)}." for remark, paths in files.items()]

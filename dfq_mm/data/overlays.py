@@ -48,7 +48,7 @@ def draw_contours(
     scan, masks = slicing.scan(scan), list(map(slicing.apply, masks))
     size = _panel_size(scan, side)
     chosen: list[Any] = (
-        _telling_slices(scan, structures, masks, slices) if scan.is_volume else [...]
+        _slices_to_show(scan, structures, masks, slices) if scan.is_volume else [...]
     )
     panels = []
     for index in chosen:
@@ -91,7 +91,7 @@ def _panel_size(scan: Scan, side: int) -> tuple[int, int]:
     return int(width), int(height)
 
 
-def _telling_slices(
+def _slices_to_show(
     scan: Scan, structures: Mapping[str, Sequence[int]], masks: list[np.ndarray], count: int
 ) -> list[int]:
     members = sorted({member for group in structures.values() for member in group})

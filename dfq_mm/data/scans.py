@@ -10,7 +10,7 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import nifti, pictures
 from dfq_mm.data.readers.images import Scan as Scan
-from dfq_mm.data.readers.images import checked, grid_of, one_channel, read_file, with_channel
+from dfq_mm.data.readers.images import finite_array, grid_of, one_channel, read_file, with_channel
 from dfq_mm.data.readers.limits import check_channels
 from dfq_mm.data.readers.masks import read_annotation as read_annotation
 from dfq_mm.data.readers.segments import overlap_error
@@ -19,8 +19,6 @@ from dfq_mm.data.storage.files import atomic_path
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
-
-    from dfq_mm.data.readers.dicom.coding import GivenCodes
 
 
 def read_scan(path: str | Path, channels: Sequence[str | Path] = ()) -> Scan:
@@ -64,7 +62,9 @@ def scan_from_array(array: np.ndarray, spacing: Sequence[float] | None = None) -
     split = array.ndim == 4 or (not is_volume and array.shape[2:] == (2,))
     if split:
         check_channels(name, array.shape[:-1], array.shape[-1])
-    first, *others = (checked(a, name) for a in (np.moveaxis(array, -1, 0) if split else [array]))
+    first, *others = (
+        finite_array(a, name) for a in (np.moveaxis(array, -1, 0) if split else [array])
+    )
     return Scan(name, first, is_volume, millimetres, others=tuple(others))
 
 
@@ -123,7 +123,7 @@ def write_dicom_seg(
     classes: np.ndarray,
     like: Scan,
     names: Sequence[str],
-    codes: "Mapping[str, GivenCodes] | None" = None,
+    codes: Mapping[str, Mapping[str, Sequence[str]]] | None = None,
 ) -> None:
     """Write class indices of shape ``like.shape`` as a DICOM SEG that refers to the scan's series.
 

@@ -16,10 +16,11 @@ from dfq_mm.data.checks.incomplete_masks import missing_organs
 from dfq_mm.data.discovery.matching import Matches, match_predictions
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.labels.maps import distinct_values, list_values, values_to_decode
+from dfq_mm.data.labels.maps import list_values, values_to_decode
 from dfq_mm.data.labels.naming import classes_of_values
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples, grouped_notes
+from dfq_mm.data.readers.mask_values import distinct_values
 from dfq_mm.data.scans import read_annotation, read_scan
 from dfq_mm.data.splits import scored_cases
 from dfq_mm.metrics.protocols import Protocol, get_protocol, score_structures

@@ -10,7 +10,7 @@ from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.readers.pictures import COLOUR_BASE
+from dfq_mm.data.readers.mask_values import COLOUR_BASE
 from tests.data.site_files import noise, picture_sites, save, square
 
 TWO, THREE = ("background", "organ"), ("background", "organ", "tumour")
@@ -80,7 +80,7 @@ def test_any_map_survives_json_and_inverts(label_map, picture):
 def test_codes_are_saved_only_where_they_are_given():
     codes = {"organ": {"type": ["10200004", "SCT", "Liver"]}}
     scheme = LabelScheme.from_dict(dict(classes=THREE, codes=codes, site_label_maps={"B": None}))
-    assert scheme.for_site("B").codes["organ"].type == ("10200004", "SCT", "Liver")
+    assert scheme.for_site("B").codes == codes
     assert json.loads(json.dumps(scheme.to_dict()))["codes"] == codes
     assert LabelScheme.from_dict(scheme.to_dict()) == scheme
     assert "codes" not in LabelScheme(THREE).to_dict()

@@ -14,9 +14,9 @@ from dfq_mm.data.case_facts.positions import value_positions
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import Units, units_of
-from dfq_mm.data.labels.maps import distinct_values
 from dfq_mm.data.names import printable
 from dfq_mm.data.readers.damage import reading
+from dfq_mm.data.readers.mask_values import distinct_values
 from dfq_mm.data.readers.segments import Annotation, Segments
 from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan

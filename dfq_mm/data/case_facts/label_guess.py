@@ -10,18 +10,11 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
-from dfq_mm.data.labels.maps import (
-    FUNDUS_CUP,
-    FUNDUS_DISC,
-    IGNORE,
-    is_ink,
-    is_jpeg,
-    list_values,
-    value_text,
-)
+from dfq_mm.data.labels.maps import FUNDUS_CUP, FUNDUS_DISC, IGNORE, is_ink, list_values, value_text
 from dfq_mm.data.names import spelling
 from dfq_mm.data.readers.mask_values import nearest_within_drift
 from dfq_mm.data.readers.segments import Segments
+from dfq_mm.data.storage.formats import is_jpeg
 
 _MOST_PICTURE_VALUES = 32
 _ORGANS = ("prostate", "liver")
@@ -34,13 +27,13 @@ def _drawn_values(masks: Mapping[Case, Facts]) -> dict[Case, frozenset[int]]:
         {v for case, facts in masks.items() if not is_jpeg(case.mask) for v in facts.values}
     )
     lossy = Counter(v for case, facts in masks.items() if is_jpeg(case.mask) for v in facts.values)
-    known, meant = [*known, *_FUNDUS_GREYS], {}
+    known, original = [*known, *_FUNDUS_GREYS], {}
     for value, _ in lossy.most_common():
-        meant[value] = nearest_within_drift(value, known)
-        known.append(meant[value])
+        original[value] = nearest_within_drift(value, known)
+        known.append(original[value])
     return {
         case: frozenset(
-            map(meant.__getitem__, facts.values) if is_jpeg(case.mask) else facts.values
+            map(original.__getitem__, facts.values) if is_jpeg(case.mask) else facts.values
         )
         for case, facts in masks.items()
     }
@@ -50,7 +43,10 @@ def _looks_like_fundus(layout: str, masks: Mapping[Case, Facts]) -> bool:
     """The benchmark's greys; or in its layout, any that its thresholds keep apart."""
     drawn = _drawn_values(masks).values()
     if layout == "fundus":
-        bands = [np.digitize([*held], (FUNDUS_CUP, FUNDUS_DISC, 255), right=True) for held in drawn]
+        bands = [
+            np.digitize([*mask_values], (FUNDUS_CUP, FUNDUS_DISC, 255), right=True)
+            for mask_values in drawn
+        ]
         apart = all(len(set(band)) == len(band) and band.max() < 3 for band in bands)
         return apart and any(max(facts.corners) > FUNDUS_DISC for facts in masks.values())
     white_corners = all(min(facts.corners) > FUNDUS_DISC for facts in masks.values())
@@ -77,14 +73,18 @@ def _labels_from_values(masks: Mapping[Case, Facts], lone_name: str) -> LabelSch
     holders: dict[frozenset[int], list[Case]] = defaultdict(list)
     drawn = _drawn_values(masks)
     background = _background(masks, set().union(*drawn.values()))
-    for case, held in drawn.items():
-        holders[held - {background}].append(case)
+    for case, mask_values in drawn.items():
+        holders[mask_values - {background}].append(case)
     values = sorted(frozenset().union(*holders))
     if background and len(values) == 1:
         return LabelScheme(("background", lone_name), {background: 0, values[0]: 1})
     # 0/1 and 0/255 are one class, if no mask has both; two colours are two.
     inks = [value for value in values if value != 1]
-    if all(len(own) <= 1 for own in holders) and len(inks) <= 1 and all(map(is_ink, inks)):
+    if (
+        all(len(foreground) <= 1 for foreground in holders)
+        and len(inks) <= 1
+        and all(map(is_ink, inks))
+    ):
         return LabelScheme(("background", lone_name))
 
     pictures = all(len(facts.shape) == 2 for facts in masks.values())
@@ -104,27 +104,27 @@ def _labels_from_values(masks: Mapping[Case, Facts], lone_name: str) -> LabelSch
 
 def _labels_from_names(named: list[Segments]) -> LabelScheme:
     """A class for each name. A segment that lies inside another in every case is part of it."""
-    spelt: dict[str, str] = {}
+    name_of: dict[str, str] = {}
     first: dict[str, int] = {}
     around: dict[str, set[str]] = {}
     for segments in named:
         for value, names in segments.names.items():
             for name in names:
                 key, outer = spelling(name), {*map(spelling, segments.around(name))}
-                spelt.setdefault(key, name)
+                name_of.setdefault(key, name)
                 first[key] = min(first.get(key, value), value)
                 around[key] = around.get(key, outer) & outer
-    keys = sorted(spelt.keys() - {"background"}, key=lambda k: (first[k], len(around[k]), k))
+    keys = sorted(name_of.keys() - {"background"}, key=lambda k: (first[k], len(around[k]), k))
     if not 0 < len(keys) < IGNORE:
         raise InputError(
             f"The masks name {len(keys)} segments, and there may be 1 to {IGNORE - 1} classes. "
             "Choose among them with segments in --labels."
         )
     structures = {
-        spelt[key]: tuple(i for i, own in enumerate(keys, 1) if key in {own, *around[own]})
+        name_of[key]: tuple(i for i, inner in enumerate(keys, 1) if key in {inner, *around[inner]})
         for key in keys
     }
-    return LabelScheme(("background", *(spelt[key] for key in keys)), structures=structures)
+    return LabelScheme(("background", *(name_of[key] for key in keys)), structures=structures)
 
 
 def guess_classes(table: CaseTable) -> LabelScheme:
@@ -142,8 +142,8 @@ def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) ->
         return LabelScheme.from_dict(table.stated_labels)
     if facts is None:
         facts = survey_cases(table.root, table.cases)
-    masks = {case: own for case, own in facts.items() if own.values}
-    if named := [own.segments for own in masks.values() if own.segment_names]:
+    masks = {case: surveyed for case, surveyed in facts.items() if surveyed.values}
+    if named := [surveyed.segments for surveyed in masks.values() if surveyed.segment_names]:
         return _labels_from_names(named)
     if _looks_like_fundus(table.layout, masks):
         return FUNDUS

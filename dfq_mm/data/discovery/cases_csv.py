@@ -166,13 +166,13 @@ def _row_problems(row: Row) -> Iterator[str]:
 
 
 def _several_labels(labels: set[str]) -> Iterator[str]:
-    """Those that join classes: with a bar, as a list, or in a way that the others give away."""
+    """The cells that list classes: with a bar, in brackets, or by joining other cells' labels."""
     for label in labels:
         if re.fullmatch(r".*\S\s*\|\s*\S.*|[\[({]\s*[\"'].*[\"']\s*,\s*[\"'].*[\])}]", label):
             yield label
     for joint in _LABEL_JOINTS:
         parts = {label: frozenset(re.split(joint, label.strip("[]"))) for label in labels}
-        single = {part for found in parts.values() if len(found) == 1 for part in found}
+        single = {part for words in parts.values() if len(words) == 1 for part in words}
         orders = Counter(parts.values())
         # Gleason's 3+4 and 4+3 are two classes.
         joined = (x for x in labels if len(parts[x]) > 1 and not re.fullmatch(r"\d ?\+ ?\d", x))
@@ -190,7 +190,6 @@ def missing_problems(rows: dict[int, Row], column: str) -> list[str]:
 
 def _column_problems(rows: dict[int, Row], root: Path, classifies: bool) -> Iterator[str]:
     """One problem for each kind of cell, which is usually in many rows."""
-
     for column in ("site", "label") if classifies else ("site",):
         yield from missing_problems(rows, column)
     labels = {row["label"] for row in rows.values() if classifies and row.get("label")}
@@ -284,9 +283,9 @@ def read_case_table(path: Path) -> CaseTable:
         )
     by_site: dict[str, dict[int, Row]] = defaultdict(dict)
     for line, row in rows.items():
-        found = [f"line {line} {problem}" for problem in _row_problems(row)]
-        problems += found
-        if not found:
+        row_problems = [f"line {line} {problem}" for problem in _row_problems(row)]
+        problems += row_problems
+        if not row_problems:
             by_site[row["site"]][line] = row
     cases = [
         case

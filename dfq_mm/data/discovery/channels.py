@@ -27,11 +27,12 @@ def in_order(names: Sequence[str]) -> list[str]:
 
 def common_channels(root: Path, names: Mapping[tuple[str, ...], list[str]]) -> tuple[str, ...]:
     """The one list of channels among ``names``, which gives the cases that have each list."""
-    if all(len(own) < 2 for own in names):
+    if all(len(channels) < 2 for channels in names):
         return ()
     if len(names) > 1:
         kinds = [
-            f"{' + '.join(own) or 'one file'} in {examples(cases)}" for own, cases in names.items()
+            f"{' + '.join(channels) or 'one file'} in {examples(cases)}"
+            for channels, cases in names.items()
         ]
         raise InputError(
             f"The cases in {root} differ in their channels: {'; '.join(kinds[:8])}. Give each the "

@@ -7,7 +7,7 @@ from dfq_mm.data.discovery.listing import Entry
 from dfq_mm.data.names import printable
 from dfq_mm.data.storage.formats import is_dicom_file, is_dicom_folder, slice_files
 
-# Looking among a series' slices opens each one, so it ends if the first few series hide nothing.
+# Searching a series' folder opens every slice, so give up after this many without an annotation.
 _TRIED = 3
 
 
@@ -20,7 +20,11 @@ def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Pa
     folders = {i for i in images if i.stem == printable(i.path.name) and is_dicom_folder(i.path)}
     if not folders:
         return {}
-    from dfq_mm.data.readers.dicom.annotations import is_annotation, peek, referenced_series
+    from dfq_mm.data.readers.dicom.annotations import (
+        is_annotation,
+        modality_and_series,
+        referenced_series,
+    )
 
     series: dict[Entry, str] = {}
     drawn_on = defaultdict(list)
@@ -29,7 +33,7 @@ def linked_masks(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Pa
         files = [*filter(is_dicom_file, files)]
         if first := next((file for file in files if not is_annotation(file)), None):
             if entry in folders:
-                series[entry] = str(peek(first).get("SeriesInstanceUID"))
+                series[entry] = str(modality_and_series(first)[1])
         elif files:
             for uid in referenced_series(files[0]):
                 drawn_on[uid].append(entry)

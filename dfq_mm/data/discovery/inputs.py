@@ -17,12 +17,12 @@ from dfq_mm.data.discovery.nnunet_raw import raw_description
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.names import examples, fold, natural_key, squeeze
 from dfq_mm.data.storage import formats
+from dfq_mm.data.storage.formats import SCAN_SUFFIXES, scan_stem
 
 #: Ends the name of a mask that is written into a folder of inputs.
 BESIDE_INPUT = "_pred"
 
-_SUFFIXES = formats.SCAN_SUFFIXES
-# With the liver benchmarks' folders.
+# These also match the folders of CHAOS and 3D-IRCADb.
 _IMAGE_FOLDER = re.compile(f"{IMAGE_FOLDER.pattern}|dicomanon|patientdicom")
 _MASK_FOLDER = re.compile(f"(?:{MASK_FOLDER.pattern}|ground|labelled(?=dicom))(dicom)?")
 
@@ -48,9 +48,8 @@ class FoundScans:
 
     def notes(self) -> list[str]:
         """What was passed over for its format."""
-        return [f"Passed over, in no known format: {examples(self.unused, 10)}."] * bool(
-            self.unused
-        )
+        note = f"Passed over, in no known format: {examples(self.unused, 10)}."
+        return [note] if self.unused else []
 
 
 class Names:
@@ -79,18 +78,18 @@ def find_scans(
     are each one scan. For a model whose channels have no names, give ``numbered_channels(count)``.
     Otherwise only an nnU-Net data set's files are grouped, as numbers may well be cases' own.
     """
-    found = FoundScans()
+    search = FoundScans()
     inside: dict[Path, list[Path]] = {}
     for root in dict.fromkeys(map(Path, inputs)):
         if not os.path.exists(root):
-            found.problems[root] = f"{root} does not exist. Check the path."
+            search.problems[root] = f"{root} does not exist. Check the path."
         elif not root.is_dir():
             inside[root] = [root]
-        elif scans := _search(root, frozenset(map(os.path.realpath, skip)), found):
+        elif scans := _search(root, frozenset(map(os.path.realpath, skip)), search):
             inside[root] = scans
         else:
-            found.problems.setdefault(
-                root, f"{root} holds no scans. Use {', '.join(_SUFFIXES)} or DICOM."
+            search.problems.setdefault(
+                root, f"{root} holds no scans. Use {', '.join(SCAN_SUFFIXES)} or DICOM."
             )
 
     searched = [root for root, scans in inside.items() if scans != [root]]
@@ -101,20 +100,20 @@ def find_scans(
         for scan in scans:
             parts = list(prefixes.get(root, ()))
             if scan != root:
-                parts += [*scan.relative_to(root).parts[:-1], _stem(scan)]
-            stems.setdefault(_location(scan), (scan, "/".join(parts) or _stem(scan)))
+                parts += [*scan.relative_to(root).parts[:-1], scan_stem(scan)]
+            stems.setdefault(_location(scan), (scan, "/".join(parts) or scan_stem(scan)))
 
-    cases = _group_channels(list(stems.values()), channel_names, found)
+    cases = _group_channels(list(stems.values()), channel_names, search)
     uses, names = Counter(fold(stem) for _, stem in cases), Names()
     for scan, stem in cases:
         if uses[fold(stem)] > 1:
             stem += _suffix_as_word(scan)
-        found.scans.append((scan, names.claim(stem)))
-    return found
+        search.scans.append((scan, names.claim(stem)))
+    return search
 
 
 def _group_channels(
-    scans: list[tuple[Path, str]], channel_names: Sequence[str], found: FoundScans
+    scans: list[tuple[Path, str]], channel_names: Sequence[str], search: FoundScans
 ) -> list[tuple[Path, str]]:
     """``scans`` with each case's channels as one, under the case's own stem."""
 
@@ -128,7 +127,7 @@ def _group_channels(
     groups: dict[tuple[Path, str], list[tuple[int, Path]]] = defaultdict(list)
     for scan, _ in scans:
         names = names_in(folder := _location(scan).parent)
-        if len(names) > 1 and (channel := channel_of(_stem(scan), names)):
+        if len(names) > 1 and (channel := channel_of(scan_stem(scan), names)):
             groups[folder, channel[0]].append((channel[1], scan))
 
     stems = dict(scans)
@@ -136,27 +135,27 @@ def _group_channels(
         places, paths = zip(*sorted(group), strict=True)
         names = names_in(folder)
         # A numbered file on its own may be in colour, or hold all the channels.
-        if len(paths) == 1 and re.search("_[0-9]{4}$", _stem(paths[0])):
+        if len(paths) == 1 and re.search("_[0-9]{4}$", scan_stem(paths[0])):
             continue
         parents = stems[paths[0]].split("/")[:-1]
         for path in paths[1:]:
             del stems[path]
         if places == tuple(range(len(names))):
             stems[paths[0]] = "/".join(filter(None, [*parents, case])) or folder.name
-            found.channels[paths[0]] = paths[1:]
+            search.channels[paths[0]] = paths[1:]
         else:
             del stems[paths[0]]
-            found.problems[paths[0]] = (
+            search.problems[paths[0]] = (
                 f"{examples(paths, 8)}: a case needs one file for each of the channels "
                 f"{', '.join(names)}. Add the missing ones, or move the spare ones out."
             )
     # In CASE/{t2,adc,label}, the mask's name is that of no image.
-    folders = {_location(path).parent for path in found.channels}
-    for path in [path for path in stems if path not in found.channels]:
-        stem, folder = _stem(path), _location(path).parent
+    folders = {_location(path).parent for path in search.channels}
+    for path in [path for path in stems if path not in search.channels]:
+        stem, folder = scan_stem(path), _location(path).parent
         case = without_mask_affix(stem).removesuffix(BESIDE_INPUT)
         if folder in folders and case != stem and (folder, case) in groups:
-            found.masks.append(path)
+            search.masks.append(path)
             del stems[path]
     return list(stems.items())
 
@@ -166,21 +165,14 @@ def _location(path: Path) -> Path:
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
-def _stem(path: Path) -> str:
-    stem, suffix = formats.split_suffix(path)
-    # The dots in the name of a folder or of a bare DICOM file are part of it.
-    known = suffix in _SUFFIXES + formats.DICOM_SUFFIXES and not path.is_dir()
-    return stem if known else _location(path).name
-
-
 def _suffix_as_word(path: Path) -> str:
-    return path.name.removeprefix(_stem(path)).replace(".", "_") if path.suffix else ""
+    return path.name.removeprefix(scan_stem(path)).replace(".", "_") if path.suffix else ""
 
 
 def _root_names(roots: list[Path]) -> dict[Path, tuple[str, ...]]:
     """Each path's stem, after as few of its parents as tell it from the others."""
     parents = {root: _location(root).parts[1:-1] for root in roots}
-    names: dict[Path, tuple[str, ...]] = {root: (_stem(root),) for root in roots}
+    names: dict[Path, tuple[str, ...]] = {root: (scan_stem(root),) for root in roots}
     for _ in range(max(map(len, parents.values()), default=0)):
         for group in map_reduce(names, lambda root: fold("/".join(names[root]))).values():
             if len({parents[root] for root in group}) > 1:
@@ -189,39 +181,39 @@ def _root_names(roots: list[Path]) -> dict[Path, tuple[str, ...]]:
     return names
 
 
-def _search(folder: Path, closed: frozenset[str], found: FoundScans) -> list[Path]:
+def _search(folder: Path, skipped: frozenset[str], search: FoundScans) -> list[Path]:
     try:
         folders, files = (sorted(paths, key=natural_key) for paths in formats.children(folder))
     except OSError as error:
-        found.problems[folder] = f"{folder} cannot be read: {error.strerror}. Check its owner."
+        search.problems[folder] = f"{folder} cannot be read: {error.strerror}. Check its owner."
         return []
 
-    scans = [file for file in files if formats.split_suffix(file)[1] in _SUFFIXES]
+    scans = [file for file in files if formats.split_suffix(file)[1] in SCAN_SUFFIXES]
     slices = [file for file in files if formats.is_dicom_file(file)]
-    found.unused.extend(formats.unused_files(files, scans + slices))
+    search.unused.extend(formats.unused_files(files, scans + slices))
     if slices:
         from dfq_mm.data.readers.dicom.annotations import is_annotation
         from dfq_mm.data.readers.dicom.series import are_separate_images
 
         if all(map(is_annotation, slices)):
-            found.masks.extend(slices)
+            search.masks.extend(slices)
         else:
             scans += slices if are_separate_images(slices) else [folder]
-    # Closing the way that we came ends a loop of links.
-    closed |= {os.path.realpath(folder)}
-    folders = [child for child in folders if os.path.realpath(child) not in closed]
+    # Skipping the folders that we came through ends a loop of symbolic links.
+    skipped |= {os.path.realpath(folder)}
+    folders = [child for child in folders if os.path.realpath(child) not in skipped]
     masks = _masks_among(scans, folders)
-    found.masks.extend(sorted(masks))
+    search.masks.extend(sorted(masks))
     scans = [scan for scan in scans if scan not in masks]
     for child in folders:
         if child not in masks:
-            scans += _search(child, closed, found)
+            scans += _search(child, skipped, search)
     return scans
 
 
 def _masks_among(scans: list[Path], folders: list[Path]) -> set[Path]:
     """A name alone does not make a mask: its image, or a folder of images, must lie beside it."""
-    stems = {path: fold(_stem(path)) for path in scans + folders}
+    stems = {path: fold(scan_stem(path)) for path in scans + folders}
     owners = defaultdict(set)
     for path, stem in stems.items():
         for name in (stem, without_image_affix(stem), stem + fold(_suffix_as_word(path))):

@@ -49,8 +49,8 @@ class Entry:
 
 
 def _subfolder(folder: Path | None, name: str) -> Path | None:
-    found = children(folder)[0] if folder else []
-    return next((path for path in found if squeeze(path.name) == name), None)
+    folders = children(folder)[0] if folder else []
+    return next((path for path in folders if squeeze(path.name) == name), None)
 
 
 def _liver_case(here: Entry, named: dict[str, Path]) -> Entry | None:
@@ -88,8 +88,8 @@ def _drive_cases(here: Entry, named: dict[str, Path]) -> list[Entry]:
 
 def _unused(paths: Sequence[Path], used: Sequence[Path | None]) -> Iterator[Entry]:
     """Those of ``paths`` that neither are among those ``used`` nor hold one."""
-    kept = {path for own in used if own for path in (own, *own.parents[:3])} if paths else ()
-    return (Entry(path, role=UNUSED) for path in formats.unused_files(paths, kept))
+    needed = {path for scan in used if scan for path in (scan, *scan.parents[:3])} if paths else ()
+    return (Entry(path, role=UNUSED) for path in formats.unused_files(paths, needed))
 
 
 def _enter(here: Entry, folder: Path, *, roles: bool, splits: bool) -> Entry:

@@ -51,14 +51,14 @@ def _shared_ending(row: Any, case: Case) -> int:
 
 
 def _among_namesakes(rows: list[Any], cases: list[Case]) -> dict[str, list[Case]]:
-    """Masks that were numbered apart cannot go by their names, but by their scans' folders."""
-    found: dict[str, list[Case]] = {row["mask"]: [] for row in rows}
+    """Pair masks such as 001 and 001-2, whose scans share a name, by those scans' folders."""
+    by_mask: dict[str, list[Case]] = {row["mask"]: [] for row in rows}
     for case in cases:
         most = max(_shared_ending(row, case) for row in rows)
         for row in rows:
             if 0 < most == _shared_ending(row, case) == max(_shared_ending(row, c) for c in cases):
-                found[row["mask"]].append(case)
-    return found
+                by_mask[row["mask"]].append(case)
+    return by_mask
 
 
 def _of_predict(record: Any, folder: Path, table: CaseTable) -> Manifest:

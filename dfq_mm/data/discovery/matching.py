@@ -12,7 +12,13 @@ from dfq_mm.data.discovery.manifests import Manifest, read_manifest
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, squeeze
-from dfq_mm.data.storage.formats import DICOM_SUFFIXES, PICTURE_SUFFIXES, is_picture, split_suffix
+from dfq_mm.data.storage.formats import (
+    DICOM_SUFFIXES,
+    PICTURE_SUFFIXES,
+    is_picture,
+    scan_stem,
+    split_suffix,
+)
 
 _PREDICTION_AFFIX = re.compile(
     r"[-_. ](?:pred|prediction|predicted|output)$|^(?:pred|prediction)[-_. ]", re.IGNORECASE
@@ -31,10 +37,6 @@ class Matches:
     manifest: Manifest = field(default_factory=Manifest)
 
 
-def _stem(path: Path) -> str:
-    return path.name if path.is_dir() else split_suffix(path)[0]
-
-
 def _loose(name: str) -> str:
     """Tools replace the characters that they dislike in a file name, each in its own way."""
     return re.sub(r"[\W_]+", "-", fold(name))
@@ -44,10 +46,10 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (str, fold, _loose)
 
 
 def _names(case: Case) -> set[str]:
-    stem = _stem(case.image)
+    stem = case.image.name if case.image.is_dir() else split_suffix(case.image)[0]
     names = {case.name, stem, without_image_affix(stem) or stem, case.image.name}
     if case.mask:
-        names.add(_stem(case.mask))
+        names.add(scan_stem(case.mask))
     return names | {f"{case.site}_{name}" for name in names}
 
 
@@ -61,9 +63,9 @@ class _Index:
         # By (folder, spelling, name), where the folder "" stands for any.
         self.by_name: dict[tuple[str, int, str], list[Case]] = defaultdict(list)
         for case in table.cases:
-            spelt = {(i, spell(n)) for n in _names(case) for i, spell in enumerate(_SPELLINGS)}
+            forms = {(i, spell(n)) for n in _names(case) for i, spell in enumerate(_SPELLINGS)}
             for folder in {"", fold(case.name), fold(case.image.parent.name)}:
-                for spelling, name in spelt:
+                for spelling, name in forms:
                     self.by_name[folder, spelling, name].append(case)
 
     def _lookup(self, folder: str, name: str) -> Iterator[list[Case]]:
@@ -127,7 +129,7 @@ def match_predictions(folder: Path, table: CaseTable, sites: Sequence[str] = ())
     def claim(path: Path, *, volumes_only: bool = False) -> bool:
         cases = manifest.cases.get(path)
         if cases is None:
-            cases = index.candidates(top, path.relative_to(folder).parent.parts, _stem(path))
+            cases = index.candidates(top, path.relative_to(folder).parent.parts, scan_stem(path))
         if volumes_only:
             cases = [c for c in cases if not is_picture(c.image)]
         if len(cases) > 1:

@@ -61,18 +61,18 @@ def raw_cases(folder: Path, description: dict[str, Any], part: str = "Tr") -> di
 def raw_labels(description: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a label scheme. A value is named after the smallest region that has it."""
     members = {
-        name: [int(value) for value in (own if isinstance(own, list) else [own])]
-        for name, own in description["labels"].items()
+        name: [int(value) for value in (region if isinstance(region, list) else [region])]
+        for name, region in description["labels"].items()
     }
     ignored = members.pop("ignore", [])
-    members = {name: own for name, own in members.items() if any(own)}
-    values = sorted({0, *(value for own in members.values() for value in own)})
+    members = {name: region for name, region in members.items() if any(region)}
+    values = sorted({0, *(value for region in members.values() for value in region)})
     by_size = sorted(members.items(), key=lambda entry: (-len(entry[1]), entry[0]))
-    names = {v: name + "_only" * (len(own) > 1) for name, own in by_size for v in own}
+    names = {v: name + "_only" * (len(region) > 1) for name, region in by_size for v in region}
     names[0] = "background"
     uses = Counter(names.values())
     classes = [names[v] if uses[names[v]] == 1 else f"class_{v}" for v in values]
-    structures = {name: [values.index(v) for v in own if v] for name, own in members.items()}
+    structures = {name: [values.index(v) for v in region if v] for name, region in members.items()}
     # `dfq-mm nnunet prepare` records the structures that plain classes cannot express.
     origin = description.get("dfq_mm", {}).get("origin", {}).get("labels") or {}
     if len(origin.get("classes", ())) == len(classes):

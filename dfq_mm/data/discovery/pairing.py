@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from more_itertools import map_reduce
 
@@ -62,6 +63,10 @@ def _place(entry: Entry, name_of: Callable[[str], str]) -> Place:
     return entry.place(name_of(entry.stem))
 
 
+def _paths(entries: list[Entry]) -> tuple[Path, ...]:
+    return tuple(entry.path for entry in entries)
+
+
 def _slice_folders(masks: list[Entry]) -> list[Entry]:
     """Each folder inside a masks folder, taken as one mask: its slices, or its organs."""
     folders = {
@@ -83,12 +88,12 @@ def _match(
 ) -> dict[Entry, Entry]:
     by_key = map_reduce(masks, lambda mask: _place(mask, mask_key))
     pairs = {}
-    for key, own_images in map_reduce(images, lambda image: _place(image, image_key)).items():
-        own_masks = by_key.get(key, [])
-        if len(own_images) == len(own_masks) == 1:
-            pairs[own_images[0]] = own_masks[0]
-        elif own_masks:
-            paths = ", ".join(str(entry.path) for entry in own_images + own_masks)
+    for key, rival_images in map_reduce(images, lambda image: _place(image, image_key)).items():
+        rival_masks = by_key.get(key, [])
+        if len(rival_images) == len(rival_masks) == 1:
+            pairs[rival_images[0]] = rival_masks[0]
+        elif rival_masks:
+            paths = ", ".join(str(entry.path) for entry in rival_images + rival_masks)
             problems.append(f"these could pair in more than one way: {paths}")
     return pairs
 
@@ -113,8 +118,8 @@ def _with_channels(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[
         owners = [(case, name) for case, name in _owners(image) if _place(case, str) in by_key]
         if owners:
             case, name = max(owners, key=lambda owner: len(owner[0].stem))
-            if len(own := by_key[_place(case, str)]) == 1:
-                groups[own[0]].append((fold(name), case, image))
+            if len(case_masks := by_key[_place(case, str)]) == 1:
+                groups[case_masks[0]].append((fold(name), case, image))
     cases = {}
     for mask, group in groups.items():
         named = {name: image for name, _, image in group}
@@ -137,16 +142,18 @@ def _with_channels(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[
 
 def _organ_folders(images: list[Entry], masks: list[Entry]) -> dict[Entry, list[Entry]]:
     """``CASE/ct.nii.gz`` with ``CASE/segmentations/``, which holds a file for each organ."""
-    alone = map_reduce(images, lambda image: (image.split, image.folders))
+    by_folder = map_reduce(images, lambda image: (image.split, image.folders))
     inside = (mask for mask in masks if mask.role and not mask.inner and mask.folders)
     cases = {}
     for folder, organs in map_reduce(inside, lambda mask: mask.path.parent).items():
-        own = alone.get((organs[0].split, organs[0].folders), [])
+        beside = by_folder.get((organs[0].split, organs[0].folders), [])
         whole = len(organs) == sum(map(is_volume_file, children(folder)[1]))
         # In the first folder down, one image with misnamed masks is more likely a small site.
-        is_case = len(organs[0].folders) > 1 or (len(organs) > 1 and not any(i.role for i in own))
-        if len(own) == 1 and whole and is_case:
-            cases[replace(own[0], stem="", mask=folder)] = [*organs, own[0]]
+        is_case = len(organs[0].folders) > 1 or (
+            len(organs) > 1 and not any(i.role for i in beside)
+        )
+        if len(beside) == 1 and whole and is_case:
+            cases[replace(beside[0], stem="", mask=folder)] = [*organs, beside[0]]
     return cases
 
 
@@ -155,16 +162,16 @@ def _linked(
 ) -> dict[Entry, list[Entry]]:
     by_path = {entry.path: entry for entry in (*images, *masks)}
     links = linked_masks(images, masks)
-    uses = Counter(path for own in links.values() for path in own)
+    uses = Counter(path for annotations in links.values() for path in annotations)
     cases = {}
-    for image, own in links.items():
-        if len(own) > 1 or uses[own[0]] > 1:
+    for image, annotations in links.items():
+        if len(annotations) > 1 or uses[annotations[0]] > 1:
             problems.append(
-                f"these could pair in more than one way: {examples([image.path, *own], 8)}"
+                f"these could pair in more than one way: {examples([image.path, *annotations], 8)}"
             )
-        cases[replace(image, mask=own[0], linked=True)] = [
+        cases[replace(image, mask=annotations[0], linked=True)] = [
             image,
-            *filter(None, map(by_path.get, own)),
+            *filter(None, map(by_path.get, annotations)),
         ]
     return cases
 
@@ -208,9 +215,14 @@ def pair_masks(entries: list[Entry]) -> Pairing:
             pairs |= _match(single, _slice_folders(masks), image_key, mask_key, problems)
         used = {mask.path for mask in pairs.values()}
         masks = [mask for mask in masks if mask.path not in used and mask.path.parent not in used]
-    further = further_masks(images, pairs, [e for e in (*images, *masks) if e not in pairs])
-    problems += further.problems()
-    extra = further.entries
+    unpaired = [entry for entry in (*images, *masks) if entry not in pairs]
+    lesions, doubtful = further_masks(images, pairs, unpaired)
+    problems += [
+        f"{image.path} has further masks, {examples(_paths(further), 8)}: merge "
+        f"them into one label map or, if each is an organ, put them in a folder masks/{image.stem}/"
+        for image, further in doubtful.items()
+    ]
+    extra = set().union(*lesions.values(), *doubtful.values())
     images, masks = ([e for e in entries if e not in extra] for entries in (images, masks))
     # A lone NAME_0000 has found its mask by now, and may yet have further channels.
     numbered = {
@@ -220,24 +232,25 @@ def pair_masks(entries: list[Entry]) -> Pairing:
     }
     single = [i for i in images if not i.mask and (i not in pairs or i in numbered)]
     grouped = _with_channels(single, [*masks, *numbered.values()])
-    grouped = {case: own for case, own in grouped.items() if case.channels or own[1] not in pairs}
-    taken = {entry for own in grouped.values() for entry in own}
+    grouped = {
+        case: members
+        for case, members in grouped.items()
+        if case.channels or members[1] not in pairs
+    }
+    taken = {entry for members in grouped.values() for entry in members}
 
-    def left(entries: list[Entry]) -> list[Entry]:
+    def leftover(entries: list[Entry]) -> list[Entry]:
         return [e for e in entries if not e.mask and e not in pairs and e not in taken]
 
     for find in (partial(_linked, problems=problems), _organ_folders):
-        grouped |= find(left(images), left(masks))
-        taken = {entry for own in grouped.values() for entry in own}
-    problems += _scattered_organs(left(images), left(masks))
-    lesions = {
-        image: tuple(mask.path for mask in found) for image, found in further.lesions.items()
-    }
+        grouped |= find(leftover(images), leftover(masks))
+        taken = {entry for members in grouped.values() for entry in members}
+    problems += _scattered_organs(leftover(images), leftover(masks))
     paired = [
-        replace(image, mask=pairs[image].path, further_masks=lesions.get(image, ()))
+        replace(image, mask=pairs[image].path, further_masks=_paths(lesions.get(image, [])))
         if image in pairs
         else image
         for image in images
         if image not in taken
     ]
-    return Pairing([*paired, *grouped], left(masks), list(dict.fromkeys(problems)))
+    return Pairing([*paired, *grouped], leftover(masks), list(dict.fromkeys(problems)))

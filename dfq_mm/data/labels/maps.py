@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.readers.mask_values import COLOUR_BASE, is_colour, nearest_within_drift, runs
-from dfq_mm.data.readers.mask_values import distinct_values as distinct_values
+from dfq_mm.data.readers.mask_values import (
+    COLOUR_BASE,
+    distinct_values,
+    is_colour,
+    nearest_within_drift,
+    runs,
+)
 from dfq_mm.data.readers.segments import Annotation
-from dfq_mm.data.storage.formats import is_jpeg as is_jpeg
+from dfq_mm.data.storage.formats import is_jpeg
 
 IGNORE = 255
 LabelMap = str | Mapping[Any, Any] | None
@@ -127,11 +132,11 @@ def _class_of_value(values: list[int], label_map: LabelMap, count: int) -> dict[
 def _class_of_jpeg_value(values: list[int], label_map: LabelMap, count: int) -> dict[int, int]:
     """JPEG gives a colour back only roughly, so a value counts as a known one that is close."""
     listed = [key for key in label_map if key != "other"] if isinstance(label_map, Mapping) else []
-    meant = {value: nearest_within_drift(value, [0, *(listed or [255])]) for value in values}
-    if count == 2 and not listed and len({*meant.values()} - {0}) == 1:
+    original = {value: nearest_within_drift(value, [0, *(listed or [255])]) for value in values}
+    if count == 2 and not listed and len({*original.values()} - {0}) == 1:
         label_map = "binary"
-    known = _class_of_value(sorted({*meant.values()}), label_map, count)
-    return {value: known[meant[value]] for value in values if meant[value] in known}
+    known = _class_of_value(sorted({*original.values()}), label_map, count)
+    return {value: known[original[value]] for value in values if original[value] in known}
 
 
 def values_to_decode(mask: Annotation, label_map: LabelMap, count: int) -> np.ndarray:

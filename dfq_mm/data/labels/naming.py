@@ -25,15 +25,15 @@ def parse_segments(segments: Any, classes: tuple[str, ...]) -> dict[str, int | s
 
 def _class_of_name(labels: "LabelScheme") -> dict[str, int]:
     """By spelling. A structure's name stands for the class that no structure within it has."""
-    found = {}
+    classes = {}
     for name, members in labels.structures.items():
         inner = (other for other in labels.structures.values() if {*other} < {*members})
-        if len(own := set(members).difference(*inner)) == 1:
-            found[spelling(name)] = own.pop()
-    found |= {spelling(name): index for index, name in enumerate(labels.classes)}
+        if len(outermost := set(members).difference(*inner)) == 1:
+            classes[spelling(name)] = outermost.pop()
+    classes |= {spelling(name): index for index, name in enumerate(labels.classes)}
     for name, target in labels.segments.items():
-        found[spelling(name)] = IGNORE if target == "ignore" else int(target)
-    return found
+        classes[spelling(name)] = IGNORE if target == "ignore" else int(target)
+    return classes
 
 
 def class_of_segment(labels: "LabelScheme", name: str) -> int | None:
@@ -51,7 +51,7 @@ def _on_top(labels: "LabelScheme", classes: dict[str, int]) -> int | None:
     order = [spelling(name) for name in labels.segments]
     if all(spelling(name) in order for name in drawn):
         return drawn[max(drawn, key=lambda name: order.index(spelling(name)))]
-    holders = {i: {n for n, own in labels.structures.items() if i in own} for i in indices}
+    holders = {i: {n for n, members in labels.structures.items() if i in members} for i in indices}
     for index in indices:
         if all(holders[other] and holders[other] < holders[index] for other in indices - {index}):
             return index
@@ -64,11 +64,11 @@ def classes_of_values(
     """The class of each value, by its segments' names; None if the values themselves decide."""
     known = _class_of_name(labels)
     rest = known["other"] if "other" in labels.segments else None
-    names = [*dict.fromkeys(name for own in segments.names.values() for name in own)]
+    names = [*dict.fromkeys(name for cover in segments.names.values() for name in cover)]
     class_of = {name: c for name in names if (c := known.get(spelling(name), rest)) is not None}
     unknown = [name for name in names if name not in class_of]
     if not labels.segments:
-        as_numbered = all(class_of.get(own[0], v) == v for v, own in segments.names.items())
+        as_numbered = all(class_of.get(cover[0], v) == v for v, cover in segments.names.items())
         if segments.stored and (labels.label_map is not None or (unknown and as_numbered)):
             return None
         # Among several, one is often the body's outline.
@@ -82,8 +82,8 @@ def classes_of_values(
             f'segments, such as {{{unknown[0]!r}: 1, "other": 0}}.'
         )
     classes = {}
-    for value, own in segments.names.items():
-        if (index := _on_top(labels, {name: class_of[name] for name in own})) is None:
-            raise overlap_error(source, tuple(name for name in own if class_of[name]))
+    for value, cover in segments.names.items():
+        if (index := _on_top(labels, {name: class_of[name] for name in cover})) is None:
+            raise overlap_error(source, tuple(name for name in cover if class_of[name]))
         classes[value] = index
     return classes

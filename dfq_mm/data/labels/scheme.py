@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,12 @@ import numpy as np
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import maps
-from dfq_mm.data.labels.codes import SegmentCode, parse_codes
+from dfq_mm.data.labels.codes import parse_codes
 from dfq_mm.data.labels.maps import IGNORE, LabelMap, parse_label_map, plain_label_map
 from dfq_mm.data.labels.naming import classes_of_values, parse_segments
 from dfq_mm.data.names import fold
 from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.scans import Scan, read_annotation
-
-_KEYS = ("classes", "label_map", "structures", "site_label_maps", "segments", "codes")
 
 
 def _parse_classes(classes: Any) -> tuple[str, ...]:
@@ -74,7 +72,7 @@ class LabelScheme:
     structures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     site_label_maps: Mapping[str, LabelMap] = field(default_factory=dict)
     segments: Mapping[str, int | str] = field(default_factory=dict)
-    codes: Mapping[str, SegmentCode] = field(default_factory=dict)
+    codes: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         classes = _parse_classes(self.classes)
@@ -98,27 +96,23 @@ class LabelScheme:
         """The scheme that a config or a checkpoint describes."""
         if not isinstance(settings, Mapping) or "classes" not in settings:
             raise InputError('labels needs classes, as in dict(classes=["background", "liver"]).')
-        unknown = [key for key in settings if key not in _KEYS]
-        if unknown:
-            raise InputError(f"labels has no setting {unknown[0]!r}. It has: {', '.join(_KEYS)}.")
+        keys = [setting.name for setting in fields(cls)]
+        if unknown := [key for key in settings if key not in keys]:
+            raise InputError(f"labels has no setting {unknown[0]!r}. It has: {', '.join(keys)}.")
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with text keys, which :meth:`from_dict` turns back into this scheme."""
-        settings: dict[str, Any] = {
+        optional = {
+            "site_label_maps": {s: plain_label_map(m) for s, m in self.site_label_maps.items()},
+            "segments": dict(self.segments),
+            "codes": {name: dict(code) for name, code in self.codes.items()},
+        }
+        return {
             "classes": list(self.classes),
             "label_map": plain_label_map(self.label_map),
             "structures": {name: list(members) for name, members in self.structures.items()},
-        }
-        if self.site_label_maps:
-            settings["site_label_maps"] = {
-                site: plain_label_map(label_map) for site, label_map in self.site_label_maps.items()
-            }
-        if self.segments:
-            settings["segments"] = dict(self.segments)
-        if self.codes:
-            settings["codes"] = {name: code.to_dict() for name, code in self.codes.items()}
-        return settings
+        } | {key: setting for key, setting in optional.items() if setting}
 
     def for_site(self, site: str) -> "LabelScheme":
         """The scheme by which one site's masks are read."""

@@ -24,7 +24,7 @@ def read_deep_png(path: Path, orientation: int) -> DeepPicture:
     import imagecodecs
 
     samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
-    return _parted(samples, samples.shape[2] in (2, 4), orientation)
+    return _split_alpha(samples, samples.shape[2] in (2, 4), orientation)
 
 
 def read_deep_tiff(path: Path) -> DeepPicture | None:
@@ -62,10 +62,10 @@ def read_deep_tiff(path: Path) -> DeepPicture | None:
             array = white - array
         # A last sample that is all white only pads the pixels, as in RGBX.
         has_alpha = has_alpha or (extra and bool((array[..., -1] == white).all()))
-        picture = _parted(array, has_alpha, int(page.tags.valueof("Orientation", 1)))
+        picture = _split_alpha(array, has_alpha, int(page.tags.valueof("Orientation", 1)))
         return replace(picture, white=white) if inverted else picture
 
 
-def _parted(samples: np.ndarray, has_alpha: bool, orientation: int) -> DeepPicture:
+def _split_alpha(samples: np.ndarray, has_alpha: bool, orientation: int) -> DeepPicture:
     colours, alpha = (samples[..., :-1], samples[..., -1]) if has_alpha else (samples, None)
     return DeepPicture(colours[..., 0] if colours.shape[2] == 1 else colours, alpha, orientation)

@@ -42,7 +42,7 @@ def _nearest_orientation(steps: np.ndarray, last_axis: int | None = None) -> np.
     return np.column_stack([axes, np.where(cosines[axes, range(3)] < -1e-4, -1, 1)])
 
 
-def _turned(array: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+def _reoriented(array: np.ndarray, orientation: np.ndarray) -> np.ndarray:
     """Reorient the last three axes, which nibabel counts from the other end."""
     # nibabel takes a third of a second to import, which pictures need not pay.
     from nibabel.orientations import apply_orientation
@@ -57,7 +57,7 @@ def _unsheared(affine: np.ndarray, size: tuple[int, ...]) -> list[np.ndarray]:
     cosines = np.abs((steps / lengths).T @ (steps / lengths) - np.eye(3))
     if cosines.max() < _LEAST_SHEAR:
         return []
-    found = []
+    affines = []
     for axis in (2, 1, 0):
         if cosines[axis - 1, axis - 2] < _LEAST_SHEAR:
             normal = np.cross(steps[:, axis - 1], steps[:, axis - 2])
@@ -67,14 +67,14 @@ def _unsheared(affine: np.ndarray, size: tuple[int, ...]) -> list[np.ndarray]:
             for end, length in product(
                 (0, size[axis] - 1), (height, np.sign(height) * lengths[axis])
             ):
-                found.append(square := affine.copy())
+                affines.append(square := affine.copy())
                 square[:3, axis] = normal * length
                 square[:3, 3] += end * (steps[:, axis] - square[:3, axis])
     # NIfTI's qform holds the nearest rotation.
     left, _, right = np.linalg.svd(steps / lengths)
-    found.append(turned := affine.copy())
+    affines.append(turned := affine.copy())
     turned[:3, :3] = left @ right * lengths
-    return found
+    return affines
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +101,7 @@ class Place:
     def cut(self, stored: np.ndarray) -> np.ndarray | None:
         """The part of an array that falls in ``region``; None if the rest is not all zero."""
         ends = np.clip([-self.start, self.within - self.start], 0, self.shape)
-        piece = _turned(stored, self.orientation)[tuple(map(slice, *ends.tolist()))]
+        piece = _reoriented(stored, self.orientation)[tuple(map(slice, *ends.tolist()))]
         whole = piece.size == stored.size or np.count_nonzero(piece) == np.count_nonzero(stored)
         return piece if piece.size and whole else None
 
@@ -144,15 +144,15 @@ class Grid:
         return tuple(self.voxel_size[np.argsort(self._canonical[:, 0])][::-1].tolist())
 
     def to_canonical(self, stored: np.ndarray) -> np.ndarray:
-        return _turned(stored, self._canonical)
+        return _reoriented(stored, self._canonical)
 
     def to_stored(self, canonical: np.ndarray) -> np.ndarray:
         from nibabel.orientations import ornt_transform
 
-        return _turned(canonical, ornt_transform(_UNCHANGED, self._canonical))
+        return _reoriented(canonical, ornt_transform(_UNCHANGED, self._canonical))
 
     @cached_property
-    def _readings(self) -> list[np.ndarray]:
+    def _possible_affines(self) -> list[np.ndarray]:
         return [self.affine, *self.other_affines, *_unsheared(self.affine, self.size)]
 
     @property
@@ -173,9 +173,12 @@ class Grid:
         """
         from nibabel.orientations import inv_ornt_aff
 
-        pairs = [(reading, other.affine) for reading in self._readings]
-        for reading, its in (*pairs, *((self.affine, its) for its in other._readings[1:])):
-            to_index = np.linalg.solve(reading, its)
+        pairs = [(affine, other.affine) for affine in self._possible_affines]
+        for affine, other_affine in (
+            *pairs,
+            *((self.affine, other_affine) for other_affine in other._possible_affines[1:]),
+        ):
+            to_index = np.linalg.solve(affine, other_affine)
             orientation = _nearest_orientation(to_index[:3, :3])
             size = np.array(other.size)[np.argsort(orientation[:, 0])]
             error = (to_index @ inv_ornt_aff(orientation, other.size) - np.eye(4))[:3]
@@ -188,7 +191,7 @@ class Grid:
         """An array of ``other`` as stored on this grid; None unless their voxels coincide."""
         for place in self.locate(other):
             if not place.start.any() and (place.shape == place.within).all():
-                return _turned(stored, place.orientation)
+                return _reoriented(stored, place.orientation)
         return None
 
     def __str__(self) -> str:
@@ -203,14 +206,14 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredVolume:
     """What a reader gives: ``array`` is ``[k, j, i]``, or ``[k, j, i, channels]``."""
 
     array: np.ndarray
     grid: Grid
     #: Whether the channels are red, green and blue.
     colour: bool = False
-    #: Each a path, and what is to be said of such files.
+    #: For the user: each a file, and a remark on it.
     notes: tuple[tuple[Path, str], ...] = ()
     #: The distance between neighbouring values, if they were stored as scaled integers.
     step: float = 0

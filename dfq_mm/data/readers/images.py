@@ -8,11 +8,11 @@ import numpy as np
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import nifti, pictures
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.grids import Grid, Stored, is_usable
+from dfq_mm.data.readers.grids import Grid, StoredVolume, is_usable
 from dfq_mm.data.readers.limits import format_size
 from dfq_mm.data.storage import formats
 
-# Of the smaller field of view. Less is two scans that merely touch.
+# The share of the smaller field of view that a further channel must have in common with the first.
 _LEAST_OVERLAP = 0.1
 
 
@@ -35,7 +35,7 @@ class Scan:
     orientation: int = 1
     #: Further channels, such as ADC beside T2, each of ``shape``. ``array`` is then not RGB.
     others: tuple[np.ndarray, ...] = ()
-    #: What the user should know of how it was read: each a path, and what is said of it.
+    #: What the user should know of how it was read: each a file, and a remark on it.
     notes: tuple[tuple[Path, str], ...] = ()
 
     @property
@@ -52,10 +52,10 @@ def grid_of(scan: Scan) -> Grid:
 
 
 def describe(scan: Scan) -> str:
-    return str(scan.grid or pixels(scan.shape))
+    return str(scan.grid or describe_pixels(scan.shape))
 
 
-def pixels(shape: tuple[int, ...]) -> str:
+def describe_pixels(shape: tuple[int, ...]) -> str:
     return f"{format_size(shape[::-1])} pixels"
 
 
@@ -64,7 +64,7 @@ def read_file(path: Path) -> Scan:
         if formats.is_picture(path):
             array, orientation = pictures.read_picture(path)
             planes = [array] if array.shape[2:] in ((), (3,)) else np.moveaxis(array, -1, 0)
-            first, *others = (checked(plane, path) for plane in planes)
+            first, *others = (finite_array(plane, path) for plane in planes)
             return Scan(path, first, False, orientation=orientation, others=(*others,))
         stored = read_volume(path, mask=False)
         array, grid = stored.array, stored.grid
@@ -72,13 +72,13 @@ def read_file(path: Path) -> Scan:
             if len(array) > 1:
                 raise InputError(f"{path} is a colour volume. Save one grey channel.")
             spacing = tuple(grid.voxel_size[1::-1].tolist()) if grid.measured else None
-            return Scan(path, checked(array[0], path), False, spacing, notes=stored.notes)
+            return Scan(path, finite_array(array[0], path), False, spacing, notes=stored.notes)
         channels = np.moveaxis(array, -1, 0) if array.ndim == 4 else [array]
-        first, *others = (checked(grid.to_canonical(channel), path) for channel in channels)
+        first, *others = (finite_array(grid.to_canonical(channel), path) for channel in channels)
         return Scan(path, first, True, grid.spacing, grid, others=(*others,), notes=stored.notes)
 
 
-def read_volume(path: Path, *, mask: bool) -> Stored:
+def read_volume(path: Path, *, mask: bool) -> StoredVolume:
     suffix = formats.split_suffix(path)[1]
     if path.is_dir() or formats.is_dicom_file(path):
         from dfq_mm.data.readers.dicom.pixels import read_dicom
@@ -98,7 +98,7 @@ def read_volume(path: Path, *, mask: bool) -> Stored:
     return stored
 
 
-def checked(array: np.ndarray, path: Path) -> np.ndarray:
+def finite_array(array: np.ndarray, path: Path) -> np.ndarray:
     """A contiguous array of finite real numbers."""
     if array.dtype.kind not in "iuf":
         raise InputError(f"{path} holds {array.dtype} values. Save it with real numbers.")

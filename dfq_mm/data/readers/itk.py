@@ -17,7 +17,7 @@ import SimpleITK as sitk
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable
-from dfq_mm.data.readers.grids import Grid, Stored
+from dfq_mm.data.readers.grids import Grid, StoredVolume
 from dfq_mm.data.readers.limits import check_channels, check_volume_size
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import ITK_READERS, source_files, split_suffix
@@ -26,7 +26,7 @@ _CHUNK = 1 << 16
 _HEADER_BYTES = 1 << 20
 _GIPL_HEADER = 256
 _MILLIMETRES = {
-    **dict.fromkeys(("mm", "millimeter", "millimetre", "", "?", "???"), 1.0),
+    **dict.fromkeys(("mm", "millimeter", "millimetre"), 1.0),
     **dict.fromkeys(("um", "μm", "micron", "micrometer", "micrometre"), 1e-3),
     **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
     **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
@@ -36,7 +36,7 @@ _MILLIMETRES = {
 _NO_LENGTH = ("pixel", "px", "voxel")
 
 
-def read_itk(path: Path, *, mask: bool) -> Stored:
+def read_itk(path: Path, *, mask: bool) -> StoredVolume:
     """Read the voxels. Channels may be the components of a voxel, or a fourth axis."""
     for file in source_files(path):
         if not file.is_file():
@@ -56,7 +56,7 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
                 check_volume_size(path, (*size, channels))
             else:
                 check_channels(path, size, channels)
-            _check_no_film(reader, path)
+            _refuse_time_series(reader, path)
             if kind == "MetaImageIO":
                 _check_packed_voxels(path)
             array = sitk.GetArrayFromImage(reader.Execute())
@@ -82,10 +82,10 @@ def read_itk(path: Path, *, mask: bool) -> Stored:
         grid = _in_millimetres(grid, path)
     else:
         _check_gipl_length(path, array)
-    return Stored(array, grid, colour, segments=segments)
+    return StoredVolume(array, grid, colour, segments=segments)
 
 
-def _check_no_film(reader: sitk.ImageFileReader, path: Path) -> None:
+def _refuse_time_series(reader: sitk.ImageFileReader, path: Path) -> None:
     """ITK takes a NRRD's axis of time for one of space."""
     for axis, length in enumerate(reader.GetSize()[:3]):
         key = f"NRRD_kinds[{axis}]"
@@ -122,27 +122,23 @@ def _in_millimetres(grid: Grid, path: Path) -> Grid:
     line = re.search(r"^(?:space ?units:(?!=)|DistanceUnits\s*=)(.*)", text, re.M | re.I)
     line = line or re.search(r"^units:(?!=)(.*)", text, re.M)
     units = re.findall(r'"([^"]*)"', line[1]) or line[1].split() if line else []
-    names = [re.sub("(?<=..)s$", "", unit.casefold().strip()) for unit in units]
-    if {*names} & {*_NO_LENGTH}:
+    singular = {unit: re.sub("(?<=..)s$", "", unit.casefold().strip()) for unit in units}
+    if {*singular.values()} & {*_NO_LENGTH}:
         return replace(grid, measured=False)
     # An axis of channels or time has no length.
-    lengths = [
-        (u, _MILLIMETRES[n])
-        for u, n in zip(units, names, strict=True)
-        if n in _MILLIMETRES and n.strip("?")
-    ]
-    unknown = [unit for unit, name in zip(units, names, strict=True) if name not in _MILLIMETRES]
+    lengths = [unit for unit in units if singular[unit] in _MILLIMETRES]
+    unknown = [unit for unit in units if unit not in lengths and singular[unit].strip("?")]
     if unknown and len(lengths) < 3 - grid.flat:
         raise InputError(
             f"{path} gives its spacing in {unknown[0]!r}, which is not a known unit. Save it in "
             "mm, cm, m, um or nm."
         )
-    if all(factor == 1 for _, factor in lengths):
+    axis_units = tuple(lengths * 3)[:3]
+    factors = [_MILLIMETRES[singular[unit]] for unit in axis_units]
+    if all(factor == 1 for factor in factors):
         return grid
-    spelt, factors = zip(*(lengths * 3)[:3], strict=True)
-    scale = np.diag([*factors, 1.0])
-    affine = scale @ grid.affine
-    return replace(grid, affine=affine, other_affines=(grid.affine,), units=spelt)
+    affine = np.diag([*factors, 1.0]) @ grid.affine
+    return replace(grid, affine=affine, other_affines=(grid.affine,), units=axis_units)
 
 
 def as_image(stored: np.ndarray, grid: Grid) -> sitk.Image:

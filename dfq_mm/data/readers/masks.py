@@ -11,13 +11,20 @@ import numpy as np
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import natural_key, printable
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.grids import Grid, Stored
-from dfq_mm.data.readers.images import Scan, checked, describe, grid_of, pixels, read_volume
+from dfq_mm.data.readers.grids import Grid, StoredVolume
+from dfq_mm.data.readers.images import (
+    Scan,
+    describe,
+    describe_pixels,
+    finite_array,
+    grid_of,
+    read_volume,
+)
 from dfq_mm.data.readers.picture_masks import read_picture_mask
 from dfq_mm.data.readers.segments import Annotation, Canvas, Segments
 from dfq_mm.data.readers.slice_order import in_name_order, slices_of
-from dfq_mm.data.readers.soft_edges import hardened
-from dfq_mm.data.readers.turned_masks import aligned
+from dfq_mm.data.readers.soft_edges import with_hard_edges
+from dfq_mm.data.readers.turned_masks import on_upright_picture
 from dfq_mm.data.storage import formats
 
 _FILLED_OUT = "cover only part of their image, and were filled out with background"
@@ -36,14 +43,14 @@ def read_annotation(path: str | Path, like: Scan, further: Sequence[Path] = ()) 
     """
     mask = _read_file(Path(path), like)
     for file in further:
-        mask = _joined(mask, _read_file(file, like), Path(path), file)
+        mask = _with_lesion(mask, _read_file(file, like), Path(path), file)
     return mask
 
 
-def _joined(mask: Annotation, addition: Annotation, path: Path, file: Path) -> Annotation:
+def _with_lesion(mask: Annotation, addition: Annotation, path: Path, file: Path) -> Annotation:
     drawn, added = mask.values != 0, addition.values != 0
     shared = drawn & added
-    # Lesions may touch. What is mostly covered is another rater's, or a part within the whole.
+    # Lesions may touch. One that is mostly covered is a second rater's, or part of the other.
     covered = shared.sum() > min(drawn.sum(), added.sum()) / 2
     clash = (mask.values[shared] != addition.values[shared]).any()
     if covered or clash or mask.segments.names or addition.segments.names:
@@ -58,27 +65,27 @@ def _joined(mask: Annotation, addition: Annotation, path: Path, file: Path) -> A
 def _read_file(path: Path, like: Scan) -> Annotation:
     with reading(path):
         if path.is_dir():
-            found = _read_folder(path, like)
+            mask = _read_folder(path, like)
         elif formats.is_picture(path):
-            found = _read_stack(path, like) if like.is_volume else _read_flat(path, like)
+            mask = _read_stack(path, like) if like.is_volume else _read_picture(path, like)
         else:
-            found = _read_dicom(path, like) or _read_volume(path, like)
-        return replace(found, values=checked(found.values, path))
+            mask = _read_dicom(path, like) or _read_volume(path, like)
+        return replace(mask, values=finite_array(mask.values, path))
 
 
-def _as_drawn(mask: Annotation, path: Path, *, lossy: bool = False, step: float = 0) -> Annotation:
+def _as_labels(mask: Annotation, path: Path, *, lossy: bool = False, step: float = 0) -> Annotation:
     """``mask`` in whole numbers, without smoothing or JPEG's noise."""
-    values = checked(mask.values, path)
+    values = finite_array(mask.values, path)
     try:
         values = _whole_numbers(values, path, step)
     except InputError:
         # A mask of 0 and 1, or of 0 and 255, gains fractions when it is resampled linearly.
         white = 1 if values.max() < 1.25 else 255
-        hard = hardened(np.rint(values * (255 / white)).astype(np.int32), path)
+        hard = with_hard_edges(np.rint(values * (255 / white)).astype(np.int32), path)
         if hard is None or not np.isin(hard, (0, 255)).all():
             raise
         return Annotation(hard // (255 // white), notes=(*mask.notes, (path, _SMOOTHED)))
-    hard = None if mask.palette else hardened(values, path, lossy=lossy)
+    hard = None if mask.palette else with_hard_edges(values, path, lossy=lossy)
     if hard is None:
         return replace(mask, values=values)
     literal = values if mask.literal is None else mask.literal
@@ -100,7 +107,7 @@ def _different_grids(path: Path, described: object, like: Scan) -> InputError:
 
 
 def _whole_numbers(values: np.ndarray, path: Path, step: float = 0) -> np.ndarray:
-    """``step`` is the distance between the values that the file could have stored."""
+    """Floating-point labels as integers. ``step`` is the file's quantisation, if it has one."""
     if values.dtype.kind != "f":
         return values
     rounded = np.rint(values)
@@ -129,19 +136,19 @@ def _read_folder(path: Path, like: Scan) -> Annotation:
         slices, used = [], [file for volume in volumes for file in formats.source_files(volume)]
     numbered = len(slices) == 1 and re.search("[0-9]", slices[0].stem)
     if slices and like.is_volume and (depth > 1 or numbered):
-        found = _read_stack(path, like)
+        mask = _read_stack(path, like)
     else:
-        found = _read_organs(path, slices or volumes, like)
-    return replace(found, notes=found.notes + formats.passed_over(files, used))
+        mask = _read_organs(path, slices or volumes, like)
+    return replace(mask, notes=mask.notes + formats.passed_over(files, used))
 
 
 def _organ_names(files: list[Path], case: str) -> list[str]:
-    """Without words for a mask, and without the case's name."""
+    """The files' stems, without words such as "mask" and without the case's name."""
     stems = (printable(formats.split_suffix(file)[0]) for file in files)
     names = [re.sub(_NOT_THE_ORGAN, "", stem, flags=re.I).strip("-_. ") for stem in stems]
     names = [re.sub(rf"^{re.escape(case)}($|[-_. ]+)", "", name, flags=re.I) for name in names]
     bare = [re.sub(rf"[-_. ]+{re.escape(case)}$", "", name, flags=re.I) for name in names]
-    # In the case 1, rib_1 beside rib_2 is the first rib, and a lone lesion_1 may be the first.
+    # For a case called 1, the 1 of rib_1 beside rib_2, or of a lone lesion_1, is not its name.
     ends_all = all(map(str.__ne__, bare, names)) and (len(files) > 1 or len(case) > 2)
     return bare if ends_all else names
 
@@ -174,12 +181,12 @@ def _read_organs(folder: Path, files: list[Path], like: Scan) -> Annotation:
     return Annotation(*canvas.finish(), tuple(notes))
 
 
-def _read_flat(path: Path, like: Scan) -> Annotation:
+def _read_picture(path: Path, like: Scan) -> Annotation:
     picture = read_picture_mask(path)
-    mask = _as_drawn(picture.mask, path, lossy=picture.lossy)
-    mask = aligned(mask, path, like) if picture.orientation == 1 else mask
+    mask = _as_labels(picture.mask, path, lossy=picture.lossy)
+    mask = on_upright_picture(mask, path, like) if picture.orientation == 1 else mask
     if mask.values.shape != like.shape:
-        raise _different_grids(path, pixels(mask.values.shape), like)
+        raise _different_grids(path, describe_pixels(mask.values.shape), like)
     return mask
 
 
@@ -194,7 +201,7 @@ def _read_stack(path: Path, like: Scan) -> Annotation:
         with reading(files[index]):
             picture = read_picture_mask(files[index])
         if picture.mask.values.shape != grid.size[1::-1]:
-            raise _different_grids(files[index], pixels(picture.mask.values.shape), like)
+            raise _different_grids(files[index], describe_pixels(picture.mask.values.shape), like)
         slices.append(picture.mask)
         lossy |= picture.lossy
     literal = [mask.values if mask.literal is None else mask.literal for mask in slices]
@@ -204,7 +211,7 @@ def _read_stack(path: Path, like: Scan) -> Annotation:
         palette={index: colour for mask in slices for index, colour in mask.palette.items()},
         literal=np.stack(literal) if any(mask.literal is not None for mask in slices) else None,
     )
-    return _as_drawn(stack, path, lossy=lossy).moved(grid.to_canonical)
+    return _as_labels(stack, path, lossy=lossy).moved(grid.to_canonical)
 
 
 def _canonical(stored: np.ndarray, like: Scan) -> np.ndarray:
@@ -217,22 +224,22 @@ def _read_dicom(path: Path, like: Scan) -> Annotation | None:
         return None
     from dfq_mm.data.readers.dicom.annotations import read_annotations
 
-    found = read_annotations(path, grid_of(like), like.path)
-    return found and replace(found, values=_canonical(found.values, like))
+    mask = read_annotations(path, grid_of(like), like.path)
+    return mask and replace(mask, values=_canonical(mask.values, like))
 
 
 def _read_volume(path: Path, like: Scan) -> Annotation:
     volume = read_volume(path, mask=True)
     if volume.segments:
-        array = _whole_numbers(checked(volume.array, path), path, volume.step)
+        array = _whole_numbers(finite_array(volume.array, path), path, volume.step)
         mask = Annotation(*_slicer_segments(array, volume, path))
     elif volume.array.ndim == 4:
         raise InputError(f"{path} has several values a voxel. Save it as one label map.")
     else:
-        mask = _as_drawn(Annotation(volume.array), path, step=volume.step)
+        mask = _as_labels(Annotation(volume.array), path, step=volume.step)
 
     def on_image(array: np.ndarray) -> np.ndarray:
-        values = _placed(array, volume.grid, like, cropped=bool(volume.segments))
+        values = _on_image_grid(array, volume.grid, like, cropped=bool(volume.segments))
         if values is None:
             raise _different_grids(path, volume.grid, like)
         return _canonical(values, like)
@@ -242,7 +249,9 @@ def _read_volume(path: Path, like: Scan) -> Annotation:
     return replace(mask.moved(on_image), notes=volume.notes + mask.notes + filled)
 
 
-def _slicer_segments(array: np.ndarray, volume: Stored, path: Path) -> tuple[np.ndarray, Segments]:
+def _slicer_segments(
+    array: np.ndarray, volume: StoredVolume, path: Path
+) -> tuple[np.ndarray, Segments]:
     """3D Slicer puts segments that overlap in further layers."""
     if array.ndim == 4:
         canvas = Canvas(array.shape[:3], path)
@@ -255,7 +264,9 @@ def _slicer_segments(array: np.ndarray, volume: Stored, path: Path) -> tuple[np.
     return array, Segments() if unnamed else Segments(names, stored=True)
 
 
-def _placed(array: np.ndarray, grid: Grid, like: Scan, *, cropped: bool) -> np.ndarray | None:
+def _on_image_grid(
+    array: np.ndarray, grid: Grid, like: Scan, *, cropped: bool
+) -> np.ndarray | None:
     """``array`` as stored on the image's grid. ``cropped`` says that its format always crops."""
     image = grid_of(like)
     if cropped and not array.any():

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.readers.grids import Grid, Stored, is_usable
+from dfq_mm.data.readers.grids import Grid, StoredVolume, is_usable
 from dfq_mm.data.readers.limits import check_channels
 from dfq_mm.data.storage.formats import NIFTI_SUFFIXES, source_files, split_suffix
 
@@ -49,7 +49,7 @@ def _load(path: Path, stack: ExitStack) -> tuple[Any, int]:
         # By content: browsers unpack downloads without renaming them. Bare voxels are any bytes.
         packed = split_suffix(name)[1] != ".img" and file.peek(2)[:2] == b"\x1f\x8b"
         streams.append(gzip.GzipFile(fileobj=file) if packed else file)
-        room = name.stat().st_size * (_DEFLATE_MAX_RATIO if packed else 1)
+        capacity = name.stat().st_size * (_DEFLATE_MAX_RATIO if packed else 1)
     start = streams[0].read(348)
     streams[0].seek(0)
     parts: dict[str, Any] = {"header": streams[0], "image": streams[-1]}
@@ -60,19 +60,19 @@ def _load(path: Path, stack: ExitStack) -> tuple[Any, int]:
         kind = nibabel.Nifti1Pair if start[344:347] == b"ni1" else nibabel.Spm2AnalyzeImage
         kind = nibabel.Nifti2Pair if start[4:7] == b"ni2" else kind
         parts["mat"] = str(files[2] if files[2:] else path.with_suffix(".mat"))
-    return kind.from_file_map(kind.make_file_map(parts), mmap=False), room
+    return kind.from_file_map(kind.make_file_map(parts), mmap=False), capacity
 
 
-def read_nifti(path: Path, *, mask: bool) -> Stored:
+def read_nifti(path: Path, *, mask: bool) -> StoredVolume:
     """Read the voxels, with the header's scaling applied."""
     notes = []
     with ExitStack() as stack:
-        image, room = _load(path, stack)
+        image, capacity = _load(path, stack)
         size = tuple(int(length) for length in (*image.shape, 1, 1)[:3])
         channels = math.prod(map(int, image.shape[3:]))
         check_channels(path, size, channels)
         # nibabel fills a buffer of the promised size, maybe gigabytes, before it finds that out.
-        if math.prod(size) * channels * image.get_data_dtype().itemsize > room:
+        if math.prod(size) * channels * image.get_data_dtype().itemsize > capacity:
             raise EOFError("the file ends before its voxels do")
         voxels = image.dataobj
         step = abs(float(voxels.slope)) if image.get_data_dtype().kind in "iu" else 0
@@ -86,8 +86,10 @@ def read_nifti(path: Path, *, mask: bool) -> Stored:
         array = np.concatenate([array[name] for name in "RGB"], axis=-1)
     array = array.transpose(2, 1, 0, 3)
     header = image.header if "sform_code" in image.header else None
-    affine, *others = _affines(header, size, notes) if header else _older_affines(image, path)
-    return Stored(
+    affine, *others = (
+        _affines(header, size, notes) if header else _analyze_or_mgh_affines(image, path)
+    )
+    return StoredVolume(
         array if array.shape[3] > 1 else array[..., 0],
         Grid(size, affine, nifti_header=header, other_affines=tuple(others)),
         colour and size[2] == 1,
@@ -96,15 +98,15 @@ def read_nifti(path: Path, *, mask: bool) -> Stored:
     )
 
 
-def _unturned(header: Any) -> np.ndarray:
+def _default_affine(header: Any) -> np.ndarray:
     """For a file with no orientation we take ITK's, so that nnU-Net and 3D Slicer agree with us."""
     return np.diag([*np.abs((*header.get_zooms(), 1.0, 1.0)[:3]), 1.0])
 
 
-def _older_affines(image: Any, path: Path) -> list[np.ndarray]:
+def _analyze_or_mgh_affines(image: Any, path: Path) -> list[np.ndarray]:
     """MGH has an orientation, and Analyze only what SPM has saved beside it."""
     guessed = _RAS_TO_LPS @ image.affine
-    return [_unturned(image.header), guessed] if len(source_files(path)) == 2 else [guessed]
+    return [_default_affine(image.header), guessed] if len(source_files(path)) == 2 else [guessed]
 
 
 def _sizes_agree(sform: np.ndarray, pixdim: np.ndarray, size: tuple[int, ...]) -> bool:
@@ -126,14 +128,18 @@ def _affines(header: Any, size: tuple[int, ...], notes: list[str]) -> list[np.nd
     with suppress(ValueError):
         stated += [header.get_qform()] if header["qform_code"] else []
     affines = [_RAS_TO_LPS @ affine for affine in stated if is_usable(affine)]
-    pixdim = np.diag(_unturned(header))[:3]
-    if has_sform and is_usable(_unturned(header)) and not _sizes_agree(affines[0], pixdim, size):
+    pixdim = np.diag(_default_affine(header))[:3]
+    if (
+        has_sform
+        and is_usable(_default_affine(header))
+        and not _sizes_agree(affines[0], pixdim, size)
+    ):
         rescaled = affines[0] @ np.diag([*pixdim / np.linalg.norm(affines[0][:3, :3], axis=0), 1])
         affines = [*affines[1:], rescaled, affines[0]]
         notes.append(_SIZES_DIFFER)
     elif len({nibabel.aff2axcodes(affine) for affine in affines}) > 1 and 1 not in size:
         notes.append(_MIRRORED)
-    affines = affines or [_unturned(header)]
+    affines = affines or [_default_affine(header)]
     unit = _MILLIMETRES_OF_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     return [np.diag([unit, unit, unit, 1.0]) @ a for a in affines] + affines * (unit != 1)
 

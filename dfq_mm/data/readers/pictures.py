@@ -12,8 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers import limits
 from dfq_mm.data.readers.deep_pictures import DeepPicture, read_deep_png, read_deep_tiff
-from dfq_mm.data.readers.mask_values import COLOUR_BASE as COLOUR_BASE
-from dfq_mm.data.readers.mask_values import to_rgb
+from dfq_mm.data.readers.mask_values import COLOUR_BASE, to_rgb
 
 # The content decides, whatever the suffix. Formats that run a helper program stay out.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "JPEG2000", "PPM")
@@ -35,8 +34,8 @@ def read_picture(path: Path) -> tuple[np.ndarray, int]:
     """
     if deep := read_deep(path):
         return deep.colours, deep.orientation
-    with opened(path) as (image, orientation):
-        image = upright(image)
+    with open_picture(path) as (image, orientation):
+        image = load_upright(image)
         if image.mode not in GREY_MODES:
             image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
         return np.asarray(image), orientation
@@ -44,7 +43,7 @@ def read_picture(path: Path) -> tuple[np.ndarray, int]:
 
 def read_header(path: Path) -> tuple[tuple[int, int], int]:
     """Return the stored width and height, and the EXIF orientation."""
-    with opened(path) as (image, orientation):
+    with open_picture(path) as (image, orientation):
         # Pillow gives a TIFF the size that it will have when upright.
         swapped = image.format == "TIFF" and orientation > 4
         return (image.height, image.width) if swapped else image.size, orientation
@@ -54,7 +53,7 @@ def has_drawn_alpha(path: Path) -> bool:
     """Whether a picture has an alpha channel that is not the same all over."""
     if deep := read_deep(path):
         return deep.alpha is not None and bool(np.ptp(deep.alpha))
-    with opened(path) as (image, _):
+    with open_picture(path) as (image, _):
         return "A" in image.getbands() and bool(np.ptp(np.asarray(image.getchannel("A"))))
 
 
@@ -74,7 +73,7 @@ def write_picture(path: Path, values: np.ndarray) -> None:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Image.Image, int]]:
+def open_picture(path: Path) -> Iterator[tuple[Image.Image, int]]:
     """A picture that has not been decoded yet, and its EXIF orientation."""
     with warnings.catch_warnings(), path.open("rb") as file:
         # Our limit replaces Pillow's warning, and odd metadata is no concern of the user's.
@@ -94,7 +93,7 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, int]]:
         yield image, orientation if orientation in range(1, 9) else 1
 
 
-def upright(image: Image.Image) -> Image.Image:
+def load_upright(image: Image.Image) -> Image.Image:
     # Pillow turns a TIFF while loading it and drops the tag, so nothing is turned twice.
     image.load()
     ImageOps.exif_transpose(image, in_place=True)

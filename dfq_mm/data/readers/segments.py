@@ -101,7 +101,7 @@ class Canvas:
         present = np.zeros(len(self._covers), bool)
         for plane in self._values:
             present[plane] = True
-        found = Segments(
+        segments = Segments(
             {
                 value: tuple(sorted(cover, key=self._numbers.__getitem__))
                 for cover, value in self._covers.items()
@@ -109,10 +109,10 @@ class Canvas:
             }
         )
         lookup, spare = np.zeros(len(present), int), max(self._numbers.values(), default=0)
-        for value in found.names:
-            name = found.innermost(value)
+        for value in segments.names:
+            name = segments.innermost(value)
             spare += name is None
             lookup[value] = spare if name is None else self._numbers[name]
-        names = {int(lookup[value]): own for value, own in found.names.items()}
+        names = {int(lookup[value]): cover_names for value, cover_names in segments.names.items()}
         values = lookup.astype(np.uint8 if lookup.max() <= 255 else np.int32)[self._values]
         return values, Segments(dict(sorted(names.items())))

@@ -11,16 +11,10 @@ from more_itertools import ilen, longest_common_prefix
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import fold, natural_key
 from dfq_mm.data.readers.images import Scan, grid_of
-from dfq_mm.data.storage import formats
+from dfq_mm.data.storage.formats import scan_stem
 
 # A DICOM UID, a hash or a GUID.
 _IDENTIFIER = re.compile(r"[0-9]+(?:\.[0-9]+){4,}|[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}")
-
-
-def _stem(file: Path) -> str:
-    """The last part of a UID is no suffix."""
-    known = formats.split_suffix(file)[1] in (*formats.DICOM_SUFFIXES, *formats.PICTURE_SUFFIXES)
-    return fold(file.stem if known else file.name)
 
 
 def _varying_parts(names: Sequence[str]) -> list[str]:
@@ -32,16 +26,16 @@ def _varying_parts(names: Sequence[str]) -> list[str]:
 def _by_name(masks: Sequence[str], slices: Sequence[str]) -> list[int] | None:
     """Each mask's slice, if all are named after theirs, with anything before and after it."""
     place = {part: index for index, part in enumerate(_varying_parts(slices))}
-    found = [place.get(part, -1) for part in _varying_parts(masks)]
-    named = all(slices[index] in mask for index, mask in zip(found, masks, strict=True))
-    return found if named and sorted(found) == [*range(len(slices))] else None
+    matches = [place.get(part, -1) for part in _varying_parts(masks)]
+    named = all(slices[index] in mask for index, mask in zip(matches, masks, strict=True))
+    return matches if named and sorted(matches) == [*range(len(slices))] else None
 
 
 def _are_identifiers(names: Sequence[str]) -> bool:
     """Whether it is an identifier that orders these names, and not a counter beside it."""
     start = ilen(longest_common_prefix(names))
     spans = ([match.span() for match in _IDENTIFIER.finditer(name)] for name in names)
-    return all(any(first <= start < last for first, last in found) for found in spans)
+    return all(any(first <= start < last for first, last in in_name) for in_name in spans)
 
 
 def _are_consecutive(names: Sequence[str]) -> bool:
@@ -64,13 +58,13 @@ def slices_of(files: Sequence[Path], like: Scan) -> list[int]:
     Raises:
         InputError: The names neither match those of the slices nor count them.
     """
-    frames, masks = grid_of(like).frames, [_stem(file) for file in files]
-    names = [_stem(frame.file) for frame in frames]
+    frames, masks = grid_of(like).frames, [fold(scan_stem(file)) for file in files]
+    names = [fold(scan_stem(frame.file)) for frame in frames]
     if len(files) == 1:
         return [0]
     for known in (names, [frame.uid for frame in frames]) if frames else ():
-        if all(known) and (found := _by_name(masks, known)):
-            return found
+        if all(known) and (matches := _by_name(masks, known)):
+            return matches
     order, settled = in_name_order(frames) or list(range(len(files))), True
     if len(set(names)) > 1:
         in_space = (_rising(order) or _rising(order[::-1])) and not _are_identifiers(names)

@@ -1,7 +1,8 @@
 """Giving each pixel of a smoothed, anti-aliased or JPEG mask one of the colours that were drawn.
 
-The drawn colours, or *levels*, are those of even areas. Any other pixel is a blend of the levels
-on either side, and goes to the nearer one: for two levels, that is a cut at half.
+The drawn colours, or *levels*, are those of *even* areas, where a pixel is like its neighbours.
+Any other pixel is a blend of the levels on either side, and goes to the nearer one: for two
+levels, that is a cut at half.
 
 A label map may also have evenly rising values, even in thin nested rings. There each value is an
 area or an unbroken band, whereas smoothing leaves values that occur only as scattered pixels,
@@ -16,23 +17,21 @@ import numpy as np
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.mask_values import JPEG_DRIFT, from_rgb, is_colour, runs, to_rgb
 
-# Distances are in the channel that differs most, with white at 255.
-_LEAST_CONTRAST = 64
-_SAME_LEVEL = 12
-_RINGING = 48
-_LEAST_EVEN_SHARE = 0.1
-_LEAST_BLENDED_SHARE = 0.8
-_MANY_SCATTERED = 8
-_LEAST_PLAIN_SHARE = 0.4
-_SHORTEST_LINE = 12
-_NARROW_EDGE = 80
-_WIDEST_EDGE = 12
-_CHROMA_REACH = 6
+# Differences of colour, in the channel that differs most and with white at 255.
+_LEAST_CONTRAST = 64  # between two drawn colours
+_SAME_LEVEL = 12  # within an even area
+_RINGING = 48  # the overshoot of JPEG or Lanczos resampling beside an edge
+_NARROW_EDGE = 80  # across three pixels of an edge that was smoothed only a little
+_LEAST_EVEN_SHARE = 0.1  # of a drawn colour's pixels, in even areas
+_LEAST_BLENDED_SHARE = 0.8  # of the other colours' pixels, on edges
+_LEAST_PLAIN_SHARE = 0.4  # of all pixels, with a drawn colour
+_MANY_SCATTERED = 8  # colours that occur only as isolated pixels
+_SHORTEST_LINE, _WIDEST_EDGE, _CHROMA_REACH = 12, 12, 6  # pixels
 # To luma and halved chroma, since JPEG keeps only the luma at full resolution.
 _LUMA_FIRST = np.array([[0.299, 0.587, 0.114], [-0.084, -0.166, 0.25], [0.25, -0.209, -0.041]]).T
 
 
-def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.ndarray | None:
+def with_hard_edges(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.ndarray | None:
     """Integer ``values`` of a picture or volume with hard edges; None if they have them already.
 
     Args:
@@ -45,12 +44,12 @@ def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.nda
     if low == high or not (lossy or (high - low >= _LEAST_CONTRAST and _has_specks(values))):
         return None
     box = _drawn_box(values)
-    pixels = _Pixels(values[box], lossy)
+    pixels = _MaskColours(values[box], lossy)
     areas = pixels.levels()
     levels = pixels.with_strokes(areas) if len(areas) else areas
     if not (lossy or (len(areas) and pixels.are_smoothed(levels, values.size))):
         return None
-    unsure = len(levels) < 2 or not all(map(pixels.shows, levels[len(areas) :]))
+    unsure = len(levels) < 2 or not all(map(pixels.is_visible, levels[len(areas) :]))
     if unsure or (not lossy and pixels.has_faint_class(levels)):
         cause = "JPEG's lossy compression" if lossy else "smoothing"
         raise InputError(
@@ -61,14 +60,14 @@ def hardened(values: np.ndarray, source: Path, *, lossy: bool = False) -> np.nda
     if 0 <= codes.min() <= codes.max() <= 255:
         codes = codes.astype(np.uint8)
     inside = codes[pixels.nearest(levels)]
-    # Beyond the box, all is as its first pixel.
+    # Outside the box there is only background, which the box has in its first pixel.
     whole = np.full(values.shape, inside[tuple(0 for _ in box)])
     whole[box] = inside
     return whole
 
 
 def _has_specks(values: np.ndarray) -> bool:
-    """A quick test that spares most label maps the rest: many values come only in short runs."""
+    """Whether many values come only in short runs. This rules out most label maps cheaply."""
     run_values, lengths = runs(values)
     _, index, counts = np.unique(run_values, return_inverse=True, return_counts=True)
     short = np.bincount(index, lengths) <= 2 * counts
@@ -76,14 +75,14 @@ def _has_specks(values: np.ndarray) -> bool:
 
 
 def _drawn_box(values: np.ndarray) -> tuple[slice, ...]:
-    """What differs from the first pixel, with a margin that is wide enough to be even."""
+    """The bounding box of what differs from the first pixel, with a margin of even background."""
     drawn, axes = values != values.flat[0], range(values.ndim)
     spans = (np.flatnonzero(drawn.any(axis=tuple(set(axes) - {axis}))) for axis in axes)
     return tuple(slice(max(span[0] - 3, 0), span[-1] + 4) for span in spans)
 
 
-def _around(array: np.ndarray, extreme: np.ufunc, axes: tuple[int, ...]) -> np.ndarray:
-    """The minimum or maximum of each pixel and its neighbours along ``axes``."""
+def _filtered(array: np.ndarray, extreme: np.ufunc, axes: tuple[int, ...]) -> np.ndarray:
+    """A minimum or maximum filter, three wide, along each of ``axes``. SciPy's is slower."""
     for axis in axes:
         lines = np.moveaxis(array, axis, 0)
         result = lines.copy(order="K")
@@ -98,7 +97,7 @@ def _distances(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return np.abs(colours[:, None] - levels).max(axis=2).min(axis=1)
 
 
-def _off_blends(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def _distances_from_blends(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """How far each colour is from being a blend of two levels."""
     least = np.full(len(colours), np.inf)
     for start, end in combinations_with_replacement(levels, 2):
@@ -108,14 +107,14 @@ def _off_blends(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return least
 
 
-def _pure(colours: np.ndarray, background: np.ndarray) -> np.ndarray:
+def _nearest_pure_colours(colours: np.ndarray, background: np.ndarray) -> np.ndarray:
     """The corners of the RGB cube that faint strokes were most likely drawn in."""
     low, high = colours.min(axis=1, keepdims=True), colours.max(axis=1, keepdims=True)
     brighter = colours.mean(axis=1, keepdims=True) > background.mean()
     return 255.0 * np.where(high - low > _RINGING, colours > (low + high) / 2, brighter)
 
 
-class _Pixels:
+class _MaskColours:
     """A mask as indices into its distinct colours, with what each pixel's neighbours are like."""
 
     def __init__(self, values: np.ndarray, lossy: bool) -> None:
@@ -127,18 +126,21 @@ class _Pixels:
         self.colours = to_rgb(distinct) / self.unit
         self.index = np.searchsorted(distinct, values)
         self.counts = np.bincount(self.index.ravel())
+        #: For each pixel, the range of its 3 × 3 neighbourhood, and whether it lies on a slope.
         self.spread = np.zeros(values.shape, np.float32)
         self.between = np.zeros(values.shape, bool)
         for channel in self.colours.T[: 3 if coloured else 1]:
             plane = channel.astype(np.float32)[self.index]
-            low, high = (_around(plane, extreme, (-1, -2)) for extreme in (np.minimum, np.maximum))
+            low, high = (
+                _filtered(plane, extreme, (-1, -2)) for extreme in (np.minimum, np.maximum)
+            )
             np.maximum(self.spread, high - low, out=self.spread)
             if values.ndim == 3:
-                low, high = _around(low, np.minimum, (0,)), _around(high, np.maximum, (0,))
+                low, high = _filtered(low, np.minimum, (0,)), _filtered(high, np.maximum, (0,))
             self.between |= (low < plane) & (plane < high)
         self.even = self.spread <= _SAME_LEVEL * lossy
         if values.ndim == 3 and not lossy:
-            # Smoothing across slices leaves even areas too, but beside other values than these.
+            # Smoothing across slices leaves even areas too, which differ from the next slice.
             plain = self.index == self.counts.argmax()
             alike = self.index[1:] == self.index[:-1]
             self.even[1:] &= alike | plain[:-1] | plain[1:]
@@ -155,10 +157,11 @@ class _Pixels:
             # JPEG's ringing covers a small area from edge to edge.
             rough = (self.spread <= _RINGING) & self._apart_from(levels)
             if rough.any() and not self.grey:
-                rough = _around(rough, np.minimum, (-1, -2))
+                rough = _filtered(rough, np.minimum, (-1, -2))
             levels = self._levels_among(rough, levels)
             levels += self._grey_of_lines(levels) if self.grey else []
         elif self.grey and len(levels) > 2 and self.spread.max() >= _NARROW_EDGE:
+            # Resampling ripples a small area too. Beside one class, it may be a faded speck.
             rough = (self.spread <= 2 * _SAME_LEVEL) & self._apart_from(levels)
             levels = self._levels_among(rough & (self.index.ndim == 2), levels)
         return np.reshape(levels, (-1, 3))
@@ -170,7 +173,7 @@ class _Pixels:
     def _grey_of_lines(self, levels: list[np.ndarray]) -> list[np.ndarray]:
         """The grey of lines under three pixels wide, if they share one. Faded white lines vary."""
         heights = _distances(self.colours, levels[0][None])[self.index]
-        opened = _around(_around(heights, np.minimum, (-1, -2)), np.maximum, (-1, -2))
+        opened = _filtered(_filtered(heights, np.minimum, (-1, -2)), np.maximum, (-1, -2))
         ridges = (heights - opened > _RINGING) & self._apart_from([*levels, np.full(3, 255)])
         greys = self.colours[self.index[ridges]]
         if len(greys) < _SHORTEST_LINE:
@@ -182,15 +185,15 @@ class _Pixels:
         radius = JPEG_DRIFT if self.lossy else _SAME_LEVEL
         share = _LEAST_EVEN_SHARE if self.lossy else _LEAST_EVEN_SHARE / 4
         even = self._count(even_pixels)
-        left = even.copy()
-        while left.any():
-            colour = self.colours[left.argmax()]
+        unclaimed = even.copy()
+        while unclaimed.any():
+            colour = self.colours[unclaimed.argmax()]
             apart = _distances(self.colours, colour[None])
             near = apart <= radius / 2
-            # A gentle slope is even too, but as much so at the values beside this one.
+            # A gentle slope is even too, but a level stands out from the values beside it.
             beside = even[~near & (apart <= 1.25 * radius)].sum()
             is_level = even[near].sum() >= max(share * self.counts[near].sum(), beside)
-            left[apart <= (_RINGING if self.lossy else radius) if is_level else near] = 0
+            unclaimed[apart <= (_RINGING if self.lossy else radius) if is_level else near] = 0
             if is_level:
                 # Rounding and JPEG leave white at 254, and give greys a tint.
                 colour = np.full(3, colour.mean()) if np.ptp(colour) <= radius / 2 else colour
@@ -202,13 +205,13 @@ class _Pixels:
     def with_strokes(self, levels: np.ndarray) -> np.ndarray:
         """``levels``, and the colours of what is too thin to have an even area."""
         while True:
-            odd = _off_blends(self.colours, levels) > _LEAST_CONTRAST
+            odd = _distances_from_blends(self.colours, levels) > _LEAST_CONTRAST
             counts = self.counts
             if odd.any():
-                broad = _around(odd[self.index], np.minimum, (-1, -2))
+                broad = _filtered(odd[self.index], np.minimum, (-1, -2))
                 counts = self._count(broad | ~self._where_levels_meet(levels))
             odd &= counts > 0
-            pure = _pure(self.colours[odd], levels[0])
+            pure = _nearest_pure_colours(self.colours[odd], levels[0])
             new = _distances(pure, levels) > _LEAST_CONTRAST
             if not new.any():
                 return levels
@@ -221,11 +224,11 @@ class _Pixels:
         meeting = np.zeros(self.index.shape, np.uint8)
         for level in levels if len(levels) > 1 and not self.grey else ():
             area = (_distances(self.colours, level[None]) <= _RINGING)[self.index]
-            meeting += _around(area, np.maximum, (-1, -2) * _CHROMA_REACH)
+            meeting += _filtered(area, np.maximum, (-1, -2) * _CHROMA_REACH)
         return meeting > (1 if self.lossy else 2)
 
-    def shows(self, stroke: np.ndarray) -> bool:
-        """Whether a colour of ``with_strokes`` is more than a guess: some pixel comes close."""
+    def is_visible(self, stroke: np.ndarray) -> bool:
+        """Whether some pixel comes close to a colour that ``with_strokes`` has guessed."""
         if self.grey:
             return True
         lumas = np.abs((self.colours - stroke) @ _LUMA_FIRST[:, 0])
@@ -248,7 +251,7 @@ class _Pixels:
         whole = off_level <= _SAME_LEVEL
         if not whole.any():
             return False
-        broad = ndimage.maximum(_around(heights, np.minimum, (-1, -2)), spots, numbers) > tops / 2
+        broad = ndimage.maximum(_filtered(heights, np.minimum, (-1, -2)), spots, numbers) > tops / 2
         gentle = steepness <= 1.15 * np.median(steepness[whole])
         return bool((broad & gentle & (off_level > _LEAST_CONTRAST)).any())
 
@@ -263,12 +266,12 @@ class _Pixels:
             return False
         ringing = distances <= _RINGING
         # The ridge of a thin stroke lies beside its blends.
-        on_slope = _around(self.between & ~solid[self.index], np.maximum, (-1, -2))
+        on_slope = _filtered(self.between & ~solid[self.index], np.maximum, (-1, -2))
         explained = np.where(ringing, self.counts, self._count(on_slope))
         blended = explained[~solid].sum() >= _LEAST_BLENDED_SHARE * self.counts[~solid].sum()
         if np.count_nonzero(~solid) < 2 or not blended or not self._are_edges(~ringing):
             return False
-        lone = self._lone()
+        lone = self._isolated_pixels()
         scattered = 2 * self._count(lone) > self.counts
         # JPEG's noise, saved again without loss, surrounds more than one level.
         noisy = np.ptp(self.colours[scattered], axis=0).max() > 127 if scattered.any() else False
@@ -277,7 +280,7 @@ class _Pixels:
         at_bends = (2 * self._count(lone & self.between) > self.counts).any()
         return bool(at_bends and self._mostly_soft(solid[self.index]))
 
-    def _lone(self) -> np.ndarray:
+    def _isolated_pixels(self) -> np.ndarray:
         """The pixels with at most one neighbour of their value in their plane."""
         *_, height, width = self.index.shape
         margins = [(0, 0)] * (self.index.ndim - 2) + [(1, 1)] * 2

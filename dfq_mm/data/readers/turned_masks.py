@@ -4,7 +4,6 @@ Some tools show such a picture upright, and others show its stored pixels. Their
 which. The size tells after a quarter turn, and the other masks of a folder then follow those.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -25,14 +24,16 @@ _IN_DOUBT = (
 )
 
 
-def aligned(mask: Annotation, path: Path, like: Scan) -> Annotation:
+def on_upright_picture(mask: Annotation, path: Path, like: Scan) -> Annotation:
     """A ``mask`` with no orientation of its own, as it lies on the upright picture."""
     turned = mask.moved(lambda values: pictures.turn_upright(values, like.orientation))
     if like.orientation == 1 or turned.values.shape != like.shape:
         return mask
     if mask.values.shape != like.shape:
         return turned
-    on_stored = _habits(path, like.path) if (turned.values != mask.values).any() else {False}
+    on_stored = (
+        _neighbours_on_stored(path, like.path) if (turned.values != mask.values).any() else {False}
+    )
     if on_stored == {False}:
         return mask
     chosen, note = (turned, _TURNED) if on_stored == {True} else (mask, _IN_DOUBT)
@@ -44,32 +45,32 @@ def placement_key(mask: Path | None, image: Path) -> list[bool]:
     # A missing or damaged file is reported when it is read.
     with suppress(Exception):
         if mask and formats.is_jpeg(image) and pictures.read_header(image)[1] != 1:
-            return sorted(_habits(mask, image))
+            return sorted(_neighbours_on_stored(mask, image))
     return []
 
 
-def _habits(mask: Path, image: Path) -> frozenset[bool]:
+def _neighbours_on_stored(mask: Path, image: Path) -> frozenset[bool]:
     """For the masks that are named like this one, whether they lie on the stored pixels."""
     named = next((path for path in (mask, mask.parent) if image.stem in path.name), None)
     if named is None:
         return frozenset()
     before, _, after = str(mask.relative_to(named.parent)).partition(image.stem)
     times = tuple(folder.stat().st_mtime_ns for folder in (image.parent, named.parent))
-    return _folder_habits(image.parent, named.parent, before, after, times)
+    return _compare_sizes(image.parent, named.parent, before, after, times)
 
 
 @lru_cache(maxsize=64)
-def _folder_habits(
+def _compare_sizes(
     images: Path, masks: Path, before: str, after: str, _times: tuple[int, ...]
 ) -> frozenset[bool]:
-    def habits() -> Iterator[bool]:
-        for image in filter(formats.is_picture, formats.children(images)[1]):
-            # A missing or damaged file is reported with its own case.
-            with suppress(Exception):
-                stored, orientation = pictures.read_header(image)
-                if orientation > 4 and stored[0] != stored[1]:
-                    size, tagged = pictures.read_header(masks / f"{before}{image.stem}{after}")
-                    if tagged == 1 and size in (stored, stored[::-1]):
-                        yield size == stored
-
-    return frozenset(habits())
+    """``_times`` are those of both folders, so that a new file ends the cached answer."""
+    on_stored = set()
+    for image in filter(formats.is_picture, formats.children(images)[1]):
+        # A missing or damaged file is reported with its own case.
+        with suppress(Exception):
+            stored, orientation = pictures.read_header(image)
+            if orientation > 4 and stored[0] != stored[1]:
+                size, tagged = pictures.read_header(masks / f"{before}{image.stem}{after}")
+                if tagged == 1 and size in (stored, stored[::-1]):
+                    on_stored.add(size == stored)
+    return frozenset(on_stored)

@@ -26,7 +26,7 @@ _ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A file of the cache, its bytes, and when it was last used."""
 
     path: Path
@@ -50,7 +50,7 @@ def size_text(size: int) -> str:
     return ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
-def cache_entries() -> list[Entry]:
+def cache_entries() -> list[CacheEntry]:
     """The least recently used first. A file that is still being written is not among them."""
     entries = []
     for kind, (pattern, name) in _KINDS.items():
@@ -61,7 +61,7 @@ def cache_entries() -> list[Entry]:
                     status = path.stat()
                     if not match[1] or time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         used = max(status.st_atime, status.st_mtime)
-                        entries.append(Entry(path, kind, status.st_size, used))
+                        entries.append(CacheEntry(path, kind, status.st_size, used))
     return sorted(entries, key=lambda entry: entry.used)
 
 
@@ -71,7 +71,7 @@ def mark_used(path: Path) -> None:
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
 
-def remove_entries(entries: Iterable[Entry]) -> int:
+def remove_entries(entries: Iterable[CacheEntry]) -> int:
     """Returns the bytes freed. In a shared cache, some files may not be ours to remove."""
     freed = 0
     for entry in entries:

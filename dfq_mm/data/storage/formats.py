@@ -28,7 +28,6 @@ DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 SCAN_SUFFIXES = (*PICTURE_SUFFIXES, *NIBABEL_SUFFIXES, *ITK_READERS)
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
-PASSED_OVER = "were passed over"
 
 _PACKED = re.compile(r"(.*)(\.(?:nii|hdr|img|gipl)\.gz)", re.IGNORECASE | re.DOTALL)
 _PAPERWORK = re.compile(
@@ -36,7 +35,9 @@ _PAPERWORK = re.compile(
     r"|.*\.(txt|md|rst|pdf|docx?|html?|log|py|sh|ipynb|ya?ml|md5|sha256)",
     re.IGNORECASE,
 )
-_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "dicomdir"}
+_CLUTTER = re.compile(
+    r"(?is)(\.|~\$).*|(eh)?thumbs\.db|desktop\.ini|__macosx|@eadir|icon\r|dicomdir"
+)
 _HEADER_BYTES = 1 << 20
 
 
@@ -46,6 +47,14 @@ def split_suffix(path: str | Path) -> tuple[str, str]:
     if packed := _PACKED.fullmatch(path.name):
         return packed[1], packed[2].lower()
     return path.stem, path.suffix.lower()
+
+
+def scan_stem(path: Path) -> str:
+    """A scan's name without its suffix. A folder or a bare DICOM file keeps its dots."""
+    stem, suffix = split_suffix(path)
+    if suffix in SCAN_SUFFIXES + DICOM_SUFFIXES and not path.is_dir():
+        return stem
+    return path.resolve().name if path.name in ("", "..") else path.name
 
 
 def is_picture(path: Path) -> bool:
@@ -66,34 +75,29 @@ def is_jpeg(path: Path | None) -> bool:
 
 def unused_files(files: Sequence[Path], used: Collection[Path]) -> list[Path]:
     """The ``files`` that are not used, nor hold a used file's voxels, nor are mere paperwork."""
-    kept = set(used)
-    spare = [f for f in files if f not in kept and not _PAPERWORK.fullmatch(f.name)]
+    needed = set(used)
+    spare = [f for f in files if f not in needed and not _PAPERWORK.fullmatch(f.name)]
     if spare:
         detached = (f for f in used if split_suffix(f)[1] in (".mhd", ".nhdr", *HEADER_SUFFIXES))
-        kept.update(part for header in detached for part in source_files(header))
+        needed.update(part for header in detached for part in source_files(header))
         # Converters leave a scan's details in a JSON file of the same name.
-        kept.update(
+        needed.update(
             file.with_name(f"{split_suffix(file)[0]}.json") for file in used if is_volume_file(file)
         )
-    return [file for file in spare if file not in kept]
+    return [file for file in spare if file not in needed]
 
 
 def passed_over(files: Sequence[Path], used: Collection[Path]) -> tuple[tuple[Path, str], ...]:
     """A reader's note for each of the unused ``files``."""
-    return tuple((file, PASSED_OVER) for file in unused_files(files, used))
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is hidden, or was left by a file manager or an archiver."""
-    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
+    return tuple((file, "were passed over") for file in unused_files(files, used))
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The folders and the files directly in a folder, in name order and without clutter."""
-    with os.scandir(folder) as found:
-        kept = sorted((child.name, child.is_dir()) for child in found if not is_clutter(child.name))
-    folders = [folder / name for name, is_dir in kept if is_dir]
-    return folders, [folder / name for name, is_dir in kept if not is_dir]
+    """A folder's folders and files in name order, without hidden ones and file managers' own."""
+    with os.scandir(folder) as entries:
+        listed = sorted((e.name, e.is_dir()) for e in entries if not _CLUTTER.fullmatch(e.name))
+    folders = [folder / name for name, is_dir in listed if is_dir]
+    return folders, [folder / name for name, is_dir in listed if not is_dir]
 
 
 def is_dicom_file(path: str | Path) -> bool:
@@ -126,7 +130,7 @@ def slice_files(folder: Path) -> list[Path]:
 
 def _beside(path: Path, suffixes: Sequence[str]) -> Path | None:
     stem = split_suffix(path)[0]
-    names = (stem + spelt for suffix in suffixes for spelt in (suffix, suffix.upper()))
+    names = (stem + ending for suffix in suffixes for ending in (suffix, suffix.upper()))
     return next(filter(Path.is_file, map(path.with_name, names)), None)
 
 

@@ -1,7 +1,7 @@
 """One writer to a folder, by a lock that ends with its process, however that ends."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,12 +25,12 @@ def locked_folder(folder: str | Path, option: str = "--work-dir") -> Iterator[Pa
     """
     folder = Path(folder)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         for path in reversed(made):
-            held.callback(_remove_if_empty, path)
+            cleanup.callback(_try_to, path.rmdir)
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            _acquire(folder, held)
+            _acquire(folder, cleanup)
         except filelock.Timeout:
             raise InputError(
                 f"another run is using {folder}. Wait for it, or choose another {option}."
@@ -49,10 +49,12 @@ def is_locked(folder: Path) -> bool:
         return isinstance(error, filelock.Timeout)
 
 
-def _acquire(folder: Path, held: ExitStack) -> None:
+def _acquire(folder: Path, cleanup: ExitStack) -> None:
     try:
         # filelock's own fallback would stay locked for ever after a kill on another machine.
-        held.enter_context(filelock.FileLock(folder / LOCK, _WAIT_SECONDS, fallback_to_soft=False))
+        cleanup.enter_context(
+            filelock.FileLock(folder / LOCK, _WAIT_SECONDS, fallback_to_soft=False)
+        )
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
@@ -60,15 +62,10 @@ def _acquire(folder: Path, held: ExitStack) -> None:
         lease = filelock.SoftFileLease(
             folder / LEASE, lease_duration=_LEASE_SECONDS, timeout=_LEASE_SECONDS + _WAIT_SECONDS
         )
-        held.enter_context(lease)
-    held.callback(_remove, folder / LOCK)
+        cleanup.enter_context(lease)
+    cleanup.callback(_try_to, (folder / LOCK).unlink)
 
 
-def _remove(path: Path) -> None:
+def _try_to(remove: Callable[[], None]) -> None:
     with suppress(OSError):
-        path.unlink()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+        remove()

@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from dfq_mm.data.storage.workbooks import read_workbook
 
 MAX_BYTES, MAX_ROWS = 256 * 2**20, 1_000_000
 SEPARATORS = ",;\t|"
-_LEGACY = "windows-1252"
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")  # after any that a byte-order mark names
 _TITLE_ROWS, _HEADER_WITHIN = 50, 1000
 # Where the list separator is a semicolon or a tab, those start a new cell unless quoted.
 _QUOTED = ";\t\r\n"
@@ -100,8 +101,11 @@ def read_sheet(
         for rows, notes in _readings(path):
             for _, cells in itertools.islice(rows, _HEADER_WITHIN):
                 places = {squeeze(cell): index for index, cell in enumerate(cells)}
-                found = {c: [places[w] for w in ws if w in places] for c, ws in spellings.items()}
-                columns = {column: at[0] for column, at in found.items() if at}
+                columns = {
+                    column: places[heading]
+                    for column, headings in spellings.items()
+                    if (heading := next(filter(places.__contains__, headings), None))
+                }
                 others = {c for c, p in (stand_ins or {}).items() if any(map(p.fullmatch, cells))}
                 if columns.keys() | others >= set(required):
                     return Sheet(cells, columns, dict(rows), notes)
@@ -125,17 +129,22 @@ def _readings(path: Path) -> Iterator[tuple[Iterator[tuple[int, list[str]]], lis
             f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a case table. "
             "Remove unused columns, or list fewer cases."
         )
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+    if path.suffix.lower() in WORKBOOK_SUFFIXES or zipfile.is_zipfile(path):
         sheets = read_workbook(path, MAX_BYTES, MAX_ROWS + _TITLE_ROWS)
         for name, rows in sheets.items():
             others = [other for other in sheets if other != name]
             note = f"The sheet {name} of {path.name} is used, and not {examples(others, 8)}."
             yield _filled(enumerate(rows, 1)), [note] if others else []
         return
-    text, encoding = _read_text(path)
-    note = f'{path.name} was read as Windows-1252. If names look wrong, save it as "CSV UTF-8".'
+    from bs4 import UnicodeDammit
+
+    decoded = UnicodeDammit(path.read_bytes() or "", user_encodings=_ENCODINGS)
+    text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding).title()
+    if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
+        raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
+    note = f'{path.name} was read as {encoding}. If names look wrong, save it as "CSV UTF-8".'
     for separator in SEPARATORS:
-        yield _filled(_read_rows(text, separator)), [] if encoding.startswith("utf") else [note]
+        yield _filled(_read_rows(text, separator)), [] if encoding.startswith("Utf") else [note]
 
 
 def _filled(rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
@@ -144,25 +153,6 @@ def _filled(rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[s
         cells = [_unescaped(cell.strip().strip("\ufeff\u200b")) for cell in record]
         if any(cells):
             yield line, cells
-
-
-def _read_text(path: Path) -> tuple[str, str]:
-    from bs4 import UnicodeDammit
-
-    raw = path.read_bytes()
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(
-            f"{path} is a workbook or an archive. End a workbook's name in .xlsx or .xls."
-        )
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", _LEGACY])
-    text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
-    # A few accented letters are too little to tell any other code page from the rest.
-    known = encoding.startswith(("utf", _LEGACY)) and not decoded.contains_replacement_characters
-    if text and not known:
-        raise InputError(f'{path} is not text in a known encoding. Save it as "CSV UTF-8".')
-    if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
-        raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
-    return text, encoding
 
 
 def _read_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

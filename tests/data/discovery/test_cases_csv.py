@@ -79,8 +79,9 @@ def test_unicode_is_never_taken_for_a_code_page(tmp_path, site):
     assert (table.sites, table.notes) == ((site,), ())
 
 
-def test_a_code_page_is_not_assumed_in_silence(tmp_path):
-    table = read(tmp_path, "site,image,label\nМосква,1.png,a\n".encode("cp1251"))
+@pytest.mark.parametrize(("site", "encoding"), [("Москва", "cp1251"), ("Zürich", "cp850")])
+def test_a_code_page_is_not_assumed_in_silence(tmp_path, site, encoding):
+    table = read(tmp_path, f"site,image,label\n{site},1.png,a\n".encode(encoding))
     assert "CSV UTF-8" in table.notes[0]
 
 
@@ -112,9 +113,10 @@ def test_damage_is_an_input_error_or_a_table(tmp_path_factory, tail):
         ("site,image,mask\nA,C:\\scans\\1.png,2.png", "relative"),
         ("site,image,mask,patient\nA,1.png,2.png,1.23457E+11", "rounded"),
         ('site,image,mask,note\nA,1.png,2.png,"oops\nA,3.png,4.png,', "unclosed"),
-        ("site,image,mask\nZürich,1.png,2.png".encode("cp850"), "known encoding"),
-        (b"PK\x03\x04", "workbook"),
+        (b"PK\x05\x06" + bytes(18), "no workbook"),
+        ("site,image,mask\nA,1.png," + "105 6 " * 30_000, "run-length"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_a_refusal_names_the_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
-from dfq_mm.data.readers.pictures import COLOUR_BASE
+from dfq_mm.data.readers.mask_values import COLOUR_BASE
 from dfq_mm.data.scans import mask_suffix, read_mask, read_scan, write_mask
 from tests.data.scan_files import noise, save_picture
 

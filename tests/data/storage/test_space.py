@@ -34,7 +34,7 @@ def test_any_writers_full_disk_is_named_and_keeps_the_old_file(name, tmp_path, m
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_a_bare_torch_save_logs_and_threads_give_no_traceback(tmp_path, monkeypatch, capsys):
+def test_logs_and_threads_give_no_traceback(tmp_path, monkeypatch, capsys):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -43,7 +43,8 @@ def test_a_bare_torch_save_logs_and_threads_give_no_traceback(tmp_path, monkeypa
         handler.emit(logging.makeLogRecord({"msg": "a line"}))
         (thread := threading.Thread(target=fail)).start()
         thread.join()
-        WRITERS["a.pth"](tmp_path / "a.pth")
+        with (tmp_path / "a.pth").open("wb") as file:
+            WRITERS["a.pth"](file)
 
     monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
     monkeypatch.setattr(cache, "run", write)

@@ -1,6 +1,5 @@
 """Reading DICOM SEG and RT structure sets on to the grid of their image."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,13 +19,14 @@ from dfq_mm.data.readers.dicom.frames import (
     group_value,
     plane_affine,
     read_dataset,
+    read_header,
+    without_warnings,
 )
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
 from dfq_mm.data.readers.segments import Annotation, Canvas
 from dfq_mm.data.storage.formats import children, passed_over, source_files
 
-_KINDS = ("SEG", "RTSTRUCT")
 _EXPORT_AGAIN = (
     "Pair it with the series that it was drawn on, or export it again at that series' resolution."
 )
@@ -34,32 +34,29 @@ _SAME_NAME = "have several segments of one name, which were merged"
 _BACKGROUND_CODE = ("125040", "DCM")
 _BACKGROUND_NAMES = ("", "background", "bg", "clearlabel", "none", "unlabeled", "unlabelled")
 _HALVED = "hold fractions, and were cut at one half"
-# Separate outlines share up to this much of the smaller, and copies at least this much of both.
-_TOUCHING, _COPY = 0.25, 0.9
+_TOUCHING = 0.25  # the most that two separate lesions overlap, as a share of the smaller
+_COPY = 0.9  # the least that two copies overlap, as a share of their union
 
 
-def peek(file: Path) -> pydicom.Dataset:
-    """A file's kind and series, read quickly. Whatever is wrong with it is left to the readers."""
+@without_warnings()
+def modality_and_series(file: Path) -> tuple[str | None, str | None]:
+    """Read quickly, and as None from a damaged file, which is reported when it is read in full."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tags = ["Modality", "SeriesInstanceUID"]
-            return pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
+        header = read_header(file, "Modality", "SeriesInstanceUID")
+        return header.get("Modality"), header.get("SeriesInstanceUID")
     except Exception:
-        return pydicom.Dataset()
+        return None, None
 
 
 def is_annotation(file: Path) -> bool:
-    return peek(file).get("Modality") in _KINDS
+    return modality_and_series(file)[0] in ("SEG", "RTSTRUCT")
 
 
 def referenced_series(file: Path) -> set[str]:
     """The series that a SEG or a structure set says that it was drawn on."""
-    with reading(file), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tags = ["ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"]
-        header = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
-        return _series_of(header)
+    keywords = ("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence")
+    with reading(file), without_warnings():
+        return _series_of(read_header(file, *keywords))
 
 
 def _series_of(dataset: pydicom.Dataset) -> set[str]:
@@ -79,17 +76,16 @@ def read_annotations(path: Path, grid: Grid, image: Path) -> Annotation | None:
     notes = [*passed_over(children(path)[1], files)] if path.is_dir() else []
     for file in files:
         before = canvas.painted - canvas.repainted, canvas.repainted.copy()
-        with reading(file), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with reading(file), without_warnings():
             dataset = read_dataset(file)
-            _check_space(dataset, file, grid, image)
+            _check_frame_of_reference(dataset, file, grid, image)
             paint = _paint_frames if dataset.Modality == "SEG" else paint_structures
             notes += [(file, note) for note in paint(canvas, dataset, file, grid, image)]
-        _check_one_reader(canvas, *before, file)
+        _check_one_annotator(canvas, *before, file)
     return Annotation(*canvas.finish(), tuple(notes))
 
 
-def _check_one_reader(
+def _check_one_annotator(
     canvas: Canvas, sizes: Counter[str], repainted: Counter[str], file: Path
 ) -> None:
     """Files may hold separate lesions of one name, or copies, but not two opinions of one lesion.
@@ -107,7 +103,9 @@ def _check_one_reader(
             )
 
 
-def _check_space(dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path) -> None:
+def _check_frame_of_reference(
+    dataset: pydicom.Dataset, file: Path, grid: Grid, image: Path
+) -> None:
     """Positions mean something only within one frame of reference."""
     spaces = frames_of_reference(dataset)
     image_spaces = {frame.identity["FrameOfReferenceUID"] for frame in grid.frames} - {""}
@@ -212,16 +210,20 @@ def _locate(
 ) -> tuple[np.ndarray, tuple[slice, ...]]:
     """A frame as the image stores it, and where: by position, else by the slice that it names."""
     frame = frame_of(dataset, file, index)
-    image_is_placed = grid.measured and all(held.position for held in grid.frames[:1])
+    image_is_placed = grid.measured and all(candidate.position for candidate in grid.frames[:1])
     if not (frame.position and image_is_placed) and plane.shape[1:] == grid.size[1::-1]:
         sources = group_value(dataset, index, "DerivationImageSequence", "SourceImageSequence", ())
         named = {
             (source.get("ReferencedSOPInstanceUID"), source.get("ReferencedFrameNumber") or 1)
             for source in sources
         }
-        found = [k for k, held in enumerate(grid.frames) if (held.uid, held.index + 1) in named]
-        if len(found) == 1 or grid.size[2] == 1:
-            k = found[0] if found else 0
+        slices = [
+            k
+            for k, candidate in enumerate(grid.frames)
+            if (candidate.uid, candidate.index + 1) in named
+        ]
+        if len(slices) == 1 or grid.size[2] == 1:
+            k = slices[0] if slices else 0
             return plane, (slice(k, k + 1),)
     if frame.position:
         for place in grid.locate(Grid(plane.shape[::-1], plane_affine(frame))):

@@ -1,9 +1,9 @@
 """The coded concepts that say what a segment is, from its name and DICOM's own lists."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
 
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
@@ -42,16 +42,6 @@ _SYNONYMS = {
 _SIDES = {"left": "Left", "l": "Left", "right": "Right", "r": "Right"}
 
 
-class GivenCodes(Protocol):
-    """The codes that the labels give a class: each a value, a coding scheme and a meaning."""
-
-    @property
-    def type(self) -> tuple[str, str, str]: ...
-
-    @property
-    def category(self) -> tuple[str, str, str] | None: ...
-
-
 @dataclass(frozen=True)
 class Coding:
     """A segment's category and type, its side, and the organ in which a lesion lies."""
@@ -75,9 +65,9 @@ def _concepts() -> dict[str, tuple[str, str]]:
 
 def _look_up(words: list[str]) -> Coding | None:
     name = "".join(words)
-    for spelt in (name, name.removesuffix("s")):
-        if found := _concepts().get(_SYNONYMS.get(spelt, spelt)):
-            group, keyword = found
+    for form in (name, name.removesuffix("s")):
+        if concept := _concepts().get(_SYNONYMS.get(form, form)):
+            group, keyword = concept
             category = getattr(codes.CID7150, _GROUPS[group])
             return Coding(category, getattr(getattr(codes, group), keyword))
     return None
@@ -86,14 +76,14 @@ def _look_up(words: list[str]) -> Coding | None:
 def coding_of_name(name: str) -> Coding:
     """The codes of ``liver``, ``Kidney_L`` or ``liver tumour``; Tissue unless every word fits."""
     words = re.findall(r"[^\W_]+", fold(name))
-    if found := _look_up(words):
-        return found
+    if coding := _look_up(words):
+        return coding
     side = None
     for end in (0, -1):
         if len(words) > 1 and side is None and words[end] in _SIDES:
             side = getattr(codes.CID244, _SIDES[words.pop(end)])
-    if found := _look_up(words):
-        return Coding(found.category, found.type, side)
+    if coding := _look_up(words):
+        return Coding(coding.category, coding.type, side)
     organ, lesion = _look_up(words[:-1]), _look_up(words[-1:])
     kinds = codes.CID7150.AnatomicalStructure, codes.CID7150.MorphologicallyAbnormalStructure
     if organ and lesion and (organ.category, lesion.category) == kinds:
@@ -101,10 +91,10 @@ def coding_of_name(name: str) -> Coding:
     return Coding(codes.SCT.Tissue, codes.SCT.Tissue)
 
 
-def given_coding(given: GivenCodes) -> Coding:
-    """A type that is given alone takes the category under which DICOM lists it, or Tissue."""
-    type_code = Code(*given.type)
-    if given.category:
-        return Coding(Code(*given.category), type_code)
+def coding_of_labels(stated: Mapping[str, Sequence[str]]) -> Coding:
+    """From a class's ``codes``. A type alone takes the category that lists it, or Tissue."""
+    type_code = Code(*stated["type"])
+    if "category" in stated:
+        return Coding(Code(*stated["category"]), type_code)
     listed = [name for group, name in _GROUPS.items() if type_code in getattr(codes, group)]
     return Coding(getattr(codes.CID7150, ["Tissue", *listed][-1]), type_code)

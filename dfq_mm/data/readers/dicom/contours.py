@@ -19,11 +19,10 @@ from dfq_mm.data.readers.dicom.polygons import fill
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.segments import Canvas
 
-# In slices: how far a contour may lie from a slice that it is on, and how far rounding may part
-# two distances that are equal.
-_OFF_PLANE, _ROUNDING = 0.25, 0.05
-# Contours nearer than this share a plane. No series has slices further apart than the second.
-_SAME_PLANE_MM, _THICKEST_SLICE_MM = 0.2, 10.5
+_OFF_PLANE = 0.25  # slices by which a contour may miss the slice that it is on
+_ROUNDING = 0.05  # slices by which two equal distances may differ
+_SAME_PLANE_MM = 0.2  # contours nearer than this share a plane
+_THICKEST_SLICE_MM = 10.5  # planes further apart than this are not neighbouring slices
 
 
 @dataclass(frozen=True, eq=False)

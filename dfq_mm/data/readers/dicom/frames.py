@@ -1,6 +1,8 @@
 """What a DICOM header says of each of its frames: its place, its pixel size and its identity."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ import numpy as np
 import pydicom
 from pydicom import uid
 
-#: What all the slices of one volume share, and what a folder holds several of if they do not.
+#: The attributes that all slices of a volume share, each with its plural for error messages.
 IDENTITY = {
     "PatientID": "patients",
     "StudyInstanceUID": "studies",
@@ -51,8 +53,17 @@ class Frame:
     derived: bool = False
 
 
-def read_header(file: Path) -> pydicom.Dataset:
-    return pydicom.dcmread(file, stop_before_pixels=True, force=True)
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """pydicom and highdicom remark on each breach of the standard, and real files have many."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def read_header(file: Path, *keywords: str) -> pydicom.Dataset:
+    """All but the pixels; or, which is quicker, only the attributes named."""
+    return pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=[*keywords])
 
 
 def read_dataset(file: Path) -> pydicom.Dataset:
@@ -118,8 +129,8 @@ def _pixel_spacing(header: pydicom.Dataset, index: int) -> tuple[tuple[float, ..
     """Millimetres between rows and between columns, and whether they are ``Frame.derived``."""
 
     def first(sequence: str, *keywords: str) -> tuple[float, ...] | None:
-        found = (_numbers(header, index, sequence, keyword, 2) for keyword in keywords)
-        return next((spacing for spacing in found if spacing and min(spacing) > 0), None)
+        spacings = (_numbers(header, index, sequence, keyword, 2) for keyword in keywords)
+        return next((spacing for spacing in spacings if spacing and min(spacing) > 0), None)
 
     stated = first(_MEASURES, "PixelSpacing", "ImagerPixelSpacing")
     # Converters write ones into an ultrasound picture, whose scale is in its regions.

@@ -1,6 +1,5 @@
 """DICOM files and series, through pydicom: pixels here, geometry in ``series``."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +12,39 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_space
 
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.dicom.frames import Frame, frame_count, read_dataset
+from dfq_mm.data.readers.dicom.frames import Frame, frame_count, read_dataset, without_warnings
 from dfq_mm.data.readers.dicom.series import arrange, find_frames
-from dfq_mm.data.readers.grids import Stored
+from dfq_mm.data.readers.grids import StoredVolume
 
 # pydicom needs a plug-in for these, and lossless JPEG is what many archives send.
 _THROUGH_IMAGECODECS = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
 
 
-def read_dicom(path: Path, *, mask: bool) -> Stored:
+@without_warnings()
+def read_dicom(path: Path, *, mask: bool) -> StoredVolume:
     """Read a file's or a folder's slices.
 
     An image is rescaled, to Hounsfield units for CT. A mask keeps its stored values, since its
     header is usually a copy of the image's.
     """
-    with warnings.catch_warnings():
-        # Real files break the standard's rules on text fields all the time.
-        warnings.simplefilter("ignore")
-        frames, notes = find_frames(path, mask=mask)
-        frames, grid = arrange(frames, path)
-        slices, padding = {}, {}
-        for file, members in map_reduce(frames, lambda frame: frame.file).items():
-            with reading(file):
-                dataset = read_dataset(file)
-                pixels = _decode(dataset)
-                for frame in members:
-                    plane = pixels[frame.index]
-                    slices[frame] = plane if mask else _real_values(plane, frame, dataset)
-                    if not mask and (padded := _padding(plane, dataset)) is not None:
-                        padding[frame] = padded
+    frames, notes = find_frames(path, mask=mask)
+    frames, grid = arrange(frames, path)
+    slices, padding = {}, {}
+    for file, members in map_reduce(frames, lambda frame: frame.file).items():
+        with reading(file):
+            dataset = read_dataset(file)
+            pixels = _decode(dataset)
+            for frame in members:
+                plane = pixels[frame.index]
+                slices[frame] = plane if mask else _real_values(plane, frame, dataset)
+                if not mask and (padded := _padding(plane, dataset)) is not None:
+                    padding[frame] = padded
     array = np.stack([slices[frame] for frame in frames])
     if padding and array.ndim == 3:
         none = np.zeros(array.shape[1:], bool)
         padded = np.stack([padding.get(frame, none) for frame in frames])
         _level_padding(array, padded, is_ct=frames[0].identity["Modality"] == "CT")
-    return Stored(array, grid, colour=array.ndim == 4, notes=notes)
+    return StoredVolume(array, grid, colour=array.ndim == 4, notes=notes)
 
 
 def _padding(plane: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray | None:
@@ -97,15 +94,15 @@ def _decode(dataset: pydicom.Dataset) -> np.ndarray:
 
 
 def _real_values(plane: np.ndarray, frame: Frame, dataset: pydicom.Dataset) -> np.ndarray:
-    shown_as = dataset.get("PhotometricInterpretation")
-    if shown_as == "PALETTE COLOR":
+    photometric = dataset.get("PhotometricInterpretation")
+    if photometric == "PALETTE COLOR":
         return apply_color_lut(plane, dataset)[..., :3]
     if plane.ndim == 2 and dataset.get("ModalityLUTSequence"):
         # pydicom subtracts the table's first value in the pixels' own type, which may overflow.
         values = apply_modality_lut(plane.astype(np.int32), dataset)
         top = 2 ** dataset.ModalityLUTSequence[0].LUTDescriptor[2] - 1
-        return top - values if shown_as == "MONOCHROME1" else values
-    if shown_as == "MONOCHROME1":
+        return top - values if photometric == "MONOCHROME1" else values
+    if photometric == "MONOCHROME1":
         # Low values are shown white. Reverse the stored range, so that high is bright everywhere.
         top = -1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1
         plane = (top - plane.astype(np.int64)).astype(plane.dtype)

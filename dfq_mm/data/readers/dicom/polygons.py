@@ -7,10 +7,9 @@ from itertools import product
 
 import numpy as np
 
-# In pixels: how far a centre may lie from a line that it is on, and a copy from its original.
-_ON_THE_LINE, _SAME_OUTLINE = 0.02, 0.25
-# In square pixels. Rounding changes the area of a shifted copy by less.
-_SAME_AREA = 0.25
+_ON_THE_LINE = 0.02  # pixels by which a centre may miss a line that it is on
+_SAME_OUTLINE = 0.25  # pixels by which a copy may lie off its original
+_SAME_AREA = 0.25  # square pixels by which rounding may change a copy's area
 
 
 def _odd_crossings(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -49,13 +48,13 @@ def _follows(polygon: np.ndarray, other: np.ndarray) -> bool:
 def _without_copies(polygons: list[np.ndarray]) -> list[np.ndarray]:
     """A copy may start elsewhere, run the other way, or have been rounded differently."""
     bounds = np.array([[*polygon.min(axis=0), *polygon.max(axis=0)] for polygon in polygons])
-    kept = []
+    originals = []
     for index, polygon in enumerate(polygons):
         alike = np.abs(bounds[:index] - bounds[index]).max(axis=1) <= _SAME_OUTLINE
         earlier = (polygons[other] for other in np.flatnonzero(alike))
         if not any(_follows(polygon, other) and _follows(other, polygon) for other in earlier):
-            kept.append(polygon)
-    return kept
+            originals.append(polygon)
+    return originals
 
 
 def _pixels(polygon: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,6 @@ Order and slice distance come from the slices' positions. File names and instanc
 run the other way, and ``SliceThickness`` is not the distance when slices overlap or leave gaps.
 """
 
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import pydicom
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.damage import reading
-from dfq_mm.data.readers.dicom.films import VIEWS, non_volume_kind
 from dfq_mm.data.readers.dicom.frames import (
     IDENTITY,
     Frame,
@@ -21,7 +19,9 @@ from dfq_mm.data.readers.dicom.frames import (
     frames_of,
     plane_affine,
     read_header,
+    without_warnings,
 )
+from dfq_mm.data.readers.dicom.non_volumes import VIEWS, non_volume_kind
 from dfq_mm.data.readers.grids import Grid
 from dfq_mm.data.readers.limits import check_volume_size
 from dfq_mm.data.storage.formats import children, is_dicom_file, passed_over, slice_files
@@ -69,12 +69,12 @@ def find_frames(
 
 def _check_one_scan(frames: list[Frame], path: Path) -> None:
     series = Counter((frame.series, frame.description) for frame in frames)
-    found = [("series", [(name or key, count) for (key, name), count in series.items()])]
+    groupings = [("series", [(name or key, count) for (key, name), count in series.items()])]
     for keyword, kind in IDENTITY.items():
         values = Counter(frame.identity[keyword] for frame in frames if frame.identity[keyword])
-        found.append((kind, [(f"{keyword} {value}", count) for value, count in values.items()]))
+        groupings.append((kind, [(f"{keyword} {value}", count) for value, count in values.items()]))
     # Several studies are the first thing to say, since each has its own series.
-    for kind, groups in sorted(found, key=lambda entry: entry[0] != "studies"):
+    for kind, groups in sorted(groupings, key=lambda entry: entry[0] != "studies"):
         # Some anonymisers give every slice an identifier of its own.
         two_lone_slices = len(frames) == len(groups) == 2 and kind in ("studies", "patients")
         if 1 < len(groups) < len(frames) or two_lone_slices:
@@ -86,17 +86,16 @@ def _check_one_scan(frames: list[Frame], path: Path) -> None:
             )
 
 
+@without_warnings()
 def are_separate_images(files: list[Path]) -> bool:
     """Whether the files are images in their own right, such as radiographs, and not slices.
 
     Only the first two are looked at. Reading reports whatever is wrong with them.
     """
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            headers = {file: read_header(file) for file in files[:2]}
-            first, second = (_image_frames(header, file) for file, header in headers.items())
-            kind = non_volume_kind([*headers.values()])
+        headers = {file: read_header(file) for file in files[:2]}
+        first, second = (_image_frames(header, file) for file, header in headers.items())
+        kind = non_volume_kind([*headers.values()])
     except Exception:
         return False
     if not (first and second) or first[0].localizer or second[0].localizer:

@@ -1,7 +1,6 @@
 """A mask as a DICOM SEG that refers to its series, through highdicom."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from pydicom import uid
 from pydicom.sr.codedict import codes
 
 from dfq_mm import __version__
-from dfq_mm.data.readers.dicom.coding import GivenCodes, coding_of_name, given_coding
-from dfq_mm.data.readers.dicom.frames import Frame, group_value, read_header
+from dfq_mm.data.readers.dicom.coding import Coding, coding_of_labels, coding_of_name
+from dfq_mm.data.readers.dicom.frames import Frame, group_value, read_header, without_warnings
 from dfq_mm.data.readers.dicom.series import arrange, find_frames
 from dfq_mm.data.readers.grids import Grid
 
@@ -76,7 +75,7 @@ def _sources(frames: list[Frame], grid: Grid) -> list[pydicom.Dataset]:
 
     highdicom takes no nuclear medicine or other multi-frame file without functional groups, and
     no stack of slices without positions and a frame of reference. So each frame stands as a
-    plain slice, which ``_refer`` and ``_remove_stand_ins`` undo in the result.
+    plain slice, which ``_refer_to_real_files`` and ``_remove_stand_ins`` undo in the result.
     """
     header, stacked = _series_header(frames), len(frames) > 1 or _is_placed(grid)
     thickness = group_value(header, 0, "PixelMeasuresSequence", "SliceThickness")
@@ -104,21 +103,21 @@ def _is_placed(grid: Grid) -> bool:
     return grid.measured and grid.frames[0].position is not None
 
 
-def _refer(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
+def _refer_to_real_files(seg: pydicom.Dataset, frames: dict[str, Frame]) -> None:
     """Point the references to stand-in slices at the real files, and at frames within them."""
     files = {frame.file: frame.uid or key for key, frame in frames.items()}
     multiple = {frame.file for frame in frames.values() if frame.index}
 
     def real(items: Sequence[pydicom.Dataset], *, to_frames: bool) -> list[pydicom.Dataset]:
-        kept = {}
+        by_file = {}
         for item in map(copy.deepcopy, items):  # highdicom shares them between its lists.
             frame = frames[item.ReferencedSOPInstanceUID]
             item.ReferencedSOPInstanceUID = files[frame.file]
             item.ReferencedSOPClassUID = frame.sop_class or uid.SecondaryCaptureImageStorage
             if to_frames and frame.file in multiple:
                 item.ReferencedFrameNumber = frame.index + 1
-            kept[frame.file] = item
-        return list(kept.values())
+            by_file[frame.file] = item
+        return list(by_file.values())
 
     seg.SourceImageSequence = real(seg.SourceImageSequence, to_frames=False)
     for series in seg.ReferencedSeriesSequence:
@@ -156,8 +155,7 @@ def _remove_stand_ins(seg: pydicom.Dataset, grid: Grid) -> None:
         content.StackID, content.InStackPositionNumber = "1", content.DimensionIndexValues[-1]
 
 
-def _describe(number: int, name: str, given: GivenCodes | None) -> highdicom.seg.SegmentDescription:
-    coding = given_coding(given) if given else coding_of_name(name)
+def _describe(number: int, name: str, coding: Coding) -> highdicom.seg.SegmentDescription:
     segment = highdicom.seg.SegmentDescription(
         number,
         name.replace("\\", "/")[:_LONGEST_LABEL],
@@ -179,37 +177,41 @@ def _describe(number: int, name: str, given: GivenCodes | None) -> highdicom.seg
     return segment
 
 
+@without_warnings()
 def write_seg(
     path: Path,
     stored: np.ndarray,
     series: Path,
     names: Sequence[str],
-    given: Mapping[str, GivenCodes],
+    stated_codes: Mapping[str, Mapping[str, Sequence[str]]],
 ) -> None:
     """Write ``[k, j, i]`` on the grid of ``series``. The value n is called ``names[n - 1]``."""
-    with warnings.catch_warnings():
-        # Both libraries remark on other people's headers, and highdicom on an empty mask.
-        warnings.simplefilter("ignore")
-        frames, grid = arrange(find_frames(series)[0], series)
-        sources = _sources(frames, grid)
-        # A SEG needs a frame, and highdicom would give an empty mask every slice of every segment.
-        kept = slice(None) if stored.any() else slice(1)
-        seg = highdicom.seg.Segmentation(
-            sources[kept],
-            np.ascontiguousarray(stored[kept], np.uint8),
-            highdicom.seg.SegmentationTypeValues.BINARY,
-            [_describe(number, name, given.get(name)) for number, name in enumerate(names, 1)],
-            series_instance_uid=uid.generate_uid(),
-            series_number=1000,
-            sop_instance_uid=uid.generate_uid(),
-            instance_number=1,
-            manufacturer="dfq-mm",
-            manufacturer_model_name="dfq-mm",
-            software_versions=__version__,
-            device_serial_number="1",
-            series_description="dfq-mm segmentation",
-            omit_empty_frames=bool(stored.any()),
-        )
-        _refer(seg, {s.SOPInstanceUID: frame for s, frame in zip(sources, frames, strict=True)})
-        _remove_stand_ins(seg, grid)
-        seg.save_as(path)
+    frames, grid = arrange(find_frames(series)[0], series)
+    sources = _sources(frames, grid)
+    codings = {name: coding_of_labels(stated) for name, stated in stated_codes.items()}
+    # A SEG needs a frame, and highdicom would give an empty mask every slice of every segment.
+    written = slice(None) if stored.any() else slice(1)
+    seg = highdicom.seg.Segmentation(
+        sources[written],
+        np.ascontiguousarray(stored[written], np.uint8),
+        highdicom.seg.SegmentationTypeValues.BINARY,
+        [
+            _describe(n, name, codings.get(name) or coding_of_name(name))
+            for n, name in enumerate(names, 1)
+        ],
+        series_instance_uid=uid.generate_uid(),
+        series_number=1000,
+        sop_instance_uid=uid.generate_uid(),
+        instance_number=1,
+        manufacturer="dfq-mm",
+        manufacturer_model_name="dfq-mm",
+        software_versions=__version__,
+        device_serial_number="1",
+        series_description="dfq-mm segmentation",
+        omit_empty_frames=bool(stored.any()),
+    )
+    _refer_to_real_files(
+        seg, {s.SOPInstanceUID: frame for s, frame in zip(sources, frames, strict=True)}
+    )
+    _remove_stand_ins(seg, grid)
+    seg.save_as(path)

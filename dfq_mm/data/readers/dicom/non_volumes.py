@@ -1,4 +1,4 @@
-"""Telling the slices of a volume from the frames of a film, and from separate views."""
+"""Telling the slices of a volume from the frames of a cine loop, and from separate views."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,13 @@ import pydicom
 from dfq_mm.data.readers.dicom.frames import frame_count, group_value
 
 TIME_SERIES, VIEWS = "a time series", "a set of separate views"
-_FILM_MODALITIES = ("US", "IVUS", "XA", "RF", "ES")
+_CINE_MODALITIES = ("US", "IVUS", "XA", "RF", "ES")
 _STILL_MODALITIES = ("CR", "DX", "MG", "IO", "PX", "XC", "OP")
 # Vectors with a number for each frame, as nuclear medicine has.
 _TIME_VECTORS = ("TimeSlotVector", "TimeSliceVector", "PhaseVector", "RRIntervalVector")
 _VIEW_VECTORS = ("DetectorVector", "AngularViewVector", "RotationVector", "EnergyWindowVector")
 _SLICE_VECTORS = ("SliceVector", "GridFrameOffsetVector", "SliceLocationVector")
-_FILM_TIMING = ("FrameTime", "FrameTimeVector", "CineRate")
+_CINE_TIMING = ("FrameTime", "FrameTimeVector", "CineRate")
 _CONTENT = "FrameContentSequence"
 # Each with the functional group in which an enhanced file keeps it.
 _TIME_POINTS = (
@@ -62,14 +62,14 @@ def non_volume_kind(headers: Sequence[pydicom.Dataset]) -> str | None:
         return None
     # Converters give every slice the position (0, 0, 0) when they know none.
     at_one_place = np.any(group_value(first, 0, *position, 0))
-    timed = frame_count(first) > 1 and any(map(first.get, _FILM_TIMING))
+    timed = frame_count(first) > 1 and any(map(first.get, _CINE_TIMING))
     if timed or any(varies(*key) for key in _TIME_POINTS + _REPEATS * bool(at_one_place)):
         return TIME_SERIES
     spaced = group_value(first, 0, "PixelMeasuresSequence", "SpacingBetweenSlices")
     if spaced or any(word in str(first.get("ImageType")) for word in ("VOLUME", "TOMO")):
         return None
-    if first.get("Modality") in _FILM_MODALITIES and frame_count(first) > 1:
+    if first.get("Modality") in _CINE_MODALITIES and frame_count(first) > 1:
         # An untimed sweep of a probe states how thick its slices are.
         thick = group_value(first, 0, "PixelMeasuresSequence", "SliceThickness")
         return None if thick and first.Modality == "US" else TIME_SERIES
-    return VIEWS if first.get("Modality") in _FILM_MODALITIES + _STILL_MODALITIES else None
+    return VIEWS if first.get("Modality") in _CINE_MODALITIES + _STILL_MODALITIES else None
