@@ -82,15 +82,19 @@ def replace_folds(paths: Sequence[Path], folds: Folds) -> list[str]:
     return notes
 
 
-def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
-    """Notes on the user's own folds. Each case is named by its nnU-Net identifier."""
-    notes = [f"Kept {path}; --overwrite-splits replaces it."]
+def review_folds(path: Path, cases: Sequence[Case]) -> tuple[Folds, list[str]]:
+    """The user's own folds, none of which trains on a patient that it validates on, and notes.
+
+    Each case is named by its nnU-Net identifier.
+    """
+    stored = read_json(path)
+    notes = [f"Kept the folds of {path}; --overwrite-splits replaces them."]
     patients = find_patients(CaseTable.of(cases))
     by_name = {case.name: case for case in patients.table.cases}
     try:
         folds = [
             [[by_name[name] for name in fold[part] if name in by_name] for part in ("train", "val")]
-            for fold in read_json(path)
+            for fold in stored
         ]
     except (KeyError, TypeError) as error:
         raise InputError(
@@ -104,10 +108,12 @@ def review_folds(path: Path, cases: Sequence[Case]) -> list[str]:
     for number, (train, val) in enumerate(folds):
         if not by_site and (lacking := sorted(sites - {case.site for case in train})):
             notes.append(f"Its fold {number} trains on no case of {examples(lacking)}.")
-        trained_on = set(map(patients.person, train))
-        if leaked := [case.name for case in val if patients.person(case) in trained_on]:
-            notes.append(f"Its fold {number} trains on the patient of {examples(leaked)} in val.")
+        validated_on = set(map(patients.person, val))
+        if leaked := [case.name for case in train if patients.person(case) in validated_on]:
+            remaining = [name for name in stored[number]["train"] if name not in leaked]
+            stored[number] = {**stored[number], "train": remaining}
+            notes.append(f"Fold {number} leaves out {examples(leaked)}, whose patients are in val.")
     listed = {case for fold in folds for part in fold for case in part}
     if unused := [case.name for case in cases if case not in listed]:
         notes.append(f"No fold of it has {examples(unused)}, so only fold 'all' trains on them.")
-    return notes
+    return stored, notes

@@ -20,7 +20,14 @@ from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json
 from nnunet_plugin.block import FORMAT_VERSION, KEY, Block, with_settings
 from nnunet_plugin.datasets.existing import is_raw_dataset, read_description, read_sites
-from nnunet_plugin.datasets.folds import SPLITS, FoldCount, make_folds, replace_folds, review_folds
+from nnunet_plugin.datasets.folds import (
+    SPLITS,
+    FoldCount,
+    Folds,
+    make_folds,
+    replace_folds,
+    review_folds,
+)
 from nnunet_plugin.datasets.groups import group_notes
 from nnunet_plugin.datasets.raw_cases import CaseWriter, describe, identifiers
 from nnunet_plugin.folders import Folders, new_folder, read_json
@@ -251,6 +258,17 @@ def _without_target(folder: Path, options: PrepareOptions) -> tuple[Description,
     return description, cases
 
 
+def _check_replaceable(folds: Folds, path: Path, dataset: Path, folders: Folders) -> None:
+    """Folds that share a patient are mended unasked only where that loses nothing."""
+    has_trained = folders.results and any((folders.results / dataset.name).glob("*/fold_*/*.pth"))
+    if has_trained or not all(fold["train"] for fold in folds):
+        raise InputError(
+            f"a fold of {path} trains on patients that it validates on, which flatters its score. "
+            "Pass --overwrite-splits for folds by patient. A fold that has begun cannot be "
+            "continued with those, so finish it first."
+        )
+
+
 def _save(
     folder: Path,
     description: Description,
@@ -264,7 +282,10 @@ def _save(
         notes += group_notes(folder, [Case("", name, case.images[0]) for name, case in files])
     present = folders.copies(folder, SPLITS)
     if cases and present and not options.overwrite_splits and options.folds != "sites":
-        notes = review_folds(present[-1], cases)
+        folds, notes = review_folds(present[-1], cases)
+        if folds != read_json(present[-1]):
+            _check_replaceable(folds, present[-1], folder, folders)
+            notes += replace_folds(present, folds)
     elif cases:
         folds = make_folds({case: case.name for case in cases}, options.folds, options.split_seed)
         notes = replace_folds(sorted({folder / SPLITS, *present}), folds)

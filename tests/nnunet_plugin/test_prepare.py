@@ -204,6 +204,23 @@ def test_sites_for_an_existing_data_set_leave_its_splits_until_asked(own, capsys
     assert {name[0] for name in read(planned / "splits_final.json")[0]["train"]} == set("ABC")
 
 
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_no_kept_fold_trains_on_a_patient_that_it_validates_on(own, folders, tmp_path, has_trained):
+    dataset, planned = own
+    rows = [f"{s}_{n},{s},{s}{n // 2}" for s in "ABC" for n in range(4)]
+    (tmp_path / "sites.csv").write_text("\n".join(["case,site,patient", *rows]))
+    theirs = [{"train": ["A_1", "A_2", "B_0", "C_0"], "val": ["A_0"]}]
+    (planned / "splits_final.json").write_text(json.dumps(theirs))
+    if has_trained:
+        fold = folders.results / dataset.name / "model/fold_0"
+        fold.mkdir(parents=True)
+        (fold / "checkpoint_latest.pth").touch()
+    assert prepare("--sites", tmp_path / "sites.csv") == (2 if has_trained else 0)
+    mended = [{"train": ["A_2", "B_0", "C_0"], "val": ["A_0"]}]
+    assert read(planned / "splits_final.json") == (theirs if has_trained else mended)
+    assert has_trained or read(planned / "splits_final.1.bak") == theirs
+
+
 def test_sites_and_patients_from_a_spreadsheet(own, tmp_path):
     rows = [f"{s}_{n};Liège {s};00{n // 2}" for s in "ABC" for n in range(4)]
     text = "\r\n".join(["Our sites;;", " Case ;SITE;Patient", "", *rows])
