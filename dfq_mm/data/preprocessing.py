@@ -1,14 +1,14 @@
 """From a scan to what the network takes, and from the network's scores back to the scan."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Integral, Real
-from typing import Any
+from functools import cache
+from typing import Annotated, Any, Literal, get_type_hints
 
 import numpy as np
 from PIL import Image
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from scipy import ndimage
 
 from dfq_mm.data import tiles
@@ -16,14 +16,19 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import fit_window
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
-from dfq_mm.data.slicing import PLANES, Slicing, slicing_of, thick_axis
+from dfq_mm.data.slicing import Plane, Slicing, slicing_of, thick_axis
 
-NORMALIZATIONS = ("auto", "minmax", "percentile", "window")
 MAX_SIDE = 8192
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
-_SCALING = ("normalization", "percentiles", "window")
+_Side = Annotated[int, Field(strict=True, ge=1, le=MAX_SIDE)]
+_Positive = Annotated[float, Field(strict=True, gt=0)]
+# An integer stays one, so that stored settings keep their digests.
+_Length = _Positive | Annotated[int, Field(strict=True, gt=0)]
+_Percent = Annotated[float, Field(ge=0, le=100)]
+_ONE_FOR_BOTH = BeforeValidator(lambda one: one if isinstance(one, list | tuple) else (one, one))
+_ONE_OR_SEVERAL = BeforeValidator(lambda names: [names] if isinstance(names, str) else names or ())
 
 
 @dataclass(frozen=True)
@@ -58,72 +63,44 @@ class Preprocessing:
             it. Training turns this on, unless its config states it.
     """
 
-    size: tuple[int, int]
+    size: Annotated[tuple[_Side, _Side], _ONE_FOR_BOTH]
     channels: int = 3
-    slices: int = 1
-    normalization: str = "auto"
-    percentiles: tuple[float, float] = (0.5, 99.5)
+    slices: _Side = 1
+    normalization: Literal["auto", "minmax", "percentile", "window"] = "auto"
+    percentiles: tuple[_Percent, _Percent] = (0.5, 99.5)
     window: tuple[float, float] | None = None
-    spacing: tuple[float, float] | None = None
-    long_side: int | None = None
-    zoom: float | None = None
-    slice_distance: float | None = None
-    others: tuple[Mapping[str, Any], ...] = ()
-    channel_names: tuple[str, ...] = ()
-    slice_planes: tuple[str, ...] = ()
+    spacing: Annotated[tuple[_Positive, _Positive], _ONE_FOR_BOTH] | None = None
+    long_side: _Length | None = None
+    zoom: _Length | None = None
+    slice_distance: _Length | None = None
+    others: tuple[dict[Literal["normalization", "percentiles", "window"], Any], ...] = ()
+    channel_names: Annotated[tuple[str, ...], _ONE_OR_SEVERAL] = ()
+    slice_planes: Annotated[tuple[Plane, ...], _ONE_OR_SEVERAL] = ()
     keep_small_pieces: bool = False
 
     def __post_init__(self) -> None:
-        self._check_geometry()
-        self._check_channels()
-        if self.normalization not in NORMALIZATIONS:
-            raise _wrong("normalization", self.normalization, " or ".join(NORMALIZATIONS))
-        object.__setattr__(self, "percentiles", _interval("percentiles", self.percentiles))
-        if self.percentiles[0] < 0 or self.percentiles[1] > 100:
-            raise _wrong("percentiles", self.percentiles, "two numbers from 0 to 100")
-        if self.normalization == "window" or self.window is not None:
-            object.__setattr__(self, "window", _interval("window", self.window))
-        if self.normalization == "auto" and self.window is not None:
+        for name, validator in _validators().items():
+            try:
+                object.__setattr__(self, name, validator.validate_python(getattr(self, name)))
+            except ValidationError as error:
+                raise self._wrong(name, error.errors()[0]["msg"]) from None
+        if self.normalization == "auto" and self.window:
             object.__setattr__(self, "normalization", "window")
-
-    def _check_geometry(self) -> None:
-        size: Any = (self.size,) * 2 if isinstance(self.size, Integral) else self.size
-        if not _is_pair(size, Integral) or not all(1 <= side <= MAX_SIDE for side in size):
-            raise _wrong("size", self.size, f"a number, or (height, width), from 1 to {MAX_SIDE}")
-        object.__setattr__(self, "size", (int(size[0]), int(size[1])))
-        if self.spacing is not None:
-            steps: Any = (self.spacing,) * 2 if isinstance(self.spacing, Real) else self.spacing
-            if not _is_pair(steps, Real) or not all(map(_is_positive, steps)):
-                raise _wrong("spacing", self.spacing, "one or two positive numbers, in mm")
-            object.__setattr__(self, "spacing", (float(steps[0]), float(steps[1])))
-        for name in ("long_side", "zoom", "slice_distance"):
-            if getattr(self, name) is not None and not _is_positive(getattr(self, name)):
-                raise _wrong(name, getattr(self, name), "a positive number, or None")
-        planes: Any = self.slice_planes or ()
-        planes = [planes] if isinstance(planes, str) else planes
-        if not isinstance(planes, list | tuple) or not all(plane in PLANES for plane in planes):
-            raise _wrong("slice_planes", self.slice_planes, f"any of {', '.join(PLANES)}")
-        object.__setattr__(self, "slice_planes", tuple(planes))
-
-    def _check_channels(self) -> None:
-        if not isinstance(self.slices, int) or self.slices < 1 or self.slices % 2 == 0:
-            raise _wrong("slices", self.slices, "1 or 3, or another odd number")
-        if not isinstance(self.others, list | tuple) or not all(
-            isinstance(other, Mapping) and other.keys() <= set(_SCALING) for other in self.others
-        ):
-            raise _wrong("others", self.others, f"a list of dicts with {', '.join(_SCALING)}")
-        object.__setattr__(self, "others", tuple(map(dict, self.others)))
-        object.__setattr__(self, "channel_names", tuple(map(str, self.channel_names)))
+        if self.normalization == "window" and not self.window:
+            raise self._wrong("window", "Give the two values that become 0 and 1")
+        for name, ends in dict(percentiles=self.percentiles, window=self.window).items():
+            if ends and ends[0] >= ends[1]:
+                raise self._wrong(name, "Put the lower number first")
+        if self.slices % 2 == 0:
+            raise self._wrong("slices", "Make it 1 or 3, or another odd number")
         count = self.slices * (1 + len(self._other_scalings))
         if count == 1 and self.channels not in (1, 3):
-            raise _wrong(
-                "channels", self.channels, "1 or 3, or give each further channel in others"
-            )
+            raise self._wrong("channels", "Make it 1 or 3, or give each further channel in others")
         if count > 1 and self.channels != count:
-            parts = f"{self.slices} slices" + f" of {1 + len(self.others)} scans" * bool(
-                self.others
-            )
-            raise _wrong("channels", self.channels, f"{count}, since the {parts} are the channels")
+            raise self._wrong("channels", f"Make it {count}: slices times the scan's channels")
+
+    def _wrong(self, name: str, remedy: str) -> InputError:
+        return InputError(f"The preprocessing setting {name} is {getattr(self, name)!r}. {remedy}.")
 
     @property
     def _other_scalings(self) -> list["Preprocessing"]:
@@ -141,7 +118,7 @@ class Preprocessing:
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data. Settings that version 0.1.0 lacks are left out unless they are used."""
+        """Plain data, without the unused settings. ``window`` stays, since digests count it."""
         settings = json.loads(json.dumps(asdict(self)))
         return {name: value for name, value in settings.items() if value or name == "window"}
 
@@ -193,21 +170,21 @@ class Preprocessing:
 
     def mismatches(self, scan: Scan) -> list[str]:
         """In plain words, how these settings spoil a scan that they were not made for."""
-        found = []
+        mismatches = []
         thick = thick_axis(scan.spacing) if scan.is_volume and scan.shape[0] > 1 else None
         slicing = self.slicing(scan)
         if self.slice_planes and thick not in (None, slicing.order[0]):
-            found.append(
+            mismatches.append(
                 f"its slices are {slicing_of(scan).plane}, so the model has to cut across them to "
                 f"get {slicing.plane} ones"
             )
         scalings = zip([self, *self._other_scalings], (scan.array, *scan.others), strict=False)
         if any(scaling._blanks(array) for scaling, array in scalings):
-            found.append(
+            mismatches.append(
                 "it is not in Hounsfield units, so it is scaled by its own percentiles and not by "
                 "the model's CT window"
             )
-        return found
+        return mismatches
 
     def _blanks(self, array: np.ndarray) -> bool:
         return self.normalization == "window" and fit_window(self.window, array) is None
@@ -299,6 +276,13 @@ class Preprocessing:
         return float(scan.array.min()), float(scan.array.max())
 
 
+@cache
+def _validators() -> dict[str, TypeAdapter[Any]]:
+    config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    types = get_type_hints(Preprocessing, include_extras=True)
+    return {name: TypeAdapter(kind, config=config) for name, kind in types.items()}
+
+
 def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Bilinear, with pixel centres aligned, and smoothed against aliasing when it shrinks."""
     image = Image.fromarray(np.ascontiguousarray(plane, dtype=np.float32))
@@ -338,25 +322,3 @@ def _is_8_bit_picture(scan: Scan) -> bool:
 def _is_widened_picture(scan: Scan) -> bool:
     """Whether an editor saved an 8-bit picture at 16 bits, which multiplies it by 257."""
     return not scan.is_volume and scan.array.dtype == np.uint16 and not (scan.array % 257).any()
-
-
-def _is_positive(value: Any) -> bool:
-    return isinstance(value, Real) and 0 < float(value) < math.inf
-
-
-def _is_pair(value: Any, kind: type) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) == 2
-        and all(isinstance(part, kind) for part in value)
-    )
-
-
-def _interval(name: str, value: Any) -> tuple[float, float]:
-    if not _is_pair(value, Real) or not -math.inf < value[0] < value[1] < math.inf:
-        raise _wrong(name, value, "two numbers, the lower first")
-    return float(value[0]), float(value[1])
-
-
-def _wrong(name: str, value: object, expected: str) -> InputError:
-    return InputError(f"The preprocessing setting {name} is {value!r}. Make it {expected}.")

@@ -7,10 +7,15 @@ Axes are only swapped and reversed, so the way back is exact.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
+from typing import Literal, get_args
 
 import numpy as np
 
 from dfq_mm.data.scans import Scan
+
+#: In the order of the axes of a ``Scan`` along which their slices are stacked.
+Plane = Literal["axial", "coronal", "sagittal"]
+PLANES = get_args(Plane)
 
 # Where each plane's slices, rows and columns run, as a radiologist views them. The coordinates are
 # those of a ``Scan``: towards the head, the back and the patient's left.
@@ -19,8 +24,6 @@ _DIRECTIONS = {
     "coronal": np.array([[0, 1, 0], [-1, 0, 0], [0, 0, 1]]),
     "sagittal": np.array([[0, 0, 1], [-1, 0, 0], [0, 1, 0]]),
 }
-#: In the order of the axes of a ``Scan`` along which their slices are stacked.
-PLANES = tuple(_DIRECTIONS)
 
 # Slices count as thick from this ratio of their spacing to the pixels'.
 _THICK = 1.5

@@ -111,6 +111,14 @@ def test_settings_survive_json():
     assert Preprocessing.from_dict(json.loads(json.dumps(settings.to_dict()))) == settings
 
 
+def test_stored_settings_come_back_as_they_were_written():
+    stored = (
+        '{"size": [48, 64], "channels": 3, "slices": 1, "normalization": "auto", "percentiles": '
+        '[0.5, 99.5], "window": null, "spacing": [1.5, 1.5], "long_side": 96, "zoom": 0.5}'
+    )
+    assert json.dumps(Preprocessing.from_dict(json.loads(stored)).to_dict()) == stored
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
@@ -124,6 +132,10 @@ def test_settings_survive_json():
         (dict(size=64, normalization="window"), "window"),
         (dict(size=64, window=(400, 40)), "window"),
         (dict(size=64, percentiles=(1, 101)), "percentiles"),
+        (dict(size=64, spacing=float("nan")), "spacing is nan.*finite"),
+        (dict(size=64, zoom=-1), "zoom is -1.*greater than 0"),
+        (dict(size=64, channels=2, others=[{"size": 8}]), "others"),
+        (dict(size=64, channels=2, others=[{"window": (9, 1)}]), "window.*lower number first"),
     ],
 )
 def test_a_wrong_setting_is_named(settings, named):

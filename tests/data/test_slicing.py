@@ -98,7 +98,7 @@ def test_the_sources_planes_do_not_hinge_on_two_cases(tmp_path, counts, planes):
 
 
 def test_an_unknown_plane_is_refused():
-    with pytest.raises(InputError, match=r"slice_planes.*axial, coronal, sagittal"):
+    with pytest.raises(InputError, match=r"slice_planes.*axial', 'coronal' or 'sagittal"):
         Preprocessing(8, slice_planes="saggital")
 
 
