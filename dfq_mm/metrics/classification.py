@@ -3,8 +3,6 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-SCORES = ("accuracy", "balanced_accuracy", "auc")
-
 
 def accuracy(labels: ArrayLike, probabilities: ArrayLike) -> float:
     """The share of cases whose most probable class is the true one."""
@@ -31,3 +29,6 @@ def auc(labels: ArrayLike, probabilities: ArrayLike) -> float | None:
     if len(present) < 2 or not np.isfinite(probabilities).all():
         return None
     return float(np.mean([roc_auc_score(labels == k, probabilities[:, k]) for k in present]))
+
+
+SCORES = {"accuracy": accuracy, "balanced_accuracy": balanced_accuracy, "auc": auc}

@@ -22,13 +22,13 @@ def clean(
         part = canvas.cut(planes)
         mask = among(part, group)
         if largest:
-            kept = _largest_component(mask)
-            canvas.paint(planes, mask ^ kept, surrounding_class(group, groups))
-            mask = kept
+            main_part = _largest_component(mask)
+            canvas.paint(planes, mask ^ main_part, surrounding_class(group, groups))
+            mask = main_part
         if fill:
             surroundings = frozenset({0}).union(*outer) - group
             holes = _holes(mask) & among(canvas.cut(planes), surroundings)
-            canvas.paint(planes, holes, _own_class(group, groups))
+            canvas.paint(planes, holes, _exclusive_class(group, groups))
     return canvas.classes
 
 
@@ -74,8 +74,8 @@ class Canvas:
     @staticmethod
     def places(planes: Sequence[np.ndarray], mask: np.ndarray) -> tuple[np.ndarray, ...]:
         """Where the pixels of a mask of ``cut(planes)`` lie in the whole."""
-        found = np.unravel_index(np.flatnonzero(mask), mask.shape)
-        return tuple(chosen[places] for chosen, places in zip(planes, found, strict=True))
+        in_cut = np.unravel_index(np.flatnonzero(mask), mask.shape)
+        return tuple(chosen[places] for chosen, places in zip(planes, in_cut, strict=True))
 
     def paint(self, planes: Sequence[np.ndarray], mask: np.ndarray, value: int) -> None:
         where = self.places(planes, mask)
@@ -91,7 +91,7 @@ def among(classes: np.ndarray, members: Iterable[int]) -> np.ndarray:
     return mask
 
 
-def _own_class(group: Group, groups: Sequence[Group]) -> int:
+def _exclusive_class(group: Group, groups: Sequence[Group]) -> int:
     """A class of the group that, if possible, belongs to no structure nested in it."""
     nested = frozenset().union(*(other for other in groups if other < group))
     return min(group - nested or group)
@@ -100,7 +100,7 @@ def _own_class(group: Group, groups: Sequence[Group]) -> int:
 def surrounding_class(group: Group, groups: Sequence[Group]) -> int:
     """What a removed piece becomes: the structure around it, or 0. ``groups`` run outer first."""
     outer = [other for other in groups if other > group]
-    return _own_class(outer[-1] - group, groups) if outer else 0
+    return _exclusive_class(outer[-1] - group, groups) if outer else 0
 
 
 def connected_pieces(mask: np.ndarray) -> tuple[np.ndarray, int]:

@@ -25,8 +25,8 @@ def count_votes(masks: Iterable[np.ndarray], classes: int) -> np.ndarray:
         small = stretched(mask, (_SLICES, _SIDE, _SIDE)[-mask.ndim :])
         if votes is None:
             votes = np.zeros((classes, *small.shape), np.uint32)
-        for index, own in enumerate(votes):
-            own += small == index
+        for index, of_class in enumerate(votes):
+            of_class += small == index
     if votes is None:
         raise ValueError("A majority needs at least one mask.")
     return votes
@@ -41,7 +41,7 @@ def majority_mask(votes: np.ndarray, structures: Structures) -> np.ndarray:
     groups = sorted(map(set, structures.values()), key=len, reverse=True)
     for members in groups:
         inner = (other for other in groups if other < members)
-        own = np.array(sorted(members.difference(*inner) or members), np.uint8)
+        exclusive = np.array(sorted(members.difference(*inner) or members), np.uint8)
         won = 2 * votes[list(members)].sum(axis=0) > total
-        mask[won] = own[votes[own].argmax(axis=0)][won]
+        mask[won] = exclusive[votes[exclusive].argmax(axis=0)][won]
     return mask

@@ -81,10 +81,10 @@ def get_protocol(
 ) -> Protocol:
     """The protocol of that name. An option that is None keeps the protocol's own rule."""
     check_choice("The protocol", name, PROTOCOLS)
-    given: dict[str, Any] = dict(
+    options: dict[str, Any] = dict(
         largest_component=largest_component, fill_holes=fill_holes, absent=absent
     )
-    return replace(PROTOCOLS[name], **{step: on for step, on in given.items() if on is not None})
+    return replace(PROTOCOLS[name], **{step: on for step, on in options.items() if on is not None})
 
 
 def classes_from_logits(
@@ -129,9 +129,9 @@ def score_structures(
     """
     check_shapes(prediction, truth)
     if protocol.drop_empty_slices and truth.ndim == 3:
-        kept = ((truth > 0) & (truth != IGNORE)).any(axis=(1, 2))
-        kept[[0, -1]] = False
-        prediction = prediction * kept[:, None, None]
+        is_scored = ((truth > 0) & (truth != IGNORE)).any(axis=(1, 2))
+        is_scored[[0, -1]] = False
+        prediction = prediction * is_scored[:, None, None]
     prediction = clean_classes(prediction, structures, protocol)
 
     scale = spacing if protocol.use_spacing else None

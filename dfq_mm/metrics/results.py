@@ -19,8 +19,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, write_json
 from dfq_mm.data.storage.records import check_version, read_record, write_record
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
-from dfq_mm.metrics import classification, surface
-from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS, SKIP
+from dfq_mm.metrics import classification, migrations, surface
+from dfq_mm.metrics.protocols import PROTOCOLS, SKIP
 
 FORMAT_VERSION = 2
 SUMMARY, CASES, SOURCE_CASES = "summary.json", "cases.csv", "source_cases.csv"
@@ -28,7 +28,7 @@ EARLIER_SUMMARY = "summary.earlier.json"
 #: The facts of a run that name local paths or cases, and so are kept out of its summary.
 LOCAL = "summary.local.json"
 _LOCAL_FACTS = ("data_root", "predictions", "warnings", "missing")
-TASK_SCORES = {"segmentation": surface.SCORES, "classification": classification.SCORES}
+TASK_SCORES = {"segmentation": surface.SCORES, "classification": (*classification.SCORES,)}
 SCORE_TITLES = {
     "dice": "Dice",
     "asd": "ASD",
@@ -73,21 +73,15 @@ class RunResults:
     @property
     def absent(self) -> str:
         """The rule by which a structure in neither mask was scored."""
-        return absent_rule(self.summary)
+        return migrations.absent_rule(self.summary)
 
     @cached_property
     def absent_matters(self) -> bool:
         """Whether the other rule could give other means."""
-        # Without a record of presence, two empty masks look like two equal ones.
         return any(
-            row.presence == (0, 0) or (None in row.presence and row.scores.get("dice") == 1)
+            row.presence == (0, 0) or migrations.may_be_in_neither_mask(row.scores)
             for row in (*self.rows, *self.source_rows)
         )
-
-
-def absent_rule(summary: Mapping[str, Any]) -> str:
-    """A summary that names no rule is from a version that had only one."""
-    return str(summary.get("absent", PERFECT))
 
 
 def withdraw_summary(folder: Path) -> bool:
@@ -153,13 +147,13 @@ def write_results(
     }
     if folder is None:
         return summary
-    folder = Path(folder)
+    folder, (public, local) = Path(folder), _split_off_local(summary)
     # An earlier summary must not vouch for tables that it does not describe.
     withdraw_summary(folder)
     # No file is replaced until there has been room for all. They are renamed in reverse order.
     with ExitStack() as files:
-        write_json(files.enter_context(atomic_path(folder / SUMMARY)), _to_hand_on(summary))
-        write_record(files.enter_context(atomic_path(folder / LOCAL)), _local_facts(summary))
+        write_json(files.enter_context(atomic_path(folder / SUMMARY)), public)
+        write_record(files.enter_context(atomic_path(folder / LOCAL)), local)
         _write_rows(files.enter_context(atomic_path(folder / CASES)), rows)
         if source_rows:
             _write_rows(files.enter_context(atomic_path(folder / SOURCE_CASES)), source_rows)
@@ -169,19 +163,15 @@ def write_results(
     return summary
 
 
-def _local_facts(summary: Mapping[str, Any]) -> dict[str, Any]:
-    elsewhere = os.path.isabs(summary.get("checkpoint") or "")
-    return {k: summary[k] for k in (*_LOCAL_FACTS, *["checkpoint"] * elsewhere) if k in summary}
-
-
-def _to_hand_on(summary: Mapping[str, Any]) -> dict[str, Any]:
-    local = _local_facts(summary)
-    kept = {key: value for key, value in summary.items() if key not in local}
-    if "checkpoint" in local:
-        kept["checkpoint"] = Path(local["checkpoint"]).name
+def _split_off_local(summary: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What may be handed on, and what stays on site."""
+    public = {key: value for key, value in summary.items() if key not in _LOCAL_FACTS}
+    local = {key: value for key, value in summary.items() if key in _LOCAL_FACTS}
+    if os.path.isabs(checkpoint := summary.get("checkpoint") or ""):
+        public["checkpoint"], local["checkpoint"] = Path(checkpoint).name, checkpoint
     if missing := local.get("missing"):
-        kept["missing"] = {"treated_as": missing["treated_as"], "count": len(missing["cases"])}
-    return kept
+        public["missing"] = {"treated_as": missing["treated_as"], "count": len(missing["cases"])}
+    return public, local
 
 
 def read_results(folder: str | Path) -> RunResults:
@@ -193,16 +183,11 @@ def read_results(folder: str | Path) -> RunResults:
         check_version(summary, path, FORMAT_VERSION)
         if summary["task"] not in TASK_SCORES:
             raise ValueError(f"unknown task {summary['task']!r}")
-        # Version 1 has the patients and the local facts in the summary.
-        if summary.get("format_version", 1) > 1:
-            summary |= {
-                k: v for k, v in read_record(folder / LOCAL).items() if k != "format_version"
-            }
-        patients, has_source = summary.get("patients", {}), bool(summary["source"]["sites"])
-        path = folder / CASES
-        rows = _read_rows(path, patients)
-        path = folder / SOURCE_CASES
-        source_rows = _read_rows(path, patients) if has_source else ()
+        if migrations.has_local_file(summary):
+            summary |= read_record(folder / LOCAL) | {"format_version": summary["format_version"]}
+        has_source = summary["source"]["sites"]
+        rows = _read_rows(path := folder / CASES, summary)
+        source_rows = _read_rows(path := folder / SOURCE_CASES, summary) if has_source else ()
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -244,7 +229,8 @@ def results_table(summary: Mapping[str, Any]) -> Table:
     if table.row_count > 1:
         table.add_section()
         add(["Mean", "", ""] if task == "segmentation" else ["Mean", ""], summary["mean"], "bold")
-    fate = "left out of every mean" if absent_rule(summary) == SKIP else "scored as perfect"
+    is_skipped = migrations.absent_rule(summary) == SKIP
+    fate = "left out of every mean" if is_skipped else "scored as perfect"
     counts = {
         "absent_from_both": f"In neither mask, and {fate}",
         "false_alarms": "False alarms, predicted where the truth has none",
@@ -302,11 +288,7 @@ def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
         name: {"recall": _mean(row.scores["correct"] for row in group), "cases": len(group)}
         for name, group in map_reduce(rows, lambda row: row.structure).items()
     }
-    mean = {
-        "accuracy": classification.accuracy(labels, probabilities),
-        "balanced_accuracy": classification.balanced_accuracy(labels, probabilities),
-        "auc": classification.auc(labels, probabilities),
-    }
+    mean = {name: score(labels, probabilities) for name, score in classification.SCORES.items()}
     return {"cases": len(rows), "mean": mean, "structures": structures}
 
 
@@ -330,11 +312,11 @@ def _write_rows(path: Path, rows: Sequence[CaseScore]) -> None:
     write_csv(path, [*_KEY_COLUMNS, *names] + ["patient"] * grouped, lines)
 
 
-def _read_rows(path: Path, patients: Mapping[str, Mapping[str, str]]) -> tuple[CaseScore, ...]:
+def _read_rows(path: Path, summary: Mapping[str, Any]) -> tuple[CaseScore, ...]:
     rows = []
     for line in read_own_csv(path):
         site, case, structure = (line.pop(column) for column in _KEY_COLUMNS)
-        patient = line.pop("patient", patients.get(site, {}).get(case, ""))
+        patient = line.pop("patient", migrations.patient_in_summary(summary, site, case))
         scores = {name: float(text or "nan") for name, text in line.items()}
         rows.append(CaseScore(site, case, structure, scores, "" if patient == case else patient))
     return tuple(rows)

@@ -33,11 +33,13 @@ class IterationLog:
 
     def __init__(self, path: Path, iteration: int) -> None:
         self.path = path
-        kept = []
+        earlier = []
         for line in path.read_bytes().splitlines() if path.exists() else []:
             with suppress(ValueError):  # A kill or a power cut may have spoilt a line.
-                kept += [f"{line.decode()}\n"] if json.loads(line)["iteration"] <= iteration else []
-        write_text(path, "".join(kept))
+                earlier += (
+                    [f"{line.decode()}\n"] if json.loads(line)["iteration"] <= iteration else []
+                )
+        write_text(path, "".join(earlier))
 
     def append(self, iteration: int, values: Mapping[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:

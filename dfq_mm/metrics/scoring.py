@@ -65,16 +65,16 @@ def _decodings(
     stored: np.ndarray, path: Path, labels: LabelScheme, site: str, values: str
 ) -> dict[str, np.ndarray]:
     """The class indices under each convention that the file fits."""
-    found, own = distinct_values(stored), labels.for_site(site)
+    present, at_site = distinct_values(stored), labels.for_site(site)
     schemes = {"indices": LabelScheme(labels.classes)} if values != "stored" else {}
     if values != "indices":
         # "Not zero" would also swallow a probability map.
-        if own.label_map != "binary" or len(found) <= _MOST_BINARY_VALUES:
-            schemes["stored"] = own
+        if at_site.label_map != "binary" or len(present) <= _MOST_BINARY_VALUES:
+            schemes["stored"] = at_site
         # `dfq-mm predict` knows no site, and so writes by the general label map.
         general = LabelScheme(labels.classes, labels.label_map)
         written = general.encode(np.arange(len(labels.classes)), picture=stored.ndim == 2)
-        if values == "auto" and general.label_map != own.label_map and {*found} <= {*written}:
+        if values == "auto" and general.label_map != at_site.label_map and {*present} <= {*written}:
             schemes["general"] = general
     decodings: dict[str, np.ndarray] = {}
     for name, scheme in schemes.items():
@@ -90,7 +90,7 @@ def _decodings(
             "stored": "the values of the data set's own masks",
         }
         raise InputError(
-            f"{path} holds {list_values(found)}. A prediction must hold "
+            f"{path} holds {list_values(present)}. A prediction must hold "
             f"{expected.get(values) or ', or '.join(expected.values())}."
         )
     return decodings
@@ -108,7 +108,7 @@ def _score(
     case: Case, path: Path | None, labels: LabelScheme, protocol: Protocol, values: str
 ) -> tuple[dict[str, _Reading], str, list[tuple[Path, str]]]:
     """A case's readings, the unit of their distances, and what the readers noted."""
-    scan, own = read_scan(case.image), labels.for_site(case.site)
+    scan, at_site = read_scan(case.image), labels.for_site(case.site)
     truth, noted = labels.read_noted(case, scan)
     notes = [*scan.notes, *noted]
     if path and case.mask and path.exists() and path.samefile(case.mask):
@@ -116,13 +116,13 @@ def _score(
     if path is None:
         decodings = dict.fromkeys(("indices", "stored", "general"), np.zeros_like(truth))
     else:
-        found = read_annotation(path, scan)
-        notes += found.notes
-        if found.segments.names and classes_of_values(own, found.segments, path):
-            named = own.decode(found.values, path, found.segments)
+        predicted = read_annotation(path, scan)
+        notes += predicted.notes
+        if predicted.segments.names and classes_of_values(at_site, predicted.segments, path):
+            named = at_site.decode(predicted.values, path, predicted.segments)
             decodings = dict.fromkeys(("indices", "stored", "general"), named)
         else:
-            stored = values_to_decode(found, own.label_map, len(labels.classes))
+            stored = values_to_decode(predicted, at_site.label_map, len(labels.classes))
             decodings = _decodings(stored, path, labels, case.site, values)
     readings: dict[str, _Reading] = {}
     for name, classes in decodings.items():
@@ -135,20 +135,22 @@ def _score(
     return readings, protocol.distance_unit(scan.spacing), notes
 
 
-def _convention(site: str, readings: Mapping[Case, Mapping[str, _Reading]], ours: bool) -> str:
+def _convention(
+    site: str, readings: Mapping[Case, Mapping[str, _Reading]], written_by_us: bool
+) -> str:
     """The one way of taking the values that fits all of a site's predictions."""
-    own = [options for case, options in readings.items() if case.site == site]
-    fitting = [name for name in own[0] if all(name in options for options in own)]
+    of_site = [options for case, options in readings.items() if case.site == site]
+    fitting = [name for name in of_site[0] if all(name in options for options in of_site)]
     # Under {6: 1, "other": 0}, masks of 0 and 1 fit the data set's values, but would all be blank.
-    fitting = [name for name in fitting if not all(o[name].empty for o in own)] or fitting
+    fitting = [name for name in fitting if not all(o[name].empty for o in of_site)] or fitting
     if not fitting:
         raise InputError(
             f"Some predictions for {site} hold class indices, and others the values of the data "
             "set's masks. Save them all in one way; --values indices names those that differ."
         )
-    if ours:
+    if written_by_us:
         return fitting[-1]  # By the general label map if that fits, as `dfq-mm predict` writes.
-    if any(options[name] is not options[fitting[0]] for options in own for name in fitting):
+    if any(options[name] is not options[fitting[0]] for options in of_site for name in fitting):
         raise InputError(
             f"The predictions for {site} can be read as class indices or as the values of the data "
             "set's masks, with different results. Give --values indices or --values stored."
@@ -257,8 +259,8 @@ def score_folder(
         warnings.append(f"{count} and {fate}: {examples(absent)}.")
 
     # The manifest's labels are those of the data that a raw nnU-Net data set was written from.
-    given = labels or (None if table.stated_labels else matches.manifest.labels)
-    labels = given or guess_labels(table)
+    known_labels = labels or (None if table.stated_labels else matches.manifest.labels)
+    labels = known_labels or guess_labels(table)
     readings, units, problems, notes = {}, {}, [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:
@@ -288,6 +290,6 @@ def score_folder(
         for case, reading in chosen.items()
         for structure, scores in reading.scores.items()
     )
-    if not (given or table.stated_labels):
+    if not (known_labels or table.stated_labels):
         warnings += _never_predicted(chosen.values(), labels)
     return FolderScores(rows, protocol, unit, tuple(warnings), tuple(absent))

@@ -52,7 +52,7 @@ def without_strays(
     """
     if not probabilities:
         return classes
-    found, cleaned = Canvas(classes), classes.copy()
+    canvas, cleaned = Canvas(classes), classes.copy()
     groups = sorted(map(frozenset, structures.values()), key=len, reverse=True)
     large_size = _LARGE_SIDE**classes.ndim / math.prod(spacing or ())
     # Inner structures go first: what they keep, the outer ones have to keep too.
@@ -60,13 +60,13 @@ def without_strays(
         group = frozenset(structures[name])
         if not len(probabilities[name]):
             continue
-        planes = found.planes(group)
-        mask = among(found.cut(planes), group)
+        planes = canvas.planes(group)
+        mask = among(canvas.cut(planes), group)
         numbers, count = connected_pieces(mask)
         if count < 2:
             continue
         pieces = numbers[mask]
-        where = found.places(planes, mask)
+        where = canvas.places(planes, mask)
         stray = _are_stray(pieces, probabilities[name], large_size)
         nested = frozenset().union(*(other for other in groups if other < group))
         stray[pieces[among(cleaned[where], nested)]] = False
@@ -74,9 +74,9 @@ def without_strays(
     return cleaned
 
 
-def clear_gains(as_found: Iterable[CaseScore], cleaned: Iterable[CaseScore]) -> list[str]:
+def clear_gains(uncleaned: Iterable[CaseScore], cleaned: Iterable[CaseScore]) -> list[str]:
     """The structures whose Dice clearly rises, on average and in several cases, and never falls."""
-    before = {(row.site, row.case, row.structure): row.scores["dice"] for row in as_found}
+    before = {(row.site, row.case, row.structure): row.scores["dice"] for row in uncleaned}
     changes = map_reduce(
         cleaned,
         lambda row: row.structure,

@@ -66,9 +66,9 @@ def score_groups(
         members = sorted(set(group))
         predicted_size, true_size = confusion[members].sum(), confusion[:, members].sum()
         if predicted_size and true_size:
-            found, wanted = (side.of(members) for side in sides)
-            outward = grid.nearest(found, wanted)
-            pooled = np.concatenate([outward, grid.nearest(wanted, found)])
+            outline, true_outline = (side.of(members) for side in sides)
+            outward = grid.nearest(outline, true_outline)
+            pooled = np.concatenate([outward, grid.nearest(true_outline, outline)])
             dice = 2 * confusion[np.ix_(members, members)].sum() / (predicted_size + true_size)
             values = [dice, outward.mean(), pooled.mean(), np.percentile(pooled, 95)]
         else:
@@ -132,9 +132,9 @@ class _Grid:
         distances = []
         self._marked[others] = True
         for offset, length in self._neighbours:
-            found = self._marked[points + offset]
-            distances.append(np.full(np.count_nonzero(found), length))
-            points = points[~found]
+            is_hit = self._marked[points + offset]
+            distances.append(np.full(np.count_nonzero(is_hit), length))
+            points = points[~is_hit]
             if not len(points):
                 break
         else:

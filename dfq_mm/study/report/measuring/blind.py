@@ -13,8 +13,9 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import read_scan
 from dfq_mm.metrics.majority import count_votes, majority_mask, stretched
+from dfq_mm.metrics.migrations import absent_rule
 from dfq_mm.metrics.protocols import get_protocol, score_structures
-from dfq_mm.metrics.results import CaseScore, RunResults, absent_rule, summarize
+from dfq_mm.metrics.results import CaseScore, RunResults, summarize
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison, site_rows
 from dfq_mm.study.report.measuring.bench import Bench
