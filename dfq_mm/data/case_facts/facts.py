@@ -14,6 +14,7 @@ from dfq_mm.data.case_facts.positions import value_positions
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import Units, units_of
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import printable
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.mask_values import distinct_values
@@ -62,12 +63,17 @@ class Facts:
 
     @property
     def segments(self) -> Segments:
-        names = {int(value): tuple(given) for value, given in self.segment_names.items()}
+        names = {int(value): tuple(aliases) for value, aliases in self.segment_names.items()}
         return Segments(names, self.segments_stored)
 
-    def mask_in_brief(self) -> np.ndarray:
-        """A tiny array that a label map accepts or refuses just as it would the whole mask."""
-        return np.array([max(self.corners), *self.values, max(self.corners)])
+    def classes_of_values(
+        self, scheme: LabelScheme, mask: Path, segments: Segments | None = None
+    ) -> dict[int, int]:
+        """The class of each value in the mask. It is refused just as the whole mask would be."""
+        # Some label maps look at the corners, to tell which value is the background.
+        stand_in = np.array([max(self.corners), *self.values, max(self.corners)])
+        classes = scheme.decode(stand_in, mask, segments)[1:-1].tolist()
+        return dict(zip(self.values, classes, strict=True))
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
@@ -173,7 +179,7 @@ def survey_cases(
     root: Path, cases: Sequence[Case], *, masks: bool = True, progress: Progress = iter
 ) -> dict[Case, Facts]:
     """The facts of each case. Files that are unchanged since the last survey are not opened."""
-    found = {}
+    by_case = {}
     with FileMemo("surveys", root) as memo:
         for case in progress(cases):
             mask = case.mask if masks else None
@@ -185,5 +191,5 @@ def survey_cases(
                     facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
             except _UnreadableError as unreadable:
                 facts = unreadable.args[0]
-            found[case] = Facts(**facts | {"hashes": ImageHashes(**facts.get("hashes", {}))})
-    return found
+            by_case[case] = Facts(**facts | {"hashes": ImageHashes(**facts.get("hashes", {}))})
+    return by_case

@@ -72,8 +72,10 @@ def copies_and_lookalikes(
 
 def _dicom_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], keyword: str) -> Ids:
     """Of one site. An id that all its cases have is an anonymiser's."""
-    given = {case: facts[case].dicom_ids.get(keyword, "") for case in cases}
-    ids = {c: spelling(text) for c, text in given.items() if not patient_ids.is_placeholder(text)}
+    in_headers = {case: facts[case].dicom_ids.get(keyword, "") for case in cases}
+    ids = {
+        c: spelling(text) for c, text in in_headers.items() if not patient_ids.is_placeholder(text)
+    }
     return ids if len(ids) == 1 or len(set(ids.values())) > 1 else {}
 
 
@@ -91,7 +93,7 @@ def _if_patients(ids: Ids, least: int) -> Ids:
     """``ids``, unless they are fewer than ``least`` or look like kinds of case."""
     distinct = set(ids.values())
     of_class = map_reduce(ids, lambda case: case.label, ids.__getitem__).values()
-    are_classes = all(len(set(found)) == 1 for found in of_class)
+    are_classes = all(len(set(texts)) == 1 for texts in of_class)
     few_words = len(distinct) < min(2 * _MANY, math.sqrt(len(ids))) and not _numbered(distinct)
     return {} if are_classes or few_words or len(distinct) < least else ids
 
@@ -124,10 +126,12 @@ def _likely_groups(cases: Sequence[Case]) -> list[Ids]:
 
 def _site_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], stated: bool) -> dict[str, Ids]:
     """Of one site, by their kind. ``stated``: whether a patient named as its case is meant so."""
-    given = {case: spelling(case.patient) for case in cases if stated or case.patient != case.name}
+    in_table = {
+        case: spelling(case.patient) for case in cases if stated or case.patient != case.name
+    }
     named = _ids_in_names([case for case in cases if case.patient == case.name])
     return {
-        "patient": given | named,
+        "patient": in_table | named,
         **{key: _dicom_ids(cases, facts, key) for key in ("PatientID", "StudyInstanceUID")},
     }
 
@@ -163,7 +167,9 @@ def _links_between_sites(
     table: CaseTable, facts: Mapping[Case, Facts], ids: Mapping[str, Mapping[str, Ids]]
 ) -> Iterator[tuple[Case, Case]]:
     for kind in next(iter(ids.values())):
-        holder = {site: {text: c for c, text in found[kind].items()} for site, found in ids.items()}
+        holder = {
+            site: {text: c for c, text in by_kind[kind].items()} for site, by_kind in ids.items()
+        }
         for text, a, b in patient_ids.ids_at_two_sites({s: h.keys() for s, h in holder.items()}):
             # Sites with the very same subfolders, such as 40x and 100x, sort their cases by them.
             are_folders = kind == "patient" and not table.states_patients

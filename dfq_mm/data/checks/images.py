@@ -29,31 +29,31 @@ def by_site(chosen: Collection[Case], among: Collection[Case], most: int = 3) ->
 def reading_notes(facts: Mapping[Case, Facts]) -> list[str]:
     """What the readers said, with the files of which they said it."""
     return grouped_notes(
-        (path, said) for surveyed in facts.values() for path, said in surveyed.notes
+        (path, said) for case_facts in facts.values() for path, said in case_facts.notes
     )
 
 
 def ct_extremes(facts: Mapping[Case, Facts]) -> list[str]:
     """Padding and metal move a CT's lowest and highest value, and with them min-max scaling."""
-    ranges = {case: surveyed.intensity for case, surveyed in facts.items() if surveyed.is_ct}
+    ranges = {case: case_facts.intensity for case, case_facts in facts.items() if case_facts.is_ct}
     if not ranges:
         return []
     usual = sorted(high for _, high in ranges.values())[(len(ranges) - 1) // 2]
     ceiling = min(_AIR + _STRETCHED * (max(usual, 1000) - _AIR), _ABOVE_BONE)
     padded = {case: low for case, (low, _) in ranges.items() if low < _BELOW_AIR}
     bright = {case: high for case, (_, high) in ranges.items() if high > ceiling}
-    found = []
+    extremes = []
     if padded:
-        found.append(f"padding down to {min(padded.values()):g} in {by_site(padded, facts)}")
+        extremes.append(f"padding down to {min(padded.values()):g} in {by_site(padded, facts)}")
     if bright:
-        found.append(
+        extremes.append(
             f"metal or outliers up to {max(bright.values()):g} in {by_site(bright, facts)}"
         )
     return [
         f"CT intensities: {what}. Scaled by their lowest and highest value, these give a tissue "
         "another grey than other scans do. Use one window for all, such as "
         "preprocessing=dict(window=(-200, 250))."
-        for what in found
+        for what in extremes
     ]
 
 
@@ -63,8 +63,8 @@ def whole_photographs(facts: Mapping[Case, Facts], labels: LabelScheme) -> list[
         return []
     drawn = (
         case
-        for case, surveyed in facts.items()
-        if surveyed.drawn_share and len(surveyed.shape) == 2
+        for case, case_facts in facts.items()
+        if case_facts.drawn_share and len(case_facts.shape) == 2
     )
     shares = map_reduce(drawn, lambda c: c.site, lambda c: facts[c].drawn_share, median)
     small = [f"{site} ({share:.1%})" for site, share in shares.items() if share < _LEAST_DISC_SHARE]

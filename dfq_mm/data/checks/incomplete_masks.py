@@ -48,9 +48,9 @@ def missing_organs(
     """
     files = _organ_files(cases)
     drawn = {
-        case: {name for names in surveyed.segment_names.values() for name in names}
-        for case, surveyed in facts.items()
-        if surveyed.segment_names and case not in files
+        case: {name for names in case_facts.segment_names.values() for name in names}
+        for case, case_facts in facts.items()
+        if case_facts.segment_names and case not in files
     }
     return [
         f"There is no file for {name} in the masks of {examples(listed, 20)}, so it is background "

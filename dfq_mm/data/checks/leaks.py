@@ -13,8 +13,8 @@ Parts = Mapping[Case, str | None]
 
 
 def _parts_of(group: Iterable[Case], parts: Parts) -> list[str]:
-    found = {parts[case] for case in group}
-    return [part for part in SPLITS if part in found]
+    present = {parts[case] for case in group}
+    return [part for part in SPLITS if part in present]
 
 
 def _listed(group: Sequence[Case], parts: Parts) -> str:
@@ -47,8 +47,8 @@ def _patient_notes(cases: Iterable[Case], patients: Patients) -> Iterator[str]:
             "When one of their sites is the target, they are left out of training. If they are "
             "different people, give them different ids."
         )
-    given = [case for case in cases if case.patient != case.name]
-    by_id = map_reduce(given, lambda case: spelling(case.patient)).values()
+    with_ids = [case for case in cases if case.patient != case.name]
+    by_id = map_reduce(with_ids, lambda case: spelling(case.patient)).values()
     repeated = [
         f"{group[0].patient} ({', '.join(sites)})"
         for group in by_id
@@ -61,7 +61,7 @@ def _patient_notes(cases: Iterable[Case], patients: Patients) -> Iterator[str]:
             "number its own, so they count as different people. If they are not, give each one id "
             "that no count would repeat, such as Leeds-007."
         )
-    spellings = map_reduce(given, lambda c: (c.site, spelling(c.patient)), lambda c: c.patient)
+    spellings = map_reduce(with_ids, lambda c: (c.site, spelling(c.patient)), lambda c: c.patient)
     if alike := [
         f"{' and '.join(map(repr, dict.fromkeys(ids)))} at {site}"
         for (site, _), ids in spellings.items()

@@ -25,7 +25,7 @@ def class_positions(facts: Facts, class_of: Mapping[int, int]) -> dict[int, Posi
         facts.positions.items(),
         lambda item: class_of.get(int(item[0]), 0),
         lambda item: Position(*map(tuple, item[1])),
-        lambda found: max(found, key=lambda place: sum(place.spread)),
+        lambda of_values: max(of_values, key=lambda place: sum(place.spread)),
     )
     return {kind: place for kind, place in places.items() if kind not in (0, IGNORE)}
 
@@ -61,9 +61,9 @@ def odd_masks(positions: Mapping[Case, Mapping[int, Position]], names: Sequence[
             # Along the other axes, one class alone moves with the field of view.
             if side.odd and (side.axis == -1 or len(side.classes) == 2)
         ]
-        for found, how in ((sides, "on the other side"), ([*_inside_out(places)], "inside out")):
-            odd = [cases[index] for index in sorted({i for _, indices in found for i in indices})]
-            kinds = [names[kind] for kind in sorted({k for group, _ in found for k in group})]
+        for slips, how in ((sides, "on the other side"), ([*_inside_out(places)], "inside out")):
+            odd = [cases[index] for index in sorted({i for _, indices in slips for i in indices})]
+            kinds = [names[kind] for kind in sorted({k for group, _ in slips for k in group})]
             if odd:
                 warnings.append(
                     f"These masks have {examples(kinds, 4)} {how}, compared with the other cases: "

@@ -18,9 +18,9 @@ _NEAR_UNIT = 0.25
 
 
 def _other_units(facts: Mapping[Case, Facts]) -> Iterator[str]:
-    channels = min(len(found.units) for found in facts.values())
+    channels = min(len(scan.units) for scan in facts.values())
     for channel in range(channels):
-        units = {case: found.units[channel] for case, found in facts.items()}
+        units = {case: scan.units[channel] for case, scan in facts.items()}
         odd = [case for case, unit in units.items() if unit == "other"]
         ct = [case for case, unit in units.items() if unit == "hounsfield"]
         where = f" of channel {channel + 1}" * (channels > 1)
@@ -50,13 +50,13 @@ def _lost_geometry(facts: Mapping[Case, Facts]) -> list[Case]:
 
 
 def _other_scale(facts: Mapping[Case, Facts]) -> list[Case]:
-    spaced = {case: found for case, found in facts.items() if found.spacing}
+    spaced = {case: scan for case, scan in facts.items() if scan.spacing}
     if len(spaced) < 3:
         return []
     sizes = np.log(
         [
-            (min(found.spacing or ()), np.multiply(found.shape, found.spacing or ()).max())
-            for found in spaced.values()
+            (min(scan.spacing or ()), np.multiply(scan.shape, scan.spacing or ()).max())
+            for scan in spaced.values()
         ]
     )
     apart = np.abs(sizes - np.median(sizes, axis=0)).min(axis=1) > np.log(_OTHER_UNIT)
@@ -72,12 +72,12 @@ def _minority(traits: Mapping[Case, object]) -> list[Case]:
 
 def odd_scans(facts: Mapping[Case, Facts]) -> list[str]:
     """A warning for each way in which some scans differ from the rest."""
-    facts = {case: found for case, found in facts.items() if found.shape}
+    facts = {case: scan for case, scan in facts.items() if scan.shape}
     if not facts:
         return []
-    volumes = {case: found for case, found in facts.items() if len(found.shape) == 3}
-    unspaced = [case for case, found in facts.items() if not found.spacing]
-    thick = {case: thick_axis(found.spacing) for case, found in volumes.items()}
+    volumes = {case: scan for case, scan in facts.items() if len(scan.shape) == 3}
+    unspaced = [case for case, scan in facts.items() if not scan.spacing]
+    thick = {case: thick_axis(scan.spacing) for case, scan in volumes.items()}
     depths = {c: f.pixel_type.endswith("uint8") for c, f in facts.items() if c not in volumes}
     findings = {
         "have lost their geometry: the spacing is 1 × 1 × 1 mm, as when an array is saved with the "

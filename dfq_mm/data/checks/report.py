@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.case_facts.facts import Facts, Progress, survey_cases
@@ -58,7 +57,7 @@ class CheckReport:
         }
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Findings:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -66,52 +65,51 @@ class _Findings:
     classes: dict[Case, set[str]] = field(default_factory=dict)
 
 
-def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, found: _Findings) -> None:
+def _check_masks(facts: Mapping[Case, Facts], labels: LabelScheme, findings: _Findings) -> None:
     schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
     inverted, merged, positions, in_a_corner = [], [], {}, 0
-    for case, surveyed in facts.items():
-        if case.mask is None or not surveyed.values:
+    for case, case_facts in facts.items():
+        if case.mask is None or not case_facts.values:
             continue
         scheme = schemes[case.site]
         try:
-            decoded = scheme.decode(surveyed.mask_in_brief(), case.mask, surveyed.segments)
+            class_of = case_facts.classes_of_values(scheme, case.mask, case_facts.segments)
         except InputError as error:
-            found.errors.append(str(error))
+            findings.errors.append(str(error))
             continue
-        found.classes[case] = {labels.classes[i] for i in set(decoded.tolist()) - {0, IGNORE}}
-        class_of = dict(zip(surveyed.values, decoded[1:-1].tolist(), strict=True))
-        positions[case] = class_positions(surveyed, class_of)
-        corners = [class_of.get(value, 0) not in (0, IGNORE) for value in surveyed.corners]
+        findings.classes[case] = {labels.classes[i] for i in {*class_of.values()} - {0, IGNORE}}
+        positions[case] = class_positions(case_facts, class_of)
+        corners = [class_of.get(value, 0) not in (0, IGNORE) for value in case_facts.corners]
         in_a_corner += any(corners)
         if all(corners):
             inverted.append(case.mask)
-        if scheme.label_map == "binary" and np.count_nonzero(decoded[1:-1]) > 2:
-            merged.append(f"{case.mask} ({list_values(surveyed.values)})")
+        if scheme.label_map == "binary" and sum(map(bool, class_of.values())) > 2:
+            merged.append(f"{case.mask} ({list_values(case_facts.values)})")
     # Where other structures reach the corners, a few may well fill their scan.
-    if len(inverted) > len(found.classes) / 10 or 0 < len(inverted) == in_a_corner:
-        found.warnings.append(
+    if len(inverted) > len(findings.classes) / 10 or 0 < len(inverted) == in_a_corner:
+        findings.warnings.append(
             f"Masks with foreground in every corner: {examples(inverted)}. If their background "
             "is not 0, say so in label_map, such as {255: 0, 0: 1}."
         )
     if merged:
-        found.warnings.append(
+        findings.warnings.append(
             f'label_map="binary" merges several labels in {examples(merged)}. To keep one label '
             'of a site, give it its own map in site_label_maps, such as {6: 1, "other": 0}.'
         )
-    found.warnings.extend(odd_masks(positions, labels.classes))
-    if empty := [case for case, names in found.classes.items() if not names]:
-        found.warnings.append(f"Masks with no foreground: {examples(empty)}.")
+    findings.warnings.extend(odd_masks(positions, labels.classes))
+    if empty := [case for case, names in findings.classes.items() if not names]:
+        findings.warnings.append(f"Masks with no foreground: {examples(empty)}.")
 
 
-def _check_mask_files(facts: Mapping[Case, Facts], found: _Findings) -> None:
+def _check_mask_files(facts: Mapping[Case, Facts], findings: _Findings) -> None:
     users = defaultdict(list)
     for case in facts:
         if case.mask is None:
-            found.errors.append(
+            findings.errors.append(
                 f"{case.image} has no mask. Add one, or take the image out of the data set."
             )
         elif case.mask in case.images:
-            found.errors.append(f"{case.mask} is given as its own mask. Correct its row.")
+            findings.errors.append(f"{case.mask} is given as its own mask. Correct its row.")
         else:
             users[case.mask].append(case)
     shared = [
@@ -120,48 +118,52 @@ def _check_mask_files(facts: Mapping[Case, Facts], found: _Findings) -> None:
         if len({(case.site, case.patient) for case in cases}) > 1
     ]
     if shared:
-        found.warnings.append(f"One mask serves different patients: {examples(shared)}.")
+        findings.warnings.append(f"One mask serves different patients: {examples(shared)}.")
 
 
 def _check_class_names(
-    facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
+    facts: Mapping[Case, Facts], labels: LabelScheme | None, findings: _Findings
 ) -> None:
     by_label = map_reduce(facts, lambda case: case.label or "")
-    found.classes.update({case: {case.label} for case in facts if case.label})
+    findings.classes.update({case: {case.label} for case in facts if case.label})
     if unlabelled := by_label.pop("", None):
-        found.errors.append(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
+        findings.errors.append(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
     spellings: dict[str, str] = {}
     for label, cases in by_label.items():
         if labels and label not in labels.classes:
-            found.errors.append(
+            findings.errors.append(
                 f"The class {label!r} of {examples(cases)} is not one of "
                 f"{', '.join(labels.classes)}. Rename it, or add it to the config's classes."
             )
         elif (other := spellings.setdefault(spelling(label), label)) != label:
-            found.errors.append(f"One class is spelt {other!r} and {label!r}. Use one spelling.")
+            findings.errors.append(f"One class is spelt {other!r} and {label!r}. Use one spelling.")
 
 
-def _check_coverage(names: tuple[str, ...], split: Split | None, found: _Findings) -> None:
+def _check_coverage(names: tuple[str, ...], split: Split | None, findings: _Findings) -> None:
     """Warn of each class that a site, or the whole training part, lacks."""
-    sites = dict.fromkeys(case.site for case in found.classes)
-    train = [case for case in split.train if case in found.classes] if split else []
-    if train and not any(found.classes[case] for case in train):
-        found.errors.append("No training mask has any foreground. Check label_map.")
+    sites = dict.fromkeys(case.site for case in findings.classes)
+    train = [case for case in split.train if case in findings.classes] if split else []
+    if train and not any(findings.classes[case] for case in train):
+        findings.errors.append("No training mask has any foreground. Check label_map.")
     most = max(
-        Counter(name for held in found.classes.values() for name in held).values(), default=0
+        Counter(name for held in findings.classes.values() for name in held).values(), default=0
     )
     for name in names:
-        holders = [case for case, held in found.classes.items() if name in held]
+        holders = [case for case, held in findings.classes.items() if name in held]
         having = {case.site for case in holders}
         if lacking := [site for site in sites if site not in having]:
             where = f" It is in {examples(holders)}." if having else ""
-            found.warnings.append(f"The class {name} is absent from {examples(lacking, 8)}.{where}")
+            findings.warnings.append(
+                f"The class {name} is absent from {examples(lacking, 8)}.{where}"
+            )
         elif holders and are_stray(len(holders), most):
-            found.warnings.append(
+            findings.warnings.append(
                 f"The class {name} is only in {examples(holders)}. Check that it is no slip."
             )
-        if having and train and not any(name in found.classes[case] for case in train):
-            found.warnings.append(f"No training case has the class {name}, so it cannot be learnt.")
+        if having and train and not any(name in findings.classes[case] for case in train):
+            findings.warnings.append(
+                f"No training case has the class {name}, so it cannot be learnt."
+            )
 
 
 def _span(rows: list[list[Any]]) -> dict[str, list[Any]] | None:
@@ -171,44 +173,46 @@ def _span(rows: list[list[Any]]) -> dict[str, list[Any]] | None:
     return {"min": [*map(min, columns)], "max": [*map(max, columns)]} if rows else None
 
 
-def _describe_site(facts: Mapping[Case, Facts], found: _Findings) -> dict[str, Any]:
-    read = [surveyed for surveyed in facts.values() if surveyed.shape]
+def _describe_site(facts: Mapping[Case, Facts], findings: _Findings) -> dict[str, Any]:
+    read = [case_facts for case_facts in facts.values() if case_facts.shape]
     splits = Counter(case.split for case in facts)
-    classes = Counter(name for case in facts for name in found.classes.get(case, ()))
-    ends = [end for surveyed in read for end in surveyed.intensity]
+    classes = Counter(name for case in facts for name in findings.classes.get(case, ()))
+    ends = [end for case_facts in read for end in case_facts.intensity]
     return {
         "cases": len(facts),
         "patients": len({case.patient for case in facts}),
         "splits": {part: splits[part] for part in SPLITS if splits[part]},
-        "shape": _span([surveyed.shape for surveyed in read]),
-        "spacing": _span([surveyed.spacing for surveyed in read if surveyed.spacing]),
-        "channels": sorted({surveyed.channels for surveyed in read}),
-        "pixel_types": sorted({surveyed.pixel_type for surveyed in read}),
+        "shape": _span([case_facts.shape for case_facts in read]),
+        "spacing": _span([case_facts.spacing for case_facts in read if case_facts.spacing]),
+        "channels": sorted({case_facts.channels for case_facts in read}),
+        "pixel_types": sorted({case_facts.pixel_type for case_facts in read}),
         "intensity": [min(ends), max(ends)] if ends else None,
-        "label_values": sorted({value for surveyed in read for value in surveyed.values}),
+        "label_values": sorted({value for case_facts in read for value in case_facts.values}),
         "classes": dict(sorted(classes.items())),
     }
 
 
 def _check_settings(
-    table: CaseTable, facts: Mapping[Case, Facts], labels: LabelScheme | None, found: _Findings
+    table: CaseTable, facts: Mapping[Case, Facts], labels: LabelScheme | None, findings: _Findings
 ) -> None:
-    kinds = {len(surveyed.shape): case for case, surveyed in facts.items() if surveyed.shape}
+    kinds = {len(case_facts.shape): case for case, case_facts in facts.items() if case_facts.shape}
     if len(kinds) > 1:
-        found.warnings.append(f"Pictures ({kinds[2]}) and volumes ({kinds[3]}) are mixed.")
+        findings.warnings.append(f"Pictures ({kinds[2]}) and volumes ({kinds[3]}) are mixed.")
     counts = map_reduce((case for case in facts if facts[case].shape), lambda c: facts[c].channels)
     if len(counts) > 1:
         listed = "; ".join(f"{count} in {examples(cases)}" for count, cases in counts.items())
-        found.errors.append(f"Cases differ in their channels: {listed}. Give each the same ones.")
+        findings.errors.append(
+            f"Cases differ in their channels: {listed}. Give each the same ones."
+        )
     for alike in map_reduce(table.sites, spelling).values():
         if len(alike) > 1:
-            found.warnings.append(
+            findings.warnings.append(
                 f"The sites {' and '.join(map(repr, alike))} differ only in spelling. If they are "
                 "one site, neither is unseen: merge them."
             )
     known = {fold(site) for site in table.sites}
     if stray := [s for s in (labels.site_label_maps if labels else ()) if fold(s) not in known]:
-        found.warnings.append(
+        findings.warnings.append(
             f"site_label_maps names {examples(stray)}, but the sites are {', '.join(table.sites)}."
         )
 
@@ -216,10 +220,10 @@ def _check_settings(
 def check_scans(table: CaseTable, progress: Progress = iter) -> CheckReport:
     """``check_cases`` for one site that has neither masks nor classes."""
     facts = survey_cases(table.root, table.cases, masks=False, progress=progress)
-    found = _Findings([error for surveyed in facts.values() for error in surveyed.errors])
-    sites = {table.sites[0]: _describe_site(facts, found)}
+    findings = _Findings([error for case_facts in facts.values() for error in case_facts.errors])
+    sites = {table.sites[0]: _describe_site(facts, findings)}
     return CheckReport(
-        sites, tuple(found.errors), (*table.notes, *reading_notes(facts), *odd_scans(facts))
+        sites, tuple(findings.errors), (*table.notes, *reading_notes(facts), *odd_scans(facts))
     )
 
 
@@ -253,33 +257,30 @@ def check_cases(
 
     cases = (*split.train, *split.val, *split.test) if split else table.cases
     facts = survey_cases(table.root, cases, masks=segmenting, progress=progress)
-    found = _Findings(
-        [error for surveyed in facts.values() for error in surveyed.errors], [*table.notes]
+    findings = _Findings(
+        [error for case_facts in facts.values() for error in case_facts.errors], [*table.notes]
     )
     if labels is None:
         try:
             labels = guess_labels(table, facts) if segmenting else guess_classes(table)
         except InputError as error:
-            found.errors.append(str(error))
-    _check_settings(table, facts, labels, found)
-    found.warnings.extend(
-        reading_notes(facts) + odd_scans(facts) + (ct_extremes(facts) if min_max else [])
-    )
+            findings.errors.append(str(error))
+    _check_settings(table, facts, labels, findings)
+    findings.warnings += reading_notes(facts) + odd_scans(facts)
+    findings.warnings += ct_extremes(facts) if min_max else []
     if segmenting:
-        _check_mask_files(facts, found)
+        _check_mask_files(facts, findings)
         if labels:
-            _check_masks(facts, labels, found)
-            found.errors.extend(
-                renumbered_palettes(facts, labels) + renumbered_segments(facts, labels)
+            _check_masks(facts, labels, findings)
+            findings.errors += renumbered_palettes(facts, labels) + renumbered_segments(
+                facts, labels
             )
-            found.warnings.extend(missing_organs(cases, labels, facts))
-            found.warnings.extend(
-                numbered_segments(facts, labels) + whole_photographs(facts, labels)
-            )
+            findings.warnings += missing_organs(cases, labels, facts)
+            findings.warnings += numbered_segments(facts, labels) + whole_photographs(facts, labels)
     else:
-        _check_class_names(facts, labels, found)
+        _check_class_names(facts, labels, findings)
     if labels:
-        _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, found)
+        _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, findings)
     checked = {*cases, *(split.left_out if split else ())}
     table = replace(table, cases=tuple(case for case in table.cases if case in checked))
     patients = find_patients(table)
@@ -287,6 +288,8 @@ def check_cases(
 
     grouped = ((case, facts[case]) for case in patients.table.cases if case in facts)
     by_site = map_reduce(grouped, lambda item: item[0].site, reducefunc=dict)
-    sites = {site: _describe_site(by_site[site], found) for site in table.sites if site in by_site}
-    errors = tuple(dict.fromkeys(found.errors + leaks))
-    return CheckReport(sites, errors, tuple(found.warnings + doubts), labels)
+    sites = {
+        site: _describe_site(by_site[site], findings) for site in table.sites if site in by_site
+    }
+    errors = tuple(dict.fromkeys(findings.errors + leaks))
+    return CheckReport(sites, errors, tuple(findings.warnings + doubts), labels)

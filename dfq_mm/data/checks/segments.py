@@ -16,14 +16,13 @@ def _read_by_number(
     facts: Mapping[Case, Facts], labels: LabelScheme
 ) -> Iterator[tuple[Case, str, int]]:
     """Each segment whose number decides its class: its case, its name, and that class."""
-    for case, surveyed in facts.items():
-        if case.mask is None or not surveyed.segment_names:
+    for case, case_facts in facts.items():
+        if case.mask is None or not case_facts.segment_names:
             continue
-        scheme, segments = labels.for_site(case.site), surveyed.segments
+        scheme, segments = labels.for_site(case.site), case_facts.segments
         with suppress(InputError):  # That is an error of its own.
             if classes_of_values(scheme, segments, case.mask) is None:
-                decoded = scheme.decode(surveyed.mask_in_brief(), case.mask)[1:-1].tolist()
-                for value, index in zip(surveyed.values, decoded, strict=True):
+                for value, index in case_facts.classes_of_values(scheme, case.mask).items():
                     if value:
                         yield case, segments.names[value][0], index
 
@@ -78,18 +77,14 @@ def renumbered_palettes(facts: Mapping[Case, Facts], labels: LabelScheme) -> lis
     """
     schemes = {site: labels.for_site(site) for site in {case.site for case in facts}}
     readings: dict[tuple[str, int], dict[int, Case]] = defaultdict(dict)
-    for case, surveyed in facts.items():
-        colours = [surveyed.palette.get(str(value)) for value in surveyed.values]
-        if (
-            not (case.mask and surveyed.palette)
-            or None in colours
-            or len(set(colours)) < len(colours)
-        ):
+    for case, case_facts in facts.items():
+        colours = {value: case_facts.palette.get(str(value)) for value in case_facts.values}
+        # Each value needs a colour of its own.
+        if not case.mask or not 0 < len({*colours.values()} - {None}) == len(colours):
             continue
         with suppress(InputError):  # That is an error of its own.
-            decoded = schemes[case.site].decode(surveyed.mask_in_brief(), case.mask)[1:-1].tolist()
-            for colour, index in zip(colours, decoded, strict=True):
-                if colour:  # Short palettes are filled up with black.
+            for value, index in case_facts.classes_of_values(schemes[case.site], case.mask).items():
+                if colour := colours[value]:  # Short palettes are filled up with black.
                     readings[case.site, colour].setdefault(index, case)
     return [
         f"The colour #{colour:06x} has different places in the palettes of "

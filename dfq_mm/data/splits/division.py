@@ -65,7 +65,7 @@ class Divider:
     def set_aside(
         self, cases: list[Case], fraction: float, purpose: str
     ) -> tuple[list[Case], list[Case]]:
-        """(kept, set aside) of one site: some of each, if it can spare a patient."""
+        """(remaining, set aside) of one site: some of each, if it can spare a patient."""
         if not (fraction and cases):
             return cases, []
         order = shuffled_patients(cases, self.seed, purpose)
@@ -80,8 +80,8 @@ class Divider:
             chosen = with_every_class(order, classes_held(cases, self.patients), count)
             # A score needs cases, even at the cost of a class.
             aside = chosen or (set(order[:count]) if purpose == "test" else set())
-        kept = [case for case in cases if case.patient not in aside]
-        return kept, [case for case in cases if case.patient in aside]
+        remaining = [case for case in cases if case.patient not in aside]
+        return remaining, [case for case in cases if case.patient in aside]
 
     def scored(self, site: str, test_fraction: float) -> tuple[Case, ...]:
         train, val, test = self.site(site, 0, test_fraction)
