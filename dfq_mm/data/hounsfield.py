@@ -22,11 +22,12 @@ _LEAST_SHARE = 0.01
 _MUCH_AIR = 0.1
 # Rescale intercepts, commonest first. The last undoes one that was applied twice.
 _INTERCEPTS = (-1024, -2048, -8192, -32768, 1024)
-# In HU: no tissue but bone lies above the first, and no CT is viewed in less than the second.
+# In HU: only bone lies above the first, and no CT is viewed in a window narrower than the second.
 _SOFT_TISSUE, _NARROWEST_WINDOW = 200, 30
-# A window blanks a scan if it clips the first share of its brighter half, or if the scan's whole
-# range is under the second share of the window's.
-_CLIPPED, _FLAT = 0.9, 0.05
+# A window whitens a scan if it clips this share of the scan's brighter half.
+_CLIPPED = 0.9
+# It flattens a scan whose whole range is under this share of its own.
+_FLAT = 0.05
 
 
 def _sample(array: np.ndarray) -> np.ndarray:

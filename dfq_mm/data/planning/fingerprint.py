@@ -1,6 +1,6 @@
 """What the source sites' scans and masks are like. No other site is opened."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,12 +19,12 @@ from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.slicing import slicing_of
 from dfq_mm.data.splits import Split, spread_over_sites
 
-_CASES = 144
+_MOST_CASES = 144
 THUMBNAIL = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class MeasuredCase:
     """One case. A volume is measured as it is cut for the network.
 
     Attributes:
@@ -55,6 +55,14 @@ class Measured:
     def channels(self) -> int:
         return len(self.units)
 
+    @property
+    def site(self) -> str:
+        return self.case.site
+
+    @property
+    def label(self) -> str | None:
+        return self.case.label
+
 
 @dataclass(frozen=True)
 class Fingerprint:
@@ -66,20 +74,21 @@ class Fingerprint:
     channel_names: tuple[str, ...]
     planes: tuple[str, ...]
     class_counts: Mapping[str, Mapping[str, int]]
-    cases: tuple[Measured, ...]
+    cases: tuple[MeasuredCase, ...]
 
-    def shapes(self) -> dict[int, list[tuple[Measured, Shape]]]:
+    def shapes(self) -> dict[int, list[tuple[MeasuredCase, Shape]]]:
         """Each class, with the cases that have it."""
-        found = (
-            (kind, (case, shape)) for case in self.cases for kind, shape in case.shapes.items()
-        )
-        return dict(map_reduce(found, lambda pair: pair[0], lambda pair: pair[1]))
+        holders = defaultdict(list)
+        for case in self.cases:
+            for kind, shape in case.shapes.items():
+                holders[kind].append((case, shape))
+        return dict(holders)
 
-    def established_shapes(self) -> dict[int, list[tuple[Measured, Shape]]]:
+    def established_shapes(self) -> dict[int, list[tuple[MeasuredCase, Shape]]]:
         """``shapes`` without the classes of one or two cases, which may be stray values."""
         shapes = self.shapes()
         most = max(map(len, shapes.values()), default=0)
-        return {kind: found for kind, found in shapes.items() if not are_stray(len(found), most)}
+        return {kind: cases for kind, cases in shapes.items() if not are_stray(len(cases), most)}
 
 
 def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float, float]:
@@ -88,7 +97,9 @@ def _hounsfield(array: np.ndarray, structures: np.ndarray | None) -> tuple[float
     return float(low), float(high)
 
 
-def _measure(case: Case, scan: Scan, labels: LabelScheme | None, planes: Sequence[str]) -> Measured:
+def _measure(
+    case: Case, scan: Scan, labels: LabelScheme | None, planes: Sequence[str]
+) -> MeasuredCase:
     slicing = slicing_of(scan, planes)
     classes = None if labels is None else slicing.apply(labels.read(case, scan))
     scan = slicing.scan(scan)
@@ -99,7 +110,7 @@ def _measure(case: Case, scan: Scan, labels: LabelScheme | None, planes: Sequenc
     is_colour = len(colours) == 3 and not np.allclose(colours[0], colours[1:], atol=0.01)
     units = tuple(map(units_of, (scan.array, *scan.others)))
     steps = (scan.spacing or (1.0, 1.0))[-2:]
-    return Measured(
+    return MeasuredCase(
         case,
         scan.is_volume,
         slicing.plane,
@@ -132,7 +143,7 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
     masks = labels if sources.task == "segmentation" else None
     labelled = [case for case in sources.cases if case.label and not masks]
     planes = source_planes(sources.root, sources.cases, masks=masks is not None)
-    chosen = spread_over_sites(sources.cases, _CASES)
+    chosen = spread_over_sites(sources.cases, _MOST_CASES)
     return Fingerprint(
         sources.task,
         labels,

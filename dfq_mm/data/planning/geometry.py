@@ -2,28 +2,32 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from dfq_mm.data.consensus import lower_quartile, trimmed_deviation, upper_quartile
-from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
+from dfq_mm.data.planning.fingerprint import Fingerprint, MeasuredCase
 
-# An input spans this many of the largest structure, unless the thinnest then has too few pixels.
+# An input should span this many lengths of the largest structure.
 _CONTEXT = 2.4
-_THINNEST = 4.0
-# Even then it spans this many widths of the thickest.
-_AROUND = 1.5
-# But that gives way where a small structure would be narrower than this many pixels.
-_NARROWEST = 2.0
+# The thinnest structure should be this many pixels wide, even if that leaves less context.
+_WANTED_WIDTH = 4.0
+# But an input spans at least this many widths of the thickest structure.
+_LEAST_CONTEXT = 1.5
+# Above all, each structure is this many pixels wide in three quarters of its cases.
+_LEAST_WIDTH = 2.0
 # The ratio of length to width above which a structure counts as thin.
-_LONG = 8
+_THIN_RATIO = 8
 # The share of its scan's side above which a structure counts as framed.
-_MOST = 0.6
+_FRAMED_SHARE = 0.6
 # Lengths are in millimetres if this share of the cases states a spacing.
-_SPACED = 0.75
-# Four halvings, and two positions left for instance norm.
-_MULTIPLE, _SMALLEST = 16, 32
+_SPACED_SHARE = 0.75
+# An input is halved four times, and instance norm needs two positions after that.
+_SIDE_MULTIPLE, _LEAST_SIDE = 16, 32
+
+#: The length in which the cases agree.
+Unit = Literal["mm", "long side", "pixel"]
 
 
 @dataclass(frozen=True)
@@ -39,82 +43,89 @@ class Geometry:
     framed: bool
 
 
-def _sides(case: Measured) -> np.ndarray:
+def _field_of_view(case: MeasuredCase) -> np.ndarray:
     return np.multiply(case.shape, (case.spacing or (1.0, 1.0))[-2:])
 
 
-def _pixel(case: Measured) -> float:
+def _pixel_size(case: MeasuredCase) -> float:
     return min((case.spacing or (1.0,))[-2:])
 
 
-def _shares_field_of_view(found: Fingerprint) -> bool:
+def _shares_field_of_view(sources: Fingerprint) -> bool:
     """Of pictures with no spacing: whether structures grow with the picture, as between cameras.
 
     Otherwise they keep their pixels, as in crops from one microscope.
     """
-    members = max(found.shapes().values(), key=len, default=[])
+    members = max(sources.shapes().values(), key=len, default=[])
     if not members:
         return True
-    widths = np.log([shape.thickness / _pixel(case) for case, shape in members])
+    widths = np.log([shape.thickness / _pixel_size(case) for case, shape in members])
     sides = np.log([max(case.shape) for case, _ in members])
     return trimmed_deviation(widths - sides) <= trimmed_deviation(widths) + 0.05
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
+def _shared_unit(sources: Fingerprint) -> Unit:
+    spaced = sum(bool(case.spacing) for case in sources.cases)
+    if sources.task == "segmentation" and spaced >= _SPACED_SHARE * len(sources.cases):
+        return "mm"
+    return "long side" if _shares_field_of_view(sources) else "pixel"
 
 
-def choose_geometry(found: Fingerprint, side: int, scan_pixels: float) -> Geometry:
+def _factor(case: MeasuredCase, unit: Unit) -> float:
+    """What turns a case's lengths into that unit."""
+    return 1 / {"mm": 1, "long side": _field_of_view(case).max(), "pixel": _pixel_size(case)}[unit]
+
+
+def _resampling(unit: Unit, pixel: float, long_side: int) -> tuple[dict[str, Any], str]:
+    """``Preprocessing``'s settings for pixels of that size, and the same in words."""
+    if unit == "mm":
+        spacing = float(f"{pixel:.3g}")
+        # The long side serves a scan at the next site whose file states no spacing.
+        return {"spacing": spacing, "long_side": long_side}, f"{spacing:g} mm a pixel"
+    if unit == "long side":
+        return {"long_side": long_side}, f"{long_side} pixels along the longer side"
+    return {"zoom": float(f"{1 / pixel:.3g}")}, "one magnification"
+
+
+def choose_geometry(sources: Fingerprint, side: int, scan_pixels: float) -> Geometry:
     """The coarsest grid that keeps the structures, for an input of about ``side``² pixels.
 
     A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction.
     """
-    spaced = tuple(case for case in found.cases if case.spacing)
-    in_mm = found.task == "segmentation" and len(spaced) >= _SPACED * len(found.cases)
-    found = replace(found, cases=spaced) if in_mm else found
-    cases = found.cases
-    whole = not in_mm and _shares_field_of_view(found)
-
-    def unit(case: Measured) -> float:
-        """Of the case's lengths, in the lengths that the cases share."""
-        return 1.0 if in_mm else 1 / _sides(case).max() if whole else 1 / _pixel(case)
-
-    field = np.median([_sides(case) * unit(case) for case in cases], axis=0)
-    stored = float(np.median([_pixel(case) * unit(case) for case in cases]))
-    shapes = found.established_shapes().values()
-    extents = [upper_quartile([s.extent * unit(c) for c, s in members]) for members in shapes]
-    thicknesses = [[s.thickness * unit(c) for c, s in members] for members in shapes]
+    unit = _shared_unit(sources)
+    cases = tuple(case for case in sources.cases if case.spacing or unit != "mm")
+    field = np.median([_field_of_view(case) * _factor(case, unit) for case in cases], axis=0)
+    native = float(np.median([_pixel_size(case) * _factor(case, unit) for case in cases]))
+    classes = replace(sources, cases=cases).established_shapes().values()
+    lengths = [upper_quartile([s.extent * _factor(c, unit) for c, s in one]) for one in classes]
+    thicknesses = [[s.thickness * _factor(c, unit) for c, s in one] for one in classes]
     widths = [np.median(values) for values in thicknesses]
-    narrowest = min(map(lower_quartile, thicknesses), default=math.inf)
-    view = min(_CONTEXT * max(extents, default=math.inf), field.max())
-    thinnest = min(widths, default=math.inf)
-    around_thickest = min(_AROUND * max(widths, default=0), view) / side
-    wanted = max(min(view / side, thinnest / _THINNEST), around_thickest)
-    wanted = max(min(wanted, narrowest / _NARROWEST), stored)
-    slices = np.median([case.slices for case in cases])
-    step = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
 
-    pixels = np.rint(field / step)
-    size = [int(np.clip(math.ceil(n / _MULTIPLE) * _MULTIPLE, _SMALLEST, side)) for n in pixels]
-    settings: dict[str, Any] = {"size": tuple(size)}
-    if in_mm:
-        settings["spacing"] = _rounded(step)
-        scale = f"{settings['spacing']:g} mm a pixel"
-    else:
-        scale = f"{pixels.max():.0f} pixels along the longer side" if whole else "one magnification"
-    # Also for a scan at the next site whose file states no spacing.
-    settings |= {"long_side": int(pixels.max())} if in_mm or whole else {"zoom": _rounded(1 / step)}
-    part = "whole" if all(pixels <= size) else "in overlapping tiles, and patches in training,"
+    # The size of a pixel. Each line overrules those before it.
+    view = min(_CONTEXT * max(lengths, default=math.inf), field.max())
+    wanted = min(view / side, min(widths, default=math.inf) / _WANTED_WIDTH)
+    wanted = max(wanted, min(_LEAST_CONTEXT * max(widths, default=0), view) / side)
+    wanted = min(wanted, min(map(lower_quartile, thicknesses), default=math.inf) / _LEAST_WIDTH)
+    wanted = max(wanted, native)
+    slices = np.median([case.slices for case in cases])
+    pixel = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
+
+    shape = np.rint(field / pixel)
+    size = (np.ceil(shape / _SIDE_MULTIPLE) * _SIDE_MULTIPLE).clip(_LEAST_SIDE, side).astype(int)
+    is_whole = all(shape <= size)
+    settings, scale = _resampling(unit, pixel, int(shape.max()))
+    part = "whole" if is_whole else "in overlapping tiles, and patches in training,"
     reason = f"Scans are seen {part} at {scale}, as {size[1]} × {size[0]} inputs."
     if widths:
         reason += (
-            f" There the largest structure spans {max(extents) / step:.0f} pixels, and the thinnest"
-            f" is {thinnest / step:.0f} wide."
+            f" There the largest structure spans {max(lengths) / pixel:.0f} pixels, and the"
+            f" thinnest is {min(widths) / pixel:.0f} wide."
         )
-    if step > wanted:
+    if pixel > wanted:
         reason += " Finer would be better, but too slow for this budget."
-    is_thin = [
-        w / step < 1.5 * _THINNEST and e > _LONG * w for e, w in zip(extents, widths, strict=True)
-    ]
-    framed = all(pixels <= size) and max(extents, default=0) > _MOST * field.max()
-    return Geometry(settings, reason, bool(is_thin) and all(is_thin), bool(framed))
+    thin = bool(widths) and all(
+        width / pixel < 1.5 * _WANTED_WIDTH and length > _THIN_RATIO * width
+        for length, width in zip(lengths, widths, strict=True)
+    )
+    framed = is_whole and max(lengths, default=0) > _FRAMED_SHARE * field.max()
+    return Geometry({"size": tuple(size.tolist()), **settings}, reason, thin, bool(framed))

@@ -1,22 +1,22 @@
 """The axes along which a mirrored scan could be a real one, with the same classes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.consensus import are_stray
-from dfq_mm.data.planning.fingerprint import Fingerprint, Measured
+from dfq_mm.data.planning.fingerprint import Fingerprint, MeasuredCase
 from dfq_mm.data.planning.sides import sided_axes
 from dfq_mm.data.slicing import mirrorable
 
-# Of a thumbnail's deviation: the most by which a symmetric mean differs from its mirror image.
-_ASYMMETRY = 0.25
-# A site shows symmetry alone from this many cases.
+# The most by which a symmetric mean thumbnail differs from its mirror image, in deviations.
+_MOST_ASYMMETRY = 0.25
+# The fewest cases with which one site can show that the anatomy is symmetric.
 _SITE_CASES = 5
 # The F statistic from which a pixel's asymmetry tells classes apart.
-_TELLING = 30
+_LEAST_F = 30
 _SIDE_WORD = re.compile(
     r"(?<![A-Za-z])(?i:left|right)|(?<=[a-z])(Left|Right)|[ _-][LR]$|^[LR][ _-]"
 )
@@ -27,24 +27,20 @@ def names_a_side(name: str) -> bool:
     return bool(_SIDE_WORD.search(name))
 
 
-def _odd_parts(thumbnails: Sequence[np.ndarray], axis: int) -> np.ndarray:
+def _asymmetric_parts(thumbnails: Iterable[np.ndarray], axis: int) -> np.ndarray:
     """``[cases, pixels]``: the part of each thumbnail that mirroring negates."""
     return np.array([(small - np.flip(small, axis)).ravel() for small in thumbnails]) / 2
 
 
-def _asymmetry(thumbnails: Sequence[np.ndarray], axis: int) -> float:
-    """Of the mean thumbnail, less what so few cases would show by chance.
+def _asymmetry(thumbnails: np.ndarray, axis: int) -> float:
+    """The asymmetry of the mean thumbnail, less what so few cases would show by chance.
 
     The two cases that most oppose the mean are left out, since they may have been saved flipped.
     """
-    odd = _odd_parts(thumbnails, axis)
-    odd = odd[np.argsort(odd @ np.median(odd, axis=0))[min(2, len(odd) // 3) :]]
-    chance = odd.var(axis=0).mean() / max(len(odd) - 1, 1)
-    return float(np.sqrt(max((odd.mean(axis=0) ** 2).mean() - chance, 0)))
-
-
-def _by_site(cases: Sequence[Measured]) -> list[list[Measured]]:
-    return list(map_reduce(cases, lambda case: case.case.site).values())
+    parts = _asymmetric_parts(thumbnails, axis)
+    parts = parts[np.argsort(parts @ np.median(parts, axis=0))[min(2, len(parts) // 3) :]]
+    chance = parts.var(axis=0).mean() / max(len(parts) - 1, 1)
+    return float(np.sqrt(max((parts.mean(axis=0) ** 2).mean() - chance, 0)))
 
 
 def looks_symmetric(thumbnails: Sequence[np.ndarray], sites: Sequence[str], axis: int) -> bool:
@@ -52,46 +48,47 @@ def looks_symmetric(thumbnails: Sequence[np.ndarray], sites: Sequence[str], axis
 
     ``thumbnails`` are each case's mean slice, tiny and standardised.
     """
-    by_site = map_reduce(range(len(sites)), sites.__getitem__, thumbnails.__getitem__).values()
+    by_site = [np.array(thumbnails)[np.array(sites) == site] for site in set(sites)]
     least = max(_SITE_CASES, len(sites) / len(by_site) / 2)
-    witnesses = [site for site in by_site if len(site) >= least] or [list(thumbnails)]
-    return any(_asymmetry(site, axis) < _ASYMMETRY for site in witnesses)
+    witnesses = [site for site in by_site if len(site) >= least] or [np.array(thumbnails)]
+    return any(_asymmetry(site, axis) < _MOST_ASYMMETRY for site in witnesses)
 
 
-def _side_tells_class(cases: Sequence[Measured], axis: int) -> bool:
+def _side_tells_class(cases: Sequence[MeasuredCase], axis: int) -> bool:
     """Whether a classifier's classes differ in asymmetry, as a left and a right lesion do."""
-    groups = map_reduce(cases, lambda case: case.case.label).values()
+    groups = map_reduce(cases, lambda case: case.label).values()
     if len(groups) < 2 or len(cases) < 4 * len(groups):
         return False
-    odd = [_odd_parts([case.thumbnail for case in group], axis) for group in groups]
-    means = np.array([parts.mean(axis=0) for parts in odd])
-    sizes = np.array([len(parts) for parts in odd])
-    between = sizes @ (means - sizes @ means / len(cases)) ** 2 / (len(odd) - 1)
-    within = sum(len(parts) * parts.var(axis=0) for parts in odd) / (len(cases) - len(odd))
-    return bool((between > _TELLING * within + 1e-4).any())
+    by_class = [_asymmetric_parts([case.thumbnail for case in group], axis) for group in groups]
+    means = np.array([parts.mean(axis=0) for parts in by_class])
+    sizes = np.array([len(parts) for parts in by_class])
+    between = sizes @ (means - sizes @ means / len(cases)) ** 2 / (len(by_class) - 1)
+    within = sizes @ [parts.var(axis=0) for parts in by_class] / (len(cases) - len(by_class))
+    return bool((between > _LEAST_F * within + 1e-4).any())
 
 
-def mirror_axes(found: Fingerprint) -> tuple[int, ...]:
+def mirror_axes(sources: Fingerprint) -> tuple[int, ...]:
     """Of -1, left to right, and -2, up and down. Any sign of a side rules an axis out.
 
     A class that only one or two cases have is no such sign.
     """
-    by_kind = map_reduce(found.cases, lambda case: (case.case.label, case.plane)).values()
+    by_kind = map_reduce(sources.cases, lambda case: (case.label, case.plane)).values()
     alike = [group for group in by_kind if not are_stray(len(group), max(map(len, by_kind)))]
-    cases, classes = [case for group in alike for case in group], found.established_shapes()
+    cases, classes = [case for group in alike for case in group], sources.established_shapes()
     sided = sided_axes(
         [{k: shape.position for k, shape in case.shapes.items() if k in classes} for case in cases],
-        [case.case.site for case in cases],
+        [case.site for case in cases],
     )
-    if any(map(names_a_side, found.labels.classes)):
+    if any(map(names_a_side, sources.labels.classes)):
         sided.add(-1)
+    by_site = map_reduce(cases, lambda case: case.site).values()
     return tuple(
         axis
-        for axis in (mirrorable((-1,), found.planes) if cases[0].is_volume else (-1, -2))
+        for axis in (mirrorable((-1,), sources.planes) if cases[0].is_volume else (-1, -2))
         if axis not in sided
         and all(
-            looks_symmetric([c.thumbnail for c in group], [c.case.site for c in group], axis)
+            looks_symmetric([c.thumbnail for c in group], [c.site for c in group], axis)
             for group in alike
         )
-        and not any(_side_tells_class(group, axis) for group in (cases, *_by_site(cases)))
+        and not any(_side_tells_class(group, axis) for group in (cases, *by_site))
     )

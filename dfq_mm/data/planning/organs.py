@@ -1,5 +1,6 @@
 """Telling organs, which their shape and place give away, from lesions, which only contrast does."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -25,14 +26,9 @@ def are_organs(voxels: Sequence[Mapping[int, int]], sites: Sequence[str]) -> boo
 
     ``voxels`` has, for each volume, the number of voxels of each class that it shows.
     """
-    widths = map_reduce(
-        (
-            (kind, site, count)
-            for case, site in zip(voxels, sites, strict=True)
-            for kind, count in case.items()
-        ),
-        lambda entry: entry[0],
-        lambda entry: (entry[1], entry[2] ** (1 / 3)),
-    )
+    widths = defaultdict(list)
+    for counts, site in zip(voxels, sites, strict=True):
+        for kind, count in counts.items():
+            widths[kind].append((site, count ** (1 / 3)))
     organs = sum(_is_organ(of_class, len(voxels)) for of_class in widths.values())
     return organs > 0.75 * len(widths)

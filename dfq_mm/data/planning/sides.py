@@ -13,8 +13,8 @@ import numpy as np
 from dfq_mm.data.case_facts.positions import Position, stack_positions
 from dfq_mm.data.consensus import are_few
 
-# Of the scan's side: this far from the middle, a structure of any size lies on one side.
-_ASIDE = 0.05
+# The distance from the middle, in scan widths, at which a structure of any size is on one side.
+_OFF_CENTRE = 0.05
 # One site settles a side alone if it has this many more cases on it than on the other.
 _SITE_LEAD = 6
 
@@ -40,20 +40,20 @@ def _is_steady(offsets: np.ndarray) -> bool:
     return bool(np.percentile(np.abs(lengths / np.median(lengths) - 1), 75) < 0.25)
 
 
-def _leans(signs: np.ndarray, ratio: int) -> bool:
-    """Whether one sign has a third of the cases, and the other 1 / ``ratio`` of that, or two."""
+def _has_majority(signs: np.ndarray, ratio: int) -> bool:
+    """Whether one side has a third of the cases, and ``ratio`` times the other's or all but two."""
     fewer, more = sorted([(signs < 0).sum(), (signs > 0).sum()])
     outweighs = more >= ratio * fewer or fewer <= 2
     return bool(more > fewer and 3 * more >= len(signs) and outweighs)
 
 
-def _keeps_sign(signs: np.ndarray, sites: np.ndarray, ratio: int) -> bool:
-    """Sites that contradict each other hide a side from the pooled cases, so each is asked too."""
-    if _leans(signs, ratio):
+def _keeps_to_a_side(signs: np.ndarray, sites: np.ndarray, ratio: int) -> bool:
+    """Whether all the cases have a majority, or one site has: sites may contradict each other."""
+    if _has_majority(signs, ratio):
         return True
     by_site = [signs[sites == site] for site in np.unique(sites)]
     return all(abs(site.sum()) == len(site) > 1 for site in by_site) or any(
-        abs(site.sum()) >= _SITE_LEAD and _leans(site, _SITE_LEAD) for site in by_site
+        abs(site.sum()) >= _SITE_LEAD and _has_majority(site, _SITE_LEAD) for site in by_site
     )
 
 
@@ -72,18 +72,18 @@ def _odd_cases(centres: np.ndarray, spreads: np.ndarray, sites: np.ndarray) -> n
     """Whether each case is odd, or None if there is no side. Shapes are as in ``_are_twins``."""
     centre, spread = centres[..., -1], spreads[..., -1]
     if centre.shape[1] == 1:
-        offsets, least = centre[:, 0], np.minimum(_ASIDE, 2 * spread[:, 0])
+        offsets, least = centre[:, 0], np.minimum(_OFF_CENTRE, 2 * spread[:, 0])
     else:
         # A class within another, or around the same centre, is on no side of it.
         offsets, least = centre[:, 0] - centre[:, 1], spread.max(axis=1) / 2
     signs = np.sign(offsets) * (np.abs(offsets) > least)
     if not signs.any():
         return None
-    if signs.min() * signs.max() >= 0 and _leans(signs, 1):
+    if signs.min() * signs.max() >= 0 and _has_majority(signs, 1):
         return np.zeros(len(signs), bool)
     steady = _is_steady(offsets[signs != 0])
     twins = centre.shape[1] == 2 and _are_twins(centres, spreads)
-    if not (twins or _keeps_sign(signs, sites, 2 if steady else 3)):
+    if not (twins or _keeps_to_a_side(signs, sites, 2 if steady else 3)):
         return None
     odd = signs == (-1 if signs.sum() >= 0 else 1)
     far = np.abs(offsets) > 2 * spread.max(axis=1)

@@ -13,7 +13,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
-from dfq_mm.data.planning.rules import effort, make_plan
+from dfq_mm.data.planning.rules import make_plan, named_budget
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.tiles import origins
@@ -57,7 +57,7 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
         weights: where pretrained ones come from: ``"hub"``, ``"file"`` or ``"none"``.
     """
     gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-    bought, settings = effort(budget, gpu), SplitSettings.among(data)
+    bought, settings = named_budget(budget, gpu), SplitSettings.among(data)
     table = load_cases(settings.data_root)
     if table.sites == (settings.target_site,) and not settings.intra_site:
         raise InputError(

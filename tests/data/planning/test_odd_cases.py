@@ -8,7 +8,7 @@ from PIL import Image
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.fingerprint import fingerprint
-from dfq_mm.data.planning.rules import effort, make_plan
+from dfq_mm.data.planning.rules import make_plan, named_budget
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 
@@ -56,7 +56,7 @@ def pictures(root, masks, rng, site=None):
 
 
 def planned(root, weights="hub"):
-    return make_plan(fingerprint(load_cases(root)), effort("quick"), weights)
+    return make_plan(fingerprint(load_cases(root)), named_budget("quick"), weights)
 
 
 def warning(root, words):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.fingerprint import fingerprint
-from dfq_mm.data.planning.rules import effort, make_plan
+from dfq_mm.data.planning.rules import make_plan, named_budget
 from dfq_mm.data.planning.shapes import measure_shapes
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case, scan_from_array, write_mask, write_volume
@@ -42,7 +42,7 @@ def pictures(root, masks):
 
 
 def planned(root, budget="quick"):
-    return make_plan(fingerprint(load_cases(root)), effort(budget))
+    return make_plan(fingerprint(load_cases(root)), named_budget(budget))
 
 
 def test_a_strips_width_and_a_rings_content_are_measured():
@@ -119,9 +119,9 @@ def test_only_stained_tissue_gets_stain_jitter(tiny_sites):
 
 
 def test_full_grows_with_the_device_and_quick_does_not():
-    small, large = effort("full", 4 << 30), effort("full", 80 << 30)
+    small, large = named_budget("full", 4 << 30), named_budget("full", 80 << 30)
     assert small.batch * small.side**2 < large.batch * large.side**2
-    assert effort("quick", 80 << 30) == effort("quick")
+    assert named_budget("quick", 80 << 30) == named_budget("quick")
 
 
 def test_a_structure_on_one_side_of_a_symmetric_body_is_not_mirrored(tmp_path):
@@ -138,6 +138,6 @@ def test_a_small_organ_does_not_take_a_large_ones_surroundings(tmp_path):
 
 def test_a_budget_bounds_the_pixels_of_a_scan(tmp_path):
     found = fingerprint(load_cases(pictures(tmp_path, [disc(256, 3)] * 2)))
-    plan = make_plan(found, replace(effort("quick"), scan_pixels=100**2))
+    plan = make_plan(found, replace(named_budget("quick"), scan_pixels=100**2))
     assert plan.preprocessing["long_side"] == 100
     assert "too slow for this budget" in plan.reasons["geometry"]
