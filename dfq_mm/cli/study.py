@@ -14,7 +14,7 @@ from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
 from dfq_mm.display import console, say
 from dfq_mm.study.executors import Local, Slurm
-from dfq_mm.study.methods import PROGRAM, Method, StudyOptions
+from dfq_mm.study.methods import PROGRAM, StudyOptions, Variant
 from dfq_mm.study.progress import RunStatus, progress_table
 from dfq_mm.study.report.collect import find_sites
 from dfq_mm.study.runner import Study, Watcher, carry_out, exclusive, plan_study
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if any(len(words) < 2 for words in args.variant):
         raise InputError("--variant takes a label, a config, and then any KEY=VALUE options.")
-    variants = [Method(config, label, tuple(own)) for label, config, *own in args.variant]
+    variants = [Variant(config, label, tuple(own)) for label, config, *own in args.variant]
     executor = _executor(args)
     study = plan_study([*args.configs, *variants], from_arguments(StudyOptions, args))
     find_sites(args.figure_sites, [run.key.site for run in study.runs])

@@ -11,7 +11,7 @@ from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.results import SCORE_TITLES, TASK_SCORES, RunResults
-from dfq_mm.study.methods import Method
+from dfq_mm.study.methods import Variant
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Demo:
     ``story`` says what the reader is about to see. ``max_iters`` of None keeps the plan's.
     """
 
-    methods: tuple[Method, Method]
+    methods: tuple[Variant, Variant]
     target_site: str
     max_iters: int | None
     cfg_options: tuple[str, ...]
@@ -31,7 +31,7 @@ class Demo:
 
 DEMOS = {
     "fundus": Demo(
-        (Method("auto", "DeepAll", ("train_cfg.augmentations=[Flip]",)), Method("auto")),
+        (Variant("auto", "DeepAll", ("train_cfg.augmentations=[Flip]",)), Variant("auto")),
         "Domain4",
         None,
         (),
@@ -41,7 +41,7 @@ DEMOS = {
         "and flips as its only augmentation.",
     ),
     "ct": Demo(
-        (Method("deepall_unet_liver", "DeepAll"), Method("etta_unet_liver", "ETTA-SE")),
+        (Variant("deepall_unet_liver", "DeepAll"), Variant("etta_unet_liver", "ETTA-SE")),
         "Site4",
         200,
         (
@@ -59,8 +59,8 @@ DEMOS = {
     ),
     "histology": Demo(
         (
-            Method("deepall_resnet18_histology", "DeepAll"),
-            Method("etta_resnet18_histology", "ETTA-SE"),
+            Variant("deepall_resnet18_histology", "DeepAll"),
+            Variant("etta_resnet18_histology", "ETTA-SE"),
         ),
         "Site4",
         80,
@@ -77,7 +77,7 @@ DEMOS = {
 }
 
 
-def plan_methods(demo: Demo, data: Path, config: Path) -> tuple[list[Method], Sequence[str]]:
+def plan_methods(demo: Demo, data: Path, config: Path) -> tuple[list[Variant], Sequence[str]]:
     """The methods with ``auto`` planned once for all into ``config``, and the plan in words."""
     from dfq_mm.engine.auto.planner import AUTO, plan_config
 
@@ -86,7 +86,7 @@ def plan_methods(demo: Demo, data: Path, config: Path) -> tuple[list[Method], Se
     plan = plan_config({"data_root": str(data), "target_site": demo.target_site}, "quick", "none")
     with Shelf(config.parent).replacing(config) as temporary:
         write_text(temporary, plan.text)
-    return [Method(config, method.name, method.options) for method in demo.methods], plan.lines
+    return [Variant(config, method.name, method.options) for method in demo.methods], plan.lines
 
 
 def outcome(baseline: RunResults, other: RunResults) -> list[str]:

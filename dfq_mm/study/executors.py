@@ -65,14 +65,14 @@ class Slurm:
         text = str(self.options.get("time", self.minutes))
         if text.lower() in ("unlimited", "infinite", "-1"):
             return _YEAR_IN_MINUTES
-        if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
             raise InputError(
                 f"--sbatch time is {text}. Give minutes, HH:MM:SS or D-HH:MM:SS, or use --minutes."
             )
-        parts = [int(part) for part in found[2].split(":")]
-        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
         seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
-        return int(found[1] or 0) * 24 * 60 + math.ceil(seconds / 60) or _YEAR_IN_MINUTES
+        return int(match[1] or 0) * 24 * 60 + math.ceil(seconds / 60) or _YEAR_IN_MINUTES
 
 
 class Dispatcher:

@@ -22,15 +22,16 @@ if TYPE_CHECKING:
 PROGRAM = python_command("dfq_mm")
 _AUTO, _NNUNET = "auto", "nnunet:"
 # Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
-_NNUNET_OWN = ("planner", "labels", "modality", "protocol", "regions", "absent")
+_NNUNET_FLAGS = ("planner", "labels", "modality", "protocol", "regions", "absent")
 _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
 
 
 @dataclass(frozen=True)
-class Method:
-    """A config's path or shipped name, ``auto``, or ``nnunet:TRAINER:CONFIGURATION``.
+class Variant:
+    """One row of a study's tables, as ``--variant`` gives it. ``Method`` is the same class.
 
-    ``label`` names it in the report. ``options`` are KEY=VALUE overrides for this method alone.
+    ``config`` is a config's path or shipped name, ``auto``, or ``nnunet:TRAINER:CONFIGURATION``.
+    ``label`` names it in the report. ``options`` are KEY=VALUE overrides for this row alone.
     """
 
     config: str | Path
@@ -92,9 +93,9 @@ class Recipe:
 
 
 def resolve_methods(
-    given: Sequence[str | Path | Method], options: StudyOptions, task: str, sites: Sequence[str]
+    named: Sequence[str | Path | Variant], options: StudyOptions, task: str, sites: Sequence[str]
 ) -> list[Recipe]:
-    methods = [item if isinstance(item, Method) else Method(item) for item in given]
+    methods = [item if isinstance(item, Variant) else Variant(item) for item in named]
     _check(methods, options)
     return [
         _nnunet_recipe(method, options, task)
@@ -106,7 +107,7 @@ def resolve_methods(
     ]
 
 
-def _check(methods: Sequence[Method], options: StudyOptions) -> None:
+def _check(methods: Sequence[Variant], options: StudyOptions) -> None:
     if not methods:
         raise InputError("A study needs a method. Name a CONFIG, or give --variant LABEL CONFIG.")
     for name, count in Counter(method.name for method in methods).items():
@@ -117,8 +118,8 @@ def _check(methods: Sequence[Method], options: StudyOptions) -> None:
             )
     if options.max_iters is not None and options.max_iters < 1:
         raise InputError(f"--max-iters is {options.max_iters}. Give 1 or more.")
-    own = (option for method in methods for option in method.options)
-    for option in (*options.cfg_options, *options.nnunet_options, *own):
+    of_methods = (option for method in methods for option in method.options)
+    for option in (*options.cfg_options, *options.nnunet_options, *of_methods):
         if not re.match(r"[^=\s-][^=]*=", option):
             raise InputError(
                 f"The option {option!r} is not KEY=VALUE. If it is a CONFIG, put it before the "
@@ -135,7 +136,7 @@ def _check(methods: Sequence[Method], options: StudyOptions) -> None:
         raise InputError("nnU-Net takes neither --pretrained nor --selection. Leave them out.")
 
 
-def _nnunet_recipe(method: Method, options: StudyOptions, task: str) -> Recipe:
+def _nnunet_recipe(method: Variant, options: StudyOptions, task: str) -> Recipe:
     from nnunet_plugin import STOCK_TRAINER, TRAINERS
     from nnunet_plugin.install import nnunet_folder
 
@@ -162,13 +163,13 @@ def _nnunet_recipe(method: Method, options: StudyOptions, task: str) -> Recipe:
 
 
 def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
-    own = {key: value for key, value in overrides.items() if key in _NNUNET_OWN}
-    regions = own.pop("regions", "false").lower()
+    flags = {key: value for key, value in overrides.items() if key in _NNUNET_FLAGS}
+    regions = flags.pop("regions", "false").lower()
     if regions not in ("true", "false"):
         raise InputError(f"regions={regions} is neither true nor false.")
-    arguments = [f"--{key}={value}" for key, value in own.items()]
+    arguments = [f"--{key}={value}" for key, value in flags.items()]
     arguments += ["--regions"] if regions == "true" else []
-    settings = [f"{key}={value}" for key, value in overrides.items() if key not in _NNUNET_OWN]
+    settings = [f"{key}={value}" for key, value in overrides.items() if key not in _NNUNET_FLAGS]
     if not settings:
         return arguments
     from nnunet_plugin.block import with_settings
@@ -177,9 +178,9 @@ def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
     return [*arguments, "--set", *settings]
 
 
-def _auto_recipe(method: Method, options: StudyOptions) -> Recipe:
+def _auto_recipe(method: Variant, options: StudyOptions) -> Recipe:
     """Each job plans for itself, from its own source sites."""
-    given = {
+    flags = {
         "budget": options.budget or "quick",
         "max-iters": options.max_iters,
         "pretrained": _weights(options.pretrained),
@@ -187,15 +188,15 @@ def _auto_recipe(method: Method, options: StudyOptions) -> Recipe:
     }
     overrides = [*options.cfg_options, *method.options]
     command = [*PROGRAM, "train", _AUTO, f"--data-root={options.data_root}", "--resume"]
-    command += [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+    command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     command += ["--amp"] if options.amp else []
     command += ["--cfg-options", *overrides] if overrides else []
-    stated = {**given, "pretrained": given["pretrained"] and str(given["pretrained"])}
+    stated = {**flags, "pretrained": flags["pretrained"] and str(flags["pretrained"])}
     settings = {_AUTO: _portable(stated), "set": overrides}
     return Recipe(method.name, tuple(command), {**settings, "amp": options.amp}, like="same site")
 
 
-def _config_recipe(method: Method, options: StudyOptions, sites: Sequence[str]) -> Recipe:
+def _config_recipe(method: Variant, options: StudyOptions, sites: Sequence[str]) -> Recipe:
     from dfq_mm.engine.run.configs import RunOptions, load_config
     from dfq_mm.engine.run.settings import RunSettings
 
@@ -238,7 +239,7 @@ def _weights(pretrained: str | Path | None) -> str | Path | None:
 
 
 def _check_data_fit(
-    method: Method, settings: "RunSettings", sites: Sequence[str], data_root: Path
+    method: Variant, settings: "RunSettings", sites: Sequence[str], data_root: Path
 ) -> None:
     """Refuse a method that could train for no site. A fault of only some runs stops just those."""
     errors = []

@@ -9,16 +9,11 @@ from typing import Any
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples
-from dfq_mm.data.storage.records import (
-    folder_name,
-    load_object,
-    paired_settings,
-    read_record,
-    write_record,
-)
+from dfq_mm.data.storage.records import folder_name, load_object, read_record, write_record
 from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
 from dfq_mm.study.job import Job
 from dfq_mm.study.methods import Recipe
+from dfq_mm.study.migrations import comparable_settings
 from dfq_mm.study.records import FAILURE, LOG, RUN_RECORD, RunKey, settings_digest
 
 
@@ -45,15 +40,9 @@ class PlannedRun:
         if not self.folder.is_dir() or not any(self.folder.iterdir()):
             return []
         record = read_record(self.folder / RUN_RECORD)
-        recorded = record.get("settings")
-        if recorded is None:
+        if record.get("settings") is None:
             return ["its record of settings is missing"]
-        # No run reads a top-level test_pipeline, and one of auto keeps its plan under new rules.
-        ignored = ("test_pipeline", "rules")
-        pairs = paired_settings(recorded, self.settings, absent=..., ignored=ignored)
-        if record.get("planned_by") == "dfq-mm 0.1.0":
-            # That version had only ETTA-SE's printed form, and no setting to say so.
-            pairs = (pair for pair in pairs if pair != ("config.train_cfg.form", ..., "printed"))
+        pairs = comparable_settings(record, self.settings)
         changed = [key for key, old, new in pairs if settings_digest(old) != settings_digest(new)]
         return changed or self._changed_meanwhile()
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from dfq_mm.data.storage.records import load_object, read_record
 from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, format_score
+from dfq_mm.metrics.run_records import PROGRESS
 from dfq_mm.study.records import FAILURE, RunKey
 
 _STYLES = {"running": "cyan", "failed": "red", "queued": "dim", "finished": "green"}
@@ -37,7 +38,7 @@ def run_status(key: RunKey, folder: Path, state: str) -> RunStatus:
         summary = load_object(folder / SUMMARY)
         score = TASK_SCORES[summary["task"]][0]
         detail = f"{score} {format_score(score, summary['sites'][key.site]['mean'][score])}"
-    elif state == "running" and (progress := read_record(folder / "progress.json")):
+    elif state == "running" and (progress := read_record(folder / PROGRESS)):
         detail = f"{progress.get('iteration')}/{progress.get('max_iters')}"
         if seconds := progress.get("eta_seconds"):
             minutes = max(1, round(seconds / 60))

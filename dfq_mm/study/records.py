@@ -1,13 +1,15 @@
 """What a study keeps on disk about itself and about each run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.records import digest, folder_name, read_record, write_record
+from dfq_mm.study.migrations import FIRST_SPLIT_VERSION
 
 MANIFEST = "study.json"
 RUN_RECORD = "study_run.json"  # what the run was asked to do
@@ -45,7 +47,7 @@ class Manifest:
     data_root: str
     data_fingerprint: str
     baseline: str | None = None
-    split_version: int = SPLIT_VERSION
+    split_version: int = FIRST_SPLIT_VERSION
 
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST, asdict(self))
@@ -55,14 +57,9 @@ class Manifest:
         path = folder / MANIFEST
         if not path.exists():
             return None
-        record = read_record(path)
         try:
-            runs = [RunKey(**run) for run in record["runs"]]
-            names = ("task", "data_root", "data_fingerprint", "baseline")
-            # The first version of the split was not recorded.
-            version = int(record.get("split_version", 1))
-            return replace(cls(runs, *(record[name] for name in names)), split_version=version)
-        except (KeyError, TypeError, ValueError) as error:
+            return TypeAdapter(cls).validate_python(read_record(path))
+        except ValidationError as error:
             raise InputError(
                 f"{path} is damaged or is not dfq-mm's. Move it away and run the study again: "
                 "finished runs are kept."

@@ -17,7 +17,7 @@ from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.records import read_record
 from dfq_mm.study.executors import Dispatcher, Local, Slurm
 from dfq_mm.study.job import record_failure
-from dfq_mm.study.methods import Method, Recipe, StudyOptions, resolve_methods
+from dfq_mm.study.methods import Recipe, StudyOptions, Variant, resolve_methods
 from dfq_mm.study.plan import PlannedRun, plan_runs
 from dfq_mm.study.progress import RunStatus, run_status
 from dfq_mm.study.records import FAILURE, JOB_RECORD, Manifest
@@ -37,7 +37,7 @@ class Study:
 
 
 def run_study(
-    methods: Sequence[str | Path | Method],
+    methods: Sequence[str | Path | Variant],
     *,
     data_root: str | Path,
     out: str | Path,
@@ -65,7 +65,7 @@ def run_study(
         return carry_out(study, executor or Local(), watch or (lambda statuses: None))
 
 
-def plan_study(methods: Sequence[str | Path | Method], options: StudyOptions) -> Study:
+def plan_study(methods: Sequence[str | Path | Variant], options: StudyOptions) -> Study:
     """Resolve and check everything, so that a mistake shows now and not in each job."""
     data_root, out = options.data_root.resolve(), options.out.resolve()
     table = load_cases(data_root)

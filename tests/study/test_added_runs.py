@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dfq_mm.engine.checkpoints.files import read_checkpoint
-from dfq_mm.study import Method, run_study
+from dfq_mm.study import Variant, run_study
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import comparisons
 from tests.processes import jobs_here
@@ -30,7 +30,7 @@ def study_of(release, name, **more):
     settings = dict(data_root=data, out="study", pretrained="none", cfg_options=options)
 
     def study(seeds=(0,), sites=(site,)):
-        return run_study([Method(config, "m")], seeds=seeds, target_sites=sites, **settings)
+        return run_study([Variant(config, "m")], seeds=seeds, target_sites=sites, **settings)
 
     def plant(_, job, *__):
         shutil.copytree(f"half/{name}", job.folder, dirs_exist_ok=True)

@@ -14,14 +14,14 @@ from dfq_mm.data.splits import split_cases
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study.report.figures.galleries import FigureOptions
-from dfq_mm.study.report.measuring import blind
+from dfq_mm.study.report.measuring import majority_baseline
 from dfq_mm.study.report.page import build_report
 from tests.study.made_up_runs import write_run
 
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("dfq_mm.study.report.page.draw_galleries", lambda *_: ({}, []))
+    monkeypatch.setattr("dfq_mm.study.report.page.draw_galleries", lambda *_: {})
 
 
 def section_of(folder, **options):
@@ -30,7 +30,7 @@ def section_of(folder, **options):
 
 def write_scored(folder, table, split, labels, monkeypatch, scores_of):
     probe = SimpleNamespace(labels=labels, training_cases=split.train)
-    monkeypatch.setattr(blind, "open_probe", lambda run, table: probe)
+    monkeypatch.setattr(majority_baseline, "open_probe", lambda run, table: probe)
     rows = [
         CaseScore(case.site, case.name, *scored)
         for case in split.test
@@ -69,7 +69,7 @@ def test_the_majority_mask_is_scored_as_a_method_and_is_no_rival(tmp_path, monke
     assert [*json.loads(cached.read_text())["values"]] == [f"/{n}" for n in range(len(split.test))]
     assert section_of(runs, model_figures=False).tables[0].rows[-1] == reference
     cached.write_text(json.dumps({"format_version": 1, "values": {split.test[0].name: 3}}))
-    assert not section_of(runs, model_figures=False).comparison.blind
+    assert not section_of(runs, model_figures=False).comparison.majority
     assert section_of(runs).tables[0].rows[-1] == reference
 
 

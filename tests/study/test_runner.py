@@ -14,7 +14,7 @@ from rich.console import Console
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.tables import read_own_csv
-from dfq_mm.study import Local, Method, run_study
+from dfq_mm.study import Local, Variant, run_study
 from dfq_mm.study.job import is_busy
 from dfq_mm.study.progress import progress_table
 from dfq_mm.study.runner import exclusive
@@ -26,7 +26,7 @@ TWO_SITES = ("Domain1", "Domain2")
 
 
 def study(bench, *own, sites=("Domain1",), **options):
-    method = Method(ETTA, "a", own)
+    method = Variant(ETTA, "a", own)
     return run_study([method], data_root=bench.data, out=bench.out, target_sites=sites, **options)
 
 
@@ -150,7 +150,7 @@ def test_one_job_a_gpu(bench, monkeypatch):
 def test_names_reach_the_job_as_text_and_stay_inside_the_folder(bench):
     site = "-$(touch x) &%j"
     (bench.data / "Domain1").rename(bench.data / site)
-    method = Method(ETTA, "../../up")
+    method = Variant(ETTA, "../../up")
     (run,) = run_study([method], data_root=bench.data, out=bench.out, target_sites=[site])
     assert run.state == "finished"
     assert run.folder.resolve().parents[2] == bench.out / "runs"
@@ -192,3 +192,9 @@ def test_mistakes_are_refused_before_anything_is_written(bench, capsys, more, me
     assert main(bench.arguments(*more)) == 2
     assert message in capsys.readouterr().err
     assert not bench.out.exists()
+
+
+def test_a_variant_has_the_name_that_the_earlier_manual_gave_it_too():
+    from dfq_mm.study import Method
+
+    assert Method(ETTA, "a") == Variant(ETTA, "a")

@@ -10,7 +10,7 @@ from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import read_record
 from dfq_mm.data.storage.tables import read_own_csv
-from dfq_mm.study import Method, Slurm, run_study
+from dfq_mm.study import Slurm, Variant, run_study
 from dfq_mm.study.records import JOB_RECORD
 from tests.processes import stand_in_programs
 
@@ -71,7 +71,7 @@ def test_slurms_ways_to_write_a_time():
 def test_a_job_that_vanishes_has_failed(bench, scripted_slurm):
     (scripted_slurm / "queue").touch()
     (run,) = run_study(
-        [Method("nnunet:nnUNetTrainer:2d")],
+        [Variant("nnunet:nnUNetTrainer:2d")],
         data_root=bench.data,
         out=bench.out,
         target_sites=["Domain1"],
@@ -122,7 +122,7 @@ def test_a_job_warned_of_its_time_limit_is_requeued_and_resumes(bench):
             subprocess.run(["scontrol", "update", f"job={signalled[0]}", "start=now"], check=True)
 
     (run,) = run_study(
-        [Method("nnunet:nnUNetTrainer:2d", "a")],
+        [Variant("nnunet:nnUNetTrainer:2d", "a")],
         data_root=bench.data,
         out=bench.out,
         target_sites=["Domain1"],

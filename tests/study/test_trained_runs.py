@@ -21,7 +21,7 @@ from dfq_mm.data.synthetic import make_sites
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics import get_protocol
 from dfq_mm.metrics.protocols import score_structures
-from dfq_mm.study import Method, run_study, write_report
+from dfq_mm.study import Variant, run_study, write_report
 from dfq_mm.study.methods import StudyOptions
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import case_means
@@ -47,7 +47,7 @@ def trained(tmp_path_factory):
     (root / "base.py").write_text(f"_base_ = [{str(base)!r}]\nlimits = dict(top=float('inf'))\n")
     (root / "mine.py").write_text('_base_ = ["base.py"]\n')
     (run,) = run_study(
-        [Method(root / "mine.py", "v1.0 'mine'")],
+        [Variant(root / "mine.py", "v1.0 'mine'")],
         data_root=make_sites("fundus", root / "data", cases_per_site=12, size=48),
         out=root / "study",
         target_sites=["domain2"],
@@ -64,7 +64,7 @@ def outlook(root, pretrained="none", max_iters=3):
     options = StudyOptions(
         root / "data", root / "study", [3], ["Domain2"], max_iters, pretrained, TINY
     )
-    return plan_study([Method(root / "mine.py", "v1.0 'mine'")], options).runs[0]
+    return plan_study([Variant(root / "mine.py", "v1.0 'mine'")], options).runs[0]
 
 
 def test_the_run_is_the_one_asked_for(trained):
@@ -169,7 +169,7 @@ def test_every_figure_is_drawn_and_images_can_be_left_out(trained, tmp_path, mon
 
 
 def test_confidences_are_the_reviews_and_outlive_the_checkpoint(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("dfq_mm.study.report.page.draw_galleries", lambda *_: ({}, []))
+    monkeypatch.setattr("dfq_mm.study.report.page.draw_galleries", lambda *_: {})
     (run,) = collect_runs(trained / "study").runs
     copy = shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*.pth"))
 
@@ -183,7 +183,7 @@ def test_confidences_are_the_reviews_and_outlive_the_checkpoint(trained, tmp_pat
     assert "ran out" in late
     assert not section(trained / "study").cautions
     cached = section(copy)
-    assert cached.comparison.blind
+    assert cached.comparison.majority
     assert not cached.cautions
 
     dice, predictor = case_means(run, "dice"), Predictor.load(run.folder)

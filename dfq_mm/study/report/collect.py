@@ -10,7 +10,7 @@ from typing import Any
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, fold
 from dfq_mm.data.storage.records import load_object, read_record
-from dfq_mm.metrics.results import SUMMARY, RunResults, read_results
+from dfq_mm.metrics.results import SUMMARY, CaseScore, RunResults, read_results
 from dfq_mm.study.records import FAILURE, RUN_RECORD, Manifest, RunKey
 
 _FINISHED_FOLD = "checkpoint_final.pth"
@@ -38,6 +38,11 @@ class Run:
     @property
     def summary(self) -> Mapping[str, Any]:
         return self.results.summary if self.results else {}
+
+    @property
+    def rows(self) -> list[CaseScore]:
+        """Its scores on its own site."""
+        return [row for row in self.results.rows if row.site == self.site] if self.results else []
 
     @property
     def validation_cases(self) -> frozenset[tuple[str, str]]:
@@ -124,22 +129,22 @@ def _mismatch(results: RunResults, key: RunKey, fingerprint: str) -> str:
 
 def _loose_runs(folder: Path) -> Collection:
     runs, notes = [], []
-    for found in _run_folders(folder):
-        name = os.path.relpath(found, folder.parent)
-        if not (found / SUMMARY).exists():
-            notes.append(f"{name} {_why_no_scores(found)}")
+    for path in _run_folders(folder):
+        name = os.path.relpath(path, folder.parent)
+        if not (path / SUMMARY).exists():
+            notes.append(f"{name} {_why_no_scores(path)}")
             continue
         try:
-            results = read_results(found)
+            results = read_results(path)
         except InputError as error:
-            notes.append(f"{name} is in no table: {_relative(error, found)}")
+            notes.append(f"{name} is in no table: {_relative(error, path)}")
             continue
         summary = results.summary
-        label = read_record(found / RUN_RECORD).get("method") or summary.get("method")
+        label = read_record(path / RUN_RECORD).get("method") or summary.get("method")
         if not summary["sites"]:
             notes.append(f"{name} had no unseen site, and is in no table.")
         runs += [
-            Run(str(label or found.name), site, summary.get("seed"), found, results)
+            Run(str(label or path.name), site, summary.get("seed"), path, results)
             for site in summary["sites"]
         ]
     return Collection(_told_apart(runs, folder), tuple(notes))

@@ -13,13 +13,13 @@ from more_itertools import map_reduce
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
 from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS
-from dfq_mm.metrics.results import TASK_SCORES, CaseScore
+from dfq_mm.metrics.results import TASK_SCORES
 from dfq_mm.metrics.risk import RiskCoverage
 from dfq_mm.metrics.statistics import Difference, PairedSite, paired_difference
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.study.report.collect import Collection, Run
 from dfq_mm.study.report.structure_names import common_names
-from dfq_mm.study.report.variants import with_variants
+from dfq_mm.study.report.unlike_runs import unlike_runs_apart
 
 _DEEPALL = re.compile(r"deep[\W_]?all|nnUNetTrainer(?![a-z])", re.IGNORECASE)
 _ORACLE, _INTRA_SITE, _SEEN = " (oracle)", " (intra-site)", " (site seen)"
@@ -46,7 +46,7 @@ class Comparison:
     """Runs of one task, scored by one protocol and rule for absent structures, on one data set.
 
     Attributes:
-        blind: for each site, the scores of an answer that never looks at the image. They are no
+        majority: for each site, the scores of an answer that never looks at the image. They are no
             method's, so they are kept apart from ``runs``.
         risks: by method, site and seed, where the cases' confidences are known.
     """
@@ -55,7 +55,7 @@ class Comparison:
     task: str
     sites: tuple[str, ...]
     baseline: str | None = None
-    blind: tuple[Run, ...] = ()
+    majority: tuple[Run, ...] = ()
     risks: Mapping[tuple[str, str, int | None], RiskCoverage] = field(default_factory=dict)
 
     @cached_property
@@ -172,7 +172,7 @@ class Comparison:
         if not all(sides) or (score in DISTANCES and len(units) > 1):
             return None
         # Each row is indexed by its case, so methods that list cases in another order still pair.
-        patients = {r.case: r.patient or r.case for run in sides[0] for r in site_rows(run)}
+        patients = {r.case: r.patient or r.case for run in sides[0] for r in run.rows}
         index = {case: place for place, case in enumerate(sorted(patients))}
         columns = {name: 0 if score == "accuracy" else k for k, name in enumerate(self.structures)}
         column = score if self.task == "segmentation" else "correct"
@@ -180,7 +180,7 @@ class Comparison:
         listed = np.zeros((2, len(index), len(columns)), bool)
         for side, array, has_row in zip(sides, arrays, listed, strict=True):
             for seed, run in enumerate(side):
-                for row in site_rows(run):
+                for row in run.rows:
                     if row.case in index:
                         place = index[row.case], columns[self.name_of(run, row.structure)]
                         array[seed][place], has_row[place] = row.scores[column], True
@@ -188,14 +188,9 @@ class Comparison:
         return PairedSite(ours, theirs, [patients[case] for case in index], score == "dice")
 
 
-def site_rows(run: Run) -> list[CaseScore]:
-    """The run's scores on its own site."""
-    return [row for row in run.results.rows if row.site == run.site] if run.results else []
-
-
 def case_means(run: Run, score: str) -> dict[str, float]:
     """Each case's score, averaged over the structures that have one."""
-    scored = (row for row in site_rows(run) if not np.isnan(row.scores[score]))
+    scored = (row for row in run.rows if not np.isnan(row.scores[score]))
     rows = map_reduce(scored, lambda row: row.case)
     return {case: float(np.mean([row.scores[score] for row in rows[case]])) for case in rows}
 
@@ -203,7 +198,7 @@ def case_means(run: Run, score: str) -> dict[str, float]:
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
     """Group the runs so that no mean mixes tasks, protocols, data sets or rules for absence."""
     manifest = collection.manifest
-    runs = _marked(with_variants(collection.runs))
+    runs = _marked(unlike_runs_apart(collection.runs))
     names = _distinct(run.method for run in runs)
     baseline = baseline or (manifest.baseline if manifest else None)
     if baseline is not None and baseline not in names:
@@ -227,7 +222,7 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
         runs, lambda run: kind(run) if run.results else kind_of_method.get(run.method, fallback)
     )
 
-    found = []
+    parts = []
     for group in groups.values():
         sites = _distinct(run.site for run in group)
         task = next((run.summary["task"] for run in group if run.results), None)
@@ -236,8 +231,8 @@ def comparisons(collection: Collection, baseline: str | None) -> list[Comparison
             group.sort(key=lambda run: not _is_deepall(run))
         else:
             task = task or manifest.task
-        found.append(Comparison(tuple(group), str(task), sites, baseline))
-    return found
+        parts.append(Comparison(tuple(group), str(task), sites, baseline))
+    return parts
 
 
 def saw_target(method: str) -> bool:

@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 from dfq_mm.data.names import examples
 from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES
-from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target, site_rows
+from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target
 from dfq_mm.study.report.tables.table import Cell, Row, Table
 
 
@@ -38,7 +38,7 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
                 f"Highest {title} on its worst site: {top.labels[0]}, {worst.figure} "
                 f"on {worst.remark}."
             )
-    sentences += _against_blind(main, complete, title)
+    sentences += _against_majority(main, complete, title)
     contrasts = [c for c in comparison.contrasts if c.score == score]
     return sentences + [_verdict(comparison, contrast, title) for contrast in contrasts]
 
@@ -57,14 +57,15 @@ def _within_seeds(top: Row, rows: Sequence[Row]) -> list[str]:
     return [f"Its lead is within the spread between seeds for {', '.join(close)}."]
 
 
-def _against_blind(main: Table, rows: Sequence[Row], title: str) -> list[str]:
-    blind = next((row for row in main.rows if row.reference), None)
-    if blind is None or (floor := blind.cells[-2].value) is None:
+def _against_majority(main: Table, rows: Sequence[Row], title: str) -> list[str]:
+    majority = next((row for row in main.rows if row.reference), None)
+    if majority is None or (floor := majority.cells[-2].value) is None:
         return []
     below = [row.labels[0] for row in rows if round((row.cells[-2].value or 0) - floor, 6) <= 0]
     return [
-        f"The {blind.labels[0].lower()}, which never looks at the image, has a mean {title} of "
-        f"{blind.cells[-2].figure}." + (f" No better than it: {', '.join(below)}." if below else "")
+        f"The {majority.labels[0].lower()}, which never looks at the image, has a mean {title} of "
+        f"{majority.cells[-2].figure}."
+        + (f" No better than it: {', '.join(below)}." if below else "")
     ]
 
 
@@ -74,26 +75,26 @@ def _where(comparison: Comparison) -> str:
 
 
 def _verdict(comparison: Comparison, contrast: Contrast, title: str) -> str:
-    pair, found = f"{contrast.method} against {contrast.baseline}", contrast.overall
+    pair, overall = f"{contrast.method} against {contrast.baseline}", contrast.overall
     both = (contrast.method, contrast.baseline)
     scored = {(run.method, run.site) for run in comparison.finished}
-    if found is None and scored.issuperset(product(both, comparison.sites)):
+    if overall is None and scored.issuperset(product(both, comparison.sites)):
         return f"{pair}: no comparison, since they share no scored case and structure at a site."
-    if found is None:
+    if overall is None:
         return f"{pair}: no comparison until both have a result on every site."
     if any(not run.results for run in comparison.runs if run.method in both):
         pair += " (some runs are missing)"
-    points = Cell(100 * found.estimate, signed=True).figure
-    interval = found.over_patients_and_seeds or found.over_patients
+    points = Cell(100 * overall.estimate, signed=True).figure
+    interval = overall.over_patients_and_seeds or overall.over_patients
     if interval is None:
         return f"{pair}: {points} points of {title}, with too few patients for an interval."
     low, high = interval
     bounds = Cell(interval=(100 * low, 100 * high), signed=True).uncertainty
-    over = "patients and seeds" if found.over_patients_and_seeds else "patients"
+    over = "patients and seeds" if overall.over_patients_and_seeds else "patients"
     direction = "better" if low > 0 else "worse"
     if low <= 0 <= high:
         verdict = "That could be chance."
-    elif found.over_patients_and_seeds:
+    elif overall.over_patients_and_seeds:
         verdict = f"It is {direction} on these sites by more than chance explains."
     else:
         verdict = f"These models are {direction}; only more seeds can show that the method is."
@@ -129,7 +130,7 @@ def cautions(comparison: Comparison) -> list[str]:
             notes.append(f"Among the structures of {method}, {pairs}.")
     for site in comparison.sites:
         scored = {
-            frozenset((row.case, comparison.name_of(run, row.structure)) for row in site_rows(run))
+            frozenset((row.case, comparison.name_of(run, row.structure)) for row in run.rows)
             for run in comparison.finished
             if run.site == site
         }
@@ -164,8 +165,8 @@ def cautions(comparison: Comparison) -> list[str]:
 
 def versions(comparison: Comparison) -> dict[str, list[str]]:
     """Each package's versions among the finished runs."""
-    found: dict[str, set[str]] = {}
+    by_package: dict[str, set[str]] = {}
     for run in comparison.finished:
         for package, number in (run.summary.get("versions") or {}).items():
-            found.setdefault(package, set()).add(str(number))
-    return {package: sorted(numbers) for package, numbers in found.items()}
+            by_package.setdefault(package, set()).add(str(number))
+    return {package: sorted(numbers) for package, numbers in by_package.items()}

@@ -18,9 +18,9 @@ from dfq_mm.study.report.collect import collect_runs, find_sites
 from dfq_mm.study.report.comparison import Comparison, comparisons
 from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.figures.galleries import FigureOptions, draw_galleries
-from dfq_mm.study.report.measuring.bench import CACHE, Bench
-from dfq_mm.study.report.measuring.blind import blind_runs
+from dfq_mm.study.report.measuring.cache import CACHE, ReportCache
 from dfq_mm.study.report.measuring.confidences import risk_curves
+from dfq_mm.study.report.measuring.majority_baseline import majority_baseline
 from dfq_mm.study.report.saving import replace_report
 from dfq_mm.study.report.tables import builders
 from dfq_mm.study.report.tables.exports import write_tables
@@ -93,7 +93,7 @@ def build_report(
 ) -> Report:
     """What had to be measured from checkpoints and data is cached under ``out``."""
     collection = collect_runs(folder.absolute())
-    found = comparisons(collection, baseline)
+    parts = comparisons(collection, baseline)
     if options.data_root is not None and not options.data_root.exists():
         raise InputError(f"--data-root {options.data_root} does not exist. Check its spelling.")
     # A study that was continued after its data moved knows better than its older runs.
@@ -102,11 +102,11 @@ def build_report(
     sites = find_sites(options.sites, [run.site for run in collection.runs])
     options = replace(options, data_root=data_root, sites=sites)
     sections = [
-        _section(comparison, f"part{number}_" if len(found) > 1 else "", options, log, out)
-        for number, comparison in enumerate(found, start=1)
+        _section(comparison, f"part{number}_" if len(parts) > 1 else "", options, log, out)
+        for number, comparison in enumerate(parts, start=1)
     ]
     notes = list(collection.notes)
-    if len({comparison.absent for comparison in found} - {None}) > 1:
+    if len({comparison.absent for comparison in parts} - {None}) > 1:
         notes.append(
             "Some runs leave out a structure that is in neither mask, and others score it as "
             "perfect, so they are in different parts. To score a run anew, delete its "
@@ -153,11 +153,11 @@ def _section(
     log: Callable[[str], None],
     out: Path | None,
 ) -> Section:
-    bench = Bench(out and out / CACHE, options.data_root, options.model_figures, log)
+    cache = ReportCache(out and out / CACHE, options.data_root, options.model_figures, log)
     comparison = replace(
         comparison,
-        blind=blind_runs(comparison, bench),
-        risks=risk_curves(comparison, bench, options.confidence_seconds),
+        majority=majority_baseline(comparison, cache),
+        risks=risk_curves(comparison, cache, options.confidence_seconds),
     )
 
     def tables_of(score: str) -> list[Table | None]:
@@ -182,11 +182,12 @@ def _section(
         comparison,
         prefix,
         findings.findings(comparison, main),
-        [*findings.cautions(comparison), *bench.notes()],
+        [*findings.cautions(comparison), *cache.take_notes()],
         headline,
         [*headline, *details],
         named([table for score in others for table in tables_of(score)]),
-        *draw_galleries(comparison, options, log),
+        draw_galleries(comparison, options, cache),
+        cache.take_notes(),
     )
 
 

@@ -22,9 +22,9 @@ def replace_report(new: Path, out: Path) -> Path | None:
     What an earlier report wrote and this one does not is removed, lest it end up in a paper.
     """
     record, written, shelf = read_record(out / _WRITTEN), _digests(new), Shelf(out)
-    for name, found in _digests(out).items():
-        if found != written.get(name) and name in (*written, *record.get("files", ())):
-            if found != record.get("digests", {}).get(name):
+    for name, on_disk in _digests(out).items():
+        if on_disk != written.get(name) and name in (*written, *record.get("files", ())):
+            if on_disk != record.get("digests", {}).get(name):
                 shelf.move(out / name)
             elif name not in written:
                 (out / name).unlink()

@@ -14,11 +14,11 @@ _Truths = dict[str, dict[tuple[str, str], float | None]]
 
 
 def _truths(runs: Sequence[Run]) -> _Truths:
-    found: _Truths = {}
+    truths: _Truths = {}
     for run in runs:
         for row in run.results.rows if run.results else ():
-            found.setdefault(row.structure, {})[row.site, row.case] = row.presence[0]
-    return found
+            truths.setdefault(row.structure, {})[row.site, row.case] = row.presence[0]
+    return truths
 
 
 def _sorted_words(name: str) -> str:
@@ -53,4 +53,4 @@ def common_names(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
     """
     truths = map_reduce(runs, lambda run: run.method, reducefunc=_truths)
     first = next(iter(truths.values()), {})
-    return {method: _renamed(found, first) for method, found in truths.items()}
+    return {method: _renamed(of_method, first) for method, of_method in truths.items()}

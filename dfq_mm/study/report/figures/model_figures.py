@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dfq_mm.data.cases import Case, CaseTable
-from dfq_mm.data.labels import IGNORE
+from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_case
 from dfq_mm.study.report.collect import Run
-from dfq_mm.study.report.comparison import case_means, site_rows
+from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import drawing
 from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.probes import Probe, UnavailableError, true_classes
@@ -52,7 +52,7 @@ def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
 def sample_features(run: Run, probe: Probe, table: CaseTable) -> Sample:
     """Pass a few cases of each site through the model. Every method gets the same cases."""
     rng = np.random.default_rng(0)
-    scored = {row.case for row in site_rows(run)}
+    scored = {row.case for row in run.rows}
     sources = run.summary.get("source_sites") or run.summary["source"]["sites"]
     pools = {site: table.of_site(site) for site in sources}
     pools[run.site] = tuple(case for case in table.of_site(run.site) if case.name in scored)
@@ -95,7 +95,7 @@ def correlation_chart(run: Run, sample: Sample) -> list[Panel]:
     return [drawing.run_panel(figure, run, "correlation")]
 
 
-def tsne_charts(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Panel]:
+def tsne_charts(run: Run, sample: Sample, scheme: LabelScheme) -> list[Panel]:
     """Both papers' Figure 4: the classifier's input, coloured by site and again by class."""
     from sklearn.manifold import TSNE
 
@@ -110,7 +110,7 @@ def tsne_charts(run: Run, sample: Sample, class_names: Sequence[str]) -> list[Pa
         f"{site} (unseen)" if site == run.site else str(site): sample.sites == site
         for site in dict.fromkeys(sample.sites)
     }
-    classes = {class_names[k]: sample.classes == k for k in np.unique(sample.classes)}
+    classes = {scheme.classes[k]: sample.classes == k for k in np.unique(sample.classes)}
     panels = []
     for kind, groups in (("site", sites), ("class", classes)):
         figure, axes = drawing.new_chart(height=3.8)

@@ -11,9 +11,9 @@ _POINTS = 200
 
 def risk_charts(comparison: Comparison) -> list[Panel]:
     """For each method, its curves averaged over seeds and then over sites."""
-    panels, kept = [], np.arange(1, _POINTS + 1)
+    panels, coverage = [], np.arange(1, _POINTS + 1)
     for place, method in enumerate(comparison.methods):
-        sites = [own for site in comparison.sites if (own := comparison.risks_at(method, site))]
+        sites = [seeds for site in comparison.sites if (seeds := comparison.risks_at(method, site))]
         if not sites:
             continue
         figure, axes = new_chart(height=3.0)
@@ -23,12 +23,14 @@ def risk_charts(comparison: Comparison) -> list[Panel]:
             "perfect": ("#222222", ":"),
         }
         for order, (ink, dashes) in styles.items():
-            curves = [[100 * getattr(risk, order) for risk in own.values()] for own in sites]
+            curves = [[100 * getattr(risk, order) for risk in seeds.values()] for seeds in sites]
             # Sites differ in their number of cases, so each curve is read at the same shares.
-            read = [[c[(kept * len(c) - 1) // _POINTS] for c in own] for own in curves]
-            line = np.mean([np.mean(own, axis=0) for own in read], axis=0)
-            area = np.mean([np.mean([curve.mean() for curve in own]) for own in curves])
-            axes.plot(100 * kept / _POINTS, line, dashes, color=ink, label=f"{order}\n{area:.2f}")
+            read = [[c[(coverage * len(c) - 1) // _POINTS] for c in seeds] for seeds in curves]
+            line = np.mean([np.mean(seeds, axis=0) for seeds in read], axis=0)
+            area = np.mean([np.mean([curve.mean() for curve in seeds]) for seeds in curves])
+            axes.plot(
+                100 * coverage / _POINTS, line, dashes, color=ink, label=f"{order}\n{area:.2f}"
+            )
         risk = "100 − Dice" if comparison.task == "segmentation" else "errors"
         axes.set(xlabel="Cases kept (%)", ylabel=f"Risk: {risk} (%)", xlim=(0, 100), ylim=(0, None))
         axes.grid()

@@ -49,20 +49,20 @@ def difference_charts(comparison: Comparison) -> list[Panel]:
         if contrast.score != comparison.scores[0] or not any(contrast.by_site.values()):
             continue
         differences = [*contrast.by_site.items(), ("Mean", contrast.overall)]
-        lines = [(name, found, found and found.over_patients) for name, found in differences]
+        lines = [(name, change, change and change.over_patients) for name, change in differences]
         if contrast.overall and contrast.overall.over_patients_and_seeds:
             interval = contrast.overall.over_patients_and_seeds
             lines.append(("Mean, with seeds", contrast.overall, interval))
         figure, axes = new_chart(height=0.9 + 0.3 * len(lines))
         axes.axvline(0, color="#555555", linewidth=0.8)
         ink = colour(comparison.methods.index(contrast.method))
-        for place, (_, found, bounds) in enumerate(lines):
+        for place, (_, change, bounds) in enumerate(lines):
             if bounds:
                 axes.hlines(place, 100 * bounds[0], 100 * bounds[1], color=ink)
-            if found:
+            if change:
                 shape = "o" if place < len(comparison.sites) else "D"
-                axes.plot(100 * found.estimate, place, shape, color=ink, markersize=5)
-        labels = [wrapped(name) + ("" if found else " (no result)") for name, found, _ in lines]
+                axes.plot(100 * change.estimate, place, shape, color=ink, markersize=5)
+        labels = [wrapped(name) + ("" if change else " (no result)") for name, change, _ in lines]
         axes.set_yticks(range(len(lines)), labels, size=8)
         axes.set_ylim(len(lines) - 0.5, -0.5)
         axes.set_xlabel(f"Difference in {SCORE_TITLES[contrast.score]} (points)")

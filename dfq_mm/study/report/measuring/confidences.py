@@ -8,8 +8,8 @@ from dfq_mm.data.scans import read_case
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.risk import RiskCoverage, risk_coverage
 from dfq_mm.study.report.collect import Run
-from dfq_mm.study.report.comparison import Comparison, case_means, site_rows
-from dfq_mm.study.report.measuring.bench import Bench
+from dfq_mm.study.report.comparison import Comparison, case_means
+from dfq_mm.study.report.measuring.cache import ReportCache
 from dfq_mm.study.report.probes import UnavailableError, open_model
 
 SECONDS_A_RUN, LEAST_SECONDS = 2.0, 30.0
@@ -17,7 +17,7 @@ _KIND, _WHAT = "confidence", "risk-coverage curve"
 
 
 def risk_curves(
-    comparison: Comparison, bench: Bench, seconds: float | None
+    comparison: Comparison, cache: ReportCache, seconds: float | None
 ) -> dict[tuple[str, str, int | None], RiskCoverage]:
     """By method, site and seed. Predicting stops after ``seconds`` of CPU time."""
     if seconds is None:
@@ -29,7 +29,7 @@ def risk_curves(
             scores, confidences = case_means(run, "correct"), _stored(run)
         else:
             scores = case_means(run, "dice")
-            confidences = _predicted(run, list(scores), bench, deadline)
+            confidences = _predicted(run, list(scores), cache, deadline)
         if scores and scores.keys() <= confidences.keys():
             risks = [1 - score for score in scores.values()]
             ranks = [confidences[case] for case in scores]
@@ -41,22 +41,24 @@ def _stored(run: Run) -> dict[str, float]:
     """The probability of the class that was chosen, unless training diverged."""
     best = {
         row.case: max((p for name, p in row.scores.items() if name.startswith("p_")), default=-1)
-        for row in site_rows(run)
+        for row in run.rows
     }
     return {case: chance for case, chance in best.items() if chance >= 0}
 
 
-def _predicted(run: Run, names: Sequence[str], bench: Bench, deadline: float) -> dict[str, float]:
+def _predicted(
+    run: Run, names: Sequence[str], cache: ReportCache, deadline: float
+) -> dict[str, float]:
     """The cached confidences, and as many of the others as there is time for."""
-    known = {k: v for k, v in bench.recall(_KIND, run).items() if isinstance(v, float)}
+    known = {k: v for k, v in cache.load(_KIND, run).items() if isinstance(v, float)}
     wanted = [name for name in names if name not in known]
-    if not (wanted and bench.may_open):
+    if not (wanted and cache.may_open):
         return known
-    with bench.trying(_WHAT, run):
-        cases = bench.cases(run, wanted)
+    with cache.noting_failure(_WHAT, run):
+        cases = cache.cases(run, wanted)
         _check_time(deadline)
         predictor = Predictor(open_model(run))
-        bench.log(f"Measuring the confidence of {run.method}, {run.site}, seed {run.seed}")
+        cache.log(f"Measuring the confidence of {run.method}, {run.site}, seed {run.seed}")
         try:
             for case, (_, result) in zip(cases, predictor.each(map(read_case, cases)), strict=True):
                 if isinstance(result, InputError):
@@ -65,7 +67,7 @@ def _predicted(run: Run, names: Sequence[str], bench: Bench, deadline: float) ->
                 if case is not cases[-1]:
                     _check_time(deadline)
         finally:
-            bench.keep(_KIND, run, known)
+            cache.store(_KIND, run, known)
     return known
 
 

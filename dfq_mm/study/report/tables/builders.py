@@ -23,10 +23,10 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
     for structure in comparison.structures if by_structure else (None,):
         block = [_score_row(comparison, name, score, structure) for name in comparison.methods]
         rows += best_in_bold(block, lowest=score in DISTANCES) if one_unit else block
-        if comparison.blind:
-            blind = replace(comparison, runs=comparison.blind)
+        if comparison.majority:
+            majority = replace(comparison, runs=comparison.majority)
             rows.append(
-                replace(_score_row(blind, blind.methods[0], score, structure), reference=True)
+                replace(_score_row(majority, majority.methods[0], score, structure), reference=True)
             )
     explanation = _seeds_sentence(comparison)
     if len(comparison.structures) > 1 and comparison.task == "segmentation" and not by_structure:
@@ -37,7 +37,7 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
         explanation += f" Bold is the {'lowest' if score in DISTANCES else 'highest'}{among}."
     if left_out:
         explanation += " Left out are structures that only the prediction or only the truth holds."
-    explanation += _blind_sentence(comparison)
+    explanation += _majority_sentence(comparison)
     return Table(
         comparison,
         name=f"{score}_by_structure" if by_structure else score,
@@ -56,7 +56,7 @@ def overview_table(comparison: Comparison, main: Table) -> Table:
         more = [Cell()] * 3
         if not row.reference:
             (method,) = row.labels
-            source, _, change = (own.cells[-1] for own in _source_rows(comparison, method))
+            source, _, change = (line.cells[-1] for line in _source_rows(comparison, method))
             gap = replace(change, value=change.value and -change.value, signed=False)
             more = [source, gap, _minutes_cell(comparison, method)]
         rows.append(replace(row, cells=(*row.cells[-2:], *more)))
@@ -124,8 +124,8 @@ def source_table(comparison: Comparison) -> Table | None:
     score = comparison.scores[0]
     rows = []
     for method in comparison.methods:
-        own = _source_rows(comparison, method)
-        rows += own if any(cell.value is not None for cell in own[0].cells) else []
+        of_method = _source_rows(comparison, method)
+        rows += of_method if any(cell.value is not None for cell in of_method[0].cells) else []
     if not rows:
         return None
     return Table(
@@ -195,12 +195,14 @@ def _seeds_sentence(comparison: Comparison) -> str:
     return f"Mean ± standard deviation over {number} seeds."
 
 
-def _blind_sentence(comparison: Comparison) -> str:
-    if not comparison.blind:
+def _majority_sentence(comparison: Comparison) -> str:
+    if not comparison.majority:
         return ""
     masks = comparison.task == "segmentation"
     answer = "what most training masks hold at each place" if masks else "the commonest in training"
-    return f" The {comparison.blind[0].method.lower()} is {answer}, and never looks at the image."
+    return (
+        f" The {comparison.majority[0].method.lower()} is {answer}, and never looks at the image."
+    )
 
 
 def _minutes_cell(comparison: Comparison, method: str) -> Cell:

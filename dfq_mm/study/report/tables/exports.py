@@ -127,7 +127,7 @@ def latex_document(tables: Sequence[Table]) -> str:
 
 def _latex_text(text: str) -> str:
     # The commands for other scripts need fonts that a paper may lack, so those stay as text.
-    text = re.sub("[!#-~±−Α-Ωα-ω]+", lambda found: unicode_to_latex(found[0]), _one_line(text))
+    text = re.sub("[!#-~±−Α-Ωα-ω]+", lambda match: unicode_to_latex(match[0]), _one_line(text))
     # Groups keep a line break from taking [ or * for its argument, and -- from being a ligature.
     text = re.sub(r"([-,'])(?=\1)", r"\1{}", re.sub(r"[\[\]*]", r"{\g<0>}", text))
     return text.replace("|", r"\textbar{}").replace("`", r"\textasciigrave{}")

@@ -17,8 +17,8 @@ from dfq_mm.metrics.migrations import absent_rule
 from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore, RunResults, summarize
 from dfq_mm.study.report.collect import Run
-from dfq_mm.study.report.comparison import Comparison, site_rows
-from dfq_mm.study.report.measuring.bench import Bench
+from dfq_mm.study.report.comparison import Comparison
+from dfq_mm.study.report.measuring.cache import ReportCache
 from dfq_mm.study.report.probes import UnavailableError, open_probe
 
 NAMES = {"segmentation": "Majority mask", "classification": "Majority class"}
@@ -29,9 +29,9 @@ Scores = Mapping[str, Mapping[str, Mapping[str, Any]]]
 Votes = dict[tuple[object, ...], np.ndarray]
 
 
-def blind_runs(comparison: Comparison, bench: Bench) -> tuple[Run, ...]:
+def majority_baseline(comparison: Comparison, cache: ReportCache) -> tuple[Run, ...]:
     """For each site, with the split and labels of its first run that can still be opened."""
-    found: list[Run] = []
+    by_site: list[Run] = []
     votes: Votes = {}
     name = NAMES[comparison.task]
     for site in comparison.sites:
@@ -40,16 +40,16 @@ def blind_runs(comparison: Comparison, bench: Bench) -> tuple[Run, ...]:
             for run in comparison.finished
             if run.site == site and site not in (run.summary.get("source_sites") or ())
         ]
-        blind = next(filter(None, (_as_run(name, r, bench.recall(_KIND, r)) for r in runs)), None)
-        if blind is None and runs and bench.may_open:
+        majority = next(filter(None, (_as_run(name, r, cache.load(_KIND, r)) for r in runs)), None)
+        if majority is None and runs and cache.may_open:
             # One run that opens is enough, so those that have lost their checkpoint go last.
             run = max(runs, key=lambda r: (r.folder / str(r.summary.get("checkpoint"))).is_file())
-            with bench.trying(f"{name.lower()} from the training cases", run):
-                scores = _measure(run, bench, votes)
-                bench.keep(_KIND, run, scores)
-                blind = _as_run(name, run, scores)
-        found += [blind] if blind else []
-    return tuple(found)
+            with cache.noting_failure(f"{name.lower()} from the training cases", run):
+                scores = _measure(run, cache, votes)
+                cache.store(_KIND, run, scores)
+                majority = _as_run(name, run, scores)
+        by_site += [majority] if majority else []
+    return tuple(by_site)
 
 
 def _as_run(name: str, like: Run, scores: Scores) -> Run | None:
@@ -57,7 +57,7 @@ def _as_run(name: str, like: Run, scores: Scores) -> Run | None:
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         rows = tuple(
             CaseScore(row.site, row.case, row.structure, _numbers(scores[row.case][row.structure]))
-            for row in site_rows(like)
+            for row in like.rows
         )
         results = RunResults(like.folder, summarize(rows, like.summary["task"]), rows, ())
         return Run(name, like.site, None, like.folder, results)
@@ -68,28 +68,28 @@ def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:
     return {name: math.nan if value is None else float(value) for name, value in scores.items()}
 
 
-def _measure(run: Run, bench: Bench, votes: Votes) -> Scores:
-    table = bench.table(run)
+def _measure(run: Run, cache: ReportCache, votes: Votes) -> Scores:
+    table = cache.table(run)
     probe = open_probe(run, table)
     training = probe.training_cases
     if {case.site for case in training} != set(run.summary["source_sites"]):
         raise UnavailableError("its model was trained on other data than it was scored on.")
     if run.summary["task"] == "classification":
         return _class_scores(run, training, probe.labels.classes)
-    bench.log(f"Scoring the majority mask on {run.site}")
+    cache.log(f"Scoring the majority mask on {run.site}")
     mask, labels = _majority(training, probe.labels, votes), probe.labels
-    scored = map_reduce(site_rows(run), lambda row: row.case, lambda row: row.structure)
+    scored = map_reduce(run.rows, lambda row: row.case, lambda row: row.structure)
     if any(set(names) != set(labels.structures) for names in scored.values()):
         raise UnavailableError("it was scored on other structures than its labels name.")
     protocol = get_protocol(run.summary["protocol"], absent=absent_rule(run.summary))
     scores = {}
-    for case in bench.cases(run, list(scored)):
+    for case in cache.cases(run, list(scored)):
         scan = read_scan(case.image)
         guess, truth = stretched(mask, scan.shape), labels.read(case, scan)
-        own = score_structures(guess, truth, labels.structures, protocol, scan.spacing)
+        by_structure = score_structures(guess, truth, labels.structures, protocol, scan.spacing)
         scores[case.name] = {
             structure: {k: None if math.isnan(v) else float(v) for k, v in values.items()}
-            for structure, values in own.items()
+            for structure, values in by_structure.items()
         }
     return scores
 
@@ -111,5 +111,5 @@ def _class_scores(run: Run, training: Sequence[Case], classes: Sequence[str]) ->
     chances = {f"p_{name}": float(name == answer) for name in classes}
     return {
         row.case: {row.structure: {"correct": float(row.structure == answer), **chances}}
-        for row in site_rows(run)
+        for row in run.rows
     }

@@ -1,4 +1,4 @@
-"""What the measurements share: the data, a cache, and a line for whatever had to be left out."""
+"""The data and the measurements that a report's parts share, and what had to be left out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,17 +9,16 @@ from typing import Any
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.storage.records import digest, load_object, write_record
 from dfq_mm.study.report.collect import Run
-from dfq_mm.study.report.comparison import site_rows
 from dfq_mm.study.report.probes import data_of, reason_of
 
 CACHE = ".report_cache"
 
 
 @dataclass
-class Bench:
-    """Without ``may_open``, no data or checkpoint is read, and only the ``cache`` is used."""
+class ReportCache:
+    """Without ``may_open``, no data or checkpoint is read, and only what ``folder`` has is used."""
 
-    cache: Path | None
+    folder: Path | None
     data_root: Path | None
     may_open: bool
     log: Callable[[str], None]
@@ -34,48 +33,47 @@ class Bench:
         known = {case.name: case for case in self.table(run).of_site(run.site)}
         return [known[name] for name in names]
 
-    def recall(self, kind: str, run: Run) -> dict[str, Any]:
-        """What was kept for this run, or nothing if that is missing, damaged or another format."""
-        record = load_object(self.cache / _file_name(kind, run)) if self.cache else {}
+    def load(self, kind: str, run: Run) -> dict[str, Any]:
+        """What was stored for this run; nothing if that is missing, damaged or another format."""
+        record = load_object(self.folder / _file_name(kind, run)) if self.folder else {}
         values = record.get("values")
         if record.get("format_version") != 1 or not isinstance(values, dict):
             return {}
+        # Version 0.2.0 stored them by name.
         cases = {key: case for case, number in _numbers(run).items() for key in (case, number)}
         return {cases[key]: value for key, value in values.items() if key in cases}
 
-    def keep(self, kind: str, run: Run, values: Mapping[str, Any]) -> None:
+    def store(self, kind: str, run: Run, values: Mapping[str, Any]) -> None:
         """``values`` are by case. The cache lies beside the report, and so names none."""
-        if self.cache and values:
+        if self.folder and values:
             numbers = _numbers(run)
             values = {numbers[case]: value for case, value in values.items()}
             with suppress(OSError):  # The report can do without, and only takes longer next time.
-                write_record(self.cache / _file_name(kind, run), {"values": values})
-
-    def leave_out(self, what: str, run: Run, reason: str) -> None:
-        self._left_out.setdefault((what, reason), []).append(run)
+                write_record(self.folder / _file_name(kind, run), {"values": values})
 
     @contextmanager
-    def trying(self, what: str, run: Run) -> Iterator[None]:
+    def noting_failure(self, what: str, run: Run) -> Iterator[None]:
         try:
             yield
         # Any registered model can turn up here, and one that fails must not cost the tables.
         except Exception as error:
-            self.leave_out(what, run, reason_of(error, self.log))
+            self._left_out.setdefault((what, reason_of(error, self.log)), []).append(run)
 
-    def notes(self) -> list[str]:
-        """A line for each thing left out and each reason, however many runs share them."""
+    def take_notes(self) -> list[str]:
+        """A line for each thing left out since the last call, however many runs share it."""
+        left_out, self._left_out = self._left_out, {}
         return [
             f"No {what} for {first.method}, {first.site}"
             + ("" if first.seed is None else f", seed {first.seed}")
             + (f", and {len(more)} more like it" if more else "")
             + f": {reason}"
-            for (what, reason), (first, *more) in self._left_out.items()
+            for (what, reason), (first, *more) in left_out.items()
         ]
 
 
 def _numbers(run: Run) -> dict[str, str]:
     """A key for each scored case. A digest of its name would give a hospital number away."""
-    names = sorted({row.case for row in site_rows(run)})
+    names = sorted({row.case for row in run.rows})
     return {name: f"/{number}" for number, name in enumerate(names)}
 
 

@@ -1,14 +1,14 @@
 """Giving runs of one name, which did not train alike, rows of their own."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from more_itertools import map_reduce
 
+from dfq_mm.study.migrations import training_settings
 from dfq_mm.study.report.collect import Run
 
 # Runs that differ in one of these are already in different parts, or are marked.
@@ -23,22 +23,7 @@ class _Training:
 
     @cached_property
     def settings(self) -> Mapping[str, Any] | None:
-        """From the summary, or else from the checkpoint. None if neither tells."""
-        summary = self.run.summary
-        if "settings" in summary or not summary.get("checkpoint"):
-            return summary.get("settings")
-        if not (checkpoint := self.run.folder / summary["checkpoint"]).is_file():
-            return None
-        # The host may not be installed, and a file that cannot be read must not cost the tables.
-        with suppress(Exception):
-            if summary.get("host") == "nnunet":
-                from nnunet_plugin.runs.run_settings import run_settings as nnunet_settings
-
-                return nnunet_settings(self.run.folder, checkpoint)
-            from dfq_mm.engine.run.training_settings import run_settings
-
-            return run_settings(checkpoint)
-        return None
+        return training_settings(self.run.folder, self.run.summary)
 
     @cached_property
     def version(self) -> object:
@@ -48,12 +33,11 @@ class _Training:
 
     @cached_property
     def at_its_site(self) -> dict[str, Any]:
-        assert self.run.results is not None
-        results, names = self.run.results, ("max_iters", "selection", "source_sites")
+        names = ("max_iters", "selection", "source_sites")
         return {
             **{name: self.run.summary.get(name) for name in names},
             "validation cases": self.run.validation_cases,
-            "scored cases": {row.case for row in results.rows if row.site == self.run.site},
+            "scored cases": {row.case for row in self.run.rows},
         }
 
     def differences(self, other: "_Training") -> list[str]:
@@ -67,17 +51,17 @@ class _Training:
         return [name for a, b in pairs for name in {**a, **b} if a.get(name) != b.get(name)]
 
 
-def _variants(runs: Sequence[Run]) -> list[list[_Training]]:
-    variants: list[list[_Training]] = []
+def _alike_groups(runs: Sequence[Run]) -> list[list[_Training]]:
+    groups: list[list[_Training]] = []
     for training in map(_Training, runs):
-        alike = (found for found in variants if not any(map(training.differences, found)))
-        if (variant := next(alike, None)) is None:
-            variants.append(variant := [])
-        variant.append(training)
-    return variants
+        alike = (group for group in groups if not any(map(training.differences, group)))
+        if (group := next(alike, None)) is None:
+            groups.append(group := [])
+        group.append(training)
+    return groups
 
 
-def with_variants(runs: Sequence[Run]) -> list[Run]:
+def unlike_runs_apart(runs: Sequence[Run]) -> list[Run]:
     """The same runs, numbered as in ``DFQ (settings 2)`` where a method's are not all alike."""
 
     def row(run: Run) -> tuple[object, ...]:
@@ -85,19 +69,14 @@ def with_variants(runs: Sequence[Run]) -> list[Run]:
         return run.method, oracle, *(run.summary.get(name) for name in _APART)
 
     renamed, newest = {}, {}
-    for (method, *_), group in map_reduce((run for run in runs if run.results), row).items():
-        if len(variants := _variants(group)) < 2:
+    for (method, *_), of_row in map_reduce((run for run in runs if run.results), row).items():
+        if len(groups := _alike_groups(of_row)) < 2:
             continue
-        pairs = (
-            (first, second)
-            for some, others in combinations(variants, 2)
-            for first in some
-            for second in others
-        )
+        pairs = (pair for two in combinations(groups, 2) for pair in product(*two))
         differing = tuple(dict.fromkeys(name for a, b in pairs for name in a.differences(b)))
-        for number, variant in enumerate(variants, start=1):
+        for number, group in enumerate(groups, start=1):
             newest[method] = f"{method} (settings {number})"
-            for run in (training.run for training in variant):
+            for run in (training.run for training in group):
                 renamed[id(run)] = replace(run, method=newest[method], differs_in=differing)
     # A run that has not finished counts as missing from the last of its method's rows.
     return [
