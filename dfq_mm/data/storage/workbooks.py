@@ -42,7 +42,9 @@ def read_workbook(path: Path, most_bytes: int, most_rows: int) -> dict[str, list
         for about in sorted(
             book.sheets_metadata, key=lambda s: s.visible != SheetVisibleEnum.Visible
         ):
-            sheet = book.get_sheet_by_name(about.name)
+            # calamine cannot find the merged cells of an OpenDocument file.
+            merged = path.suffix.lower() != ".ods"
+            sheet = book.get_sheet_by_name(about.name, load_merged_cells=merged)
             if sheet.end is not None:
                 height, width = (index + 1 for index in sheet.end)
                 if height > most_rows or height * width > MAX_CELLS:
