@@ -41,8 +41,10 @@ _CHANNEL = re.compile(
     r"|(.+?)[\W_]+(?:image|img|scan|channel)(?:[\W_]+(?:path|file))?",
     re.IGNORECASE,
 )
-# Pairs of start and length, as on Kaggle, or COCO's counts.
-_RUN_LENGTHS = re.compile(r"\[?[0-9]+(?:,? +[0-9]+)+\]?|\{.*[\"']counts[\"']\s*:.*\}")
+# Pairs of start and length as on Kaggle, a polygon's corners, or COCO's counts.
+_RUN_LENGTHS = re.compile(
+    r"[\[( ]*[0-9.]+(?:[][(),; ]+[0-9.]+)+[]) ]*|\{.*[\"']counts[\"']\s*:.*\}"
+)
 _LABEL_JOINTS = (r"\s*[;,/+&]\s*|\s+and\s+", r"\s+")
 
 
@@ -202,8 +204,8 @@ def _column_problems(rows: dict[int, Row], root: Path, classifies: bool) -> Iter
     cells = {row.get("mask", "") for row in rows.values()}
     if runs := {c for c in cells if _RUN_LENGTHS.fullmatch(c) and not os.path.exists(root / c)}:
         yield (
-            f"{_lines_with(rows, 'mask', runs)} a run-length encoded mask, which cannot be read: "
-            "save each mask as a picture, such as a PNG, and give its path"
+            f"{_lines_with(rows, 'mask', runs)} a run-length encoded mask or a polygon, which "
+            "cannot be read: save each mask as a picture, such as a PNG, and give its path"
         )
 
 

@@ -71,7 +71,10 @@ def test_names_that_only_look_joined_are_classes(tmp_path, labels):
     assert set(read(tmp_path, label=labels).class_names) == set(labels)
 
 
-@pytest.mark.parametrize("cell", ["105 6 125 6", "[105, 6]", "{'size': [4, 4], 'counts': '52203'}"])
+@pytest.mark.parametrize(
+    "cell",
+    ["105 6 125 6", "[105, 6]", "[[1.5,2],[3,4],[5,1]]", "{'size': [4, 4], 'counts': '52203'}"],
+)
 def test_a_run_length_mask_is_refused_as_that(tmp_path, cell):
     with pytest.raises(InputError, match="line 2 has a run-length encoded mask"):
         read(tmp_path, segmentation=[cell])
