@@ -160,10 +160,6 @@ class _MaskColours:
                 rough = _filtered(rough, np.minimum, (-1, -2))
             levels = self._levels_among(rough, levels)
             levels += self._grey_of_lines(levels) if self.grey else []
-        elif self.grey and len(levels) > 2 and self.spread.max() >= _NARROW_EDGE:
-            # Resampling ripples a small area too. Beside one class, it may be a faded speck.
-            rough = (self.spread <= 2 * _SAME_LEVEL) & self._apart_from(levels)
-            levels = self._levels_among(rough & (self.index.ndim == 2), levels)
         return np.reshape(levels, (-1, 3))
 
     def _apart_from(self, levels: list[np.ndarray]) -> np.ndarray:
@@ -204,8 +200,11 @@ class _MaskColours:
 
     def with_strokes(self, levels: np.ndarray) -> np.ndarray:
         """``levels``, and the colours of what is too thin to have an even area."""
+        # A dark palette's colours lie closer to each other's blends.
+        dark = not (self.grey or self.lossy) and _LEAST_CONTRAST < levels.max() < 160
+        margin = _LEAST_CONTRAST / 2 if dark else _LEAST_CONTRAST
         while True:
-            odd = _distances_from_blends(self.colours, levels) > _LEAST_CONTRAST
+            odd = _distances_from_blends(self.colours, levels) > margin
             counts = self.counts
             if odd.any():
                 broad = _filtered(odd[self.index], np.minimum, (-1, -2))
@@ -236,12 +235,17 @@ class _MaskColours:
         return bool((close & (lumas <= JPEG_DRIFT if self.lossy else True)).any())
 
     def has_faint_class(self, levels: np.ndarray) -> bool:
-        """Whether a spot that reaches no level is too broad to be a speck that smoothing faded.
+        """Whether a spot of no level's colour is too broad to be a speck that smoothing faded.
 
         For its height, a speck has steeper sides than an edge between two areas.
         """
         from scipy import ndimage
 
+        # Resampling ripples a small area of a third grey. Beside one class, that may be a speck.
+        if self.grey and len(levels) > 2 and self.index.ndim == 2:
+            rough = (self.spread <= 2 * _SAME_LEVEL) & self._apart_from([*levels])
+            if self.spread.max() >= _NARROW_EDGE and self._levels_among(rough, []):
+                return True
         heights = _distances(self.colours, levels[:1])[self.index]
         spots, count = ndimage.label(heights > _SAME_LEVEL)
         numbers = np.arange(1, count + 1)

@@ -69,8 +69,10 @@ def is_volume_file(path: Path) -> bool:
 
 
 def is_jpeg(path: Path | None) -> bool:
-    """Whether a mask was saved with a compression that changes its values."""
-    return str(path).lower().endswith((".jpg", ".jpeg", ".jfif", ".jpe"))
+    """Whether a file, or a folder's slices, were saved as JPEG, which changes a mask's values."""
+    files = children(path)[1] if path and os.path.isdir(path) else [path]
+    jpegs = [f for f in files if str(f).lower().endswith((".jpg", ".jpeg", ".jfif", ".jpe"))]
+    return len(jpegs) > len(files) / 2
 
 
 def unused_files(files: Sequence[Path], used: Collection[Path]) -> list[Path]:

@@ -414,3 +414,25 @@ def test_caches_follow_the_neighbours_that_place_a_mask(tmp_path):
     (tmp_path / "1.jpg").rename(data / "A/images/1.jpg")
     (tmp_path / "1_mask.png").rename(data / "A/masks/1_mask.png")
     np.testing.assert_equal(read(), (FIRST, False))
+
+
+def test_a_colour_in_jpeg_slices_is_one_class_across_cases(tmp_path):
+    for quality in (60, 75, 95):
+        save_volume(tmp_path / f"A/images/{quality}.nii", noise((2, *SHAPE), seed=quality))
+        for z in range(2):
+            rgb = np.uint8([BLACK, (31, 119, 180), (200, 127, 14)])[BOTH]
+            save_picture(tmp_path / f"A/masks/{quality}/{z}.jpg", rgb, quality=quality)
+    for classes in classes_of(tmp_path):
+        assert np.unique(classes).tolist() == [0, 1, 2]
+        assert min(best_dice(classes[0], FIRST), best_dice(classes[0], SECOND)) > 0.95
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_resampling_loses_no_small_grey_class_in_silence(tmp_path, seed):
+    drawn = Image.fromarray(np.uint8([0, 85, 170, 255])[ellipses(seed, 3)])
+    drawn.resize((67, 67), Image.LANCZOS).save(path := tmp_path / "1.png")
+    try:
+        outcome = np.unique(read_mask(path, read_scan(path))).tolist()
+    except InputError as error:
+        outcome = "smoothing has blurred" in str(error)
+    assert outcome in ([0, 85, 170, 255], True)
