@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.storage.files import atomic_path
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.block import FORMAT_VERSION, KEY
 from nnunet_plugin.checkpoints import load_checkpoint
@@ -48,9 +49,8 @@ def export_model(model: Path, out: Path) -> list[Path]:
         if (model / _FINGERPRINT).is_file():
             shutil.copyfile(model / _FINGERPRINT, folder / _FINGERPRINT)
         for source in sources:
-            destination = folder / source.relative_to(model)
-            destination.parent.mkdir(exist_ok=True)
-            torch.save(_for_stock_trainer(source), destination)
+            with atomic_path(folder / source.relative_to(model)) as temporary:
+                torch.save(_for_stock_trainer(source), temporary)
     return [out / source.relative_to(model) for source in sources]
 
 

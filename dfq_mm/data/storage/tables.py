@@ -138,7 +138,7 @@ def _readings(path: Path) -> Iterator[tuple[Iterator[tuple[int, list[str]]], lis
         return
     from bs4 import UnicodeDammit
 
-    decoded = UnicodeDammit(path.read_bytes() or "", user_encodings=_ENCODINGS)
+    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=_ENCODINGS)
     text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding).title()
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS + _TITLE_ROWS:
         raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. List fewer cases.")
