@@ -246,11 +246,26 @@ def test_the_targets_patients_are_left_out_of_the_sources(a, b, target):
         (range(1001, 1009), range(1001, 1005), range(1001, 1013)),
         (range(1, 31), range(131), [1, 2, 5, 6, 8, 10, 14, 16, 18, 19, *range(21, 31)]),
         ([3, 7, 12, 15, 22], [2, 5, 7, 20], [1, 3, 4, 9, 18]),
+        (range(1, 21), range(2, 31), range(3, 25)),
     ],
 )
 def test_hospitals_that_each_count_their_patients_train_whole(a, b, target):
     split = split_cases(with_patients(A=a, B=b, C=target), "C")
     assert len(split.train + split.val) == len(a) + len(b)
+
+
+@pytest.mark.parametrize(
+    ("sources", "target", "shared"),
+    [
+        (dict(A=range(1, 9)), range(5, 13), "5678"),
+        (dict(A=range(1, 4)), range(3, 6), "3"),
+        (dict(A=range(1, 9), B=range(9, 17)), range(1, 5), "1234"),
+        (dict(A=range(1, 9), B=range(9, 17)), [1, 2, 3, 4, 17, 18, 19, 20], "1234"),
+    ],
+)
+def test_one_count_through_the_sites_links_them_however_many_are_shared(sources, target, shared):
+    split = split_cases(with_patients(**sources, C=target), "C")
+    assert [case.patient for case in split.left_out] == list(shared)
 
 
 def test_a_patient_of_two_sources_is_on_one_side():

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
-from itertools import combinations
+from itertools import combinations, permutations
 
 from dfq_mm.data.names import fold, spelling
 
@@ -55,11 +55,20 @@ def _chance_overlap(first: Set[int], second: Set[int]) -> float:
     return len(first) * len(second) / (max(both) - start + 1)
 
 
+def _continues(earlier: Set[int], later: Set[int]) -> bool:
+    """Whether ``later`` is a stretch of a count that ``earlier`` began."""
+    is_stretch = len(later) >= max(3, 0.8 * (max(later) - min(later) + 1))
+    starts_late = min(earlier) + max(2, len(later) / 4) <= min(later) <= max(earlier) + 1
+    return is_stretch and starts_late and max(later) > max(earlier)
+
+
 def _counted_apart(numbers: Mapping[str, Set[int]]) -> Iterator[tuple[str, str]]:
     """The pairs of sites that share about as many numbers as two counts would.
 
     One count that runs through all the sites gives far fewer, and hospital numbers far more.
     """
+    if any(_continues(*pair) for pair in permutations(numbers.values(), 2)):
+        return
     overlaps = {
         (a, b): (len(numbers[a] & numbers[b]), _chance_overlap(numbers[a], numbers[b]))
         for a, b in combinations(numbers, 2)
