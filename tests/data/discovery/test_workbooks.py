@@ -1,9 +1,12 @@
+import zipfile
+
 import openpyxl
 import pytest
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.storage import workbooks
+from dfq_mm.data.storage.workbooks import read_workbook
 from tests.data.site_files import touch
 
 ROWS = [
@@ -70,3 +73,33 @@ def test_error_cells_are_no_patient_and_no_site(tmp_path):
     save(tmp_path / "cases.xlsx", List=[ROWS[0], ["#REF!", "1.png", "1m.png"]])
     with pytest.raises(InputError, match="line 2 has no site"):
         load_cases(tmp_path)
+
+
+def test_a_patient_merged_over_rows_of_an_open_document_is_that_of_each(tmp_path):
+    def cell(text, span=""):
+        start = f'<table:table-cell office:value-type="string" {span}>'
+        return f"{start}<text:p>{text}</text:p></table:table-cell>"
+
+    blank = '<table:table-cell table:number-columns-repeated="2"/>'
+    rows = [
+        cell("a.png") + blank + cell("P1", 'table:number-rows-spanned="2"'),
+        cell("b.png") + blank + "<table:covered-table-cell/>",
+        cell("c.png"),
+    ]
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    with zipfile.ZipFile(tmp_path / "cases.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            '<table:table table:name="Cases"><table:table-row table:number-rows-repeated="2">'
+            f"{blank}</table:table-row>"
+            + "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+            + "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    cells = read_workbook(tmp_path / "cases.ods", 2**20, 100)["Cases"]
+    assert [row[3] for row in cells] == ["", "", "P1", "P1", ""]
