@@ -21,7 +21,7 @@ from dfq_mm.data.names import bullets
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import read_case
-from dfq_mm.data.storage.cache import cache_root
+from dfq_mm.data.storage.cache import cache_root, file_stamp
 from dfq_mm.data.storage.cache_size import (
     LIMIT_VARIABLE,
     cache_limit,
@@ -30,7 +30,6 @@ from dfq_mm.data.storage.cache_size import (
     trim_cache,
 )
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.data.storage.formats import source_files
 from dfq_mm.data.storage.records import digest
 from dfq_mm.data.tiles import Origin, cut
 
@@ -149,18 +148,13 @@ class PreparedSet:
         return {**self.__dict__, "_maps": OrderedDict()}
 
     def _stamps(self, case: Case) -> list[object]:
-        stamps: list[object] = []
-        masks = (case.mask, *case.further_masks) if self.labels is not None else ()
-        for source in (*case.images, None, *masks):
-            try:
-                for file in source_files(source) if source else ():
-                    status = file.stat()
-                    # The change time gives away a replacement that kept its modification time.
-                    times = status.st_mtime_ns, status.st_ctime_ns
-                    stamps.append([str(file.resolve()), status.st_size, *times])
-            except OSError as error:
-                stamps.append(str(error))  # Reading the file will explain this.
-            stamps.append(None)
+        """What changes when the case's files do."""
+        masks = [case.mask, *case.further_masks] if case.mask and self.labels is not None else []
+        paths = [path.resolve() for path in (*case.images, *masks)]
+        try:
+            stamps: list[object] = [paths, len(masks), file_stamp([*case.images, *masks])]
+        except OSError:
+            return [paths]  # Reading the files will explain this.
         return stamps + placement_key(case.mask, case.image) if masks else stamps
 
     def _records(self, index: int) -> np.ndarray:

@@ -115,7 +115,7 @@ class Dispatcher:
             self._start_here(job, gpu, len(self._slots))
         return list(jobs[len(free) :])
 
-    def last_words(self, folder: Path) -> str:
+    def log_tail(self, folder: Path) -> str:
         """The end of submitit's own log, for a job that ended without a word in its folder."""
         return tail(self._logs / f"{read_record(folder / JOB_RECORD).get('id')}_0_log.out")
 

@@ -175,5 +175,5 @@ def _outcome(run: PlannedRun, dispatcher: Dispatcher) -> str:
         record_failure(run.folder, "The data changed between planning this run and training it.")
     elif not (run.folder / FAILURE).exists():
         reason = "The job ended without results: it was cancelled or killed, or lost its node."
-        record_failure(run.folder, f"{reason}\n{dispatcher.last_words(run.folder)}")
+        record_failure(run.folder, f"{reason}\n{dispatcher.log_tail(run.folder)}")
     return "failed"

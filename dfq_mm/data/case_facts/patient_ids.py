@@ -31,13 +31,13 @@ def numbered_patient(name: str) -> str:
     return match[1] if match else ""
 
 
-def cut_from(name: str) -> str:
+def name_without_piece(name: str) -> str:
     """``a17`` of a slice, tile or side such as ``a17_y256_x232`` or ``a17_left``; or nothing."""
     match = _PIECE_LAST.fullmatch(fold(name))
     return match[1] if match else ""
 
 
-def before_counter(name: str) -> str:
+def name_without_counter(name: str) -> str:
     """``chvi`` of ``CHVI_020``, but as well ``benign`` of ``benign_020``; or nothing."""
     match = _COUNTER.fullmatch(fold(name))
     return match[1] if match else ""

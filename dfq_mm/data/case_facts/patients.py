@@ -89,7 +89,7 @@ def _part_of_names(cases: Sequence[Case], part: Callable[[str], str]) -> Ids:
     return {case: spelling(text) for case, text in parts.items() if text}
 
 
-def _if_patients(ids: Ids, least: int) -> Ids:
+def _plausible_ids(ids: Ids, least: int) -> Ids:
     """``ids``, unless they are fewer than ``least`` or look like kinds of case."""
     distinct = set(ids.values())
     of_class = map_reduce(ids, lambda case: case.label, ids.__getitem__).values()
@@ -105,23 +105,27 @@ def _numbered(texts: Iterable[str]) -> bool:
 def _ids_in_names(cases: Sequence[Case]) -> Ids:
     """Of one site: the patient, where a name such as ``Case26_slice07`` leaves little doubt."""
     numbered = _part_of_names(cases, patient_ids.numbered_patient)
-    pieces = _part_of_names(cases, patient_ids.cut_from)
+    pieces = _part_of_names(cases, patient_ids.name_without_piece)
     if len(set(numbered.values())) == 1:
         # The number in case_2021_001 is no patient's.
         numbered = {case: text for case, text in numbered.items() if case in pieces}
     pieces = {c: text for c, text in pieces.items() if c not in numbered}
     with_number = {c: text for c, text in pieces.items() if _numbered([text])}
-    return numbered | (_if_patients(pieces, _MANY) or _if_patients(with_number, 2))
+    return numbered | (_plausible_ids(pieces, _MANY) or _plausible_ids(with_number, 2))
 
 
 def _likely_groups(cases: Sequence[Case]) -> list[Ids]:
     """Of one site: prefixes and folders that are too many, or so named, to be anything else."""
     root = CaseTable.of(cases).root
     folders = {case: os.path.abspath(case.image.parent).removeprefix(str(root)) for case in cases}
-    prefixes = _part_of_names(cases, patient_ids.before_counter)
+    prefixes = _part_of_names(cases, patient_ids.name_without_counter)
     named = {case: patient_ids.numbered_patient(f"{path}/") for case, path in folders.items()}
     named = {case: text for case, text in named.items() if text}
-    return [_if_patients(prefixes, _MANY), _if_patients(folders, _MANY), _if_patients(named, 2)]
+    return [
+        _plausible_ids(prefixes, _MANY),
+        _plausible_ids(folders, _MANY),
+        _plausible_ids(named, 2),
+    ]
 
 
 def _site_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], stated: bool) -> dict[str, Ids]:

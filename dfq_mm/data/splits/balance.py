@@ -25,12 +25,12 @@ def shuffled_patients(cases: Iterable[Case], seed: int, purpose: str) -> list[st
     patients = map_reduce(cases, lambda case: (case.site, case.patient))
     strata: dict[frozenset[str], list[tuple[str, str]]] = defaultdict(list)
     for (site, patient), members in patients.items():
-        lot = digest([int(seed), purpose, site, patient], 64)
-        strata[frozenset(case.label or "" for case in members)].append((lot, patient))
+        shuffle_key = digest([int(seed), purpose, site, patient], 64)
+        strata[frozenset(case.label or "" for case in members)].append((shuffle_key, patient))
     places = [
-        (rank / len(stratum), lot, patient)
+        (rank / len(stratum), shuffle_key, patient)
         for stratum in strata.values()
-        for rank, (lot, patient) in enumerate(sorted(stratum), 1)
+        for rank, (shuffle_key, patient) in enumerate(sorted(stratum), 1)
     ]
     return [patient for *_, patient in sorted(places)]
 
@@ -40,10 +40,10 @@ def _classes_of(case: Case, facts: Facts) -> set[str]:
         return {case.label} if case.label else set()
     if facts.segment_names:
         return {spelling(name) for names in facts.segment_names.values() for name in names}
-    return _drawn(facts) if is_jpeg(case.mask) else set(map(str, facts.values))
+    return _any_foreground(facts) if is_jpeg(case.mask) else set(map(str, facts.values))
 
 
-def _drawn(facts: Facts) -> set[str]:
+def _any_foreground(facts: Facts) -> set[str]:
     return {"anything"} if len(facts.values) > 1 else set()
 
 
@@ -58,7 +58,7 @@ def classes_held(cases: Sequence[Case], patients: Patients) -> dict[str, set[str
     alone = sum(any(holders[name] == 1 for name in names) for names in held.values())
     # Where most patients have a value to themselves, the values are shades or serial numbers.
     if cases[0].mask and (len(holders) > _MOST_STRUCTURES or 2 * alone > len(held)):
-        return by_patient(lambda case: _drawn(patients.facts[case]))
+        return by_patient(lambda case: _any_foreground(patients.facts[case]))
     return held
 
 
@@ -77,7 +77,7 @@ def with_every_class(order: Sequence[str], held: Mapping[str, Set[str]], count: 
 
     A class that only one patient has stays with the rest.
     """
-    rest = Counter(name for patient in order for name in held[patient])
+    left_over = Counter(name for patient in order for name in held[patient])
     chosen: set[str] = set()
     most = min(max(2 * count, len(order) // 3), len(order) - 1)
 
@@ -85,11 +85,11 @@ def with_every_class(order: Sequence[str], held: Mapping[str, Set[str]], count: 
         for patient in candidates:
             if len(chosen) >= enough:
                 return
-            if patient not in chosen and all(rest[name] > 1 for name in held[patient]):
+            if patient not in chosen and all(left_over[name] > 1 for name in held[patient]):
                 chosen.add(patient)
-                rest.subtract(held[patient])
+                left_over.subtract(held[patient])
 
-    for name in sorted(rest, key=lambda name: (rest[name], name)):
+    for name in sorted(left_over, key=lambda name: (left_over[name], name)):
         if not any(name in held[patient] for patient in chosen):
             choose((p for p in order if name in held[p]), min(len(chosen) + 1, most))
     choose(order, count)

@@ -25,7 +25,7 @@ SPLIT_VERSION = 2
 Parts = tuple[list[Case], list[Case], list[Case]]
 
 
-def _unmarked_follow(cases: Sequence[Case]) -> dict[Case, str]:
+def _marked_parts(cases: Sequence[Case]) -> dict[Case, str]:
     """Each case's part. An unmarked row goes where its patient's marked rows are."""
     marked = {case.patient: case.split for case in cases if case.split}
     return {case: case.split or marked.get(case.patient, "train") for case in cases}
@@ -50,7 +50,7 @@ class Divider:
 
     def site(self, site: str, val_fraction: float, test_fraction: float) -> Parts:
         cases = sorted(self.patients.table.of_site(site), key=lambda case: natural_key(case.name))
-        parts = _unmarked_follow(cases)
+        parts = _marked_parts(cases)
         fitted = [c for c in cases if parts[c] != "test" and c not in self.conflicting]
         for members in map_reduce(fitted, lambda case: case.patient).values():
             mostly_val = 2 * sum(parts[case] == "val" for case in members) > len(members)
@@ -88,11 +88,11 @@ class Divider:
         return tuple(test or sorted(train + val, key=lambda case: natural_key(case.name)))
 
     def across_sites(
-        self, train: list[Case], val: list[Case], draws: bool
+        self, train: list[Case], val: list[Case], may_add: bool
     ) -> tuple[list[Case], list[Case]]:
         """(train, val), amended for what no site shows by itself.
 
-        A patient of two sites gets one part. If ``draws``, validation gains a patient for each
+        A patient of two sites gets one part. If ``may_add``, validation gains a patient for each
         class that several sites have once each.
         """
         if self.first_version:
@@ -104,20 +104,22 @@ class Divider:
         def can_spare(who: Person) -> bool:
             return all(people - validated - {who} for people in at_site.values())
 
-        drawn = {person(case) for case in val if case not in self.conflicting}
-        validated = drawn.difference(*at_site.values())
-        for who in sorted(drawn - validated):
+        set_aside = {person(case) for case in val if case not in self.conflicting}
+        validated = set_aside.difference(*at_site.values())
+        for who in sorted(set_aside - validated):
             validated |= {who} if can_spare(who) else set()
-        rest = Counter(name for who in held.keys() - validated for name in held[who])
+        in_training = Counter(name for who in held.keys() - validated for name in held[who])
         lacking = (
-            rest.keys() - {name for who in validated for name in held[who]} if draws else set()
+            in_training.keys() - {name for who in validated for name in held[who]}
+            if may_add
+            else set()
         )
         wanted = [who for who in held if held[who] & lacking]
         for who in sorted(wanted, key=lambda who: digest([self.seed, who], 64)):
-            spare = all(rest[name] > 1 for name in held[who]) and can_spare(who)
+            spare = all(in_training[name] > 1 for name in held[who]) and can_spare(who)
             if spare and held[who] & lacking and 3 * len(validated) < len(held):
                 validated.add(who)
-                rest.subtract(held[who])
+                in_training.subtract(held[who])
                 lacking -= held[who]
         stays = self.conflicting.intersection(val)
         chosen = stays | {case for case in train + val if person(case) in validated}

@@ -14,9 +14,9 @@ from dfq_mm.data.splits.balance import classes_by_person, classes_held, shuffled
 Fold = tuple[tuple[Case, ...], tuple[Case, ...]]
 
 
-def _dealing_order(patients: Patients, seed: int) -> tuple[list[Person], set[Person]]:
+def _ordered_people(patients: Patients, seed: int) -> tuple[list[Person], set[Person]]:
     """The people by site and then by their rarest class, and those who alone have either."""
-    order, needed = [], set()
+    order, indispensable = [], set()
     sites = map_reduce(patients.table.cases, lambda case: case.site)
     for site in sorted(sites, key=natural_key):
         person = {case.patient: patients.person(case) for case in sites[site]}
@@ -26,14 +26,14 @@ def _dealing_order(patients: Patients, seed: int) -> tuple[list[Person], set[Per
         shuffled = shuffled_patients(sites[site], seed, "folds")
         order += [person[patient] for patient in sorted(shuffled, key=rarest.__getitem__)]
         if len(set(person.values())) == 1:
-            needed |= set(person.values())
+            indispensable |= set(person.values())
     held = classes_by_person(patients.table.cases, patients)
     holders = Counter(name for names in held.values() for name in names)
-    needed |= {who for who in held if any(holders[name] == 1 for name in held[who])}
-    return list(dict.fromkeys(order)), needed
+    indispensable |= {who for who in held if any(holders[name] == 1 for name in held[who])}
+    return list(dict.fromkeys(order)), indispensable
 
 
-def _dealt(patients: Patients, people: Sequence[Person], folds: int) -> list[Fold]:
+def _folds_of(patients: Patients, people: Sequence[Person], folds: int) -> list[Fold]:
     fold_of = {who: place % folds for place, who in enumerate(people)}
     ordered = sorted(patients.table.cases, key=lambda c: (natural_key(c.site), natural_key(c.name)))
     return [
@@ -57,19 +57,19 @@ def patient_folds(
     if folds < 2:
         raise InputError(f"Cross-validation needs at least 2 folds, not {folds}.")
     patients = find_patients(CaseTable.of(cases))
-    people, needed = _dealing_order(patients, seed)
-    spare = [who for who in people if who not in needed]
+    people, indispensable = _ordered_people(patients, seed)
+    spare = [who for who in people if who not in indispensable]
     if len(spare) < folds and not or_fewer:
         raise InputError(
             f"{folds} folds need {folds} patients to validate on, and the source sites can spare "
             f"{len(spare)}. Ask for fewer folds, or add cases."
         )
-    return _dealt(patients, spare, min(folds, len(spare))) if len(spare) > 1 else []
+    return _folds_of(patients, spare, min(folds, len(spare))) if len(spare) > 1 else []
 
 
 def held_out_parts(cases: Sequence[Case], most: int) -> list[tuple[Case, ...]]:
     """All of ``cases``, in up to ``most`` parts by patient; none if there would be only one."""
     patients = find_patients(CaseTable.of(cases))
-    people, _ = _dealing_order(patients, 0)
+    people, _ = _ordered_people(patients, 0)
     count = min(most, len(people))
-    return [held_out for _, held_out in _dealt(patients, people, count)] if count > 1 else []
+    return [held_out for _, held_out in _folds_of(patients, people, count)] if count > 1 else []

@@ -125,8 +125,8 @@ def split_cases(
                 site_train, site_val = divider.set_aside(site_train + site_val, val_fraction, "val")
         train += site_train
         val += site_val
-    draws = bool(val_fraction) and not any(case.split == "val" for case in val)
-    train, val = divider.across_sites(train, val, draws)
+    may_add = bool(val_fraction) and not any(case.split == "val" for case in val)
+    train, val = divider.across_sites(train, val, may_add)
     if not train and left_out:
         raise InputError(
             f"{table.root} leaves nothing to train on: every source case, such as "

@@ -25,7 +25,7 @@ def cache_root() -> Path:
     return Path(chosen).expanduser().absolute()
 
 
-def _stamp(paths: Sequence[Path]) -> str:
+def file_stamp(paths: Sequence[Path]) -> str:
     files = [(file.name, file.stat()) for path in paths for file in source_files(path)]
     # The change time catches a file replaced by a copy that keeps its size and date.
     return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in files], 24)
@@ -68,7 +68,7 @@ class FileMemo:
     ) -> Any:
         """What ``compute`` returned for these files and settings, computed now if need be."""
         try:
-            stamp = _stamp(paths)
+            stamp = file_stamp(paths)
         except (OSError, InputError):
             return compute()
         key = digest([paths, settings], 24)

@@ -147,7 +147,7 @@ def _loose_runs(folder: Path) -> Collection:
             Run(str(label or path.name), site, summary.get("seed"), path, results)
             for site in summary["sites"]
         ]
-    return Collection(_told_apart(runs, folder), tuple(notes))
+    return Collection(_with_distinct_names(runs, folder), tuple(notes))
 
 
 def _why_no_scores(folder: Path) -> str:
@@ -173,7 +173,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
         seen.add(real)
 
 
-def _told_apart(runs: list[Run], root: Path) -> tuple[Run, ...]:
+def _with_distinct_names(runs: list[Run], root: Path) -> tuple[Run, ...]:
     """Name runs by their folders where method, site and seed agree: their options may not."""
 
     def identity(run: Run) -> tuple[object, ...]:

@@ -198,7 +198,7 @@ def case_means(run: Run, score: str) -> dict[str, float]:
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:
     """Group the runs so that no mean mixes tasks, protocols, data sets or rules for absence."""
     manifest = collection.manifest
-    runs = _marked(unlike_runs_apart(collection.runs))
+    runs = _with_seen_suffixes(unlike_runs_apart(collection.runs))
     names = _distinct(run.method for run in runs)
     baseline = baseline or (manifest.baseline if manifest else None)
     if baseline is not None and baseline not in names:
@@ -244,7 +244,7 @@ def _absent_rules(runs: Sequence[Run]) -> set[str]:
     return {run.results.absent for run in runs if run.results and run.results.absent_matters}
 
 
-def _marked(runs: Sequence[Run]) -> list[Run]:
+def _with_seen_suffixes(runs: Sequence[Run]) -> list[Run]:
     summaries = {run.method: run.summary for run in runs if run.results}
     marked = []
     for run in runs:
