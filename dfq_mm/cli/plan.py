@@ -23,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dfq_mm.cli.run_options import read_options
-    from dfq_mm.engine.auto.duration import expected_duration
-    from dfq_mm.engine.run.configs import load_config, planned
+    from dfq_mm.engine.run.configs import length_in_words, load_config, planned
 
     if args.out.suffix != ".py":
         raise InputError(f"--out {args.out} must end in .py, as a config does.")
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out.exists() and args.out.read_bytes() != plan.text.encode():
         raise InputError(f"{args.out} holds another config. Remove it, or choose another --out.")
     write_text(args.out, plan.text)
-    duration = expected_duration(load_config(args.out), plan.scored_inputs)
+    duration = length_in_words(load_config(args.out), plan)
     say("\n".join(plan.lines))
     for warning in plan.warnings:
         say(f"warning: {warning}")

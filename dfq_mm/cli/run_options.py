@@ -17,6 +17,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     example = "train_dataloader.batch_size=8"
     parser.add_argument("--cfg-options", **SETTINGS, help=f"change the config, such as {example}")
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    parser.add_argument("--verbose", action="store_true", help="print mmengine's whole log")
     # torch.distributed.launch passes this, and torchrun does not.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
 
@@ -38,4 +39,6 @@ def print_run(run: Any) -> None:
         return
     if run.summary["sites"]:
         console().print(results_table(run.summary))
+    if run.curve:
+        say(f"{run.advice}\nLearning curve: {run.curve}")
     say(f"Checkpoint: {run.checkpoint}\nScores: {run.work_dir / 'summary.json'}")

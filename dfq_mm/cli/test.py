@@ -16,8 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from dfq_mm.engine.run.terminal import terminal_output
     from dfq_mm.engine.run.testing import score_checkpoint
 
     options = read_options(args)
-    print_run(score_checkpoint(args.config, args.checkpoint, options, args.protocol, args.absent))
+    with terminal_output(args.verbose, args.launcher):
+        scored = score_checkpoint(args.config, args.checkpoint, options, args.protocol, args.absent)
+    print_run(scored)
     return 0

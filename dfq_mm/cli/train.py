@@ -38,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dfq_mm.engine.run.configs import load_config
+    from dfq_mm.engine.run.terminal import terminal_output
     from dfq_mm.engine.run.training import train
 
-    print_run(train(load_config(args.config, read_options(args))))
+    with terminal_output(args.verbose, args.launcher):
+        finished = train(load_config(args.config, read_options(args)))
+    print_run(finished)
     return 0

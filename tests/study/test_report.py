@@ -14,12 +14,13 @@ from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import read_own_csv
+from dfq_mm.metrics.learning_curve import read_curves
 from dfq_mm.metrics.results import CaseScore, write_results
 from dfq_mm.study import write_report
 from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.comparison import case_means, comparisons
-from dfq_mm.study.report.figures.curves import gap_charts, read_curves
+from dfq_mm.study.report.figures.curves import gap_charts
 from dfq_mm.study.report.figures.galleries import FigureOptions
 from dfq_mm.study.report.page import build_report
 from dfq_mm.study.report.tables import builders

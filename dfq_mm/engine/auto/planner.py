@@ -17,15 +17,18 @@ from dfq_mm.data.planning.rules import make_plan, named_budget
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.tiles import origins
-from dfq_mm.engine.auto.config_text import config_text
+from dfq_mm.engine.auto.config_text import VALIDATIONS, config_text
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 
 AUTO = "auto"
+# The learning curve's share of the network's work in training, and the most cases in its sample.
+# Segmentation gets less, since scoring a mask at the scan's own size takes time as well.
+_VALIDATION_LIMITS = {"segmentation": (0.05, 24), "classification": (0.1, 400)}
 
 
 @dataclass(frozen=True)
 class Planned:
-    """A config's ``text``, and the ``lines`` that say what was chosen and why.
+    """A config's ``text``, and the ``lines`` that say what was chosen and why, but for the length.
 
     ``scored_inputs`` is about how many the network takes in validation and scoring.
     ``warnings`` are ``check``'s of the sources. ``weights`` is as ``plan_config`` takes it, but
@@ -74,21 +77,25 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
         plan, weights = make_plan(found, bought, "none"), "none"
         notes.append(
-            f"The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker model. "
-            "Download it elsewhere, and pass --pretrained PATH."
+            f"warning: The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker "
+            "model. Download it elsewhere, and pass --pretrained PATH."
         )
     if split.target_site is None:
         notes.append("Every site is trained on, so no unseen score exists.")
     root = os.path.abspath(os.path.expanduser(settings.data_root))
     settings = replace(settings, target_site=split.target_site, data_root=root)
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
-    lines = (heading, *(f"  {reason}" for reason in plan.reasons.values()), *notes)
+    reasons = (f"  {reason}" for topic, reason in plan.reasons.items() if topic != "schedule")
     grid = Preprocessing.from_dict(plan.preprocessing)
     by_area = sorted(found.cases, key=lambda case: math.prod(case.shape))
     typical = by_area[len(by_area) // 2]
     tiles = len(origins(grid.grid(read_case(typical.case)), grid.size))
-    each = tiles * typical.slices << len(plan.mirror_axes)
-    scored = each * (3 * len(split.val) + len(split.test))
-    return Planned(
-        config_text(plan, settings, sources.sites, budget), lines, scored, report.warnings, weights
-    )
+    inputs_per_case = tiles * typical.slices << len(plan.mirror_axes)
+    share, most_cases = _VALIDATION_LIMITS[plan.task]
+    # A step is three times the work of a forward pass.
+    affordable = share * 3 * plan.steps * plan.batch / VALIDATIONS / inputs_per_case
+    sample = min(max(int(affordable), 2), most_cases)
+    scored_cases = VALIDATIONS * min(sample, len(split.val)) + 2 * len(split.val) + len(split.test)
+    text = config_text(plan, settings, sources.sites, budget, sample)
+    lines = (heading, *reasons, *notes)
+    return Planned(text, lines, inputs_per_case * scored_cases, report.warnings, weights)

@@ -1,6 +1,7 @@
 """What the multi-site datasets of both tasks share."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases
+from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases, spread_over_sites
 from dfq_mm.data.tiles import Origin, origins
 from dfq_mm.engine.host.type_names import type_name
 
@@ -112,6 +113,8 @@ class MultiSiteDataset(BaseDataset):
         pipeline: host transforms. The files are already loaded, so steps that load are skipped.
         empty_slices: off trains only on items whose mask has some foreground.
         foreground_share: of the patches, those that are moved on to a structure.
+        max_cases: takes a fixed sample of the part, spread over its sites, to watch a run by.
+            ``dfq-mm train`` takes all the cases if it selects a checkpoint on them.
         test_mode, lazy_init: as in ``BaseDataset``.
         **split: the fields of ``SplitSettings``, the same for all three parts.
     """
@@ -129,6 +132,7 @@ class MultiSiteDataset(BaseDataset):
         test_mode: bool = False,
         lazy_init: bool = False,
         foreground_share: float = 0.5,
+        max_cases: int | None = None,
         **split: Any,
     ) -> None:
         if part not in ("train", "val", "test"):
@@ -141,11 +145,18 @@ class MultiSiteDataset(BaseDataset):
             )
         if not 0 <= foreground_share <= 1:
             raise InputError(f"foreground_share must be from 0 to 1, not {foreground_share}.")
+        if max_cases is not None and (max_cases < 1 or part != "val"):
+            raise InputError(f"max_cases takes 1 or more, for part='val' only; not {max_cases}.")
         self.part, self.empty_slices, self.foreground_share = part, empty_slices, foreground_share
         self.settings = SplitSettings.among(split)
         self.labels = LabelScheme.from_dict(plain(labels))
         table = load_cases(self.settings.data_root)
         self.split = self.settings.apply(table)
+        self.cases: tuple[Case, ...] = getattr(self.split, part)
+        if max_cases and len(self.cases) > max_cases:
+            # Each site gives at least two, which from many sites would be too many.
+            sample = spread_over_sites(self.cases, max_cases)
+            self.cases = tuple(sample[:: math.ceil(len(sample) / max_cases)])
         self.preprocessing = self._completed(plain(preprocessing), table)
         self.draws_patches = part == "train" and self.preprocessing.tiled
         steps = own_steps(pipeline or [dict(self.packer)])
@@ -178,10 +189,6 @@ class MultiSiteDataset(BaseDataset):
             "source_sites": list(self.split.source_sites),
         }
         return {"classes": list(self.labels.classes), "dfq_mm": block}
-
-    @property
-    def cases(self) -> tuple[Case, ...]:
-        return getattr(self.split, self.part)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         masks = self.labels if self.task == "segmentation" else None

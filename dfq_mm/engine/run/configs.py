@@ -11,19 +11,21 @@ from typing import Any
 
 import torch
 from mmengine import Config, DictAction
-from mmengine.logging import print_log
 
 import dfq_mm
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.names import printable
+from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.records import digest, folder_name
+from dfq_mm.display import warn
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.backbones.pretrained import set_pretrained
 from dfq_mm.engine.checkpoints.files import latest_checkpoint
 from dfq_mm.engine.datasets.data_block import data_settings, set_data, task_of
-from dfq_mm.engine.datasets.multi_site import SplitSettings
+from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
 from dfq_mm.engine.run.earlier_run import checkpoint_in, stored_plan, take_defaults
@@ -31,6 +33,9 @@ from dfq_mm.engine.run.run_folder import default_work_dir
 from dfq_mm.engine.run.run_length import SCALED, set_length
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.training_settings import PLAN, SECTIONS
+
+# The settings in which an option changes what a plan has chosen.
+_SHAPING = (*SECTIONS, "data.preprocessing", "data.labels")
 
 
 @dataclass(frozen=True)
@@ -128,8 +133,8 @@ def _stated(options: RunOptions) -> Config:
 def planned(options: RunOptions) -> Planned:
     """The config that ``auto`` stands for. Options that change the split or labels reach it."""
     data = _stated(options).data
-    given = "none" if str(options.pretrained).lower() == "none" else "file"
-    return plan_config(data, options.budget or "quick", given if options.pretrained else "hub")
+    weights = "none" if str(options.pretrained).lower() == "none" else "file"
+    return plan_config(data, options.budget or "quick", weights if options.pretrained else "hub")
 
 
 def _data_options(options: RunOptions) -> dict[str, str]:
@@ -138,7 +143,6 @@ def _data_options(options: RunOptions) -> dict[str, str]:
 
 
 def _read_planned(plan: Planned) -> Config:
-    print_log("\n".join(plan.lines))
     with tempfile.TemporaryDirectory() as folder:
         write_text(Path(folder, f"{AUTO}.py"), plan.text)
         return _read(Path(folder, f"{AUTO}.py"))
@@ -161,11 +165,10 @@ def _auto_resumes_from(options: RunOptions) -> Path | None:
 
 def _plan_record(plan: Planned, options: RunOptions) -> dict[str, str]:
     """What two plans for different sites must share to be one method."""
-    shaping = (*SECTIONS, "data.preprocessing", "data.labels")
     stated = sorted(
         option
         for option in options.cfg_options
-        if option.startswith(shaping) and not option.startswith("randomness.seed=")
+        if option.startswith(_SHAPING) and not option.startswith("randomness.seed=")
     )
     return {
         "rules": dfq_mm.__version__,
@@ -185,7 +188,7 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
         cfg[PLAN] = _plan_record(plan, options)
         return cfg, options, plan
     cfg = stored_plan(earlier, options.cfg_options)
-    print_log(f"The plan is that of {earlier}.")
+    print(printable(f"The plan is that of {earlier}."))
     if PLAN in cfg and options.budget not in (None, cfg[PLAN].budget):
         raise InputError(
             f"{earlier} was planned for --budget {cfg[PLAN].budget}. Repeat that run's options, or "
@@ -203,9 +206,22 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
     return cfg, replace(options, cfg_options=remaining, pretrained=pretrained), None
 
 
+def length_in_words(cfg: Config, plan: Planned) -> str:
+    """The steps that a planned config will take, with its options applied, and their time."""
+    steps, batch = cfg.train_cfg.max_iters, cfg.train_dataloader.batch_size
+    length = f"{steps:,} steps of {batch}"
+    # Several ranks have not yet been given their devices.
+    if cfg.launcher != "none":
+        return f"{length} in each process."
+    inputs = Preprocessing.from_dict(plain(cfg.data.preprocessing))
+    shape = (batch, inputs.channels, *inputs.size)
+    time = expected_duration(task_of(cfg), plain(cfg.model), shape, steps, plan.scored_inputs)
+    return f"{length} should take about {time}."
+
+
 def _set_amp(cfg: Config) -> None:
     if not torch.cuda.is_available():
-        print_log("--amp needs a GPU, and there is none, so it is left out.", level=30)
+        warn(["--amp needs a GPU, and there is none, so it is left out."])
     elif cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
         cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
 
@@ -247,7 +263,8 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
     resumes = cfg.resume and "work_dir" in cfg and latest_checkpoint(cfg.work_dir)
     if options.like is not None and not resumes:
         take_defaults(cfg, checkpoint_in(Path(options.like)))
-    # Several ranks have not yet been given their devices.
-    if plan and options.launcher == "none":
-        print_log(expected_duration(cfg, plan.scored_inputs))
+    if plan:
+        changed = [option for option in options.cfg_options if option.startswith(_SHAPING)]
+        overrides = [f"Your options come after the plan: {' '.join(changed)}"] if changed else []
+        print(*map(printable, (*plan.lines, *overrides, length_in_words(cfg, plan))), sep="\n")
     return cfg

@@ -31,11 +31,19 @@ _PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation"
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """``summary`` is ``summary.json``, or ``None`` without a multi-site dataset or off rank 0."""
+    """What a run has left.
+
+    Attributes:
+        summary: ``summary.json``, or ``None`` without a multi-site dataset or off rank 0.
+        curve: the picture of the learning curve, if the run validated three times or more.
+        advice: a sentence, from that curve, on whether more steps would help.
+    """
 
     work_dir: Path
     checkpoint: Path | None
     summary: dict[str, Any] | None
+    curve: Path | None = None
+    advice: str = ""
 
 
 def _load_weights(runner: Any, path: Path) -> dict[str, Any]:
@@ -75,10 +83,8 @@ def _decide_cleaning(
 
     gains = clear_gains(scored().rows, scored(*structures).rows)
     chosen = [name for name in structures if name in gains]
-    runner.logger.info(
-        "Stray pieces are removed where that clearly helps on source validation: from "
-        f"{', '.join(chosen) or 'no structure'}."
-    )
+    if chosen:
+        print(f"Stray pieces of {', '.join(chosen)} are removed, which helps on validation.")
     if is_main_process():
         amend_checkpoint(checkpoint, {STRAYS: chosen})
     return chosen, scored(*chosen)

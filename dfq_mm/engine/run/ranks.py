@@ -1,15 +1,24 @@
-"""Scoring on several ranks: one network for all, and whole cases for each."""
+"""Running on several ranks: which is the first, and scoring with one network, by whole cases."""
 
+import os
 from typing import Any
 
 from mmengine.dataset import DefaultSampler
-from mmengine.dist import broadcast
+from mmengine.dist import broadcast, get_rank, is_distributed
 from mmengine.hooks import Hook
 from torch.nn.parallel import DistributedDataParallel
 
 from dfq_mm.engine.datasets.multi_site import MultiSiteDataset
 from dfq_mm.engine.loop.samplers import WholeCaseSampler
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
+
+_RANK_VARIABLES = {"pytorch": "RANK", "slurm": "SLURM_PROCID", "mpi": "OMPI_COMM_WORLD_RANK"}
+
+
+def is_first_rank(launcher: str | None) -> bool:
+    """Also before the processes have met, when only the launcher knows."""
+    variable = _RANK_VARIABLES.get(str(launcher), "")
+    return (get_rank() if is_distributed() else int(os.environ.get(variable, 0))) == 0
 
 
 class SameBuffersHook(Hook):

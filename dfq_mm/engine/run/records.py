@@ -1,4 +1,4 @@
-"""The progress and loss files that a study's table and a report's curves read."""
+"""The files that a study's table of progress and the learning curve read."""
 
 from pathlib import Path
 from typing import Any
@@ -7,20 +7,36 @@ from mmengine.dist import master_only
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.registry import HOOKS
 
+from dfq_mm.metrics.learning_curve import MAIN_SCORES, VALIDATIONS
 from dfq_mm.metrics.run_records import LOSSES, IterationLog, write_progress
+
+
+def main_score(metrics: dict[str, float]) -> tuple[str, float]:
+    """The name and value of ``CaseMetric``'s main score, or else of the first metric."""
+    key = next((k for k in metrics if k.rpartition("/")[2] in MAIN_SCORES), next(iter(metrics)))
+    return key.rpartition("/")[2], float(metrics[key])
 
 
 @HOOKS.register_module()
 class RunRecordHook(Hook):
-    """Writes ``losses.jsonl`` and ``progress.json`` whenever the logger logs."""
+    """Writes ``losses.jsonl`` and ``progress.json`` whenever the logger logs, and
+    ``validations.jsonl`` after each validation."""
 
     priority = "LOW"
+    _validations: IterationLog | None = None
 
     @master_only
     def before_train(self, runner: Any) -> None:
         loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
         self._interval = loggers[0].interval if loggers else runner.max_iters
         self._losses = IterationLog(Path(runner.work_dir, LOSSES), runner.iter)
+        self._validations = IterationLog(Path(runner.work_dir, VALIDATIONS), runner.iter)
+
+    def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
+        if self._validations and metrics:
+            dataset, (name, score) = runner.val_dataloader.dataset, main_score(metrics)
+            cases = len(getattr(dataset, "cases", dataset))
+            self._validations.append(runner.iter, {name: score, "cases": cases})
 
     @master_only
     def after_train_iter(

@@ -1,6 +1,5 @@
 """Writing to a run's folder without losing what is already there."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import barrier, get_rank, is_distributed
+from mmengine.dist import barrier
 from mmengine.hooks import Hook
 
 from dfq_mm.data.cases import CaseTable
@@ -16,6 +15,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import remove_half_written, write_text
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import folder_name
+from dfq_mm.engine.run.ranks import is_first_rank
+from dfq_mm.metrics.learning_curve import PICTURE, VALIDATIONS
 from dfq_mm.metrics.results import (
     CASES,
     EARLIER_SUMMARY,
@@ -29,8 +30,7 @@ from dfq_mm.metrics.run_records import LOSSES, PROGRESS
 _HEADER = "# The resolved config of a dfq-mm run.\n"
 _WEIGHTS = ("iter_*.pth", "epoch_*.pth", "best.pth", "last.pth")
 _RESULTS = (SUMMARY, EARLIER_SUMMARY, LOCAL, CASES, SOURCE_CASES)
-_RECORDS = ("last_checkpoint", "gap.jsonl", LOSSES, PROGRESS)
-_RANK_VARIABLES = {"pytorch": "RANK", "slurm": "SLURM_PROCID", "mpi": "OMPI_COMM_WORLD_RANK"}
+_RECORDS = ("last_checkpoint", "gap.jsonl", LOSSES, PROGRESS, VALIDATIONS, PICTURE)
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -61,10 +61,8 @@ def holding(work_dir: Path, launcher: str | None) -> Iterator[None]:
 
     The other ranks write nothing until they have met the first, and so need no lock.
     """
-    variable = _RANK_VARIABLES.get(str(launcher), "")
-    first = (get_rank() if is_distributed() else int(os.environ.get(variable, 0))) == 0
     with ExitStack() as stack:
-        if first:
+        if is_first_rank(launcher):
             stack.enter_context(locked_folder(work_dir))
             stack.enter_context(replacing_summary(work_dir))
         yield

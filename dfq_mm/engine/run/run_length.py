@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from mmengine import Config
-from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.display import warn
 
 COUNTS = ("begin", "end", "T_max", "step_size", "milestones")
 
@@ -33,7 +33,7 @@ def _scale_schedulers(cfg: Config, iterations: int, length: int, in_epochs: bool
             scheduler["by_epoch"] = False
             scheduler.pop("convert_to_iter_based", None)
         elif counts:
-            print_log(f"--max-iters leaves {scheduler['type']} as it is: {counts}.", level=30)
+            warn([f"--max-iters leaves {scheduler['type']} as it is: {counts}."])
         # A phase that has shrunk to nothing would be refused by its scheduler.
         if scheduler.get("end", iterations) > scheduler.get("begin", 0):
             kept.append(scheduler)

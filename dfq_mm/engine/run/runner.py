@@ -45,6 +45,7 @@ from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.run.earlier_run import continue_run, keep_preprocessing
 from dfq_mm.engine.run.ranks import SameBuffersHook, shard_by_case
 from dfq_mm.engine.run.resuming import check_same_split, resume
+from dfq_mm.engine.run.terminal import show_progress
 from dfq_mm.inference.models import slab_size
 from dfq_mm.inference.networks import chosen_device
 
@@ -69,7 +70,8 @@ def build_runner(cfg: Config) -> Any:
     """The config's ``runner_type``, by default ``SiteRunner``."""
     Task.load_host(task_of(cfg))
     cfg.setdefault("runner_type", "SiteRunner")
-    return RUNNERS.build(cfg)
+    show_progress(runner := RUNNERS.build(cfg))
+    return runner
 
 
 def training_precision(runner: Any) -> str:

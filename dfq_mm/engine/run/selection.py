@@ -12,7 +12,13 @@ from dfq_mm.engine.checkpoints.files import is_whole, read_checkpoint
 from dfq_mm.metrics.surface import DISTANCES
 
 BEST, LAST = "best.pth", "last.pth"
-SELECTIONS = {"source": "source validation", "last": "last", "oracle": "oracle"}
+#: The rules, each with its name in a summary. ``last_as_best`` saves the last weights as ``BEST``.
+SELECTIONS = {
+    "source": "source validation",
+    "last": "last",
+    "last_as_best": "last",
+    "oracle": "oracle",
+}
 
 
 def saved_meta(runner: Any, name: str) -> dict[str, Any]:

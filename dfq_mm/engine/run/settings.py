@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import Config
-from mmengine.logging import print_log
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.checks import check_cases
@@ -15,6 +14,7 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
+from dfq_mm.display import warn
 from dfq_mm.engine.datasets.data_block import case_metrics, data_settings, task_of
 from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.predicting.trained import LARGEST, VALIDATED
@@ -93,8 +93,7 @@ class RunSettings:
         min_max = self.preprocessing.normalization in ("auto", "minmax")
         report = check_cases(table, labels, split, task=self.task, min_max=min_max)
         report.raise_errors()
-        for warning in report.warnings:
-            print_log(warning, level=30)
+        warn(report.warnings)
 
 
 def check_heads(model: Any) -> None:

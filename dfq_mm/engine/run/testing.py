@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import Config
-from mmengine.logging import print_log
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
+from dfq_mm.display import warn
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import training_data
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
@@ -87,10 +87,8 @@ def score_checkpoint(
     if not split.test:
         raise InputError(f"{checkpoint} was trained on every site. Name one with --target-site.")
     if not trained.get("intra_site") and site_was_seen(meta, table, split.target_site):
-        print_log(
-            f"The model was trained on patients of {split.target_site}: this is no unseen score.",
-            level=30,
-        )
+        site = split.target_site
+        warn([f"The model was trained on patients of {site}: this is no unseen score."])
 
     metric = case_metric(cfg)
     if protocol and settings.task == "segmentation":

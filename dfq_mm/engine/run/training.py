@@ -2,6 +2,7 @@
 
 import copy
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmengine import Config
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.literals import config_source
 from dfq_mm.data.storage.records import folder_name
+from dfq_mm.display import warn
 from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
@@ -19,21 +21,22 @@ from dfq_mm.engine.run.evaluation import FinishedRun, score_run
 from dfq_mm.engine.run.resuming import DataRecord, DataRecordHook, describe_data
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
 from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
-from dfq_mm.engine.run.selection import BEST, LAST, save_weights, saved_meta
+from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
-from dfq_mm.engine.run.training_settings import check_same_training, run_settings
+from dfq_mm.engine.run.training_settings import PLAN, check_same_training, run_settings
+from dfq_mm.metrics.learning_curve import save_learning_curve
 
 
 def _plan_selection(cfg: Config, split: Split) -> str:
     """Add the hooks and the validation that the selection rule needs, and return the rule."""
-    if cfg.selection == "source" and not (split.val and cfg.get("val_dataloader")):
+    if cfg.selection != "oracle" and not (split.val and cfg.get("val_dataloader")):
         cfg.selection = "last"
     if not split.val and cfg.selection != "oracle":
         cfg.val_dataloader = cfg.val_evaluator = cfg.val_cfg = None
     hooks = list(cfg.get("custom_hooks") or [])
     wanted = {
         "RunRecordHook": True,
-        "SelectionHook": cfg.selection != "last",
+        "SelectionHook": SELECTIONS[cfg.selection] != "last",
         "UnseenGapHook": cfg.get("unseen_gap", False),
     }
     present = {hook["type"] for hook in hooks}
@@ -41,6 +44,9 @@ def _plan_selection(cfg: Config, split: Split) -> str:
     for part, dataset in site_datasets(cfg):
         if part == "val":
             dataset["part"] = "test" if cfg.selection == "oracle" else "val"
+            if SELECTIONS[cfg.selection] != "last":
+                # A sample serves to watch a run, but not to choose its weights.
+                dataset.pop("max_cases", None)
     return cfg.selection
 
 
@@ -93,10 +99,12 @@ def train(cfg: Config) -> FinishedRun:
             "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
             "max_iters": runner.max_iters,
             "precision": training_precision(runner),
+            **({PLAN: dict(cfg[PLAN])} if PLAN in cfg else {}),
         }
-        if selection == "last" and saved_meta(runner, LAST).get("iter") != runner.iter:
-            save_weights(runner, LAST)
         checkpoint = work_dir / (LAST if selection == "last" else BEST)
+        is_saved = saved_meta(runner, checkpoint.name).get("iter") == runner.iter
+        if SELECTIONS[selection] == "last" and not is_saved:
+            save_weights(runner, checkpoint.name)
 
         def before_results() -> None:
             describe_training_data(checkpoint, split)
@@ -105,8 +113,11 @@ def train(cfg: Config) -> FinishedRun:
         run = score_run(
             runner, work_dir, settings, table, split, checkpoint, selection, more, before_results
         )
-    if run.summary and run.summary["target_was_seen"] and not settings.split.intra_site:
-        runner.logger.warning(
-            f"The weights were trained on cases of {split.target_site}: this is no unseen score."
+    if run.summary is None:
+        return run
+    if run.summary["target_was_seen"] and not settings.split.intra_site:
+        warn(
+            [f"The weights were trained on cases of {split.target_site}: this is no unseen score."]
         )
-    return run
+    curve, advice = save_learning_curve(work_dir)
+    return replace(run, curve=curve, advice=advice)

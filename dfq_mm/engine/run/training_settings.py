@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mmengine import Config
-from mmengine.logging import print_log
 
 from dfq_mm.core.contract.combined import as_list
 from dfq_mm.core.contract.method_settings import as_recorded, settings_by_method
@@ -15,6 +14,7 @@ from dfq_mm.core.methods.etta import ETTA
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.resuming import check_same_settings
+from dfq_mm.display import warn
 from dfq_mm.engine.auto.planner import AUTO
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
@@ -149,7 +149,7 @@ def check_same_training(cfg: Config, path: Path) -> None:
     hooks = {*_HOOKS_THAT_TRAIN, *(before["custom_hooks"].keys() & now["custom_hooks"].keys())}
     for name in {*before["custom_hooks"], *now["custom_hooks"]} - hooks:
         state = "lacked" if name in now["custom_hooks"] else "had"
-        print_log(f"The run {state} {name} so far. It is taken only to watch.", level=30)
+        warn([f"The run {state} {name} so far. It is taken only to watch."])
     for side in both:
         side["custom_hooks"] = {k: v for k, v in side["custom_hooks"].items() if k in hooks}
         side["train_cfg"] = _without(side["train_cfg"], _VALIDATION_TIMES)

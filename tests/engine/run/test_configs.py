@@ -93,7 +93,7 @@ def test_amp_on_a_cpu_says_that_it_is_left_out(capsys):
     assert (
         load_config("dfq_mit-b3_fundus", RunOptions(amp=True)).optim_wrapper.type == "OptimWrapper"
     )
-    assert "--amp needs a GPU" in capsys.readouterr().out
+    assert "--amp needs a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

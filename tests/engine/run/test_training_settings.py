@@ -10,7 +10,7 @@ from dfq_mm.engine.run.training import train
 from dfq_mm.engine.run.training_settings import run_settings
 from tests.runs import tiny_config
 
-WIDE = ("model.backbone.embed_dims=96", "model.decode_head.in_channels=[96,192,480,768]")
+WIDE = ("model.backbone.embed_dims=72", "model.decode_head.in_channels=[72,144,360,576]")
 
 
 def test_a_heads_reduction_counts_whether_it_was_stated_or_left_to_the_version(

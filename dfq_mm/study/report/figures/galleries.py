@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dfq_mm.metrics.charts import chart_style
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison
 from dfq_mm.study.report.figures import curves, model_figures, risk_charts, score_charts
-from dfq_mm.study.report.figures.drawing import Panel, chart_style
+from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.measuring.cache import ReportCache
 from dfq_mm.study.report.probes import open_probe
 

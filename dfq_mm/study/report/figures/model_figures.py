@@ -10,6 +10,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_case
+from dfq_mm.metrics.charts import colour, new_chart
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import drawing
@@ -113,11 +114,11 @@ def tsne_charts(run: Run, sample: Sample, scheme: LabelScheme) -> list[Panel]:
     classes = {scheme.classes[k]: sample.classes == k for k in np.unique(sample.classes)}
     panels = []
     for kind, groups in (("site", sites), ("class", classes)):
-        figure, axes = drawing.new_chart(height=3.8)
+        figure, axes = new_chart(height=3.8)
         handles = []
         for place, chosen in enumerate(groups.values()):
             unseen = kind == "site" and place == len(groups) - 1
-            ink = "#111111" if unseen else drawing.colour(place)
+            ink = "#111111" if unseen else colour(place)
             shape = drawing.marker(place)
             x, y = points[chosen].T
             handles.append(axes.scatter(x, y, s=12, c=ink, marker=shape, alpha=0.75, lw=0))

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from dfq_mm.metrics.charts import colour, new_chart
 from dfq_mm.study.records import safe_name
 from dfq_mm.study.report.comparison import Comparison
-from dfq_mm.study.report.figures.drawing import Panel, chart_panel, colour, new_chart
+from dfq_mm.study.report.figures.drawing import Panel, chart_panel
 
 _POINTS = 200
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from dfq_mm.metrics.charts import colour, new_chart
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.records import safe_name
 from dfq_mm.study.report.comparison import Comparison, case_means
-from dfq_mm.study.report.figures.drawing import Panel, chart_panel, colour, new_chart, wrapped
+from dfq_mm.study.report.figures.drawing import Panel, chart_panel, wrapped
 
 
 def site_charts(comparison: Comparison) -> list[Panel]:
