@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from dfq_mm.core import WhiteningSettings, standardize
 from dfq_mm.core.whitening import pairs_over_papers
+from dfq_mm.engine.checkpoints.saved_config import HEAD_REDUCTION
 from dfq_mm.seg.feature_queries import FeatureQueryBlock
 from dfq_mm.seg.fusion_head import FusionHead
 
 _PAPER_HEADS = (2, 5, 8)
-_RECORD = "dfq_mm_head_reduction"
 
 
 def _default_heads(widths: Sequence[int]) -> list[int]:
@@ -24,18 +24,6 @@ def _default_heads(widths: Sequence[int]) -> list[int]:
         max(heads for heads in range(1, limit + 1) if width % heads == 0)
         for width, limit in zip(widths, limits, strict=True)
     ]
-
-
-def _loss_was_logged() -> bool:
-    logged = MessageHub.get_current_instance().log_scalars
-    return any(name.endswith(".loss_rdwt") for name in logged)
-
-
-def _reduction_of_run() -> str:
-    """The default reduction on wide stages. A resumed run that recorded none used the sum."""
-    hub = MessageHub.get_current_instance()
-    hub.update_info(_RECORD, hub.get_info(_RECORD, "sum" if _loss_was_logged() else "relative"))
-    return hub.get_info(_RECORD)
 
 
 @MODELS.register_module()
@@ -88,8 +76,7 @@ class DFQHead(FusionHead):
         wide = pairs_over_papers(in_channels) > 1
         reduction = rdwt_reduction or ("relative" if wide else "sum")
         self.whitening = WhiteningSettings(rdwt_weight, stages, rdwt_kind, reduction)
-        # A runner resumes after it has built the model, so what is logged by now is another run's.
-        self._may_resume = wide and not rdwt_reduction and not _loss_was_logged()
+        self._follows_run = wide and not rdwt_reduction
         self.whitening.chosen_stages(len(in_channels))
         self.queries = nn.ModuleList(
             FeatureQueryBlock(width, shallow, heads, pool, mlp_ratio, drop_path_rate)
@@ -108,9 +95,11 @@ class DFQHead(FusionHead):
         self, inputs: Sequence[Tensor], batch_data_samples: list[Any], train_cfg: Any
     ) -> dict[str, Tensor]:
         losses = super().loss(inputs, batch_data_samples, train_cfg)
-        if self._may_resume:
-            self._may_resume = False
-            self.whitening = replace(self.whitening, reduction=_reduction_of_run())
+        if self._follows_run:
+            # A runner resumes after it has built the model, so only now is its record there.
+            self._follows_run, hub = False, MessageHub.get_current_instance()
+            hub.update_info(HEAD_REDUCTION, hub.get_info(HEAD_REDUCTION, "relative"))
+            self.whitening = replace(self.whitening, reduction=hub.get_info(HEAD_REDUCTION))
         if self.whitening.active:
             task_loss = sum(value.mean() for name, value in losses.items() if "loss" in name)
             losses["loss_rdwt"] = self.whitening.loss(self._transform_inputs(inputs), task_loss)

@@ -32,8 +32,6 @@ def test_the_default_is_the_papers_sum_only_up_to_the_papers_widths(widths, is_s
 def test_a_stock_runner_resumes_with_the_reduction_that_it_began_with(
     tiny_sites, tmp_path, began_with
 ):
-    """A run that states the sum leaves the same messages as one from when that was the default."""
-
     def trained(name, reduction, **settings):
         cfg = tiny_config(tiny_sites("fundus"), tmp_path / name, iterations=2)
         without_validation(cfg).merge_from_dict(
@@ -53,5 +51,9 @@ def test_a_stock_runner_resumes_with_the_reduction_that_it_began_with(
         return weights(tmp_path / name / "iter_2.pth")
 
     unbroken = trained("unbroken", began_with)
+    # When the sum was the default, a config did not name it.
+    checkpoint = torch.load(tmp_path / "unbroken/iter_1.pth", weights_only=False)
+    checkpoint["meta"]["cfg"] = checkpoint["meta"]["cfg"].replace("rdwt_reduction='sum',", "")
+    torch.save(checkpoint, tmp_path / "unbroken/iter_1.pth")
     resumed = trained("resumed", None, resume=True, load_from=f"{tmp_path}/unbroken/iter_1.pth")
     assert_same_weights(resumed, unbroken, 1e-6)
