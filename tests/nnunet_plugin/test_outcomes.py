@@ -10,8 +10,8 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 
 from dfq_mm.core import Method
 from nnunet_plugin.folders import Folders
-from tests.nnunet_plugin.tiny import DATASET, build
-from tests.outcomes import MARGIN, METHODS, PRINTED, SIDE, SITES, spot
+from tests.nnunet_plugin.tiny import DATASET, build, flat
+from tests.outcomes import MARGIN, METHODS, PRINTED, SIDE, SITES, Outcome, spot
 
 
 def volume(site, rng):
@@ -43,19 +43,27 @@ def outcome(tmp_path_factory):
         trainer.run_training()
         found = trainer.network(images[:, None])[0].argmax(1)
         dice = 2 * (found * truth).sum() / (found.sum() + truth.sum())
-        return dice.item(), Path(trainer.log_file).read_text()
+        return Outcome(
+            dice.item(), flat(trainer.network.parameters()), Path(trainer.log_file).read_text()
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**folders.environment(), "nnUNet_n_proc_DA": "0"}.items():
             patch.setenv(name, value)
-        run.plain = run()[0]
+        run.plain = run()
         yield run
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_each_method_learns_about_as_well_as_plain_training(outcome, name):
-    assert outcome.plain > 0.8
-    assert outcome(METHODS[name])[0] > outcome.plain - MARGIN
+def test_each_method_acts_and_learns_about_as_well_as_plain_training(outcome, name):
+    assert outcome.plain.score > 0.8
+    trained = outcome(METHODS[name])
+    assert trained.score > outcome.plain.score - MARGIN
+    assert trained.shows_work_of(name, outcome.plain)
+
+
+def test_a_method_that_does_nothing_fails_that_test(outcome):
+    assert not outcome("Idle").shows_work_of("Idle", outcome.plain)
 
 
 def test_a_run_warns_of_an_overpowering_term_and_of_empty_masks(outcome):
@@ -63,6 +71,6 @@ def test_a_run_warns_of_an_overpowering_term_and_of_empty_masks(outcome):
         def after_step(self, net):
             net.classifier.bias.data[0] = 1e3
 
-    log = outcome(dict(PRINTED, sample_weight=1e4), "Blinds")[1]
+    log = outcome(dict(PRINTED, sample_weight=1e4), "Blinds").log
     assert "WARNING: loss_sample_alignment has outweighed" in log
     assert "background only" in log

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from dfq_mm.engine.run.training import train
@@ -16,20 +17,23 @@ from tests.outcomes import (
     RIVALS,
     SIDE,
     SITES,
+    Outcome,
     spot,
 )
-from tests.runs import tiny_config
+from tests.runs import tiny_config, weights
 
 STAGES = dict(strides=(1, 1, 1), enc_num_convs=(1, 1, 1), enc_dilations=(1, 1, 1))
 DECODER = dict(dec_num_convs=(1, 1), downsamples=(True, True), dec_dilations=(1, 1))
 
 
-def write_sites(root, task):
+def write_sites(root, task, brighter):
+    """The unseen site's pictures are ``brighter`` by that much."""
     rng = np.random.default_rng(0)
     for site in SITES:
         for number in range(20):
             dark = task == "classification" and number % 2
             image, mask = spot(site, rng, -1 if dark else 1)
+            image = (image + brighter * (site == "D")).clip(0, 1)
             parts = {"images": image, "masks": mask / 255}
             if task == "classification":
                 parts = {"dark" if dark else "bright": image}
@@ -77,18 +81,21 @@ def config(task, data, folder):
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    data = functools.cache(lambda task: write_sites(tmp_path_factory.mktemp(task), task))
+    @functools.cache
+    def data(task, brighter):
+        return write_sites(tmp_path_factory.mktemp(task), task, brighter)
 
-    def run(task, *methods):
-        cfg = config(task, data(task), tmp_path_factory.mktemp("run"))
-        cfg.train_cfg.methods, cfg.log_level = list(methods), "WARNING"
+    def run(task, *methods, brighter=0.0):
+        cfg = config(task, data(task, brighter), tmp_path_factory.mktemp("run"))
+        cfg.train_cfg.methods, cfg.log_level = list(methods), "INFO"
         for head in (HEADS[name] for name in HEADS if name in methods):
             cfg.model.decode_head.update(type=head, decoder="linear")
         finished = train(cfg)
         (log,) = finished.work_dir.glob("*/*.log")
-        return next(iter(finished.summary["mean"].values())), log.read_text()
+        trained = torch.cat([tensor.flatten() for tensor in weights(finished.checkpoint).values()])
+        return Outcome(next(iter(finished.summary["mean"].values())), trained, log.read_text())
 
-    run.plain = functools.cache(lambda task: run(task)[0])
+    run.once = functools.cache(run)
     return run
 
 
@@ -98,22 +105,34 @@ def outcome(tmp_path_factory):
     [(name, "classification") for name in (*METHODS, *CLASSIFYING_RIVALS)]
     + [(name, "segmentation") for name in (*METHODS, *RIVALS, *HEADS) if name != "authors"],
 )
-def test_each_method_learns_about_as_well_as_plain_training(outcome, name, task):
-    assert outcome.plain(task) > 0.85
-    method = METHODS.get(name, name)
+def test_each_method_acts_and_learns_about_as_well_as_plain_training(outcome, name, task):
+    plain, method = outcome.once(task), METHODS.get(name, name)
+    assert plain.score > 0.85
     if (name, task) == ("MASF", "segmentation"):
         # At its authors' weight, the triplet loss slows the learning of the smallest structure.
         method = dict(type=name, local_weight=2e-4)
-    assert outcome(task, method)[0] > outcome.plain(task) - MARGIN
+    trained = (outcome.once if isinstance(method, str) else outcome)(task, method)
+    assert trained.score > plain.score - MARGIN
+    assert trained.shows_work_of(name, plain)
+
+
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+def test_a_method_that_does_nothing_fails_that_test(outcome, task):
+    assert not outcome(task, "Idle").shows_work_of("Idle", outcome.once(task))
 
 
 def test_the_printed_form_fails_that_test(outcome):
-    assert outcome("segmentation", PRINTED)[0] < outcome.plain("segmentation") - MARGIN
+    assert outcome("segmentation", PRINTED).score < outcome.once("segmentation").score - MARGIN
+
+
+def test_etta_holds_at_a_brighter_site_where_plain_training_does_not(outcome):
+    etta, plain = (outcome("segmentation", *methods, brighter=0.17) for methods in (["ETTA"], []))
+    assert etta.score > plain.score + MARGIN
 
 
 def test_a_run_warns_of_an_overpowering_term_and_of_empty_masks_and_the_default_does_not(outcome):
     warnings = ("loss_sample_alignment has outweighed", "background only")
-    dice, log = outcome("segmentation", dict(PRINTED, sample_weight=100))
-    assert dice == 0
-    assert all(warning in log for warning in warnings)
-    assert not any(warning in outcome("segmentation", "ETTA")[1] for warning in warnings)
+    overpowered = outcome("segmentation", dict(PRINTED, sample_weight=100))
+    assert overpowered.score == 0
+    assert all(warning in overpowered.log for warning in warnings)
+    assert not any(warning in outcome.once("segmentation", "ETTA").log for warning in warnings)
