@@ -11,7 +11,6 @@ from dfq_mm.api.arguments import api_function
 from dfq_mm.api.labels import read_labels
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.names import examples
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
@@ -39,19 +38,12 @@ class Scores(Displayed):
     out: Path | None
 
     def __repr__(self) -> str:
-        return f"<Scores: {headline(self.summary)}>"
+        return f"<Scores: {results.headline(self.summary)}>"
 
     def blocks(self) -> Iterator[Block]:
         yield results.results_table(self.summary)
         if self.out:
             yield f"Scores by case: {self.out / results.CASES}"
-
-
-def headline(summary: Mapping[str, Any]) -> str:
-    """The main score of a summary in a few words, such as "Dice 82.31 on Porto"."""
-    name = results.TASK_SCORES[summary["task"]][0]
-    mean = results.format_score(name, summary["mean"][name])
-    return f"{results.SCORE_TITLES[name]} {mean} on {examples([*summary['sites']])}"
 
 
 @api_function

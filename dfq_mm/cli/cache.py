@@ -37,15 +37,15 @@ def run(args: argparse.Namespace) -> int:
     sizes = map_reduce(entries, lambda entry: entry.kind, lambda entry: entry.size)
     total = sum(entry.size for entry in entries)
     if args.json:
-        kinds = {kind: {"files": len(own), "bytes": sum(own)} for kind, own in sizes.items()}
+        kinds = {kind: {"files": len(sizes[kind]), "bytes": sum(sizes[kind])} for kind in sizes}
         shown = {"folder": str(cache_root()), "bytes": total, "limit": limit, "freed": freed}
         print(json.dumps({**shown, "kinds": kinds}, indent=2))
         return 0
     say(f"Cache: {cache_root()} (set by DFQ_MM_CACHE)")
     if args.clear:
         say(f"Freed: {size_text(freed)}")
-    for kind, own in sizes.items():
-        say(f"  {kind}: {len(own)}, {size_text(sum(own))}")
+    for kind, file_sizes in sizes.items():
+        say(f"  {kind}: {len(file_sizes)}, {size_text(sum(file_sizes))}")
     say(f"Size: {size_text(total)}")
     say(f"Limit: {'none' if limit is None else size_text(limit)} (set by {LIMIT_VARIABLE})")
     return 0

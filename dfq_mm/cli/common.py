@@ -46,25 +46,16 @@ def add_options(
         elif Sequence in parts:
             # One --site takes one word, so that it may come before the positional arguments.
             settings |= {"action": "extend", "nargs": 1 if name == "site" else "+"}
-        if default and type(default) in (int, str):
-            settings["help"] += f" (default: {default})"
-        if default is not inspect.Parameter.empty:
-            settings["default"] = [] if default == () else default
         if name in positional:
             parser.add_argument(name, **settings)
-        else:
-            flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
-            parser.add_argument(flag, dest=name, required="default" not in settings, **settings)
+            continue
+        if default and type(default) in (int, str):
+            settings["help"] += f" (default: {default})"
+        settings["required"] = default is inspect.Parameter.empty
+        flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+        parser.add_argument(flag, dest=name, default=[] if default == () else default, **settings)
 
 
 def call(function: Callable[..., T], args: argparse.Namespace) -> T:
     """Call an API function with the arguments that have its parameters' names."""
     return function(**{name: vars(args)[name] for name in inspect.signature(function).parameters})
-
-
-def add_budget(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--budget",
-        choices=["quick", "full"],
-        help="for auto: minutes on two cores (default), or as much as the device allows",
-    )

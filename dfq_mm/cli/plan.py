@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.cli.common import SETTINGS, add_budget
+from dfq_mm.api.training import train
+from dfq_mm.cli.common import SETTINGS, add_options
+from dfq_mm.cli.run_options import read_options
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.display import say
@@ -15,14 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target-site", metavar="NAME|none", help="the site to leave unseen (default: none)"
     )
-    add_budget(parser)
+    add_options(parser, train, "budget")
     parser.add_argument("--pretrained", choices=["none"], help="plan without pretrained weights")
     example = "data.val_fraction=0.2"
     parser.add_argument("--cfg-options", **SETTINGS, help=f"the split or labels, such as {example}")
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.cli.run_options import read_options
     from dfq_mm.engine.run.configs import length_in_words, load_config, planned
 
     if args.out.suffix != ".py":

@@ -1,23 +1,13 @@
-"""The arguments and the closing lines that ``train`` and ``test`` share."""
+"""What the commands that read a config share."""
 
 import argparse
 from dataclasses import fields
 from typing import Any
 
-from dfq_mm.cli.common import SETTINGS
-from dfq_mm.display import console, say
+from dfq_mm.metrics.finished_run import FinishedRun
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data-root", metavar="DIR", help="a data folder, or a cases.csv")
-    parser.add_argument(
-        "--target-site", metavar="NAME|none", help="the site to score; none trains on every site"
-    )
-    parser.add_argument("--work-dir", metavar="DIR", help="where the results go")
-    example = "train_dataloader.batch_size=8"
-    parser.add_argument("--cfg-options", **SETTINGS, help=f"change the config, such as {example}")
-    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
-    parser.add_argument("--verbose", action="store_true", help="print mmengine's whole log")
+def add_local_rank(parser: argparse.ArgumentParser) -> None:
     # torch.distributed.launch passes this, and torchrun does not.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
 
@@ -31,14 +21,9 @@ def read_options(args: argparse.Namespace) -> Any:
     )
 
 
-def print_run(run: Any) -> None:
-    """Print a finished run's scores, and where they are."""
-    from dfq_mm.metrics.results import results_table
+def show_once(run: FinishedRun) -> None:
+    """Print a run's result on the first rank alone."""
+    from mmengine.dist import is_main_process
 
-    if run.summary is None:
-        return
-    if run.summary["sites"]:
-        console().print(results_table(run.summary))
-    if run.curve:
-        say(f"{run.advice}\nLearning curve: {run.curve}")
-    say(f"Checkpoint: {run.checkpoint}\nScores: {run.work_dir / 'summary.json'}")
+    if is_main_process():
+        run.show()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from rich.live import Live
 
-from dfq_mm.cli.common import SETTINGS, add_budget, from_arguments
+from dfq_mm.api.training import train
+from dfq_mm.cli.common import SETTINGS, add_options, from_arguments
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
 from dfq_mm.display import console, say
@@ -43,16 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print what would run, and write nothing")
 
     training = parser.add_argument_group("training")
-    add_budget(training)
+    add_options(training, train, "budget", "max_iters", "pretrained", "amp", "selection")
     add = training.add_argument
-    add("--max-iters", type=int, metavar="N", help="the length of every run")
-    add("--pretrained", metavar="PATH|none", help="the backbones' weights")
-    add("--amp", action="store_true", help="train in mixed precision")
-    add(
-        "--selection",
-        choices=("source", "last", "oracle"),
-        help="the checkpoint to score; oracle picks it on the target site, and is labelled so",
-    )
     add("--cfg-options", **SETTINGS, help="overrides for every config")
     add("--nnunet-options", **SETTINGS, help="the same for nnU-Net")
 
@@ -71,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if any(len(words) < 2 for words in args.variant):
         raise InputError("--variant takes a label, a config, and then any KEY=VALUE options.")
-    variants = [Variant(config, label, tuple(own)) for label, config, *own in args.variant]
+    variants = [Variant(config, label, tuple(options)) for label, config, *options in args.variant]
     executor = _executor(args)
     study = plan_study([*args.configs, *variants], from_arguments(StudyOptions, args))
     find_sites(args.figure_sites, [run.key.site for run in study.runs])
@@ -103,13 +96,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _executor(args: argparse.Namespace) -> Local | Slurm:
     names = ("partition", "gpus", "cpus", "minutes")
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    resources = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if args.executor == "slurm":
         pairs = (option.partition("=") for option in args.sbatch or ())
         options = {key: value if sign else True for key, sign, value in pairs}
-        return Slurm(**given, jobs=args.jobs, options=options, wait=not args.no_wait)
-    if given or args.sbatch or args.no_wait:
-        name = next(iter(given), "sbatch" if args.sbatch else "no-wait")
+        return Slurm(**resources, jobs=args.jobs, options=options, wait=not args.no_wait)
+    if resources or args.sbatch or args.no_wait:
+        name = next(iter(resources), "sbatch" if args.sbatch else "no-wait")
         raise InputError(f"--{name} is for Slurm. Add --executor slurm, or leave it out.")
     return Local(args.jobs)
 

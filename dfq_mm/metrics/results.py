@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path, write_json
 from dfq_mm.data.storage.records import check_version, read_record, write_record
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
@@ -239,6 +240,13 @@ def results_table(summary: Mapping[str, Any]) -> Table:
     totals = {text: sum(means.get(key, 0) for means in structures) for key, text in counts.items()}
     table.caption = "\n".join(f"{text}: {n}" for text, n in totals.items() if n) or None
     return table
+
+
+def headline(summary: Mapping[str, Any]) -> str:
+    """The main score of a summary in a few words, such as "Dice 82.31 on Porto"."""
+    name = TASK_SCORES[summary["task"]][0]
+    mean = format_score(name, summary["mean"][name])
+    return f"{SCORE_TITLES[name]} {mean} on {examples([*summary['sites']])}"
 
 
 def display_scale(score: str) -> float:

@@ -1,7 +1,6 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,28 +21,12 @@ from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
 from dfq_mm.inference.networks import device_facts
+from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.results import write_results
 from dfq_mm.metrics.run_records import RunFacts
 from dfq_mm.metrics.strays import clear_gains
 
 _PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation", "mmpretrain")
-
-
-@dataclass(frozen=True)
-class FinishedRun:
-    """What a run has left.
-
-    Attributes:
-        summary: ``summary.json``, or ``None`` without a multi-site dataset or off rank 0.
-        curve: the picture of the learning curve, if the run validated three times or more.
-        advice: a sentence, from that curve, on whether more steps would help.
-    """
-
-    work_dir: Path
-    checkpoint: Path | None
-    summary: dict[str, Any] | None
-    curve: Path | None = None
-    advice: str = ""
 
 
 def _load_weights(runner: Any, path: Path) -> dict[str, Any]:

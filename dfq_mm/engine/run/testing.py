@@ -24,10 +24,11 @@ from dfq_mm.engine.datasets.data_block import case_metric, data_settings, set_da
 from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.earlier_run import keep_preprocessing
-from dfq_mm.engine.run.evaluation import FinishedRun, score_run
+from dfq_mm.engine.run.evaluation import score_run
 from dfq_mm.engine.run.run_folder import check_work_dir, holding, holds_a_run
 from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.metrics.finished_run import FinishedRun
 
 _NO_EFFECT_ON_PREDICTIONS = (*WEIGHT_SOURCES, "rdwt_", "loss", "drop", "train_cfg", "test_cfg")
 

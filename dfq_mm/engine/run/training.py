@@ -17,13 +17,14 @@ from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.earlier_run import continue_run
-from dfq_mm.engine.run.evaluation import FinishedRun, score_run
+from dfq_mm.engine.run.evaluation import score_run
 from dfq_mm.engine.run.resuming import DataRecord, DataRecordHook, describe_data
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
 from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
 from dfq_mm.engine.run.training_settings import PLAN, check_same_training, run_settings
+from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.learning_curve import save_learning_curve
 
 
