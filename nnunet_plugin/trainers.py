@@ -13,8 +13,8 @@ from dfq_mm.core.contract.combined import Methods, as_list
 from dfq_mm.core.contract.earlier_defaults import upgraded_record
 from dfq_mm.core.contract.method import Terms
 from dfq_mm.data.errors import InputError, as_input_error
+from dfq_mm.inference.checkpoints import load_checkpoint
 from nnunet_plugin import BASELINE_TRAINER
-from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.training.anatomy import Anatomy, measure_anatomy
 from nnunet_plugin.training.base import BlockTrainer
 from nnunet_plugin.training.loading import make_episodic

@@ -75,13 +75,11 @@ PLANS_NAMING_CODE = [
 
 @pytest.mark.parametrize(("key", "value"), PLANS_NAMING_CODE)
 def test_plans_may_name_only_nnunets_own_parts(key, value):
-    from dfq_mm.data.layouts import load_cases
-    from nnunet_plugin.runs.inspection import load_run
+    from dfq_mm.inference.models import load_model
 
     change("finished/nnunet" / FOLD.parent / "plans.json", key, value)
-    table = load_cases("fundus")
     with pytest.raises(InputError, match=r"plans\.json is refused"):
-        load_run(Path("finished/nnunet"), table).features(table.cases[0])
+        load_model("finished/nnunet")
 
 
 def test_a_report_leaves_out_the_network_of_such_plans_and_says_so():

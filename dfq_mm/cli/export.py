@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.display import say
 
 
@@ -14,16 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.out.suffix != ".onnx":
-        raise InputError(f"--out {args.out} must end in .onnx.")
-    if args.checkpoint.is_dir():
-        raise InputError("export takes a checkpoint. For nnU-Net, use dfq-mm nnunet export.")
-    from dfq_mm.engine.predicting.export import export
-    from dfq_mm.engine.predicting.trained import load_trained
+    from dfq_mm.inference.export import export
 
-    shelf = Shelf(args.out.parent)
-    description = export(load_trained(args.checkpoint, "cpu"), args.out, shelf)
-    if shelf.folder:
-        say(f"Earlier files of these names: {shelf.folder}")
-    say(f"Model: {args.out}\nHow to prepare its input: {description}")
+    exported = export(args.checkpoint, args.out)
+    if exported.shelf:
+        say(f"Earlier files of these names: {exported.shelf}")
+    say(f"Model: {exported.model}\nHow to prepare its input: {exported.description}")
     return 0

@@ -28,15 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.finetuning.finetune import finetune
+    from dfq_mm.inference.tuning.finetune import finetune
 
     options = dict(sources=args.sources, steps=args.max_iters, folds=args.folds, device=args.device)
-    summary = finetune(args.checkpoint, args.data_root, args.work_dir, log=say, **options)
+    tuned = finetune(args.checkpoint, args.data_root, args.work_dir, log=say, **options)
+    summary = tuned.summary
     score = "dice" if "dice" in summary["before"] else "accuracy"
     name = {"dice": "Dice"}.get(score, score.capitalize())
     after = f"{100 * summary['after'][score]:.1f}" if summary["after"] else "not measured"
     say(f"{name} before: {100 * summary['before'][score]:.1f}. After: {after}.")
     if summary["after"] and summary["after"][score] < summary["before"][score]:
         say("Fine-tuning did not help on these cases. Keep the first model, or label more.")
-    say(f"Checkpoint: {args.work_dir / 'best.pth'}\nScores: {args.work_dir / 'summary.json'}")
+    say(f"Checkpoint: {tuned.checkpoint}\nScores: {args.work_dir / 'summary.json'}")
     return 0

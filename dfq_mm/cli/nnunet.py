@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("uninstall", "undo install", None, _uninstall),
         ("prepare", "write a raw data set, or add sites to one", _prepare_arguments, _prepare),
         ("run", "prepare, plan, train, predict and score in one folder", _run_arguments, _run),
+        ("record", "measure a model's training data, for its flags", _record_arguments, _record),
         ("export", "copy a model for stock nnU-Net to predict with", _export_arguments, _export),
         ("benchmark", "compare step time and memory with stock", _benchmark_arguments, _benchmark),
     ):
@@ -173,13 +174,26 @@ def _run(args: argparse.Namespace) -> None:
     print(f"Scores by case: {args.work_dir / CASES}")
 
 
+def _record_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL_DIR", help="the folder above fold_N, or one fold")
+    add("--data-root", type=Path, metavar="DIR", help="its raw data set (default: in nnUNet_raw)")
+    _device_argument(parser, "cuda", "cpu")
+
+
+def _record(args: argparse.Namespace) -> None:
+    from nnunet_plugin.models.loading import load_folder
+
+    print(load_folder(args.model, args.device).record_training_data(args.data_root))
+
+
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL_DIR", help="the folder above fold_N")
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
 
 
 def _export(args: argparse.Namespace) -> None:
-    from nnunet_plugin.runs.export import export_model
+    from nnunet_plugin.models.export import export_model
 
     for path in export_model(args.model, args.out):
         print(path)

@@ -160,14 +160,6 @@ class Preprocessing:
             )
         return height, width
 
-    def check_channel_order(self, names: Sequence[str], source: object) -> None:
-        """Refuse the network's own channels in another order."""
-        if tuple(names) != self.channel_names and sorted(names) == sorted(self.channel_names):
-            raise InputError(
-                f"the model takes the channels {', '.join(self.channel_names)}, and {source} has "
-                f"them as {', '.join(names)}. Put the table's columns in the model's order."
-            )
-
     def mismatches(self, scan: Scan) -> list[str]:
         """In plain words, how these settings spoil a scan that they were not made for."""
         mismatches = []

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-#: A tile's first row and column. Negative where the plane is smaller, and lies in its middle.
-Origin = tuple[int, int]
+#: A tile's first index on each axis. Negative where the grid is smaller, and lies in its middle.
+Origin = tuple[int, ...]
 
 
 def origins(shape: Sequence[int], size: Sequence[int]) -> list[Origin]:
-    """The fewest evenly spread tiles that cover a plane, and overlap by at least half."""
+    """The fewest evenly spread tiles that cover a plane or a volume, and overlap by half."""
 
     def starts(length: int, side: int) -> list[int]:
         if length <= side:
             return [(length - side) // 2]
         count = math.ceil(2 * (length - side) / side) + 1
-        return np.linspace(0, length - side, count).round().astype(int).tolist()
+        return np.unique(np.linspace(0, length - side, count).round().astype(int)).tolist()
 
-    return list(itertools.product(starts(shape[0], size[0]), starts(shape[1], size[1])))
+    return list(itertools.product(*map(starts, shape, size)))
 
 
 def _overlap(shape: Sequence[int], origin: Origin, size: Sequence[int]) -> tuple[Any, Any]:
@@ -38,12 +38,12 @@ def _overlap(shape: Sequence[int], origin: Origin, size: Sequence[int]) -> tuple
 def cut(
     planes: np.ndarray, origin: Origin, size: Sequence[int], fill: int | None = None
 ) -> np.ndarray:
-    """A tile of the last two axes. Beyond the plane it holds ``fill``, or repeats the edge."""
-    in_plane, in_tile = _overlap(planes.shape[-2:], origin, size)
+    """A tile of the last axes. Beyond them it holds ``fill``, or repeats the edge."""
+    in_plane, in_tile = _overlap(planes.shape[-len(size) :], origin, size)
     part = planes[in_plane]
-    if part.shape[-2:] == tuple(size):
+    if part.shape[-len(size) :] == tuple(size):
         return part
-    margins = [(0, 0)] * (planes.ndim - 2)
+    margins = [(0, 0)] * (planes.ndim - len(size))
     margins += [
         (span.start, side - span.stop) for span, side in zip(in_tile[1:], size, strict=True)
     ]

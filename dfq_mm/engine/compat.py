@@ -1,13 +1,11 @@
 """Fixes that let the OpenMMLab packages run on current PyTorch, each guarded by its condition."""
 
-import codecs
 import glob
 import importlib.machinery
 import importlib.util
 import itertools
 import os
 import pickle
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -19,7 +17,6 @@ from urllib.error import URLError
 from urllib.parse import urlparse
 
 import mmengine.runner.checkpoint
-import numpy as np
 import torch
 from filelock import FileLock
 from mmengine.dataset import InfiniteSampler
@@ -31,6 +28,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, remove_half_written
 from dfq_mm.engine.backbones.pretrained import REMEDY
 from dfq_mm.engine.checkpoints.migrations import upgrade
+from dfq_mm.inference.checkpoints import NUMPY_GLOBALS, load_checkpoint
 
 
 class _MissingOps(types.ModuleType):
@@ -60,45 +58,10 @@ def _history_statistic(owner: object, name: str) -> Any:
     return getattr(HistoryBuffer, name)
 
 
-def _log_history() -> dict[str, Any]:
-    """What mmengine 0.10 pickles beside the weights, by the names that a pickle uses."""
-    kinds = [HistoryBuffer, np.ndarray, np.dtype, *(type(np.dtype(c)) for c in "?bBhHiIlLqQefdU")]
-    allowed: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in kinds}
-    # numpy 2 renamed its core module, and checkpoints of either age must open.
-    for core in ("numpy.core", "numpy._core"):
-        allowed[f"{core}.multiarray._reconstruct"] = np.zeros(0).__reduce__()[0]
-        allowed[f"{core}.multiarray.scalar"] = np.float64(0).__reduce__()[0]
-    return {**allowed, "builtins.getattr": _history_statistic}
-
-
 def _allow_log_history() -> None:
-    """torch ≥ 2.6 loads weights only, which stops resume, load_from and init_model."""
-    if torch.__version__ >= "2.6":
-        torch.serialization.add_safe_globals([(v, name) for name, v in _log_history().items()])
-
-
-class _AllowListUnpickler(pickle.Unpickler):
-    """Before torch 2.6, the weights-only loader cannot be told about the log history."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        from torch._weights_only_unpickler import _get_allowed_globals
-
-        allowed = {**_get_allowed_globals(), **_log_history(), "_codecs.encode": codecs.encode}
-        full_name = f"{module.replace('__builtin__', 'builtins')}.{name}"
-        if full_name not in allowed:
-            raise pickle.UnpicklingError(f"Unsupported global: {full_name}")
-        return allowed[full_name]
-
-
-def _torch_load(path: str, map_location: Any) -> Any:
-    if torch.__version__ >= "2.6":
-        # Any other library's safe_globals context may have withdrawn the same entries.
-        _allow_log_history()
-        return torch.load(path, map_location, weights_only=True)
-    restricted: Any = types.ModuleType("restricted_pickle")
-    restricted.Unpickler = _AllowListUnpickler
-    restricted.load = lambda file, **options: _AllowListUnpickler(file, **options).load()
-    return torch.load(path, map_location, restricted, weights_only=False)
+    """torch loads weights only, which stops mmengine 0.10's resume, load_from and init_model."""
+    history: list[Any] = [HistoryBuffer, (_history_statistic, "builtins.getattr")]
+    torch.serialization.add_safe_globals(NUMPY_GLOBALS + history)
 
 
 def _load_file(filename: str, map_location: Any = None) -> Any:
@@ -106,20 +69,9 @@ def _load_file(filename: str, map_location: Any = None) -> Any:
     path = os.path.expanduser(filename)
     if not os.path.isfile(path):
         raise FileNotFoundError(f"{path} can not be found.")
-    try:
-        checkpoint = _torch_load(path, map_location)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"(?:GLOBAL|Unsupported global:) (?:GLOBAL )?([\w.]+)", str(error))
-        if found is None:
-            raise InputError(f"{path} is not a PyTorch checkpoint of plain weights.") from None
-        raise InputError(
-            f"{path} is refused: beside weights it holds {found[1]}, which could run code. "
-            "Ask its author for a file with the state_dict alone."
-        ) from None
-    except (torch.cuda.OutOfMemoryError, PermissionError):
-        raise
-    except (RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
-        raise InputError(f"{path} is damaged, or is no PyTorch checkpoint: {error}") from None
+    # Any other library's safe_globals context may have withdrawn these entries.
+    _allow_log_history()
+    checkpoint = load_checkpoint(path, map_location)
     # Runner.resume (mmengine up to 0.10.7) executes meta["config"], which only mmcv 1.x wrote.
     meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
     if isinstance(meta, dict):

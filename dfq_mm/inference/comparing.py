@@ -15,9 +15,9 @@ def compare(model: Model, cases: Iterable[Case]) -> dict[Case, list[str]]:
     for case in cases:
         try:
             scan = read_case(case)
-            (glance,) = model.glances([model.prepare(scan)])
+            (statistics,) = model.statistics([model.prepare(scan)])
         except InputError as error:
             found[case] = [str(error).rstrip(".")]
             continue
-        found[case] = scan_flags(model, scan, glance)
+        found[case] = scan_flags(model, scan, statistics)
     return found

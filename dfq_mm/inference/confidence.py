@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dfq_mm.data.preprocessing import nearest
-from dfq_mm.inference.models import class_probabilities
+from dfq_mm.inference.logits import class_probabilities
 from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.cleaning import among
 

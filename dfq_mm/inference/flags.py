@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dfq_mm.data.scans import Scan
-from dfq_mm.data.slicing import slicing_of
-from dfq_mm.inference.models import Glance, Model, TiledModel
-from dfq_mm.inference.reference import Reference, geometry, kind_of
+from dfq_mm.inference.models import Model, ScanStatistics
+from dfq_mm.inference.reference import Reference, kind_of
 
 _FEATURE_MARGIN = 1.25
 # Of a structure: less than this is specks, whose removal needs no second look.
@@ -86,20 +85,12 @@ def flags(
     return list(filter(None, found))
 
 
-def scan_measures(model: Model, scan: Scan, glance: Glance) -> dict[str, float]:
-    """Of a scan as the model cuts and scales it."""
-    # nnU-Net works on the acquired slices, whichever way it hands its logits back.
-    slicing = model.slicing(scan) if isinstance(model, TiledModel) else slicing_of(scan)
-    sliced = slicing.scan(scan)
-    return geometry(sliced.shape, sliced.spacing) | glance.measures
-
-
 def scan_flags(
-    model: Model, scan: Scan, glance: Glance, of_mask: Mapping[str, float] | None = None
+    model: Model, scan: Scan, statistics: ScanStatistics, of_mask: Mapping[str, float] | None = None
 ) -> list[str]:
     """All that is unusual in a scan, and in the ``structure_measures`` of its mask."""
-    measures = {**scan_measures(model, scan, glance), **(of_mask or {})}
-    unusual = flags(model.reference, kind_of(scan), measures, glance.features)
+    measures = {**statistics.measures, **(of_mask or {})}
+    unusual = flags(model.reference, kind_of(scan), measures, statistics.features)
     return unusual + model.mismatches(scan)
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from dfq_mm.data import tiles
 from dfq_mm.data.preprocessing import resize_plane
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing
-from dfq_mm.inference.models import class_probabilities
+from dfq_mm.inference.logits import class_probabilities
 from dfq_mm.metrics.protocols import Protocol, Structures, classes_from_logits
 from dfq_mm.metrics.strays import without_strays
 
@@ -33,26 +35,80 @@ class MaskRules:
         """One slice's logits ``[K, h, w]``, on the scan's own ``shape``."""
         outputs = (resize_plane(output, shape) for output in logits)
         classes = classes_from_logits(outputs, self.protocol, regions=regions)
-        kept = {name: np.empty(0, np.float16) for name in self.cleaned}
+        inside = {name: np.empty(0, np.float16) for name in self.cleaned}
         if self.cleaned and classes.any():
-            chances, counts = class_probabilities(logits, regions), np.bincount(classes.ravel())
+            by_class, counts = class_probabilities(logits, regions), np.bincount(classes.ravel())
             for name in self.cleaned:
                 members = list(self.structures[name])
                 if any(counts[member] for member in members if member < len(counts)):
-                    on_scan = resize_plane(chances[members].sum(axis=0), shape)
-                    kept[name] = on_scan[np.isin(classes, members)].astype(np.float16)
-        return SliceMask(classes, kept)
+                    on_scan = resize_plane(by_class[members].sum(axis=0), shape)
+                    inside[name] = on_scan[np.isin(classes, members)].astype(np.float16)
+        return SliceMask(classes, inside)
 
-    def stack(
-        self, slices: Sequence[SliceMask], scan: Scan, slicing: Slicing
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Masks of the scan's shape: as the network found it, and without stray pieces."""
+
+class Tile(NamedTuple):
+    """The ``logits`` of one tile of ``size``, at ``origin`` in a slice's resampled ``plane``."""
+
+    slice_index: int
+    plane: tuple[int, ...]
+    size: tuple[int, ...]
+    origin: tiles.Origin
+    logits: np.ndarray
+    regions: bool
+
+
+class MaskBuilder:
+    """Collects a scan's slices, or their tiles, in any order. It keeps a byte for each pixel."""
+
+    def __init__(self, rules: MaskRules, scan: Scan, slicing: Slicing) -> None:
         sliced = slicing.scan(scan)
-        found = np.stack([each.classes for each in slices]).reshape(sliced.shape)
-        chances = {
-            name: np.concatenate([each.probabilities[name] for each in slices])
-            for name in self.cleaned
+        self._rules, self._slicing = rules, slicing
+        self._shape, self._spacing = sliced.shape, sliced.spacing
+        self._slices: dict[int, SliceMask] = {}
+        self._tiles: dict[int, dict[tiles.Origin, Tile]] = {}
+
+    @property
+    def slice_shape(self) -> Sequence[int]:
+        return self._shape[-2:]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self._slices) == np.prod(self._shape[:-2])
+
+    def add_slice(self, index: int, logits: np.ndarray, *, regions: bool) -> np.ndarray:
+        """Returns the slice's classes before cleaning."""
+        self._slices[index] = self._rules.slice(logits, self.slice_shape, regions=regions)
+        return self._slices[index].classes
+
+    def add_tile(self, tile: Tile) -> None:
+        arrived = self._tiles.setdefault(tile.slice_index, {})
+        arrived[tile.origin] = tile
+        origins = tiles.origins(tile.plane, tile.size)
+        if len(arrived) == len(origins):
+            del self._tiles[tile.slice_index]
+            logits = tile.logits
+            # A plane that is one tile stays as it is, since host transforms may have resized it.
+            if tile.plane != tile.size:
+                logits = tiles.blend((arrived[at].logits for at in origins), tile.plane, tile.size)
+            self.add_slice(tile.slice_index, logits, regions=tile.regions)
+
+    def merge(self, other: "MaskBuilder") -> None:
+        """Add what another process has collected of the same scan."""
+        self._slices |= other._slices
+        for arrived in other._tiles.values():
+            for tile in arrived.values():
+                self.add_tile(tile)
+
+    def masks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the scan's shape: as the network gave it, and without stray pieces."""
+        rules, slices = self._rules, [self._slices[index] for index in sorted(self._slices)]
+        raw = np.stack([plane.classes for plane in slices]).reshape(self._shape)
+        probabilities = {
+            name: np.concatenate([plane.probabilities[name] for plane in slices])
+            for name in rules.cleaned
         }
-        kept = without_strays(found, self.structures, chances, sliced.spacing)
-        on_scan = np.ascontiguousarray(slicing.undo(found))
-        return on_scan, on_scan if kept is found else np.ascontiguousarray(slicing.undo(kept))
+        cleaned = without_strays(raw, rules.structures, probabilities, self._spacing)
+        on_scan = np.ascontiguousarray(self._slicing.undo(raw))
+        if cleaned is raw:
+            return on_scan, on_scan
+        return on_scan, np.ascontiguousarray(self._slicing.undo(cleaned))

@@ -51,6 +51,21 @@ def device_facts(device: torch.device) -> dict[str, str | None]:
     return {"device": device.type, "gpu": gpu}
 
 
+def load_all_weights(
+    network: torch.nn.Module, weights: Mapping[str, torch.Tensor], source: object, remedy: str
+) -> None:
+    """Load every tensor or refuse; mmengine only warns, and then scores a half-random model."""
+    shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    wrong = [name for name in shapes if name not in weights or weights[name].shape != shapes[name]]
+    wrong += [name for name in weights if name not in shapes]
+    if wrong:
+        raise InputError(
+            f"{source} does not fit its model: {len(wrong)} tensors differ, such as "
+            f"{wrong[0]}. {remedy}"
+        )
+    network.load_state_dict(weights)
+
+
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for state in states:

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,53 +22,12 @@ from dfq_mm.inference.migrations import earlier_masks
 from dfq_mm.inference.models import Model, load_model
 from dfq_mm.inference.outputs import OutputFolder, check_writable, own_folders
 from dfq_mm.inference.predictor import Predictor, Result
+from dfq_mm.inference.results import Prediction, Predictions
 from dfq_mm.inference.review import Review
 from dfq_mm.inference.running_table import CLASS_TABLE, INPUT, Row, write_rows
 
 FORMAT_VERSION = 1
 ADAPTATIONS = ("consistency", "statistics")
-_ADAPTED_TO = 256
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The result for one input: files for segmentation, a label for classification."""
-
-    input: Path
-    mask: Path | None = None
-    probability_map: Path | None = None
-    overlay: Path | None = None
-    label: str | None = None
-    probabilities: Mapping[str, float] = field(default_factory=dict)
-    channels: tuple[Path, ...] = ()
-    dicom_seg: Path | None = None
-    confidence: float = 0.0
-    flags: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """What ``predict`` did.
-
-    Attributes:
-        done: a result for each input that could be used, in order.
-        failed: the message for each that could not.
-        skipped: the masks that lay in the searched folders, and were not taken for images.
-        table: for classification, the CSV file.
-        review: the page, beside which lies its CSV file.
-        unchecked: the flags that this model cannot raise.
-        shelf: where earlier files were moved to: another model's, or those that were edited.
-        notes: what was passed over, and what the readers had to decide.
-    """
-
-    done: tuple[Prediction, ...]
-    failed: Mapping[Path, str]
-    skipped: tuple[Path, ...] = ()
-    table: Path | None = None
-    review: Path | None = None
-    unchecked: Sequence[str] = ()
-    shelf: Path | None = None
-    notes: Sequence[str] = ()
 
 
 def predict(
@@ -112,7 +72,7 @@ def predict(
     # A mistyped input is named before a model has taken seconds to load.
     if not any(map(os.path.exists, paths)):
         _found(paths, out, ())
-    models = [m if isinstance(m, Model) else load_model(m, device) for m in (checkpoint, *others)]
+    models = [load_model(model, device) for model in (checkpoint, *others)]
     options: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
     options |= {"flips": flips, "batch_size": batch_size, "review": review}
     predictor = Predictor(*models, **options)
@@ -123,9 +83,11 @@ def predict(
             "Leave out --overlays, --dicom-seg, --largest-component and --fill-holes."
         )
     if adapt:
+        from dfq_mm.inference.tuning.adaptation import adapted  # It needs torch.
+
         check_choice("The adaptation", adapt, ADAPTATIONS)
-        count = min(len(found.scans), _ADAPTED_TO)
-        models = [model.adapted(_sample(found, count), count, adapt) for model in models]
+        sample = partial(_sample, found)
+        models = [adapted(model, sample, len(found.scans), adapt) for model in models]
         predictor = Predictor(*models, **options)
     identity = _identity(predictor)
     settings = {
@@ -246,7 +208,7 @@ def _predict_each(
         page,
         reviewed.unchecked if review else (),
         folder.ledger.shelf.folder,
-        found.notes() + grouped_notes(noted) + folder.notes(),
+        [*found.notes(), *grouped_notes(noted), *folder.notes(), *predictor.model.notes * review],
     )
 
 

@@ -2,8 +2,7 @@
 
 Logits never outlive their slab: each slice becomes a byte a pixel as soon as it leaves the network.
 Validation and testing let the host's loop run the network, so that its hooks and other metrics
-work, and take the same way from there: ``slab_size``, ``blend``, ``MaskRules`` and the
-protocol's cleaning.
+work, and take the same way from there: ``slab_size``, ``MaskBuilder`` and the protocol's cleaning.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,8 +21,10 @@ from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference import models
 from dfq_mm.inference.confidence import ExpectedDice
 from dfq_mm.inference.flags import cleaning_flags, scan_flags
-from dfq_mm.inference.masks import MaskRules
-from dfq_mm.inference.models import Glance, Model, load_model, mean_logits
+from dfq_mm.inference.logits import mean_logits, output_probabilities
+from dfq_mm.inference.masks import MaskBuilder, MaskRules
+from dfq_mm.inference.models import Model, ScanStatistics, load_model
+from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import structure_measures
 from dfq_mm.metrics.protocols import clean_classes
 
@@ -135,22 +136,25 @@ class Predictor:
                 model.slices([inputs[place] for inputs in usable], self.batch_size, self.flips)
                 for place, model in enumerate(self.models)
             ]
-            glances = iter(self.model.glances([each[0] for each in usable]) if self.review else ())
+            reviewed = [inputs[0] for inputs in usable if self.review]
+            statistics = iter(self.model.statistics(reviewed))
             for scan, inputs in zip(group, prepared, strict=True):
                 if isinstance(inputs, InputError):
                     yield scan, inputs
                     continue
-                each = [
-                    islice(stream, _length(model, scan))
+                logits = [
+                    islice(stream, _slice_count(model, scan))
                     for model, stream in zip(self.models, streams, strict=True)
                 ]
                 result = (
-                    self._mask(scan, each, probabilities) if self.segments else self._label(each)
+                    self._mask(scan, logits, probabilities)
+                    if self.segments
+                    else self._label(logits)
                 )
-                yield scan, self._reviewed(scan, result, next(glances, None))
+                yield scan, self._reviewed(scan, result, next(statistics, None))
                 del result  # Its maps would otherwise stay while the next ones are made.
 
-    def _prepared(self, scan: Scan) -> list[Any] | InputError:
+    def _prepared(self, scan: Scan) -> list[PreparedScan] | InputError:
         try:
             return [model.prepare(scan) for model in self.models]
         except InputError as error:
@@ -162,7 +166,7 @@ class Predictor:
         for scan in scans:
             group.append(scan)
             waiting = sum(member.array.nbytes for member in group)
-            slices = sum(_length(self.model, member) for member in group)
+            slices = sum(_slice_count(self.model, member) for member in group)
             if slices >= self.batch_size or waiting > models.SLAB_BYTES:
                 yield group
                 group = []
@@ -174,41 +178,39 @@ class Predictor:
         if not all(np.isfinite(rows).all() for rows in logits):
             return None
         temperatures = np.array([model.reference.temperature for model in self.models])
-        means = [models.probabilities(rows.T, False).mean(axis=1) for rows in logits]
-        each = np.log(np.stack(means, axis=1).clip(1e-300))
-        chances = models.probabilities(each / temperatures, False).mean(axis=1)
-        label = self.labels.classes[chances.argmax()]
-        return Result(None, label, lambda: chances, float(chances.max()))
+        means = [output_probabilities(rows.T, False).mean(axis=1) for rows in logits]
+        calibrated = np.log(np.stack(means, axis=1).clip(1e-300)) / temperatures
+        probabilities = output_probabilities(calibrated, False).mean(axis=1)
+        label = self.labels.classes[probabilities.argmax()]
+        return Result(None, label, lambda: probabilities, float(probabilities.max()))
 
     def _mask(
         self, scan: Scan, by_model: Sequence[Iterable[np.ndarray]], keep_maps: bool
     ) -> Result | None:
         slicing, structures = self.model.slicing(scan), self.labels.structures
-        plane, regions, finite = slicing.scan(scan).shape[-2:], self.model.regions, True
-        rules, slices = MaskRules(self.protocol, structures, self.cleaned), []
+        builder = MaskBuilder(MaskRules(self.protocol, structures, self.cleaned), scan, slicing)
+        shape, regions = builder.slice_shape, self.model.regions
         maps = np.empty((len(self.outputs) if keep_maps else 0, *scan.shape), np.float32)
         expected = ExpectedDice(structures, regions, self.model.reference)
         aligned = (
             _recut(logits, scan, model.slicing(scan), slicing)
             for model, logits in zip(self.models, by_model, strict=True)
         )
-        for place, each in enumerate(zip(*aligned, strict=True)):
-            finite = finite and all(np.isfinite(logits).all() for logits in each)
-            if not finite:
-                continue
-            small = (
-                each[0] if len(each) == 1 else mean_logits([_on(plane, e) for e in each], regions)
-            )
-            slices.append(rules.slice(small, plane, regions=regions))
+        for index, views in enumerate(zip(*aligned, strict=True)):
+            if not all(np.isfinite(logits).all() for logits in views):
+                continue  # The next scan's slices follow in the same stream.
+            resized = views if len(views) == 1 else [_resized(view, shape) for view in views]
+            logits = mean_logits(resized, regions)
+            classes = builder.add_slice(index, logits, regions=regions)
             if keep_maps:
-                chances = models.probabilities(_on(plane, small), regions)
-                for whole, chance in zip(maps, chances, strict=True):
-                    slicing.apply(whole)[place if scan.is_volume else ...] = chance
+                planes = output_probabilities(_resized(logits, shape), regions)
+                for volume, plane in zip(maps, planes, strict=True):
+                    slicing.apply(volume)[index if scan.is_volume else ...] = plane
             if self.review:
-                expected.add(small, slices[-1].classes)
-        if not finite:
+                expected.add(logits, classes)
+        if not builder.is_whole:
             return None
-        found, mask = rules.stack(slices, scan, slicing)
+        uncleaned, mask = builder.masks()
         mask = clean_classes(mask, structures, self.protocol)
 
         def all_maps() -> np.ndarray:
@@ -216,43 +218,43 @@ class Predictor:
 
         if not self.review:
             return Result(mask, None, all_maps)
-        removed = tuple(cleaning_flags(found, mask, structures))
+        removed = tuple(cleaning_flags(uncleaned, mask, structures))
         return Result(mask, None, all_maps, expected.of(slicing.apply(mask)), removed)
 
     def _reviewed(
-        self, scan: Scan, result: Result | None, glance: Glance | None
+        self, scan: Scan, result: Result | None, statistics: ScanStatistics | None
     ) -> Result | InputError:
         if result is None:
             return InputError(
                 f"The network's output for {scan.path} is not finite. "
                 "Its training diverged: use an earlier checkpoint."
             )
-        if glance is None:
+        if statistics is None:
             return result
         mask, names = result.mask, self.labels.structures
         measures = {} if mask is None else structure_measures(mask, names, scan.spacing)
-        flags = (*scan_flags(self.model, scan, glance, measures), *result.flags)
+        flags = (*scan_flags(self.model, scan, statistics, measures), *result.flags)
         volumes = {n: measures[f"volume:{n}"] for n in names if f"volume:{n}" in measures}
-        return replace(result, flags=flags, volumes=volumes, features=glance.features)
+        return replace(result, flags=flags, volumes=volumes, features=statistics.features)
 
 
-def _on(plane: Sequence[int], logits: np.ndarray) -> np.ndarray:
-    return np.stack([resize_plane(output, plane) for output in logits])
+def _resized(logits: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return np.stack([resize_plane(output, shape) for output in logits])
 
 
-def _length(model: Model, scan: Scan) -> int:
+def _slice_count(model: Model, scan: Scan) -> int:
     return model.slicing(scan).scan(scan).shape[0] if scan.is_volume else 1
 
 
 def _recut(
-    slices: Iterable[np.ndarray], scan: Scan, given: Slicing, wanted: Slicing
+    slices: Iterable[np.ndarray], scan: Scan, cut_as: Slicing, wanted: Slicing
 ) -> Iterable[np.ndarray]:
     """A model's logits in another model's slices. That takes the whole volume's at once."""
-    if (given.order, given.reverse) == (wanted.order, wanted.reverse):
+    if (cut_as.order, cut_as.reverse) == (wanted.order, wanted.reverse):
         return slices
-    plane = given.scan(scan).shape[1:]
-    volumes = np.stack([_on(plane, logits) for logits in slices], axis=1)
-    turned = [wanted.apply(given.undo(volume)) for volume in volumes]
+    plane = cut_as.scan(scan).shape[1:]
+    volumes = np.stack([_resized(logits, plane) for logits in slices], axis=1)
+    turned = [wanted.apply(cut_as.undo(volume)) for volume in volumes]
     return map(np.stack, zip(*turned, strict=True))
 
 
@@ -262,9 +264,9 @@ def _check_same_outputs(first: Model, other: Model) -> None:
         structures = {name: list(members) for name, members in model.labels.structures.items()}
         return f"{model.task} of the {kind} {list(model.labels.classes)}, scored as {structures}"
 
-    taken = [list(model.channel_names) for model in (first, other)]
-    if taken[0] != taken[1] and sorted(taken[0]) == sorted(taken[1]):
-        raise InputError(f"These models take their channels in different orders: {taken}.")
+    orders = [list(model.channel_names) for model in (first, other)]
+    if orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]):
+        raise InputError(f"These models take their channels in different orders: {orders}.")
     if outputs(first) != outputs(other):
         raise InputError(
             f"These models' labels differ, so they cannot be averaged: one is for {outputs(first)}"

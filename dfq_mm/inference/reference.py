@@ -3,7 +3,7 @@
 A reference holds ranges and means over cases: no image, and no name of a case or a patient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -46,6 +46,20 @@ class Reference:
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def widened_by(self, new: "Reference") -> "Reference":
+        """With the kinds and ranges of further cases, and without the features.
+
+        A sort of measure that this one lacks stays unknown: a few cases are too narrow a range.
+        """
+        known = self.ranges.keys() | (new.ranges if "brightness" in self.ranges else ())
+        ends = [
+            {name: span[end] for name, span in reference.ranges.items() if name in known}
+            for reference in (self, new)
+            for end in (0, 1)
+        ]
+        kinds = sorted({*self.kinds, *new.kinds}) if self.kinds else []
+        return Reference(kinds, ranges_of(ends), temperature=self.temperature)
 
     def always_has(self, structure: str) -> bool:
         return self.ranges.get(f"pieces:{structure}", [0])[0] > 0
@@ -110,10 +124,10 @@ def geometry(shape: Sequence[int], spacing: Sequence[float] | None) -> dict[str,
     return measures
 
 
-def appearance(planes: np.ndarray) -> dict[str, float]:
-    """The measures of ``Preprocessing.planes``, from 0 to 1."""
+def appearance(planes: np.ndarray, scaled: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
+    """The measures of ``[N, C, H, W]``, of which ``scaled`` brings a sample to 0..1."""
     step = max(planes.shape[2] // 32, 1)
-    sample = planes[:: max(len(planes) // 16, 1), :, ::step, ::step] / np.iinfo(planes.dtype).max
+    sample = scaled(planes[:: max(len(planes) // 16, 1), :, ::step, ::step])
     means = sample.mean(axis=(0, 2, 3))
     measures = {"brightness": means.mean(), "contrast": sample.std(axis=(0, 2, 3)).mean()}
     if len(means) > 1:

@@ -11,10 +11,10 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
-from dfq_mm.inference.flags import scan_measures
 from dfq_mm.inference.models import Model
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
+from dfq_mm.inference.trained import TrainedModel
 from dfq_mm.metrics.cleaning import among, connected_pieces
 
 _CASES, _CALIBRATION_CASES = 192, 1000
@@ -38,31 +38,33 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     return float(optimize.minimize_scalar(surprise, bounds=(1, 20), method="bounded").x)
 
 
-def still_cleaned(model: Model, cases: Sequence[Case]) -> tuple[str, ...]:
+def still_cleaned(model: TrainedModel, cases: Sequence[Case]) -> tuple[str, ...]:
     """Of the structures that a model cleans, those that are one piece in each of these cases."""
     names, structures = model.cleaned, model.labels.structures
     for case in cases:
         if names:
-            truth = model.labels.read(case, read_case(case))
+            truth = model.truth(case, read_case(case))
             names = tuple(n for n in names if connected_pieces(among(truth, structures[n]))[1] < 2)
     return names
 
 
-def describe_sources(model: Model, train: Sequence[Case], val: Sequence[Case] = ()) -> Reference:
+def describe_sources(
+    model: TrainedModel, train: Sequence[Case], val: Sequence[Case] = ()
+) -> Reference:
     """Of a sample of the training cases. ``val`` calibrates a classifier."""
     kinds, cases, features = set(), [], []
-    for case in spread_over_sites(train, _CASES):
+    for case in model.sample_of(train, _CASES):
         scan = read_case(case)
-        (glance,) = model.glances([model.prepare(scan)])
-        measures = scan_measures(model, scan, glance)
+        (statistics,) = model.statistics([model.prepare(scan)])
+        measures = statistics.measures
         if model.task == "segmentation":
-            mask = model.labels.read(case, scan)
+            mask = model.truth(case, scan)
             measures |= measuring.structure_measures(mask, model.labels.structures, scan.spacing)
         kinds.add(measuring.kind_of(scan))
         # An absent structure has no size, but its 0 pieces say that it may be absent.
         sizes = ("volume:", "share:")
         cases.append({n: v for n, v in measures.items() if v or not n.startswith(sizes)})
-        features += [] if glance.features is None else [glance.features]
+        features.append(statistics.features)
     summary = measuring.feature_summary(np.array(features))
     found = Reference(sorted(kinds), measuring.ranges_of(cases), **summary)
     if model.task == "segmentation":

@@ -15,28 +15,13 @@ from dfq_mm.data.errors import check_choice
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan, read_scan
-from dfq_mm.data.tiles import Origin, blend, origins
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.inference.masks import MaskRules, SliceMask
+from dfq_mm.inference.masks import MaskBuilder, MaskRules, Tile
 from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.metrics.strays import without_strays
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.seg.regions import region_logits
-
-# A case with its number of slices, and the classes of those that have arrived, on its own grid.
-_Waiting = dict[tuple[Case, int], dict[int, SliceMask]]
-
-
-@dataclass(frozen=True)
-class _Slice:
-    """One of the ``length`` slices of a case, and the grid and kind of its tiles' logits."""
-
-    case: Case
-    length: int
-    index: int
-    grid: tuple[int, ...]
-    regions: bool
 
 
 @dataclass(frozen=True)
@@ -95,8 +80,7 @@ class CaseMetric(BaseCaseMetric):
         self.structures = structures
         self.remove_strays = [remove_strays] if isinstance(remove_strays, str) else remove_strays
         self.distance_unit: str | None = None
-        self._waiting: _Waiting = {}
-        self._tiles: dict[_Slice, dict[Origin, np.ndarray]] = {}
+        self._unfinished: dict[Case, MaskBuilder] = {}
         self._latest: Scan | None = None
         self._warned = False
 
@@ -137,41 +121,21 @@ class CaseMetric(BaseCaseMetric):
             self._latest = read_scan(case.image)
         return self._latest
 
-    def _add(self, case: Case, length: int, arrived: dict[int, SliceMask]) -> list[_Scored]:
-        """Collect slices, and score their case once it is whole."""
-        slices = self._waiting.setdefault((case, length), {})
-        slices.update(arrived)
-        if len(slices) < length:
+    def _builder(self, case: Case) -> MaskBuilder:
+        if case not in self._unfinished:
+            scan = self._scan(case)
+            slicing = self._preprocessing().slicing(scan)
+            self._unfinished[case] = MaskBuilder(self._rules(), scan, slicing)
+        return self._unfinished[case]
+
+    def _score_if_whole(self, case: Case) -> list[_Scored]:
+        if not self._unfinished[case].is_whole:
             return []
-        del self._waiting[case, length]
-        scan, preprocessing = self._scan(case), self._preprocessing()
-        if not self._warned and (mismatches := preprocessing.mismatches(scan)):
+        (_, prediction), scan = self._unfinished.pop(case).masks(), self._scan(case)
+        if not self._warned and (mismatches := self._preprocessing().mismatches(scan)):
             self._warned = True
             print_log(f"Expect a poor score for {case}: {'; '.join(mismatches)}.", "current", 30)
-        ordered = [slices[place] for place in range(length)]
-        _, prediction = self._rules().stack(ordered, scan, preprocessing.slicing(scan))
         return [self._score(case, prediction, self._labels().read(case, scan), scan.spacing)]
-
-    def _add_tiles(self, plane: _Slice, arrived: dict[Origin, np.ndarray]) -> list[_Scored]:
-        """Collect a slice's tiles, and pass it on once it is whole."""
-        tiles = self._tiles.setdefault(plane, {})
-        tiles.update(arrived)
-        size = self.dataset_meta["dfq_mm"]["preprocessing"]["size"]
-        places = origins(plane.grid, size)
-        if len(tiles) < len(places):
-            return []
-        del self._tiles[plane]
-        # Host transforms may have resized an untiled plane.
-        untiled = plane.grid == tuple(size)
-        logits = tiles[0, 0] if untiled else blend((tiles[at] for at in places), plane.grid, size)
-        # A shuffled loader must not read the scan again for each slice.
-        if earlier := self._waiting.get((plane.case, plane.length), {}).values():
-            shape = next(iter(earlier)).classes.shape
-        else:
-            scan = self._scan(plane.case)
-            shape = self._preprocessing().slicing(scan).scan(scan).shape[-2:]
-        mask = self._rules().slice(logits, shape, regions=plane.regions)
-        return self._add(plane.case, plane.length, {plane.index: mask})
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
@@ -180,33 +144,30 @@ class CaseMetric(BaseCaseMetric):
             if "num_slices" in sample:
                 mask = Path(sample["mask_path"])
                 case = Case(site, sample["case"], image, mask, patient=sample["patient"])
-                length, index = sample["num_slices"], sample["slice_index"]
-                plane = _Slice(case, length, index, sample["plane_shape"], regions)
-                self.results += self._add_tiles(plane, {sample["tile_origin"]: logits})
+                size = tuple(self.dataset_meta["dfq_mm"]["preprocessing"]["size"])
+                place = sample["slice_index"], sample["plane_shape"], size, sample["tile_origin"]
+                self._builder(case).add_tile(Tile(*place, logits, regions))
+                self.results += self._score_if_whole(case)
             else:
-                case = Case(site, str(sample["img_path"]), image)
-                rules = self._rules()
-                found = rules.slice(logits, logits.shape[1:], regions=regions)
-                prediction = without_strays(found.classes, rules.structures, found.probabilities)
+                case, rules = Case(site, str(sample["img_path"]), image), self._rules()
+                raw = rules.slice(logits, logits.shape[1:], regions=regions)
+                prediction = without_strays(raw.classes, rules.structures, raw.probabilities)
                 truth = sample["gt_sem_seg"]["data"][0].cpu().numpy()
                 self.results.append(self._score(case, prediction, truth, None))
 
     def evaluate(self, size: int) -> dict[str, float]:
         # Ranks share a volume's slices, and a slice's tiles, between them.
-        self.results += [(*key, slices) for key, slices in self._waiting.items()]
-        self.results += self._tiles.items()
-        self._waiting, self._tiles = {}, {}
+        self.results += self._unfinished.items()
+        self._unfinished = {}
         return super().evaluate(size)
 
     def finish(self, results: Sequence[Any]) -> list[CaseScore]:
-        scored: list[_Scored] = []
-        for result in results:
-            if isinstance(result, _Scored):
-                scored.append(result)
-            else:
-                scored += (self._add_tiles if isinstance(result[0], _Slice) else self._add)(*result)
-        # What still waits is the distributed sampler's padding.
-        self._waiting, self._tiles, self._latest = {}, {}, None
+        scored = [result for result in results if isinstance(result, _Scored)]
+        for case, part in (result for result in results if not isinstance(result, _Scored)):
+            self._builder(case).merge(part)
+            scored += self._score_if_whole(case)
+        # What is still unfinished is the distributed sampler's padding.
+        self._unfinished, self._latest = {}, None
         # Pixels cannot be averaged with millimetres, so beside those they are left out.
         units = {case.distance_unit for case in scored}
         self.distance_unit = "mm" if "mm" in units else next(iter(units), None)

@@ -19,10 +19,10 @@ from dfq_mm.data.hounsfield import share_hounsfield, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import examples, fold
 from dfq_mm.data.scans import Scan, read_case, to_sitk
+from nnunet_plugin.channels import fitted_channels
 
 _VOLUME_ENDINGS = (".nii.gz", ".nrrd", ".mha")
 _PICTURE_ENDINGS = (".png", ".tif")
-_LUMA = (0.299, 0.587, 0.114)
 
 
 def identifiers(cases: Sequence[Case], taken: Iterable[str] = ()) -> dict[Case, str]:
@@ -154,7 +154,9 @@ class CaseWriter:
         self._check(scan, ending)
         if scan.grid and scan.grid.tilt:
             self.tilted.append(case)
-        for index, array in enumerate(self._channels(scan)):
+        for index, array in enumerate(
+            fitted_channels(scan, len(self.description["channel_names"]))
+        ):
             self._save(array, scan, f"images{part}/{identifier}_{index:04d}{ending}")
         if classes is None:
             return
@@ -183,16 +185,6 @@ class CaseWriter:
                 f"set of {ending} files with {channels} channel(s). Give such cases a data set of "
                 "their own."
             )
-
-    def _channels(self, scan: Scan) -> list[np.ndarray]:
-        """The array of each file. Colour stays in one."""
-        array, colour = scan.array, scan.array.ndim > len(scan.shape)
-        if scan.others or colour == (len(self.description["channel_names"]) == 3):
-            return [array, *scan.others]
-        if colour:
-            grey = array @ _LUMA
-            return [(grey if array.dtype.kind == "f" else np.rint(grey)).astype(array.dtype)]
-        return [np.repeat(array[..., None], 3, -1)]
 
     def _save(self, array: np.ndarray, like: Scan, name: str) -> None:
         path = self.folder / name

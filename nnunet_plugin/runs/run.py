@@ -19,6 +19,7 @@ from dfq_mm.data.splits import SPLIT_VERSION, Split, split_cases
 from dfq_mm.data.storage.files import write_json, write_text
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.resuming import check_same_data, check_same_settings
+from dfq_mm.inference.checkpoints import load_checkpoint
 from dfq_mm.inference.networks import chosen_device, device_facts
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CASES, SUMMARY, read_results, withdraw_summary, write_results
@@ -26,7 +27,6 @@ from dfq_mm.metrics.run_records import LOSSES, PROGRESS, RunFacts
 from dfq_mm.metrics.scoring import FolderScores, score_folder
 from nnunet_plugin import BASELINE_TRAINER, STOCK_TRAINER, TRAINERS
 from nnunet_plugin.block import Block, with_settings
-from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.datasets.prepare import PrepareOptions, known_labels, prepare
 from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import Folders, read_json

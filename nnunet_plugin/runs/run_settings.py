@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.core.contract.method_settings import settings_by_method
+from dfq_mm.inference.checkpoints import load_checkpoint
 from dfq_mm.metrics.run_records import setting_digests
-from nnunet_plugin.checkpoints import load_checkpoint
 from nnunet_plugin.folders import read_json
 from nnunet_plugin.migrations import recorded_defaults, upgraded_run_state
 from nnunet_plugin.training.recipe import Recipe

@@ -23,6 +23,7 @@ from dfq_mm.data.storage.resuming import check_same_data
 from dfq_mm.metrics.run_records import write_losses, write_progress
 from nnunet_plugin.block import KEY, Block
 from nnunet_plugin.folders import read_json
+from nnunet_plugin.models.loading import load_folder
 from nnunet_plugin.training.labels import check_preprocessed, check_raw, check_region_order
 
 CUDA = torch.device("cuda")
@@ -241,6 +242,15 @@ class BlockTrainer(nnUNetTrainer):
         done, total = self.schedule.done_after(self.current_epoch), self.schedule.iterations
         eta = seconds / done * (total - done) if done else None
         write_progress(self.output_folder, done, total, eta, train_seconds=seconds)
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """nnU-Net's own, and then the record for flags. No other rank waits for it any more."""
+        super().perform_actual_validation(save_probabilities)
+        if self.local_rank == 0:
+            try:
+                load_folder(self.output_folder, str(self.device)).record_training_data()
+            except InputError as error:
+                self.print_to_log_file(f"WARNING: `dfq-mm predict` will lack some flags: {error}")
 
     def save_checkpoint(self, filename: str) -> None:
         if self.local_rank != 0 or self.disable_checkpointing:

@@ -18,7 +18,6 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.engine.checkpoints.files import read_checkpoint
-from dfq_mm.engine.finetuning.finetune import finetune
 from dfq_mm.engine.predicting.trained import REFERENCE, load_trained
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
@@ -26,6 +25,8 @@ from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.sources import describe_sources
+from dfq_mm.inference.tuning.adaptation import adapted
+from dfq_mm.inference.tuning.finetune import finetune
 from tests.processes import dfq_mm
 from tests.runs import QUIET, assert_same_weights, weights
 
@@ -96,10 +97,10 @@ def test_the_checkpoint_knows_its_sources_and_names_no_patient(root, capsys):
 def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
     before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
     scans = list(map(read_case, load_cases(root / "noisy").cases))
-    adapted = model.adapted(scans, len(scans), "consistency")
-    assert adapted.identity != model.identity
-    assert dice_of(adapted, root / "noisy").mean() > dice_of(model, root / "noisy").mean() - 0.03
-    assert_same_weights(model.model.state_dict(), weights(root / "run/best.pth"))
+    changed = adapted(model, lambda count: scans, len(scans), "consistency")
+    assert changed.identity != model.identity
+    assert dice_of(changed, root / "noisy").mean() > dice_of(model, root / "noisy").mean() - 0.03
+    assert_same_weights(model.network.state_dict(), weights(root / "run/best.pth"))
     command = ["predict", root / "run/best.pth", root / "noisy/images", "--out", root / "adapted"]
     assert dfq_mm(*command, "--adapt-by", "statistics") == 2
     assert (root / "run/best.pth").read_bytes() == before
@@ -108,7 +109,7 @@ def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
 @pytest.mark.parametrize("sources", [None, "none"])
 def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
     options = dict(sources=sources, steps=100, folds=2)
-    summary = finetune(root / "run/best.pth", root / "dark", tmp_path, **options)
+    summary = finetune(root / "run/best.pth", root / "dark", tmp_path, **options).summary
     assert sorted(sum(summary["folds"], [])) == sorted(summary["cases"])  # noqa: RUF017
     assert summary["after"]["dice"] > summary["before"]["dice"] + 0.1
     assert summary["mixed_with_sources"] == (sources is None)
@@ -142,7 +143,7 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
     # A second round, after another batch went to the folder, scores only what is new.
     predict(checkpoint, root / "noisy/images", out)
     shutil.copy(root / "noisy/masks/patientnoisy0.png", out)
-    again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1)
+    again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1).summary
     assert (again["cases"], again["scored"]) == ([1, 2, 3], [3])
     assert read_own_csv(tmp_path / "again/finetune_cases.csv")[2]["case"] == "patientnoisy0"
 
@@ -156,7 +157,9 @@ def test_the_slices_of_a_corrected_patient_are_held_out_together(root, tmp_path)
     for number, name in enumerate(names):
         shutil.copy(root / f"dark/masks/patientdark{number}.png", tmp_path / "masks" / name)
     options = dict(sources="none", steps=1)
-    summary = finetune(root / "run/best.pth", tmp_path / "masks", tmp_path / "tuned", **options)
+    summary = finetune(
+        root / "run/best.pth", tmp_path / "masks", tmp_path / "tuned", **options
+    ).summary
     assert sorted(summary["folds"]) == [[1, 2], [3, 4]]
 
 
@@ -170,7 +173,9 @@ def test_a_checkpoint_holds_no_path_and_finds_its_sources_from_anywhere(
     monkeypatch.chdir(tmp_path)
 
     def mixes_in_sources(checkpoint, work_dir):
-        return finetune(checkpoint, root / "dark", work_dir, steps=1, folds=0)["mixed_with_sources"]
+        return finetune(checkpoint, root / "dark", work_dir, steps=1, folds=0).summary[
+            "mixed_with_sources"
+        ]
 
     assert mixes_in_sources("copy.pth", "from_a_copy")
     assert_names_nothing_local(tmp_path / "copy.pth", root)
@@ -208,8 +213,8 @@ def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
     model = replace(model, reference=Reference())
     with torch.no_grad():
         # Sure of one class, which is right for half the cases.
-        model.model.head.fc.weight.zero_()
-        model.model.head.fc.bias.copy_(torch.tensor([5.0, 0.0]))
+        model.network.head.fc.weight.zero_()
+        model.network.head.fc.bias.copy_(torch.tensor([5.0, 0.0]))
     split = model.split()
     cooled = replace(model, reference=describe_sources(model, split.train[:4], split.train))
     hot, cool = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.inference.models import TiledModel
+from dfq_mm.inference.tiled import TiledModel
 from dfq_mm.metrics.protocols import Protocol, get_protocol
 
 

@@ -17,8 +17,8 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.tables import read_own_csv
-from dfq_mm.engine.finetuning.cases import new_cases
 from dfq_mm.inference.predict import predict
+from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.metrics.scoring import score_folder
 from tests.data.scan_files import save_picture, save_series, save_volume
 from tests.inference.stand_in import Brightness, spot

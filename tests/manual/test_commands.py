@@ -119,7 +119,7 @@ def checkout(tmp_path, monkeypatch, benchmark_data):
     monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
     monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
     monkeypatch.setattr("nnunet_plugin.runs.run.run_command", short_form.nnunet_command)
-    monkeypatch.setattr("dfq_mm.engine.predicting.adaptation.STEPS", 1)
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.STEPS", 1)
     jobs_here(monkeypatch)
     # Rendering is half the time of a study here. The report's and the check's own tests do it.
     monkeypatch.setattr(Figure, "savefig", _leave_empty_file)

@@ -18,9 +18,10 @@ from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.results import read_results
+from dfq_mm.study.report.collect import collect_runs
+from dfq_mm.study.report.probes import Probe
 from nnunet_plugin.install import DISCOVERY_FOLDER
 from nnunet_plugin.runs import run
-from nnunet_plugin.runs.inspection import load_run
 from tests.processes import dfq_mm, nnunet_here
 
 TRAINER = "nnUNetTrainerETTA_RDWT"
@@ -83,6 +84,7 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
     assert (
         dfq_mm("predict", model, data / "Site4/images", "--out", reviewed, "--probabilities") == 0
     )
+    assert "does not record enough" not in capsys.readouterr().out
     for row in read_own_csv(reviewed / "review.csv"):
         name = row["mask"].removesuffix(".nii.gz")
         masks = (
@@ -97,6 +99,7 @@ def test_prepare_plan_train_predict_score_and_export(folders, tmp_path, monkeypa
     exported = model.with_name("nnUNetTrainer__nnUNetPlans__3d_fullres")
     assert dfq_mm("nnunet", "export", model, "--out", exported) == 0
     assert dfq_mm("nnunet", "export", model, "--out", exported) == 2
+    assert (exported / "fold_0/dfq_mm_reference.json").is_file()
     assert torch.load(exported / "fold_0/checkpoint_final.pth")["trainer_name"] == "nnUNetTrainer"
     monkeypatch.delenv("nnUNet_extTrainer")
     call(sys.executable, "-c", WITHOUT_PLUGIN, *predict, "-o", stock)
@@ -185,7 +188,7 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
     assert "have changed since the run" in capsys.readouterr().err
 
     table = load_cases(data)
-    inspected = load_run(work, table)
+    inspected = Probe(*collect_runs(work).runs, table)
     case = next(case for case in table.of_site("Domain2") if case.split == "test")
     stages, embedding, truth = inspected.features(case)
     prediction = inspected.predict(case, read_scan(case.image)) > 0
@@ -235,5 +238,6 @@ def test_export_refuses_what_it_cannot_vouch_for(tmp_path, capsys, problem):
         checkpoint.write_bytes(checkpoint.read_bytes()[:200])
     assert dfq_mm("nnunet", "export", tmp_path / "model", "--out", tmp_path / "out") == 2
     expected = {"another trainer": "nnUNetTrainerBN", "no model": "not a trained model"}
-    assert expected.get(problem, "is damaged, or holds more") in capsys.readouterr().err
+    expected |= {"runs code": "could run code", "truncated": "is damaged"}
+    assert expected[problem] in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

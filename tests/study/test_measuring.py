@@ -30,7 +30,7 @@ def section_of(folder, **options):
 
 def write_scored(folder, table, split, labels, monkeypatch, scores_of):
     probe = SimpleNamespace(labels=labels, training_cases=split.train)
-    monkeypatch.setattr(majority_baseline, "open_probe", lambda run, table: probe)
+    monkeypatch.setattr(majority_baseline, "Probe", lambda run, table: probe)
     rows = [
         CaseScore(case.site, case.name, *scored)
         for case in split.test

@@ -28,7 +28,7 @@ from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import model_figures
 from dfq_mm.study.report.figures.galleries import FigureOptions
 from dfq_mm.study.report.page import build_report
-from dfq_mm.study.report.probes import open_probe, true_classes
+from dfq_mm.study.report.probes import Probe, true_classes
 from dfq_mm.study.runner import plan_study
 from tests.runs import QUIET
 
@@ -119,7 +119,7 @@ def test_a_config_for_other_data_is_refused_before_any_job(trained, tmp_path, ca
 def test_contours_show_the_prediction_that_was_scored(trained):
     (run,) = collect_runs(trained / "study").runs
     table = load_cases(trained / "data")
-    probe, dice = open_probe(run, table), case_means(run, "dice")
+    probe, dice = Probe(run, table), case_means(run, "dice")
     assert max(dice.values()) > 0
     for case in (case for case in table.of_site(run.site) if case.name in dice):
         scan = read_scan(case.image)
@@ -136,7 +136,7 @@ def test_contours_show_the_prediction_that_was_scored(trained):
 def test_correlations_are_numpys_on_the_unseen_site(trained):
     (run,) = collect_runs(trained / "study").runs
     table = load_cases(trained / "data")
-    probe = open_probe(run, table)
+    probe = Probe(run, table)
     sample = model_figures.sample_features(run, probe, table)
     stages = [probe.features(c)[0][0] for c in table.of_site(run.site) if c.split == "test"]
     expected = np.mean([abs(np.corrcoef(s.reshape(len(s), -1))) for s in stages], axis=0)

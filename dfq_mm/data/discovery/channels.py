@@ -18,6 +18,15 @@ def numbered_channels(count: int) -> tuple[str, ...]:
     return tuple(f"{index:04d}" for index in range(count))
 
 
+def check_channel_order(taken: Sequence[str], names: Sequence[str], source: object) -> None:
+    """Refuse the channels that a model takes, if ``source`` has them in another order."""
+    if tuple(names) != tuple(taken) and sorted(names) == sorted(taken):
+        raise InputError(
+            f"the model takes the channels {', '.join(taken)}, and {source} has them as "
+            f"{', '.join(names)}. Put the table's columns in the model's order."
+        )
+
+
 def in_order(names: Sequence[str]) -> list[str]:
     """CT and T2 first, diffusion and PET last, and otherwise natural order."""
     return sorted(

@@ -13,9 +13,20 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import spelling
+from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.engine.checkpoints.saved_config import DATA_RECORD, SEEN, dataset_block, sites_seen
 from dfq_mm.engine.datasets.multi_site import SplitSettings
+
+#: For each site, its number of ``cases`` and a ``digest`` of their rows and files.
+DataRecord = Mapping[str, Mapping[str, Any]]
+
+
+def describe_data(table: CaseTable, split: Split) -> DataRecord:
+    """Of the sites that a run uses. It names no case, since checkpoints are passed on."""
+    used = {case.site for case in (*split.train, *split.val, *split.test)}
+    tables = {site: replace(table, cases=table.of_site(site)) for site in sorted(used)}
+    return {site: {"cases": len(t.cases), "digest": t.fingerprint()} for site, t in tables.items()}
 
 
 def _facts(table: CaseTable) -> dict[Case, Facts]:

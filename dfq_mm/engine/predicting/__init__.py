@@ -1,1 +1,1 @@
-"""From a trained network and a scan to masks or classes on that scan's grid."""
+"""A checkpoint as a trained model, and the parts that predict in the hosts' own loops."""

@@ -1,9 +1,10 @@
-"""A trained model, from its checkpoint alone."""
+"""A checkpoint of mmsegmentation or mmpretrain, as a ``TrainedModel``."""
 
+import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,91 +12,88 @@ import numpy as np
 import torch
 from mmengine.model import revert_sync_batchnorm
 from more_itertools import always_iterable
-from torch import Tensor
+from torch import Tensor, nn
 
-from dfq_mm.core.contract.stages import feature_maps
-from dfq_mm.core.episodes.embeddings import watching
-from dfq_mm.data.errors import InputError
+from dfq_mm.core.augment import build_augmentations
+from dfq_mm.core.augment.base import Augmented
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
+from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
 from dfq_mm.engine.checkpoints.files import read_checkpoint
-from dfq_mm.engine.checkpoints.local_paths import training_data
-from dfq_mm.engine.checkpoints.saved_config import build_saved_model, saved_settings
+from dfq_mm.engine.checkpoints.local_paths import data_roots, remove_local_paths, training_data
+from dfq_mm.engine.checkpoints.saved_config import (
+    DATA_RECORD,
+    SEEN,
+    STARTED_FROM,
+    build_saved_model,
+    dataset_block,
+    saved_settings,
+    sites_seen,
+)
+from dfq_mm.engine.checkpoints.seen_cases import describe_data, seen_cases, seen_marks
 from dfq_mm.engine.datasets.data_block import case_metric, site_datasets
 from dfq_mm.engine.datasets.mirroring import augmentations_in
 from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, own_steps
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
-from dfq_mm.engine.predicting.adaptation import adapted
-from dfq_mm.inference.models import TiledModel
-from dfq_mm.inference.networks import chosen_device, weights_digest
+from dfq_mm.inference.models import BEST
+from dfq_mm.inference.networks import chosen_device, load_all_weights
+from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.reference import Reference
-from dfq_mm.metrics.protocols import Protocol, get_protocol
+from dfq_mm.inference.tiled import TiledModel
+from dfq_mm.inference.trained import Draw, TrainedModel
+from dfq_mm.metrics.protocols import get_protocol
 
 #: ``CaseMetric``'s settings. As ``VALIDATED``, the first leaves the second to source validation,
 #: whose choice is the checkpoint's entry of that name.
 LARGEST, STRAYS, VALIDATED = "largest_component", "remove_strays", "validated"
 REFERENCE = "dfq_mm_reference"
+#: For weights that do not fit a config's model.
+USE_ITS_CONFIG = "Use the config.py in the checkpoint's folder."
 # A larger pass outgrows a CPU's caches, and is slower for each image.
 _CPU_PIXELS = 4 * 256 * 256
 
 
-def load_all_weights(model: Any, weights: Mapping[str, Tensor], source: str | Path) -> None:
-    """Load every tensor or refuse; mmengine only warns, and then scores a half-random model."""
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    wrong = [name for name in shapes if name not in weights or weights[name].shape != shapes[name]]
-    wrong += [name for name in weights if name not in shapes]
-    if wrong:
-        raise InputError(
-            f"{source} does not fit the config's model: {len(wrong)} tensors differ, such as "
-            f"{wrong[0]}. Use the config.py in the checkpoint's folder."
-        )
-    model.load_state_dict(weights)
+class _FromPatches(nn.Module):
+    """A copy of a network behind its normalisation, averaged over flips along ``axes``."""
+
+    def __init__(self, network: Any, axes: Sequence[int]) -> None:
+        super().__init__()
+        self.network, self.axes = copy.deepcopy(network), axes
+        # mmcv calls its instance norm "in", and torch up to 2.14 writes that into Python source.
+        for module in list(self.network.modules()):
+            if getattr(module, "norm_name", None) == "in":
+                module.norm_name, module.instance_norm = "instance_norm", module._modules.pop("in")
+
+    def forward(self, patches: Tensor) -> Tensor:
+        task = Task.of(self.network)
+        with task.averaging_flips(self.axes) if self.axes else nullcontext():
+            return task.logits(task.normalize(patches))
 
 
-@dataclass(frozen=True, eq=False)
-class TrainedModel(TiledModel):
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class TrainedCheckpoint(TiledModel, TrainedModel):
     """A network with the preprocessing, labels and protocol that it was trained with.
 
     Attributes:
-        task: ``"segmentation"`` or ``"classification"``.
-        data: the settings of its split.
+        meta: what the checkpoint holds beside the weights.
         flip_axes: those that its run averaged over.
         augmentations: those of its training loop.
-        bf16: whether it was trained in bf16.
     """
 
-    model: Any
-    task: str
     preprocessing: Preprocessing
-    labels: LabelScheme
-    data: Mapping[str, Any]
-    protocol: Protocol
+    meta: Mapping[str, Any]
     flip_axes: tuple[int, ...]
-    augmentations: Sequence[Any] = ()
-    reference: Reference = field(default_factory=Reference)
-    bf16: bool = False
-    cleaned: tuple[str, ...] = ()
+    augmentations: Sequence[Any]
 
-    @property
-    def _host(self) -> Task:
-        return Task.of(self.model)
-
-    @property
-    def regions(self) -> bool:  # type: ignore[override]
-        return self._host.sigmoid
-
-    @property
-    def identity(self) -> str:  # type: ignore[override]
-        return weights_digest(self.model.state_dict())
-
-    def _inputs(self, images: np.ndarray) -> Tensor:
-        device = next(self.model.parameters()).device
-        inputs = self._host.normalize(torch.tensor(images, dtype=torch.float32, device=device))
+    def inputs(self, patches: np.ndarray) -> Tensor:
+        inputs = Task.of(self.network).normalize(super().inputs(patches))
         # mmpretrain 1.2's AlexNet and VGG flatten with view, which needs the usual layout.
         layout = torch.channels_last if self.task == "segmentation" else torch.contiguous_format
         return inputs.contiguous(memory_format=layout)
@@ -104,51 +102,103 @@ class TrainedModel(TiledModel):
     def logits(
         self, images: np.ndarray, batch_size: int = 16, flips: bool | None = None
     ) -> np.ndarray:
-        """``[N, C, H, W]`` in 0..1 to ``[N, K, H, W]``, or to ``[N, K]`` for classification.
-
-        ``flips`` averages over mirror images; ``None`` does as the training config did.
-        """
-        host = self._host
-        if next(self.model.parameters()).is_cpu:
+        """``flips`` averages over mirror images; ``None`` does as the training config did."""
+        task, bf16 = Task.of(self.network), bool(self.meta.get(BF16))
+        if self.device.type == "cpu":
             batch_size = min(batch_size, max(_CPU_PIXELS // math.prod(images.shape[2:]), 1))
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
         axes = mirrorable(axes, self.preprocessing.slice_planes)
-        flipping = host.averaging_flips(axes) if axes else nullcontext()
-        with host.fast_modules(fused_attention=True), host.predicting_in(bf16=self.bf16), flipping:
+        flipping = task.averaging_flips(axes) if axes else nullcontext()
+        with task.fast_modules(fused_attention=True), task.predicting_in(bf16=bf16), flipping:
             parts = [
-                host.logits(self._inputs(images[start : start + batch_size])).contiguous().cpu()
+                task.logits(self.inputs(images[start : start + batch_size])).contiguous().cpu()
                 for start in range(0, len(images), batch_size)
             ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).numpy()
 
-    @torch.inference_mode()
-    def features(self, images: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """The backbone's feature maps, and the classifier's input."""
-        stages: list[Tensor] = []
-        handle = self.model.backbone.register_forward_hook(lambda _m, _i, out: stages.extend(out))
-        with handle, watching(self._host.classifier()) as calls:
-            self.model(self._inputs(images), mode="tensor")
-        maps = [stage.cpu().numpy() for stage in stages if stage.dim() == 4]
-        return maps, calls[-1].embeddings.cpu().numpy()
+    def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
+        return self.network.backbone, Task.of(self.network).classifier()
 
-    @torch.inference_mode()
-    def pooled_features(self, images: np.ndarray) -> np.ndarray:
-        with self._host.fast_modules(fused_attention=True):
-            maps = feature_maps(self.model.backbone(self._inputs(images)))
-        return torch.cat([stage.flatten(2).mean(2) for stage in maps], 1).cpu().numpy()
+    def pooled_features(self, patches: np.ndarray) -> np.ndarray:
+        with Task.of(self.network).fast_modules(fused_attention=True):
+            return super().pooled_features(patches)
 
-    def adapted(self, scans: Iterable[Scan], count: int, by: str) -> "TrainedModel":
-        return adapted(self, scans, count, by)
+    def draw_from(self, cases: Sequence[Case]) -> Draw:
+        """From the cache of prepared cases, where training has left the sources."""
+        segments = self.task == "segmentation"
+        preprocessing = replace(self.preprocessing, keep_small_pieces=segments)
+        prepared = prepare_cases(cases, preprocessing, self.labels if segments else None)
 
-    def split(self, data_root: str | Path | None = None) -> Split:
-        """The split that it was trained with, of the data where it was or at ``data_root``."""
-        settings = SplitSettings.among(
-            {**self.data, "data_root": data_root or self.data.get("data_root")}
-        )
-        return settings.apply(load_cases(settings.data_root))
+        def draw(random: np.random.RandomState) -> Sample:
+            place = prepared.patch(random.randint(len(prepared)), 0.5, random)
+            label = cases[prepared.case_index[place[0]]].label
+            target = prepared.mask(*place) if segments else self.labels.classes.index(str(label))
+            return Sample(prepared.image(*place), np.asarray(target))
+
+        return draw
+
+    def augment(self, patches: Tensor, masks: Tensor | None) -> Augmented:
+        with as_input_error("in the checkpoint's config: "):
+            stack = build_augmentations(self.augmentations or ["BigAug"])
+        return stack(patches, masks)
+
+    def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
+        task = Task.of(network)
+        return task.total_loss(network.loss(task.normalize(patches), task.samples(targets)))["loss"]
+
+    def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
+        return _FromPatches(self.network, self.flip_axes), {
+            "range": [0, 1],
+            "preprocessing": self.preprocessing.to_dict(),
+            "steps": self.steps_in_words(),
+            "flips_included": list(self.flip_axes),
+        }
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The settings of its split. They have a ``data_root`` if the data can be found."""
+        return training_data(self.path, self.meta)
+
+    def split(self, table: CaseTable | None = None) -> Split:
+        """The split that it was trained with, of ``table`` or of the data where it was."""
+        settings = SplitSettings.among(self.data | ({"data_root": table.root} if table else {}))
+        return settings.apply(table or load_cases(settings.data_root))
+
+    def source_roots(self) -> list[str]:
+        return data_roots(self.path, self.meta)
+
+    def source_split(self, root: str) -> Split:
+        block, table = dataset_block(self.meta), load_cases(root)
+        data = block["data"] | {"source_sites": block["source_sites"], "data_root": root}
+        # The target site need not be there. If it is, its patients stay out of the sources.
+        if data["target_site"] not in table.sites:
+            data["target_site"] = None
+        split = replace(SplitSettings.among(data).apply(table), test=())
+        for site, now in describe_data(table, split).items():
+            if self.meta.get(DATA_RECORD, {}).get(site, now) != now:
+                raise InputError(f"the cases of {site} differ.")
+        return split
+
+    def seen_cases(self, table: CaseTable) -> Sequence[Case]:
+        return seen_cases(self.meta, table)
+
+    def save(self, work_dir: Path, tuned_on: CaseTable) -> Path:
+        meta = copy.deepcopy(dict(self.meta))
+        # The new checkpoint goes on from where the sources are now.
+        for root in [self.sources.root] if self.sources else self.source_roots()[:1]:
+            dataset_block(meta)["data"]["data_root"] = root
+        mixed_in = CaseTable.of(self.sample_of(self.sources.split.train) if self.sources else ())
+        meta[SEEN] = seen_marks(meta, tuned_on, mixed_in)
+        meta[STARTED_FROM] = list(dict.fromkeys([*sites_seen(meta), *tuned_on.sites]))
+        meta[STRAYS], meta[REFERENCE] = list(self.cleaned), self.reference.to_dict()
+        weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
+        remove_local_paths(content := {"meta": meta, "state_dict": weights}, work_dir)
+        with atomic_path(work_dir / BEST) as temporary:
+            torch.save(content, temporary)
+        return work_dir / BEST
 
 
-def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedModel:
+def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedCheckpoint:
     """Load a checkpoint that was trained on a multi-site dataset. Nothing is downloaded.
 
     Args:
@@ -174,11 +224,10 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
     scope = SCOPES[block["task"]]
     Task.load_host(block["task"])
     try:
-        model = revert_sync_batchnorm(build_saved_model(settings["model"], scope))
+        network = revert_sync_batchnorm(build_saved_model(settings["model"], scope))
     except InputError as error:
         raise InputError(f"{checkpoint} is refused: {error}") from None
-    load_all_weights(model, content["state_dict"], checkpoint)
-    model.to(chosen_device(device))
+    load_all_weights(network, content["state_dict"], checkpoint, USE_ITS_CONFIG)
     metric, labels = case_metric(settings), LabelScheme.from_dict(block["labels"])
     cleaning = {key: metric.get(key) for key in (LARGEST, "fill_holes")}
     cleaned = list(always_iterable(metric.get(STRAYS)))
@@ -187,16 +236,20 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedMo
     preprocessing = Preprocessing.from_dict(block["preprocessing"])
     planes = preprocessing.slice_planes
     hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
-    return TrainedModel(
-        model.eval(),
-        block["task"],
-        preprocessing,
-        labels,
-        training_data(checkpoint, meta),
-        get_protocol(metric.get("protocol", "strict"), **cleaning),
-        mirrorable(hooks[0].get("axes", (-1,)), planes) if hooks else (),
-        augmentations_in(planes, (settings.get("train_cfg") or {}).get("augmentations")),
-        Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
-        bool(meta.get(BF16)),
-        tuple(name for name in labels.structures if name in cleaned),
+    return TrainedCheckpoint(
+        path=Path(checkpoint).absolute(),
+        networks=[network.to(chosen_device(device)).eval()],
+        task=block["task"],
+        labels=labels,
+        protocol=get_protocol(metric.get("protocol", "strict"), **cleaning),
+        regions=Task.of(network).sigmoid,
+        input_shape=(preprocessing.channels, *preprocessing.size),
+        reference=Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
+        cleaned=tuple(name for name in labels.structures if name in cleaned),
+        preprocessing=preprocessing,
+        meta=meta,
+        flip_axes=mirrorable(hooks[0].get("axes", (-1,)), planes) if hooks else (),
+        augmentations=augmentations_in(
+            planes, (settings.get("train_cfg") or {}).get("augmentations")
+        ),
     )

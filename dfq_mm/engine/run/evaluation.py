@@ -15,12 +15,12 @@ from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.engine.predicting.trained import (
     STRAYS,
-    load_all_weights,
+    USE_ITS_CONFIG,
 )
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
-from dfq_mm.inference.networks import device_facts
+from dfq_mm.inference.networks import device_facts, load_all_weights
 from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.results import write_results
 from dfq_mm.metrics.run_records import RunFacts
@@ -33,7 +33,7 @@ def _load_weights(runner: Any, path: Path) -> dict[str, Any]:
     """Give the model, and any weight average, exactly these weights. Returns the file's meta."""
     barrier()
     checkpoint = read_checkpoint(path)
-    load_all_weights(unwrapped(runner.model), checkpoint["state_dict"], path)
+    load_all_weights(unwrapped(runner.model), checkpoint["state_dict"], path, USE_ITS_CONFIG)
     for hook in runner.hooks:
         if hasattr(hook, "ema_model"):
             hook.ema_model.module.load_state_dict(checkpoint["state_dict"])

@@ -2,29 +2,17 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from mmengine.hooks import Hook
 
-from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.resuming import check_same_data, check_same_settings
 from dfq_mm.engine.checkpoints.saved_config import DATA_RECORD, dataset_block
+from dfq_mm.engine.checkpoints.seen_cases import DataRecord
 
 _SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 _PROCESSES = "dfq_mm_processes"
-
-#: For each site, its number of ``cases`` and a ``digest`` of their rows and files.
-DataRecord = Mapping[str, Mapping[str, Any]]
-
-
-def describe_data(table: CaseTable, split: Split) -> DataRecord:
-    """Of the sites that a run uses. It names no case, since checkpoints are passed on."""
-    used = {case.site for case in (*split.train, *split.val, *split.test)}
-    tables = {site: replace(table, cases=table.of_site(site)) for site in sorted(used)}
-    return {site: {"cases": len(t.cases), "digest": t.fingerprint()} for site, t in tables.items()}
 
 
 class DataRecordHook(Hook):

@@ -103,7 +103,9 @@ def _score_in_slabs(cfg: Config) -> None:
             preprocessing = Preprocessing.from_dict(plain(dataset["preprocessing"]))
             classes = LabelScheme.from_dict(plain(dataset["labels"])).classes
             if loader.get("batch_size", 1) > 1:
-                loader["batch_size"] = slab_size(loader["batch_size"], preprocessing, len(classes))
+                loader["batch_size"] = slab_size(
+                    loader["batch_size"], preprocessing.size, len(classes)
+                )
 
 
 @RUNNERS.register_module()

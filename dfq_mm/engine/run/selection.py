@@ -9,9 +9,10 @@ from mmengine.registry import HOOKS
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.checkpoints.files import is_whole, read_checkpoint
+from dfq_mm.inference.models import BEST as BEST
 from dfq_mm.metrics.surface import DISTANCES
 
-BEST, LAST = "best.pth", "last.pth"
+LAST = "last.pth"
 #: The rules, each with its name in a summary. ``last_as_best`` saves the last weights as ``BEST``.
 SELECTIONS = {
     "source": "source validation",

@@ -9,6 +9,7 @@ from mmengine import Config
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.checks import check_cases
+from dfq_mm.data.discovery.channels import check_channel_order
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
@@ -89,7 +90,7 @@ class RunSettings:
                 f"the head has num_classes={outputs}, but data.labels names {len(labels.classes)} "
                 f"classes: {', '.join(labels.classes)}. Make them agree."
             )
-        self.preprocessing.check_channel_order(table.channel_names, table.root)
+        check_channel_order(self.preprocessing.channel_names, table.channel_names, table.root)
         min_max = self.preprocessing.normalization in ("auto", "minmax")
         report = check_cases(table, labels, split, task=self.task, min_max=min_max)
         report.raise_errors()

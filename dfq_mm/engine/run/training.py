@@ -14,11 +14,12 @@ from dfq_mm.data.storage.records import folder_name
 from dfq_mm.display import warn
 from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
+from dfq_mm.engine.checkpoints.seen_cases import DataRecord, describe_data
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
 from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.earlier_run import continue_run
 from dfq_mm.engine.run.evaluation import score_run
-from dfq_mm.engine.run.resuming import DataRecord, DataRecordHook, describe_data
+from dfq_mm.engine.run.resuming import DataRecordHook
 from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_work_dir, holding
 from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights, saved_meta

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,31 +14,10 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import nearest
 from dfq_mm.data.scans import Scan, read_case
-from dfq_mm.data.tiles import cut, origins
 from dfq_mm.inference.models import Model, load_model
+from dfq_mm.inference.patches import foreground_size
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.study.report.collect import Run
-
-if TYPE_CHECKING:
-    from dfq_mm.engine.predicting.trained import TrainedModel
-
-# The backbone's stages [C, *spatial]; the classifier's input [D, *spatial], or [D] for a whole
-# picture; and the true class of each of its positions.
-Features = tuple[list[np.ndarray], np.ndarray, np.ndarray]
-
-
-class Probe(Protocol):
-    @property
-    def labels(self) -> LabelScheme: ...
-
-    @property
-    def training_cases(self) -> Sequence[Case]: ...
-
-    def predict(self, case: Case, scan: Scan) -> np.ndarray:
-        """Class indices on the scan's own grid."""
-
-    def features(self, case: Case) -> Features:
-        """Of a picture, or of one telling slice or patch of a volume."""
 
 
 class UnavailableError(InputError):
@@ -67,39 +47,20 @@ def reason_of(error: Exception, log: Callable[[str], None]) -> str:
 
 def open_model(run: Run) -> Model:
     """The model that was scored."""
-    if run.summary.get("host") == "nnunet":
-        return load_model(_checkpoint(run).parent)
-    return _load_trained(run)
-
-
-def _checkpoint(run: Run) -> Path:
     if not run.summary.get("checkpoint"):
         raise UnavailableError("its summary names no checkpoint.")
     path = run.folder / run.summary["checkpoint"]
     if not path.is_file():
         raise UnavailableError(f"its checkpoint {path.name} is gone.")
-    return path
-
-
-def _load_trained(run: Run) -> "TrainedModel":
-    path = _checkpoint(run)
-    from dfq_mm.engine.predicting.trained import load_trained
-
+    is_fold = run.summary.get("host") == "nnunet"
     with warnings.catch_warnings():
         # mmsegmentation 1.2.2 warns about its own calls whenever it builds a head.
         warnings.filterwarnings("ignore", module="mmseg")
         try:
-            return load_trained(path)
+            return load_model(path.parent if is_fold else path)
         except InputError as error:
-            raise UnavailableError(f"its checkpoint {path.name} is refused or damaged.") from error
-
-
-def open_probe(run: Run, table: CaseTable) -> Probe:
-    if run.summary.get("host") == "nnunet":
-        from nnunet_plugin.runs.inspection import load_run
-
-        return load_run(run.folder, table)
-    return _CheckpointProbe(run, table)
+            files = f"checkpoint {path.name}" + " or its plans.json" * is_fold
+            raise UnavailableError(f"its {files} is refused or damaged.") from error
 
 
 def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
@@ -108,36 +69,45 @@ def true_classes(case: Case, scan: Scan, labels: LabelScheme) -> np.ndarray:
     return labels.read(case, scan)
 
 
-class _CheckpointProbe:
+class Probe:
+    """A run's ``labels``, ``training_cases``, predictions and features."""
+
     def __init__(self, run: Run, table: CaseTable) -> None:
-        self._model, self._table = _load_trained(run), table
-        self._predictor, self.labels = Predictor(self._model, review=False), self._model.labels
+        self._run, self._table, self._saved = run, table, None
+        if run.summary.get("host") == "nnunet":
+            # Such a run keeps its predictions, which would take minutes to make again.
+            from nnunet_plugin.runs.inspection import InspectedRun
+
+            self._saved = InspectedRun(run.folder, table)
+        self.labels: LabelScheme = (self._saved or self._model).labels
+
+    @cached_property
+    def _model(self) -> Any:
+        return open_model(self._run)
 
     @property
     def training_cases(self) -> Sequence[Case]:
-        from dfq_mm.engine.datasets.multi_site import SplitSettings
-
-        data = {**self._model.data, "data_root": self._table.root}
-        return SplitSettings.among(data).apply(self._table).train
+        return self._saved.training_cases if self._saved else self._model.split(self._table).train
 
     def predict(self, case: Case, scan: Scan) -> np.ndarray:
-        return np.asarray(self._predictor(scan).mask)
+        """Class indices on the scan's own grid."""
+        if self._saved:
+            return self._saved.predict(case, scan)
+        return np.asarray(Predictor(self._model, review=False)(scan).mask)
 
-    def features(self, case: Case) -> Features:
-        scan = read_case(case)
-        preprocessing = self._model.preprocessing
-        images = preprocessing.images(scan)
+    def features(self, case: Case) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """Of the patch with the most foreground, or for classification of the middle one.
+
+        Returns the encoder's stages ``[C, *spatial]``; the classifier's input ``[D, *spatial]``,
+        or ``[D]`` for a whole picture; and the true class of each of its positions.
+        """
+        prepared, classes = self._model.prepare(scan := read_case(case)), self.labels.classes
+        origins = prepared.origins
         if self._model.task == "classification":
-            index = len(images) // 2
-            known = case.label in self.labels.classes
-            truth = np.array(self.labels.classes.index(str(case.label)) if known else IGNORE)
-        else:
-            masks = preprocessing.masks(true_classes(case, scan, self.labels), scan)
-            size = preprocessing.size
-            places = origins(masks.shape[1:], size)
-            masks = np.stack([cut(mask, at, size, IGNORE) for mask in masks for at in places])
-            index = int(((masks > 0) & (masks != IGNORE)).sum(axis=(1, 2)).argmax())
-            truth = masks[index]
-        stages, embedding = self._model.features(images[index : index + 1])
-        truth = nearest(truth, embedding.shape[2:]) if truth.ndim else truth
-        return [stage[0] for stage in stages], embedding[0], truth
+            truth = np.array(classes.index(str(case.label)) if case.label in classes else IGNORE)
+            stages, embedding = self._model.features(prepared.patch(origins[len(origins) // 2]))
+            return stages, embedding, truth
+        mask = prepared.resampled(true_classes(case, scan, self.labels))
+        origin = max(origins, key=lambda at: foreground_size(prepared.target(mask, at)))
+        stages, embedding = self._model.features(prepared.patch(origin))
+        return stages, embedding, nearest(prepared.target(mask, origin), embedding.shape[-2:])

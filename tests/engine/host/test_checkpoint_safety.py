@@ -114,7 +114,6 @@ def test_a_missing_operator_says_so_and_a_compiled_mmcv_is_left_alone(monkeypatc
     assert sys.modules["mmcv._ext"] is own
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions have no list of safe globals")
 def test_loading_survives_another_librarys_clean_up(run):
     torch.serialization.clear_safe_globals()
     assert load_trained(run.checkpoint).task == "segmentation"

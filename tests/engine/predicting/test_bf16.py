@@ -21,7 +21,9 @@ def native(monkeypatch):
 def predicted(checkpoint):
     """The logits of some images, and the precision that the classifier worked in."""
     model, seen = load_trained(checkpoint, "cpu"), []
-    model.model.decode_head.conv_seg.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    model.network.decode_head.conv_seg.register_forward_hook(
+        lambda *call: seen.append(call[2].dtype)
+    )
     return model.logits(np.random.default_rng(0).random((2, 3, 48, 48))), seen[0]
 
 

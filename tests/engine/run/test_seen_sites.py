@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from dfq_mm.engine.checkpoints.files import read_checkpoint
-from dfq_mm.engine.finetuning.finetune import finetune
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.configs import RunOptions
 from dfq_mm.engine.run.testing import score_checkpoint
 from dfq_mm.engine.run.training import train
+from dfq_mm.inference.tuning.finetune import finetune
 from dfq_mm.metrics.results import read_results
 from tests.runs import QUIET, tiny_config
 

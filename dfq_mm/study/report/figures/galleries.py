@@ -12,7 +12,7 @@ from dfq_mm.study.report.comparison import Comparison
 from dfq_mm.study.report.figures import curves, model_figures, risk_charts, score_charts
 from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.measuring.cache import ReportCache
-from dfq_mm.study.report.probes import open_probe
+from dfq_mm.study.report.probes import Probe
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def draw_galleries(
                 continue
             with cache.noting_failure("contours, correlations or t-SNE", run):
                 table = cache.table(run)
-                probe = open_probe(run, table)
+                probe = Probe(run, table)
                 if options.images and comparison.task == "segmentation":
                     with cache.noting_failure("contours", run):
                         panels["contours"] += model_figures.contour_panels(run, probe, table)

@@ -19,7 +19,7 @@ from dfq_mm.metrics.results import CaseScore, RunResults, summarize
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison
 from dfq_mm.study.report.measuring.cache import ReportCache
-from dfq_mm.study.report.probes import UnavailableError, open_probe
+from dfq_mm.study.report.probes import Probe, UnavailableError
 
 NAMES = {"segmentation": "Majority mask", "classification": "Majority class"}
 _KIND = "majority"
@@ -70,7 +70,7 @@ def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:
 
 def _measure(run: Run, cache: ReportCache, votes: Votes) -> Scores:
     table = cache.table(run)
-    probe = open_probe(run, table)
+    probe = Probe(run, table)
     training = probe.training_cases
     if {case.site for case in training} != set(run.summary["source_sites"]):
         raise UnavailableError("its model was trained on other data than it was scored on.")

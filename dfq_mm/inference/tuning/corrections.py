@@ -6,11 +6,21 @@ from pathlib import Path
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples
-from dfq_mm.inference.ledger import JOURNAL, Entry, Ledger
+from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger
 
 SITE = "corrected"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
+
+
+def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> CaseTable:
+    """A data set, or of a folder of predictions the masks that have been corrected."""
+    if (root / RECORD).is_file():
+        ledger = Ledger(root)
+        if ledger.corrections or any(entry.mask for entry in ledger.entries.values()):
+            return corrected_cases(ledger, log)
+    return load_cases(root)
 
 
 def _doubt(entry: Entry, mask: Path, *, beside: bool) -> str | None:

@@ -1,1 +1,0 @@
-"""Fine-tuning a checkpoint on a few labelled cases of a new site."""

@@ -1,0 +1,78 @@
+"""A preprocessed scan, from which a 2D or 3D network's patches are cut."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dfq_mm.data import tiles
+from dfq_mm.data.labels import IGNORE
+from dfq_mm.data.scans import Scan
+
+# How many patches stand for a scan, by the number of a patch's axes.
+_TYPICAL_PATCHES = {2: 6, 3: 2}
+
+
+class Sample(NamedTuple):
+    """A float32 ``patch`` ``[C, *patch_size]``, and its mask or its class's index."""
+
+    patch: np.ndarray
+    target: np.ndarray
+
+
+class PreparedScan(ABC):
+    """A scan on a model's ``grid`` of slices, rows and columns. A picture is one slice."""
+
+    def __init__(self, scan: Scan, grid: Sequence[int], patch_size: Sequence[int]) -> None:
+        self.scan, self.grid, self.patch_size = scan, tuple(grid), tuple(patch_size)
+        #: A patch's extent on the grid. A 2D one is a slice thick.
+        self.box = (1, *patch_size)[-3:]
+
+    @abstractmethod
+    def patch(self, origin: tiles.Origin) -> np.ndarray:
+        """float32 ``[C, *patch_size]``, from this place on the grid."""
+
+    @abstractmethod
+    def resampled(self, classes: np.ndarray) -> np.ndarray:
+        """A mask of the scan's shape, as uint8 on the grid."""
+
+    @abstractmethod
+    def measures(self) -> dict[str, float]:
+        """The ``geometry`` and the ``appearance`` of the scan, as the model cuts and scales it."""
+
+    @property
+    def origins(self) -> list[tiles.Origin]:
+        """Of patches that cover the grid."""
+        return tiles.origins(self.grid, self.box)
+
+    def target(self, mask: np.ndarray, origin: tiles.Origin) -> np.ndarray:
+        """The part of a ``resampled`` mask under a patch. Beyond the grid it is ignored."""
+        return tiles.cut(mask, origin, self.box, IGNORE).reshape(self.patch_size).copy()
+
+    def typical_patches(self) -> np.ndarray:
+        """A few that are evenly spread: over a picture, or along the middle of a volume."""
+        origins = self.origins
+        if self.grid[0] > 1:
+            middle = np.subtract(self.grid, self.box)[1:] // 2
+            origins = [(depth, *middle) for depth in dict.fromkeys(at[0] for at in origins)]
+        count = min(len(origins), _TYPICAL_PATCHES[len(self.patch_size)])
+        chosen = (origins[(2 * n + 1) * len(origins) // (2 * count)] for n in range(count))
+        return np.stack([self.patch(origin) for origin in chosen])
+
+    def samples(self, truth: np.ndarray, count: int, random: np.random.RandomState) -> list[Sample]:
+        """Up to ``count`` random patches. ``truth`` is the scan's mask, or its class's index."""
+        origins = self.origins
+        origins = [origins[place] for place in random.permutation(len(origins))]
+        if not truth.ndim:
+            return [Sample(self.patch(origin), truth) for origin in origins[:count]]
+        mask = self.resampled(truth)
+        # Half are on a structure where there are so many, or a small one would be unlearned.
+        on_structures = [at for at in origins if foreground_size(tiles.cut(mask, at, self.box))]
+        chosen = list(dict.fromkeys(on_structures[: (count + 1) // 2] + origins))[:count]
+        return [Sample(self.patch(origin), self.target(mask, origin)) for origin in chosen]
+
+
+def foreground_size(mask: np.ndarray) -> int:
+    """The number of pixels that are neither background nor ignored."""
+    return int(np.count_nonzero((mask > 0) & (mask != IGNORE)))

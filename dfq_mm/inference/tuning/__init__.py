@@ -1,0 +1,1 @@
+"""Training a model further at a new site: without labels, or on a few labelled cases."""

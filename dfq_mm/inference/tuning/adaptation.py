@@ -1,0 +1,63 @@
+"""Adapting a model to a new site's scans, without labels. Its files are never changed."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import update_bn
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.scans import Scan
+from dfq_mm.inference.models import Model
+from dfq_mm.inference.patches import Sample
+from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.trained import TrainedModel, as_trained, draw_among
+from dfq_mm.inference.tuning.loop import tuned
+
+STEPS, _RATE = 60, 1e-4
+_MOST_SCANS, _STATISTICS_BATCH = 256, 32
+
+
+def _by_statistics(model: TrainedModel, samples: list[Sample]) -> TrainedModel:
+    if not any(isinstance(module, _BatchNorm) for module in model.network.modules()):
+        raise InputError("This model has no BatchNorm to take statistics. Adapt by consistency.")
+    order = np.random.RandomState(0).permutation(len(samples))
+    batches = np.array_split(order, len(samples) // _STATISTICS_BATCH or 1)
+    networks = copy.deepcopy(model.networks)
+    for network in networks:
+        patches = (np.stack([samples[n].patch for n in batch]) for batch in batches)
+        update_bn(map(model.inputs, patches), network)
+    return replace(model, networks=networks)
+
+
+def adapted(
+    model: Model, sample: Callable[[int], Iterable[Scan]], available: int, by: str
+) -> TrainedModel:
+    """A copy of ``model`` for a site. ``sample`` reads so many of its ``available`` scans.
+
+    By ``"consistency"``, it learns to repeat on warped and altered views what it predicts for
+    the more confident half of the scans themselves. By ``"statistics"``, BatchNorm takes theirs.
+    """
+    model = as_trained(model, "adapt")
+    count, random = min(available, _MOST_SCANS, model.most_cases), np.random.RandomState(0)
+    by_class: dict[str | None, list[tuple[float, list[Sample]]]] = {}
+    for scan, result in Predictor(model).each(sample(count)):
+        if not isinstance(result, InputError):
+            answer = result.mask
+            if answer is None:
+                answer = np.array(model.labels.classes.index(str(result.label)))
+            samples = model.prepare(scan).samples(answer, model.patches_per_scan(count), random)
+            by_class.setdefault(result.label, []).append((result.confidence, samples))
+    if not by_class:
+        raise InputError("None of the scans suits this model, so it cannot adapt to them.")
+    if by == "statistics":
+        scans = (samples for of_class in by_class.values() for _, samples in of_class)
+        return _by_statistics(model, [patch for samples in scans for patch in samples])
+    # Each predicted class keeps its more confident half, or the commonest would take over.
+    pools = []
+    for of_class in by_class.values():
+        surest = sorted(of_class, key=lambda scan: -scan[0])[: (len(of_class) + 1) // 2]
+        pools.append([patch for _, samples in surest for patch in samples])
+    return tuned(model, [draw_among(pools)], STEPS, _RATE)

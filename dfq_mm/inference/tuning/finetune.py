@@ -1,0 +1,181 @@
+"""Scoring before and after on held-out patients, and then training on all the new cases."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dfq_mm.data.case_facts.patients import find_patients
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.checks import check_cases
+from dfq_mm.data.discovery.channels import check_channel_order
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable
+from dfq_mm.data.scans import read_case
+from dfq_mm.data.splits import held_out_parts
+from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.data.storage.records import write_record
+from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.inference.models import BEST, Model, load_model
+from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.reference import Reference
+from dfq_mm.inference.results import FineTuned
+from dfq_mm.inference.sources import describe_sources, still_cleaned
+from dfq_mm.inference.trained import TrainedModel, as_trained
+from dfq_mm.inference.tuning.corrections import new_cases
+from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.metrics.protocols import score_structures
+from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
+
+STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
+CASE_NUMBERS = "finetune_cases.csv"
+
+
+def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
+    rows = []
+    results = Predictor(model, review=False).each(map(read_case, cases))
+    for case, (scan, result) in zip(cases, results, strict=True):
+        if isinstance(result, InputError):
+            raise result
+        if result.mask is None:
+            by_class = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
+            correct = {"correct": float(result.label == case.label)}
+            scores = {str(case.label): correct | {f"p_{name}": p for name, p in by_class}}
+        else:
+            truth, structures = model.truth(case, scan), model.labels.structures
+            scores = score_structures(result.mask, truth, structures, model.protocol, scan.spacing)
+        rows += [CaseScore(case.site, case.name, *item, case.patient) for item in scores.items()]
+    return rows
+
+
+def _means(model: Model, rows: Sequence[CaseScore]) -> dict[str, Any] | None:
+    return summarize(rows, model.task)["mean"] if rows else None
+
+
+def _with_sources(
+    model: TrainedModel, root: str | Path | None, log: Callable[[str], object]
+) -> TrainedModel:
+    if str(root) == "none":
+        return model
+    try:
+        sources = model.find_sources(root)
+    except InputError as error:
+        raise InputError(f"--sources {root} is not what the model trained on: {error}") from error
+    if sources is None:
+        roots = model.source_roots()
+        problem = f"at {roots[0]} has changed" if roots else "was not found"
+        log(f"The source data {problem}. --sources can name it.")
+    return replace(model, sources=sources)
+
+
+def _unseen_cases(model: TrainedModel, table: CaseTable) -> list[Case]:
+    """Those that may be scored: of patients that the model has not learnt from."""
+    source_cases = model.sources.split.train if model.sources else ()
+    trained_on = {case.image.resolve() for case in source_cases}
+    if again := [case for case in table.cases if case.image.resolve() in trained_on]:
+        raise InputError(f"The model was trained on {again[0].image}. Give it new cases only.")
+    seen = set(model.seen_cases(table))
+    if not (unseen := [case for case in table.cases if case not in seen]):
+        raise InputError(
+            "The model has been trained or fine-tuned on all of these cases, or on others of "
+            "their patients. Add new ones."
+        )
+    return unseen
+
+
+def _reference(model: TrainedModel, cases: Sequence[Case]) -> Reference:
+    """Of the sources and the new cases. Without the sources, their features cannot be renewed."""
+    if model.sources is None:
+        return model.reference.widened_by(describe_sources(model, cases))
+    split = model.sources.split
+    return describe_sources(model, (*split.train, *cases), split.val)
+
+
+def _write_cases(path: Path, numbers: Mapping[Case, int], folds: Sequence[Sequence[Case]]) -> None:
+    """The key to the summary's numbers, which stays on site."""
+    fold_of = {case: fold for fold, part in enumerate(folds, start=1) for case in part}
+    rows = (
+        [
+            number,
+            *map(printable, (c.site, c.name, c.patient, c.image, c.mask or "")),
+            fold_of.get(c),
+        ]
+        for c, number in numbers.items()
+    )
+    write_csv(path, ["number", "site", "case", "patient", "image", "mask", "fold"], rows)
+
+
+def _check_unused(work_dir: Path) -> None:
+    if any((work_dir / name).exists() for name in (BEST, "nnUNet_results", SUMMARY, CASE_NUMBERS)):
+        raise InputError(f"{work_dir} holds a run already. Choose another --work-dir.")
+
+
+def finetune(
+    checkpoint: str | Path | Model,
+    data_root: str | Path,
+    work_dir: str | Path,
+    *,
+    sources: str | Path | None = None,
+    steps: int | None = None,
+    folds: int = 3,
+    device: str | None = None,
+    log: Callable[[str], object] = lambda line: None,
+) -> FineTuned:
+    """Leave the new model, in its host's format, and ``summary.json`` in ``work_dir``.
+
+    Neither names a case or a path. ``finetune_cases.csv`` says which case each number is.
+
+    Args:
+        data_root: a data set, or a folder of predictions in which some are corrected.
+        sources: the model's training data, ``"none"``, or by default where it was. Half of each
+            batch comes from it. Without it, the weights are held near the checkpoint's.
+        folds: the most parts, by patient, in which the score after is measured.
+    """
+    work_dir, steps = Path(work_dir), STEPS if steps is None else steps
+    if steps < 1 or folds < 0:
+        raise InputError("finetune takes 1 or more steps, and 0 or more folds.")
+    _check_unused(work_dir)
+    model = as_trained(load_model(checkpoint, device), "fine-tune")
+    table = new_cases(Path(data_root), log)
+    labels = model.labels_for(table.cases[0])
+    check_cases(table, labels, task=model.task, min_max=False).raise_errors()
+    check_channel_order(model.channel_names, table.channel_names, table.root)
+    model, table = _with_sources(model, sources, log), find_patients(table).table
+    cases, unseen = table.cases, _unseen_cases(model, table)
+    split = model.sources.split if model.sources else None
+    source_draws = [model.draw_from(model.sample_of(split.train))] if split else []
+    log(f"New cases: {len(cases)}, " + ("mixed with the sources." if split else "on their own."))
+
+    def trained(new: Sequence[Case]) -> TrainedModel:
+        start, draws = replace(model, cleaned=still_cleaned(model, new)), [model.draw_from(new)]
+        return tuned(start, draws + source_draws, steps, _RATE, anchor=0 if split else _ANCHOR)
+
+    with locked_folder(work_dir):
+        # Another run may have finished there meanwhile.
+        _check_unused(work_dir)
+        before, after, parts = _scores(model, unseen), [], held_out_parts(cases, folds)
+        for number, held_out in enumerate(parts, start=1):
+            log(f"Fold {number} of {len(parts)}")
+            if scored := [case for case in held_out if case in unseen]:
+                after += _scores(trained([case for case in cases if case not in held_out]), scored)
+        log("Training on all the new cases")
+        final = trained(cases)
+        validation = model.sample_of(split.val, model.most_cases // 10) if split else ()
+        numbers = {case: number for number, case in enumerate(cases, start=1)}
+        summary = {
+            "task": model.task,
+            "started_from": printable(model.path.name),
+            "cases": list(numbers.values()),
+            "scored": [numbers[case] for case in unseen],
+            "folds": [[numbers[case] for case in part] for part in parts],
+            "steps": steps,
+            "mixed_with_sources": bool(split),
+            "before": _means(model, before),
+            "after": _means(model, after),
+            "source_before": _means(model, _scores(model, validation)),
+            "source_after": _means(model, _scores(final, validation)),
+        }
+        saved = replace(final, reference=_reference(final, cases)).save(work_dir, table)
+        _write_cases(work_dir / CASE_NUMBERS, numbers, parts)
+        write_record(work_dir / SUMMARY, summary)
+    return FineTuned(saved, work_dir, summary)

@@ -1,0 +1,56 @@
+"""A short further training. It needs no host's runner, and so runs nothing that a model names."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.inference.trained import Draw, TrainedModel
+
+_WARM_UP = 0.1
+
+
+def tuned(
+    model: TrainedModel, draws: Sequence[Draw], steps: int, rate: float, *, anchor: float = 0.0
+) -> TrainedModel:
+    """A copy of ``model`` after ``steps`` batches, which ``draws`` fill in equal shares.
+
+    Each network of an ensemble gets batches of its own. BatchNorm keeps its statistics, which a
+    few cases would only skew. With ``anchor``, each step also takes the weights that share of the
+    way back to where they began.
+    """
+    random = np.random.RandomState(0)
+
+    def trained(network: nn.Module) -> nn.Module:
+        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        starts = [parameter.detach().clone() for parameter in parameters]
+        optimizer = torch.optim.Adam(parameters, rate)
+        for step in range(steps):
+            samples = (draws[place % len(draws)](random) for place in range(model.tuning_batch))
+            patches, targets = (
+                torch.from_numpy(np.stack(part)).to(model.device)
+                for part in zip(*samples, strict=True)
+            )
+            patches, masks = model.augment(patches, targets.long() if targets.dim() > 1 else None)
+            loss = model.loss(network, patches, targets.long() if masks is None else masks)
+            if not loss.isfinite():
+                raise InputError(f"the loss is {loss.item()} at step {step + 1}: tuning diverged.")
+            decay = (1 + math.cos(math.pi * step / steps)) / 2
+            multiplier = min((step + 1) / (_WARM_UP * steps), decay)
+            optimizer.param_groups[0]["lr"] = rate * multiplier
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                for parameter, start in zip(parameters, starts, strict=True):
+                    parameter.lerp_(start, anchor * multiplier)
+        return network
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return replace(model, networks=[trained(copy.deepcopy(n).eval()) for n in model.networks])

@@ -1,0 +1,100 @@
+"""Opening a folder that nnU-Net trained."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.inference.checkpoints import load_checkpoint
+from dfq_mm.inference.networks import chosen_device, load_all_weights, weights_digest
+from dfq_mm.metrics.protocols import get_protocol
+from nnunet_plugin import STOCK_TRAINER
+from nnunet_plugin.models.export import without_training_state
+from nnunet_plugin.models.labels import folder_labels
+from nnunet_plugin.models.plans import read_checked
+from nnunet_plugin.models.records import TrainingRecord, planned_reference
+from nnunet_plugin.models.trained import TrainedFolder
+
+# nnU-Net's resampling takes up to a minute for a volume.
+_MOST_VOLUMES = 48
+
+
+def load_folder(path: str | Path, device: str | None = None) -> TrainedFolder:
+    """Of a model's folder, one of its folds, or the work directory of a run or a fine-tuning."""
+    path = Path(path)
+    places = [path, path.parent] if path.name.startswith("fold_") else [path]
+    places += [plans.parent for plans in path.glob("*/Dataset*/*/plans.json")]
+    for folder in (place for place in places if (place / "plans.json").is_file()):
+        folds = [path] if folder == path.parent else sorted(folder.glob("fold_*"))
+        for name in ("checkpoint_final.pth", "checkpoint_best.pth"):
+            if files := [fold / name for fold in folds if (fold / name).is_file()]:
+                return _load(folder, files, device)
+    raise InputError(
+        f"{path} is a folder, but not one that nnU-Net trained: that has plans.json and "
+        "fold_N/checkpoint_final.pth. Nor does it hold a best.pth."
+    )
+
+
+def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> TrainedFolder:
+    description, device = read_checked(folder / "dataset.json"), chosen_device(device_name)
+    plans = PlansManager(read_checked(folder / "plans.json"))
+    saved = [without_training_state(load_checkpoint(file), file) for file in files]
+    configuration = plans.get_configuration(saved[0]["init_args"]["configuration"])
+    if configuration.previous_stage_name:
+        raise InputError(f"{folder} is a cascade's second stage. Use nnUNetv2_predict.")
+    channels, manager = len(description["channel_names"]), plans.get_label_manager(description)
+    network = get_network_from_plans(
+        configuration.network_arch_class_name,
+        configuration.network_arch_init_kwargs,
+        configuration.network_arch_init_kwargs_req_import,
+        *(channels, manager.num_segmentation_heads),
+        allow_init=False,
+        deep_supervision=False,
+    )
+    networks = [copy.deepcopy(network).to(device).eval() for _ in files]
+    for member, checkpoint, file in zip(networks, saved, files, strict=True):
+        remedy = "Its trainer builds another network than the plans state. Use nnUNetv2_predict."
+        load_all_weights(member, checkpoint.pop("network_weights"), file, remedy)
+    # It prints notices that are meant for nnU-Net's own commands.
+    with contextlib.redirect_stdout(io.StringIO()):
+        predictor = nnUNetPredictor(device=device, allow_tqdm=False)
+    mirror_axes = saved[0]["inference_allowed_mirroring_axes"]
+    predictor.manual_initialization(
+        network, plans, configuration, None, description, STOCK_TRAINER, mirror_axes
+    )
+
+    pictures, labels = (
+        "2D" in plans.plans["image_reader_writer"],
+        folder_labels(description, manager),
+    )
+    weights = weights_digest(networks[0].state_dict())
+    record = TrainingRecord.read(files[0].parent, weights)
+    is_recorded = record and record.weights == weights and "brightness" in record.reference.ranges
+    lacks_record = (
+        "This model has no record of its training data for these weights, so some flags cannot be "
+        f"raised. `dfq-mm nnunet record {files[0].parent}` makes one."
+    )
+    return TrainedFolder(
+        path=folder,
+        networks=networks,
+        task="segmentation",
+        labels=labels.user,
+        protocol=get_protocol(),
+        regions=manager.has_regions,
+        input_shape=(channels, *configuration.patch_size),
+        reference=record.reference if record else planned_reference(folder, description, pictures),
+        notes=() if is_recorded else (lacks_record,),
+        tuning_batch=min(max(configuration.batch_size, 2), TrainedFolder.tuning_batch),
+        most_cases=TrainedFolder.most_cases if pictures else _MOST_VOLUMES,
+        predictor=predictor,
+        checkpoints={file.parent: rest for file, rest in zip(files, saved, strict=True)},
+        folder_labels=labels,
+        takes_pictures=pictures,
+        seen=record.seen if record else (),
+    )

@@ -1,0 +1,86 @@
+"""A scan through nnU-Net's own preprocessing, and its probabilities back on the scan's grid."""
+
+from typing import Any
+
+import numpy as np
+from nnunetv2.inference.export_prediction import (
+    convert_predicted_logits_to_segmentation_with_correct_shape,
+)
+from torch import Tensor
+
+from dfq_mm.data import tiles
+from dfq_mm.data.scans import Scan
+from dfq_mm.data.slicing import slicing_of
+from dfq_mm.inference.patches import PreparedScan
+from dfq_mm.inference.reference import appearance, geometry
+
+#: From a scan to its logits, for someone who runs the exported network.
+STEPS_IN_WORDS = (
+    "Read the scan as nnU-Net's `image_reader_writer` does, and reorder its axes by "
+    "`transpose_forward`. Crop it to the box around its voxels that are not 0.",
+    "Normalise each channel by nnU-Net's `normalization_schemes`, with `use_mask_for_norm` and "
+    "`foreground_intensity_properties_per_channel`. Resample it to `spacing`.",
+    "Cut patches of `patch_size` that overlap by half; a smaller scan is centred among zeros.",
+    "Average each patch's logits over its mirror images along all subsets of `mirror_axes`.",
+    "Blend the logits with Gaussian weights, sigma an eighth of the side. Resample them linearly "
+    "to the cropped scan, and undo the cropping and the reordering.",
+)
+_PICTURE_SPACING = (999, 1, 1)
+
+
+class PreprocessedScan(PreparedScan):
+    """``data`` is ``[C, *grid]``, normalised. ``predictor`` is an ``nnUNetPredictor``."""
+
+    def __init__(self, scan: Scan, channels: list[np.ndarray], predictor: Any) -> None:
+        self.scan, self._labels = scan, predictor.label_manager
+        self._plans, self._configuration = predictor.plans_manager, predictor.configuration_manager
+        # Most readers leave the axes as they are stored. The others turn them to RAS.
+        self._stored = None if "Reorient" in self._plans.plans["image_reader_writer"] else scan.grid
+        spacing = self._stored.voxel_size[::-1] if self._stored else scan.spacing or (1, 1, 1)
+        properties = {"spacing": list(map(float, spacing if scan.is_volume else _PICTURE_SPACING))}
+        preprocessor = self._configuration.preprocessor_class(verbose=False)
+        self.data, _, self._properties = preprocessor.run_case_npy(
+            np.stack([self._as_read(channel) for channel in channels]),
+            *(None, properties, self._plans, self._configuration, predictor.dataset_json),
+        )
+        super().__init__(scan, self.data.shape[1:], self._configuration.patch_size)
+
+    def _as_read(self, array: np.ndarray) -> np.ndarray:
+        """An array of the scan's shape, as ``[Z, Y, X]`` from the plans' reader."""
+        if not self.scan.is_volume:
+            return array[None]
+        return self._stored.to_stored(array) if self._stored else array[:, ::-1, ::-1]
+
+    def probabilities(self, logits: Tensor) -> np.ndarray:
+        """``[K, slices, H, W]`` on the scan's grid, from logits on the model's."""
+        _, maps = convert_predicted_logits_to_segmentation_with_correct_shape(
+            logits, self._plans, self._configuration, self._labels, self._properties, True
+        )
+        if not self.scan.is_volume:
+            return maps
+        if self._stored:
+            return np.stack([self._stored.to_canonical(volume) for volume in maps])
+        return maps[..., ::-1, ::-1]
+
+    def patch(self, origin: tiles.Origin) -> np.ndarray:
+        patch = tiles.cut(self.data, origin, self.box, 0)
+        return patch.reshape(-1, *self.patch_size).astype(np.float32)
+
+    def resampled(self, classes: np.ndarray) -> np.ndarray:
+        axes = self._plans.transpose_forward
+        crop = tuple(slice(*ends) for ends in self._properties["bbox_used_for_cropping"])
+        mask = self._as_read(classes).transpose(axes)[crop].astype(np.int16)
+        spacing = [self._properties["spacing"][axis] for axis in axes]
+        planned = [spacing[0], *self._configuration.spacing][-3:]
+        resample = self._configuration.resampling_fn_seg
+        return np.asarray(resample(mask[None], self.grid, spacing, planned)[0], np.uint8)
+
+    def measures(self) -> dict[str, float]:
+        def scaled(sample: np.ndarray) -> np.ndarray:
+            # The mean and deviation of a z-score say nothing, so its percentiles become 0 and 1.
+            low, high = np.percentile(sample, [0.5, 99.5], axis=(0, 2, 3), keepdims=True)
+            return ((sample - low) / np.maximum(high - low, 1e-6)).clip(0, 1)
+
+        acquired = slicing_of(self.scan).scan(self.scan)
+        looks = appearance(self.data.swapaxes(0, 1), scaled)
+        return geometry(acquired.shape, acquired.spacing) | looks

@@ -1,0 +1,218 @@
+"""A folder that nnU-Net trained, as a ``TrainedModel``. Its files are read as data."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.training.loss.compound_losses import DC_and_BCE_loss, DC_and_CE_loss
+from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
+from torch import Tensor, nn
+
+from dfq_mm.core.augment import Flip, Intensity, Noise, Sharpness, Stack, Warp
+from dfq_mm.core.augment.base import Augmented
+from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.patients import find_patients
+from dfq_mm.data.case_facts.seen import among_marks, marks_of
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.discovery.channels import numbered_channels
+from dfq_mm.data.discovery.nnunet_raw import raw_description, read_raw_dataset
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.names import fold
+from dfq_mm.data.scans import Scan
+from dfq_mm.data.splits import Split
+from dfq_mm.data.storage.records import folder_name, read_record, write_record
+from dfq_mm.inference.logits import logits_of
+from dfq_mm.inference.networks import weights_digest
+from dfq_mm.inference.sources import describe_sources
+from dfq_mm.inference.trained import Sources, TrainedModel
+from nnunet_plugin import STOCK_TRAINER
+from nnunet_plugin.channels import fitted_channels
+from nnunet_plugin.models.export import write_model
+from nnunet_plugin.models.labels import FolderLabels
+from nnunet_plugin.models.records import RECORD, TrainingRecord
+from nnunet_plugin.models.scans import STEPS_IN_WORDS, PreprocessedScan
+
+# In a fine-tuning's work directory, outside the model's folder: where its sources are.
+_SOURCES_NOTE = ".sources.json"
+_COLOURS = (["r", "g", "b"], ["red", "green", "blue"])
+# About as strong as nnU-Net's own, which work on one patch at a time and on the CPU.
+_AUGMENTATIONS = (Warp(), Intensity(gamma=1.5, contrast=1.25, colour=1), Sharpness(), Noise())
+_EXPORTED_PLANS = (
+    *("image_reader_writer", "transpose_forward", "foreground_intensity_properties_per_channel"),
+    *("normalization_schemes", "use_mask_for_norm", "spacing", "patch_size"),
+)
+
+
+class _MeanOfFolds(nn.ModuleList):
+    def forward(self, patches: Tensor) -> Tensor:
+        return torch.stack([network(patches) for network in self]).mean(0)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class TrainedFolder(TrainedModel):
+    """The mean of a folder's folds, through nnU-Net's own preprocessing and sliding window.
+
+    Attributes:
+        predictor: an ``nnUNetPredictor``, into whose network each fold's weights go in turn.
+        checkpoints: by fold's folder, its checkpoint without the weights.
+        seen: the marks in its record of the training data, if it has a record.
+    """
+
+    predictor: Any
+    checkpoints: Mapping[Path, Mapping[str, Any]]
+    folder_labels: FolderLabels
+    takes_pictures: bool
+    seen: Sequence[str] = ()
+
+    @property
+    def _stated_channels(self) -> list[str]:
+        names = self.predictor.dataset_json["channel_names"]
+        return [str(names[number]) for number in sorted(names, key=int)]
+
+    @property
+    def _is_colour(self) -> bool:
+        return self.takes_pictures and list(map(fold, self._stated_channels)) in _COLOURS
+
+    @property
+    def channel_names(self) -> Sequence[str]:
+        names = self._stated_channels
+        are_distinct = len(set(map(fold, names))) == len(names) > 1 and not self._is_colour
+        return names if are_distinct else numbered_channels(len(names))
+
+    def prepare(self, scan: Scan) -> PreprocessedScan:
+        count, channels = self.input_shape[0], [scan.array, *scan.others]
+        if not scan.is_volume and (self._is_colour or scan.array.ndim == 3):
+            files = fitted_channels(scan, count)
+            channels = [plane for file in files for plane in np.atleast_3d(file).transpose(2, 0, 1)]
+        if scan.is_volume == self.takes_pictures or len(channels) != count:
+            kinds = {False: "a picture", True: "a volume"}
+            raise InputError(
+                f"The model takes {kinds[not self.takes_pictures]} of {count} channels, and "
+                f"{scan.path} is {kinds[scan.is_volume]} of {len(channels)}."
+            )
+        return PreprocessedScan(scan, channels, self.predictor)
+
+    def slices(
+        self, prepared: Sequence[PreprocessedScan], batch_size: int, flips: bool | None
+    ) -> Iterator[np.ndarray]:
+        for scan in prepared:
+            # Tuned copies of this model share the predictor.
+            self.predictor.list_of_parameters = [network.state_dict() for network in self.networks]
+            self.predictor.use_mirroring = flips is not False
+            logits = self.predictor.predict_logits_from_preprocessed_data(torch.tensor(scan.data))
+            for plane in scan.probabilities(logits).swapaxes(0, 1):
+                yield logits_of(plane.astype(np.float32), self.regions)
+
+    def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
+        return self.network.encoder, self.network.decoder.seg_layers[-1]
+
+    def labels_for(self, case: Case) -> LabelScheme:
+        is_raw = case.mask and case.mask.parent.name in ("labelsTr", "labelsTs")
+        return self.folder_labels.raw if is_raw else self.labels
+
+    def augment(self, patches: Tensor, masks: Tensor | None) -> Augmented:
+        spatial = tuple(range(2, patches.dim()))
+        mirrored = [axis - len(spatial) for axis in self.predictor.allowed_mirroring_axes or ()]
+        bounds = patches.amin(spatial, keepdim=True), patches.amax(spatial, keepdim=True)
+        return Stack((Flip(axes=mirrored), *_AUGMENTATIONS)).within(*bounds, patches, masks, None)
+
+    def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
+        # nnU-Net plans its batches for half precision on a GPU. bf16 needs no loss scaling.
+        halved = patches.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast(patches.device.type, torch.bfloat16, enabled=halved):
+            logits = network(patches).float()
+        batch_dice = self.predictor.configuration_manager.batch_dice
+        dice = {"batch_dice": batch_dice, "do_bg": self.regions, "smooth": 1e-5, "ddp": False}
+        if not self.regions:
+            kind = {"ignore_label": IGNORE, "dice_class": MemoryEfficientSoftDiceLoss}
+            return DC_and_CE_loss(dice, {}, **kind)(logits, targets[:, None])
+        members = map(targets.new_tensor, (*self.folder_labels.regions, [IGNORE]))
+        regions = torch.stack([torch.isin(targets, classes) for classes in members], 1)
+        return DC_and_BCE_loss({}, dice, use_ignore_label=True)(logits, regions)
+
+    def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
+        """Mirroring is left to the caller: eight views of five folds would be forty networks."""
+        predictor = self.predictor
+        plans = predictor.plans_manager.plans | predictor.configuration_manager.configuration
+        settings = {key: plans.get(key) for key in _EXPORTED_PLANS}
+        settings["mirror_axes"] = list(predictor.allowed_mirroring_axes or ())
+        about = {"range": None, "preprocessing": settings, "steps": STEPS_IN_WORDS}
+        return _MeanOfFolds(copy.deepcopy(self.networks)), about | {"flips_included": []}
+
+    def source_roots(self) -> list[str]:
+        """The raw data set beside its nnUNet_results, a fine-tuning's, or that of nnUNet_raw."""
+        name = self.predictor.plans_manager.dataset_name
+        work_dir = Path(os.path.abspath(self.path / "../../.."))
+        roots = [work_dir / "nnUNet_raw" / name, read_record(work_dir / _SOURCES_NOTE).get("root")]
+        roots += [Path(raw, name)] if (raw := os.environ.get("nnUNet_raw")) else []  # noqa: SIM112
+        return [str(root) for root in roots if root and os.path.isdir(root)]
+
+    def source_split(self, root: str) -> Split:
+        """A lone fold's validation cases are those that it left a prediction of."""
+        trained, raw = self.predictor.dataset_json, raw_description(Path(root))
+        if raw is None:
+            raise InputError(f"{root} is no raw nnU-Net data set, with dataset.json and imagesTr.")
+        table = read_raw_dataset(Path(root), raw)
+        cases = [case for case in table.cases if case.split == "train"]
+        raw["numTraining"] = len(cases)
+        for key in ("labels", "channel_names", "numTraining"):
+            if trained.get(key, raw[key]) != raw[key]:
+                raise InputError(f"{root} has the {key} {raw[key]}, and the model {trained[key]}.")
+        first, *others = self.checkpoints
+        held_out = () if others or first.name == "fold_all" else first.glob("validation/*")
+        names = {path.name for path in held_out}
+        val = tuple(case for case in cases if case.mask and case.mask.name in names)
+        return Split(tuple(case for case in cases if case not in val), val, (), table.sites, None)
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """Of the images that it has learnt from: as recorded, and as its training data shows."""
+        sources = self.sources or (None if self.seen else self.find_sources())
+        return {*self.seen, *(_marks_of(sources) if sources else ())}
+
+    def seen_cases(self, table: CaseTable) -> Sequence[Case]:
+        patients = find_patients(table)
+        people = set(map(patients.person, among_marks(patients.facts, self._marks)))
+        return [case for case in patients.table.cases if patients.person(case) in people]
+
+    def save(self, work_dir: Path, tuned_on: CaseTable) -> Path:
+        """As ``work_dir``/nnUNet_results/DATASET/nnUNetTrainer__PLANS__CONFIGURATION."""
+        plans, first = self.predictor.plans_manager, next(iter(self.checkpoints.values()))
+        configuration = folder_name(first["init_args"]["configuration"])
+        name = f"{STOCK_TRAINER}__{plans.plans_name}__{configuration}"
+        out = work_dir / "nnUNet_results" / plans.dataset_name / name
+        weights = [copy.deepcopy(network).cpu().state_dict() for network in self.networks]
+        checkpoints = (
+            (Path(folder.name, "checkpoint_final.pth"), {**rest, "network_weights": state})
+            for (folder, rest), state in zip(self.checkpoints.items(), weights, strict=True)
+        )
+        seen = sorted(self._marks | marks_of(find_patients(tuned_on).facts))
+        record = TrainingRecord(self.reference, weights_digest(weights[0]), seen)
+        write_model(self.path, out, checkpoints, record)
+        for root in [self.sources.root] if self.sources else self.source_roots()[:1]:
+            write_record(work_dir / _SOURCES_NOTE, {"root": os.path.abspath(root)})
+        return out
+
+    def record_training_data(self, root: str | Path | None = None) -> Path:
+        """Measure the raw data set at ``root``, or where it was, for the first fold's record."""
+        if (sources := self.find_sources(root or next(iter(self.source_roots()), None))) is None:
+            raise InputError(
+                f"the raw data set {self.predictor.plans_manager.dataset_name} was not found. Name "
+                f"it, as in `dfq-mm nnunet record {self.path} --data-root DIR`."
+            )
+        reference = describe_sources(self, sources.split.train + sources.split.val)
+        seen, first = sorted({*self.seen, *_marks_of(sources)}), next(iter(self.checkpoints))
+        TrainingRecord(reference, weights_digest(self.network.state_dict()), seen).write([first])
+        return first / RECORD
+
+
+def _marks_of(sources: Sources) -> set[str]:
+    cases = sources.split.train + sources.split.val
+    return marks_of(survey_cases(Path(sources.root), cases, masks=False))
