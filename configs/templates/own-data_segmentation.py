@@ -10,7 +10,8 @@ label_map = None
 
 data = dict(
     labels=dict(classes=classes, label_map=label_map),
-    # For volumes add slices=3. For MRI add normalization="percentile", for CT window=(-200, 250).
+    # For volumes add slices=3. For MRI add normalization="percentile". CT gets the window
+    # (-1000, 1000), and for soft tissue window=(-200, 250) has more contrast.
     preprocessing=dict(size=256),
 )
 model = dict(

@@ -10,14 +10,17 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from dfq_mm import __version__
+from dfq_mm.data.case_facts.facts import survey_cases
 from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.hounsfield import share_hounsfield
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases, spread_over_sites
+from dfq_mm.data.storage.formats import is_picture
 from dfq_mm.data.tiles import Origin, origins
 from dfq_mm.engine.host.type_names import type_name
 
@@ -42,6 +45,15 @@ def own_steps(pipeline: Sequence[Any]) -> list[Any]:
 def as_loaded(image: np.ndarray) -> np.ndarray:
     """RGB ``[C, H, W]`` in 0..1 as the hosts' loaders give it: BGR ``[H, W, C]`` in 0..255."""
     return np.ascontiguousarray(image[::-1].transpose(1, 2, 0)) * 255
+
+
+def default_window(
+    table: CaseTable, sources: Sequence[Case], *, masks: bool
+) -> tuple[int, int] | None:
+    """From air to bone, if the sources are CT, whose extremes move with padding and metal."""
+    facts = survey_cases(table.root, [c for c in sources if not is_picture(c.image)], masks=masks)
+    units = [(case.site, scan.units[0]) for case, scan in facts.items() if len(scan.shape) == 3]
+    return (-1000, 1000) if share_hounsfield(units) else None
 
 
 @dataclass(frozen=True)
@@ -171,9 +183,10 @@ class MultiSiteDataset(BaseDataset):
 
     def _completed(self, stated: dict[str, Any], table: CaseTable) -> Preprocessing:
         """The stated preprocessing, and where it is silent, what suits the source cases."""
-        segments = self.task == "segmentation"
+        segments, sources = self.task == "segmentation", (*self.split.train, *self.split.val)
+        if "window" not in stated and stated.get("normalization", "auto") == "auto":
+            stated["window"] = default_window(table, sources, masks=segments)
         if "slice_planes" not in stated:
-            sources = (*self.split.train, *self.split.val)
             stated["slice_planes"] = source_planes(table.root, sources, masks=segments)
         return Preprocessing.from_dict({"keep_small_pieces": segments} | stated)
 

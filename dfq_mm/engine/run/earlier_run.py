@@ -22,7 +22,7 @@ from dfq_mm.engine.run.training_settings import PLAN, write_out_methods
 
 _OF_ONE_COMMAND = ("work_dir", "resume", "launcher", "experiment_name", "load_from")
 # What a dataset fills in where its config is silent, and what a checkpoint means by leaving it out.
-_FILLED_IN = {"slice_planes": [], "keep_small_pieces": False}
+_FILLED_IN = {"slice_planes": [], "keep_small_pieces": False, "window": None}
 
 
 def checkpoint_in(folder: Path) -> Path:
@@ -137,5 +137,5 @@ def take_defaults(cfg: Config, path: Path) -> None:
         set_data(cfg, _earlier_split(cfg, meta))
     # Planes that were found for other sources need not suit these.
     same_sources = block["data"]["target_site"] == data.get("target_site")
-    if same_sources or not any(map(block["preprocessing"].get, _FILLED_IN)):
+    if same_sources or not block["preprocessing"].keys() & {"slice_planes", "keep_small_pieces"}:
         keep_preprocessing(cfg, meta)

@@ -17,7 +17,7 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
 from dfq_mm.display import warn
 from dfq_mm.engine.datasets.data_block import case_metrics, data_settings, task_of
-from dfq_mm.engine.datasets.multi_site import SplitSettings
+from dfq_mm.engine.datasets.multi_site import SplitSettings, default_window
 from dfq_mm.engine.predicting.trained import LARGEST, VALIDATED
 
 # Over one output, mmsegmentation 1.2's DiceLoss learns the background; these others take a softmax.
@@ -91,7 +91,9 @@ class RunSettings:
                 f"classes: {', '.join(labels.classes)}. Make them agree."
             )
         check_channel_order(self.preprocessing.channel_names, table.channel_names, table.root)
-        min_max = self.preprocessing.normalization in ("auto", "minmax")
+        scaling, masks = self.preprocessing.normalization, self.task == "segmentation"
+        gets_window = scaling == "auto" and default_window(table, split.train, masks=masks)
+        min_max = scaling in ("auto", "minmax") and not gets_window
         report = check_cases(table, labels, split, task=self.task, min_max=min_max)
         report.raise_errors()
         warn(report.warnings)

@@ -191,8 +191,8 @@ def run_settings(path: Path) -> dict[str, dict[str, str]]:
         shared = {PLAN, "split", "methods", *settings["methods"]}
         by_site = {name: settings.pop(name) for name in settings.keys() - shared}
     else:
-        # A site's own sources decide whether there is a validation, and how volumes are sliced.
+        # A site's own sources decide whether there is a validation, and how volumes are read.
         names = ("selection", "val_cfg", "val_dataloader", "val_evaluator")
         by_site = {name: settings.pop(name, None) for name in names}
-        by_site["slice_planes"] = preprocessing.pop("slice_planes")
+        by_site |= {name: preprocessing.pop(name) for name in ("slice_planes", "window")}
     return setting_digests(settings, by_site)
