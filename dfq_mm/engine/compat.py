@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import os
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from mmengine.runner.loops import _InfiniteDataloaderIterator
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import atomic_path, remove_half_written
+from dfq_mm.data.storage.records import digest
 from dfq_mm.engine.backbones.pretrained import REMEDY
 from dfq_mm.engine.checkpoints.migrations import upgrade
 from dfq_mm.inference.checkpoints import NUMPY_GLOBALS, load_checkpoint
@@ -88,7 +90,9 @@ def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) 
     only once it has been read, and one that cannot be read is downloaded again.
     """
     folder = Path(model_dir or Path(torch.hub.get_dir(), "checkpoints"))
-    path = folder / Path(urlparse(url).path).name
+    name = Path(urlparse(url).path).name
+    # torch.hub goes by the name, which tells two files apart only if it holds their hash.
+    path = folder / (name if re.search(r"[-_][0-9a-f]{6,}\.", name) else f"{digest(url, 8)}-{name}")
     unusable = suppress(FileNotFoundError, InputError)
     with unusable:
         return _load_file(str(path), map_location)

@@ -35,7 +35,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}/weights.pth"
+        server.url = f"http://127.0.0.1:{server.server_port}/weights-0123abcd.pth"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -70,9 +70,17 @@ def test_a_spoilt_download_is_not_kept(server, spoilt, scheme, monkeypatch):
 
 
 def test_a_cache_that_is_already_spoilt_mends_itself(server, tmp_path):
-    cached = tmp_path / "hub/checkpoints/weights.pth"
+    cached = tmp_path / "hub/checkpoints/weights-0123abcd.pth"
     cached.parent.mkdir(parents=True)
     cached.write_bytes(saved()[:9000])
     server.answers = [(None, saved())]
     assert torch.equal(loaded(server.url), WEIGHTS["weight"])
     assert cached.read_bytes() == saved()
+
+
+def test_two_files_of_one_name_are_not_taken_for_each_other(server):
+    torch.save({"weight": -WEIGHTS["weight"]}, other := io.BytesIO())
+    server.answers = [(None, saved()), (None, other.getvalue())]
+    for folder, sign in (("a", 1), ("b", -1), ("a", 1)):
+        url = f"{server.url.rpartition('/')[0]}/{folder}/best.pth"
+        assert torch.equal(loaded(url), sign * WEIGHTS["weight"])
