@@ -60,7 +60,7 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
         weights: where pretrained ones come from: ``"hub"``, ``"file"`` or ``"none"``.
     """
     gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-    bought, settings = named_budget(budget, gpu), SplitSettings.among(data)
+    resources, settings = named_budget(budget, gpu), SplitSettings.among(data)
     table = load_cases(settings.data_root)
     if table.sites == (settings.target_site,) and not settings.intra_site:
         raise InputError(
@@ -72,10 +72,10 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
     report = check_cases(sources, labels, min_max=False)
     report.raise_errors()
-    found = fingerprint(sources, labels)
-    plan, notes = make_plan(found, bought, weights), []
+    measured = fingerprint(sources, labels)
+    plan, notes = make_plan(measured, resources, weights), []
     if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
-        plan, weights = make_plan(found, bought, "none"), "none"
+        plan, weights = make_plan(measured, resources, "none"), "none"
         notes.append(
             f"warning: The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker "
             "model. Download it elsewhere, and pass --pretrained PATH."
@@ -87,7 +87,7 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
     reasons = (f"  {reason}" for topic, reason in plan.reasons.items() if topic != "schedule")
     grid = Preprocessing.from_dict(plan.preprocessing)
-    by_area = sorted(found.cases, key=lambda case: math.prod(case.shape))
+    by_area = sorted(measured.cases, key=lambda case: math.prod(case.shape))
     typical = by_area[len(by_area) // 2]
     tiles = len(origins(grid.grid(read_case(typical.case)), grid.size))
     inputs_per_case = tiles * typical.slices << len(plan.mirror_axes)

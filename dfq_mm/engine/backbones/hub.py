@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.engine.backbones.pretrained import ENOUGH, REMEDY
+from dfq_mm.engine.backbones.pretrained import LEAST_COVERAGE, REMEDY
 from dfq_mm.engine.datasets.multi_site import plain
 
 
-def _pretrained(kind: Any, name: str, config: Any) -> Any:
+def _pretrained(model_class: Any, name: str, config: Any) -> Any:
     """transformers only warns of weights that it does not find. A few new norms are usual."""
-    model, loading = kind.from_pretrained(name, config=config, output_loading_info=True)
+    model, loading = model_class.from_pretrained(name, config=config, output_loading_info=True)
     sizes = {key: parameter.numel() for key, parameter in model.named_parameters()}
     share = 1 - sum(sizes.get(key, 0) for key in loading["missing_keys"]) / sum(sizes.values())
-    if share < ENOUGH:
+    if share < LEAST_COVERAGE:
         raise InputError(
-            f"{name} holds only {share:.0%} of the weights of a {kind.__name__}, and lacks "
+            f"{name} holds only {share:.0%} of the weights of a {model_class.__name__}, and lacks "
             f"{min(loading['missing_keys'])}. Check model_name. {REMEDY}"
         )
     return model
@@ -64,10 +64,10 @@ class HuggingFaceBackbone(BaseModule):
         }
         config.out_indices = list(out_indices)
         # AutoBackbone.from_pretrained asks the hub about the name, even when it is a folder.
-        kind: Any = MODEL_FOR_BACKBONE_MAPPING[type(config)]
+        model_class: Any = MODEL_FOR_BACKBONE_MAPPING[type(config)]
         # transformers 5 keeps the checkpoint's own precision, in which small updates are lost.
         self.hub_model = (
-            _pretrained(kind, model_name, config) if pretrained else kind(config)
+            _pretrained(model_class, model_name, config) if pretrained else model_class(config)
         ).float()
         for name, parameter in self.hub_model.named_parameters():
             # Only masked pretraining uses it, and DDP waits for every gradient.

@@ -16,7 +16,8 @@ REMEDY = (
     "--pretrained none to train from scratch."
 )
 _FILE_PREFIXES = ("", "backbone.", "module.", "module.backbone.")
-ENOUGH = 0.9
+#: The share of a backbone's parameters that a file of weights must hold.
+LEAST_COVERAGE = 0.9
 
 
 def is_hub_backbone(backbone: Mapping[str, Any]) -> bool:
@@ -70,12 +71,12 @@ def _tensors(weights: Any) -> Mapping[str, Tensor]:
     return weights if isinstance(weights, Mapping) else {}
 
 
-def _for_inputs(weight: Any, own: Tensor) -> Any:
+def _for_inputs(weight: Any, target: Tensor) -> Any:
     """An RGB stem for another number of channels, which still gives grey the same response."""
-    is_stem = torch.is_tensor(weight) and weight.dim() == own.dim() == 4 and weight.shape[1] == 3
-    if not is_stem or own.shape[1] == 3:
+    is_stem = torch.is_tensor(weight) and weight.dim() == target.dim() == 4 and weight.shape[1] == 3
+    if not is_stem or target.shape[1] == 3:
         return weight
-    return (weight.sum(1, keepdim=True) / own.shape[1]).repeat(1, own.shape[1], 1, 1)
+    return (weight.sum(1, keepdim=True) / target.shape[1]).repeat(1, target.shape[1], 1, 1)
 
 
 def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None) -> Any:
@@ -88,11 +89,11 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     content = _read(source)
     weights = _tensors(content)
     target = getattr(backbone, "timm_model", None) or getattr(backbone, "hub_model", backbone)
-    own = target.state_dict()
+    tensors = target.state_dict()
 
     def fitting(start: str) -> dict[str, Tensor]:
-        found = {name: _for_inputs(weights.get(start + name), own[name]) for name in own}
-        return {n: v for n, v in found.items() if torch.is_tensor(v) and v.shape == own[n].shape}
+        fitted = {n: _for_inputs(weights.get(start + n), tensors[n]) for n in tensors}
+        return {n: v for n, v in fitted.items() if getattr(v, "shape", None) == tensors[n].shape}
 
     starts: tuple[str, ...] = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)
     starts += tuple(
@@ -102,7 +103,7 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
     matched = fitting(start)
     names = [name for name, _ in target.named_parameters()]
     missing = [name for name in names if name not in matched]
-    if len(missing) > (1 - ENOUGH) * len(names):
+    if len(missing) > (1 - LEAST_COVERAGE) * len(names):
         raise InputError(
             f"{source} fits only {len(names) - len(missing)} of the {len(names)} parameters of "
             f"{type(backbone).__name__}; it lacks {missing[0]}, for one. Use the weights of this "
@@ -110,11 +111,11 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
             "tools/model_converters/mit2mmseg.py converts SegFormer's own), or pass "
             "--pretrained none to train from scratch."
         )
-    parts = {name.partition(".")[0] for name in own}
+    parts = {name.partition(".")[0] for name in tensors}
     inside = [n.removeprefix(start) for n in weights if isinstance(n, str) and n.startswith(start)]
-    unused = [name for name in inside if name.partition(".")[0] in parts and name not in own]
+    unused = [name for name in inside if name.partition(".")[0] in parts and name not in tensors]
     # Two spare tensors are the ImageNet classifier.
-    if len(unused) > max((1 - ENOUGH) * len(own), 2):
+    if len(unused) > max((1 - LEAST_COVERAGE) * len(tensors), 2):
         raise InputError(
             f"{source} holds a deeper network than this {type(backbone).__name__}: {len(unused)} "
             f"tensors, such as {unused[0]}, have no place. Use the weights of its own size."
@@ -128,10 +129,10 @@ def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None)
 def check_covers_backbone(backbone: nn.Module, checkpoint: Any, source: str) -> None:
     """``load_from`` replaces the pretrained weights, and mmengine only warns if it fits nothing."""
     weights = {name.removeprefix("module."): v for name, v in _tensors(checkpoint).items()}
-    own = dict(backbone.named_parameters("backbone"))
-    fitting = sum(name in weights and weights[name].shape == own[name].shape for name in own)
-    if fitting < ENOUGH * len(own):
+    shapes = {name: tensor.shape for name, tensor in backbone.named_parameters("backbone")}
+    fitting = sum(name in weights and weights[name].shape == shapes[name] for name in shapes)
+    if fitting < LEAST_COVERAGE * len(shapes):
         raise InputError(
-            f"load_from={source} fits only {fitting} of the backbone's {len(own)} parameters. It "
-            "takes a whole model's checkpoint; give a backbone's own file to --pretrained."
+            f"load_from={source} fits only {fitting} of the backbone's {len(shapes)} parameters. "
+            "It takes a whole model's checkpoint; give a backbone's own file to --pretrained."
         )

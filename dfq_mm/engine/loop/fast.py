@@ -53,8 +53,7 @@ class FastSettings:
 
 def can_fuse(optimizer: Any) -> bool:
     """Whether ``optimizer`` has a fused kernel for the device of its parameters."""
-    # Earlier kernels need CUDA, and refuse gradients whose strides differ on an axis of size 1.
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.4":
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
     devices = ("cuda", "cpu")
     return all(p.device.type in devices for g in optimizer.param_groups for p in g["params"])

@@ -140,17 +140,13 @@ class SiteTrainLoop(BaseLoop):
                 "Set model.train_cfg=None."
             )
 
-    def augmented(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[Any]]:
-        """The inputs, labels and data samples that the model gets."""
-        batch = self.net.augmented(batch, self.augment)
-        inputs = batch.inputs
-        if self.fast.channels_last:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return inputs, batch.labels, batch.samples or self.task.samples(batch.labels)
-
     def objective(self, batch: Batch) -> steps.Losses:
         """The values to log for a batch; ``"loss"`` is the one to minimise."""
-        inputs, labels, samples = self.augmented(batch)
+        batch = self.net.augmented(batch, self.augment)
+        inputs, labels = batch.inputs, batch.labels
+        if self.fast.channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        samples = batch.samples or self.task.samples(labels)
         scaler = getattr(self.runner.optim_wrapper, "loss_scaler", None)
         self.net.loss_scale = None if scaler is None else scaler.scale(inputs.new_ones(()))
         self.net.logged = {}

@@ -33,6 +33,6 @@ class MethodStateHook(Hook):
         if "optimizer" in checkpoint:
             checkpoint["optimizer"] = self.methods.without_own(checkpoint["optimizer"])
         else:
-            # With no record at all it would pass for a checkpoint of version 0.1.0.
+            # Weights alone are not resumed, but keep the defaults that they trained with.
             record |= {"state": {}, "moments": []}
         checkpoint["message_hub"]["runtime_info"][_KEY] = record

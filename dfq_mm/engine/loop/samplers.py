@@ -164,8 +164,8 @@ class WholeCaseSampler(Sampler):
     def __init__(self, dataset: Any, seed: int | None = None) -> None:
         rank, world_size = get_dist_info()
         cases = [(item["site"], item["case"]) for item in dataset.data_list]
-        own = set(list(dict.fromkeys(cases))[rank::world_size])
-        self._items = [index for index, case in enumerate(cases) if case in own]
+        cases_of_rank = set(list(dict.fromkeys(cases))[rank::world_size])
+        self._items = [index for index, case in enumerate(cases) if case in cases_of_rank]
 
     def __len__(self) -> int:
         return len(self._items)

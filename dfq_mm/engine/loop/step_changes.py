@@ -89,12 +89,12 @@ class StepState:
         for name, part in self._parts.items():
             if not _same(parts[name], part):
                 yield name, part
-        for name, container, kept in self._containers:
-            if len(container) != len(kept):
-                yield name, kept
-            elif kept and not all(map(is_, (items := _items(container)).values(), kept.values())):
-                for key, value in kept.items():
-                    is_rate = key == "lr" and "params" in kept
+        for name, container, old in self._containers:
+            if len(container) != len(old):
+                yield name, old
+            elif old and not all(map(is_, (items := _items(container)).values(), old.values())):
+                for key, value in old.items():
+                    is_rate = key == "lr" and "params" in old
                     if not is_rate and not _same(items.get(key), value):
                         yield _dotted(name, key), value
         for name, array, facts in self._arrays:

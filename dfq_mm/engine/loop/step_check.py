@@ -48,7 +48,7 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 
 def _allowance(jittered: Tensor, expected: Tensor) -> float:
-    """Twice what rounding did, and more for a few numbers, which it may have spared by chance."""
+    """Twice the rounding error. Small tensors get more, since one sample can understate it."""
     return (2 + 4 / math.sqrt(expected.numel() or 1)) * _distance(jittered, expected)
 
 
@@ -87,9 +87,9 @@ class StepCheck:
             # A step may change its batch in place.
             copy = Batch(batch.inputs.clone(), batch.labels.clone(), batch.sites, batch.samples)
             losses, gradients = trial(copy)
-            found = [torch.zeros(()) if g is None else g for g in gradients]
+            filled = [torch.zeros(()) if g is None else g for g in gradients]
             return [
-                t.detach().to("cpu", torch.float32, copy=True) for t in (losses["loss"], *found)
+                t.detach().to("cpu", torch.float32, copy=True) for t in (losses["loss"], *filled)
             ]
 
     def against(self, eager: Trial, batch: Batch, bf16: bool) -> Callable[[Trial], str | None]:
@@ -103,7 +103,7 @@ class StepCheck:
         jittered = self._tried(eager, _jittered(batch, tolerance.rounding))
         noises = list(map(_allowance, jittered, expected))
         sizes = [tensor.norm().item() for tensor in expected]
-        # Next to the whole gradient, a part this small moves nothing.
+        # An error under a thousandth of the whole gradient does not matter to training.
         least = 1e-3 * math.hypot(*sizes[1:])
         floors = [tolerance.loss * sizes[0], *(tolerance.gradient * (s + least) for s in sizes[1:])]
         subjects = ["the loss", *(f"the gradient of {name}" for name in self._names)]

@@ -109,7 +109,7 @@ def bf16_when_captured(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _is_users(part: object) -> bool:
+def _is_custom(part: object) -> bool:
     """Whether a hook or a loop runs code other than the hosts' and ours."""
     package = type(part).__module__.partition(".")[0]
     return package not in _KNOWN_PACKAGES or any(stage in vars(part) for stage in Hook.stages)
@@ -125,14 +125,14 @@ def capture_obstacle(runner: Any) -> str | None:
     if wrapper._accumulative_counts > 1:
         return "gradients are accumulated"
     if not can_fuse(wrapper.optimizer) or not wrapper.optimizer.param_groups[0]["fused"]:
-        return "it needs fused Adam or AdamW, and for those torch 2.4 or later"
+        return "it needs fused Adam or AdamW"
     if any(scheduler.param_name != "lr" for scheduler in runner.param_schedulers or []):
         return "a scheduler changes something other than the learning rate"
     # Such code can change a step through a global or a closure, which StepState does not see.
-    users = next(filter(_is_users, (runner.train_loop, *runner.hooks)), None)
-    if users and not runner.train_loop.fast.capture:
+    custom_part = next(filter(_is_custom, (runner.train_loop, *runner.hooks)), None)
+    if custom_part and not runner.train_loop.fast.capture:
         return (
-            f"{type(users).__name__} could change it later, unnoticed. If it does not, set "
+            f"{type(custom_part).__name__} could change it later, unnoticed. If it does not, set "
             "train_cfg.fast.capture=True"
         )
     return None
@@ -215,15 +215,15 @@ class CapturedStep:
 
     def _fill(self, batch: Batch) -> bool:
         """Copy the batch and the learning rates to the fixed buffers, if the shapes allow."""
-        given = batch.inputs, batch.labels, batch.sites
+        tensors = batch.inputs, batch.labels, batch.sites
         rates = torch.tensor([group["lr"] for group in self._groups], dtype=torch.float32)
         if self._buffers is None:
             self._buffers = Batch(batch.inputs.clone(), batch.labels.clone(), batch.sites.clone())
             self._rates = rates.to(batch.inputs.device)
         buffers = self._buffers.inputs, self._buffers.labels, self._buffers.sites
-        if any(a.shape != b.shape for a, b in zip(given, buffers, strict=True)):
+        if any(a.shape != b.shape for a, b in zip(tensors, buffers, strict=True)):
             return False
-        for buffer, tensor in zip(buffers, given, strict=True):
+        for buffer, tensor in zip(buffers, tensors, strict=True):
             buffer.copy_(tensor)
         self._rates.copy_(rates.pin_memory() if self._rates.is_cuda else rates, non_blocking=True)
         return True

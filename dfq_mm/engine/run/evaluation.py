@@ -81,10 +81,10 @@ def score_run(
     split: Split,
     checkpoint: Path,
     selection: str,
-    more: dict[str, Any],
+    run_facts: dict[str, Any],
     before_results: Callable[[], None] = lambda: None,
 ) -> FinishedRun:
-    """Score the split's validation and test cases. ``more`` goes into the summary.
+    """Score the split's validation and test cases. ``run_facts`` go into the summary.
 
     ``before_results`` is called on the first rank, once the others are done and before the summary
     marks the run finished.
@@ -121,7 +121,7 @@ def score_run(
         run={
             **facts.describe(table, _PACKAGES),
             **device_facts(next(runner.model.parameters()).device),
-            **more,
+            **run_facts,
             "target_was_seen": site_was_seen(meta, table, split.target_site),
             "config": settings.config,
             "intra_site": bool(settings.split.intra_site),

@@ -69,7 +69,7 @@ def holding(work_dir: Path, launcher: str | None) -> Iterator[None]:
 
 
 class RunFolderHook(Hook):
-    """Takes the folder over at the last moment, once nothing in the config can still be refused.
+    """Makes room in the folder just before training, so that a refused config changes nothing.
 
     A new run moves an earlier one to a subfolder, and one that trains on moves the earlier scores.
     ``config_text`` is saved as ``config.py``.

@@ -25,7 +25,7 @@ def _scaled(count: Any, iterations: int, length: int) -> Any:
 
 def _scale_schedulers(cfg: Config, iterations: int, length: int, in_epochs: bool) -> None:
     schedulers = cfg.get("param_scheduler") or []
-    kept = []
+    remaining = []
     for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
         counts = {key: scheduler[key] for key in COUNTS if scheduler.get(key) is not None}
         if scheduler.get("by_epoch", True) == in_epochs:
@@ -36,8 +36,8 @@ def _scale_schedulers(cfg: Config, iterations: int, length: int, in_epochs: bool
             warn([f"--max-iters leaves {scheduler['type']} as it is: {counts}."])
         # A phase that has shrunk to nothing would be refused by its scheduler.
         if scheduler.get("end", iterations) > scheduler.get("begin", 0):
-            kept.append(scheduler)
-    cfg.param_scheduler = kept or None
+            remaining.append(scheduler)
+    cfg.param_scheduler = remaining or None
 
 
 def set_length(cfg: Config, iterations: int) -> None:

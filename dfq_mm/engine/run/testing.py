@@ -110,7 +110,7 @@ def score_checkpoint(
         split = Split((), (), split.test, tuple(block.get("source_sites", ())), split.target_site)
         runner = build_runner(cfg)
         runner.call_hook("before_run")
-        more = {"checkpoint": str(checkpoint.resolve())}
-        run = score_run(runner, work_dir, settings, table, split, checkpoint, str(rule), more)
+        run_facts = {"checkpoint": str(checkpoint.resolve())}
+        run = score_run(runner, work_dir, settings, table, split, checkpoint, str(rule), run_facts)
         runner.call_hook("after_run")
     return run

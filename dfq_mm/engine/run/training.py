@@ -52,10 +52,11 @@ def _plan_selection(cfg: Config, split: Split) -> str:
     return cfg.selection
 
 
-def _start(cfg: Config, as_given: Config, resumed: Path | None, data: DataRecord) -> Any:
+def _build_and_train(cfg: Config, to_save: Config, resumed: Path | None, data: DataRecord) -> Any:
+    """Returns the runner. ``to_save`` is the config as it was given, for the run's folder."""
     if resumed:
         check_same_training(cfg, resumed)
-        upgrade_config(as_given, read_checkpoint(resumed, "meta")["meta"])
+        upgrade_config(to_save, read_checkpoint(resumed, "meta")["meta"])
     saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
     # mmengine up to 0.10.7 removes a checkpoint before it writes the next, which may find no room.
     if saving.get("max_keep_ckpts") == 1:
@@ -67,9 +68,9 @@ def _start(cfg: Config, as_given: Config, resumed: Path | None, data: DataRecord
     check_heads(runner.model)
     # Without this folder's own settings, the saved config can start another run.
     for key in ("work_dir", "resume", "launcher"):
-        as_given.pop(key, None)
-    fill_test_pipeline(as_given)
-    runner.register_hook(RunFolderHook(config_source(as_given.to_dict())))
+        to_save.pop(key, None)
+    fill_test_pipeline(to_save)
+    runner.register_hook(RunFolderHook(config_source(to_save.to_dict())))
     runner.register_hook(DataRecordHook(data))
     runner.train()
     return runner
@@ -77,12 +78,12 @@ def _start(cfg: Config, as_given: Config, resumed: Path | None, data: DataRecord
 
 def train(cfg: Config) -> FinishedRun:
     """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
-    cfg, as_given = copy.deepcopy(cfg), copy.deepcopy(cfg)
+    cfg, to_save = copy.deepcopy(cfg), copy.deepcopy(cfg)
     default_dir = default_work_dir(cfg.method)
     if data_settings(cfg) is None:
         cfg.setdefault("work_dir", str(default_dir))
         with holding(Path(cfg.work_dir), cfg.get("launcher")):
-            _start(cfg, as_given, continue_run(cfg), {})
+            _build_and_train(cfg, to_save, continue_run(cfg), {})
         return FinishedRun(Path(cfg.work_dir), latest_checkpoint(cfg.work_dir), None)
 
     if "work_dir" not in cfg:
@@ -96,8 +97,8 @@ def train(cfg: Config) -> FinishedRun:
         settings.check_data(table, split)
         selection = _plan_selection(cfg, split)
         started = time.monotonic()
-        runner = _start(cfg, as_given, resumed, describe_data(table, split))
-        more: dict[str, Any] = {
+        runner = _build_and_train(cfg, to_save, resumed, describe_data(table, split))
+        facts: dict[str, Any] = {
             "train_seconds": runner.message_hub.get_info(SECONDS, 0) + time.monotonic() - started,
             "max_iters": runner.max_iters,
             "precision": training_precision(runner),
@@ -110,16 +111,23 @@ def train(cfg: Config) -> FinishedRun:
 
         def before_results() -> None:
             describe_training_data(checkpoint, split)
-            more["settings"] = run_settings(checkpoint)
+            facts["settings"] = run_settings(checkpoint)
 
         run = score_run(
-            runner, work_dir, settings, table, split, checkpoint, selection, more, before_results
+            runner,
+            work_dir,
+            settings,
+            table,
+            split,
+            checkpoint,
+            selection,
+            facts,
+            before_results,
         )
     if run.summary is None:
         return run
     if run.summary["target_was_seen"] and not settings.split.intra_site:
-        warn(
-            [f"The weights were trained on cases of {split.target_site}: this is no unseen score."]
-        )
+        site = split.target_site
+        warn([f"The weights were trained on cases of {site}: this is no unseen score."])
     curve, advice = save_learning_curve(work_dir)
     return replace(run, curve=curve, advice=advice)

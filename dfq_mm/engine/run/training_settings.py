@@ -50,7 +50,7 @@ _NO_EFFECT = (
 _SCORING_RULES = ("protocol", "absent", *_NO_EFFECT)
 _LENGTH = ("max_iters", "max_epochs")
 _VALIDATION_TIMES = ("val_begin", "val_interval", "dynamic_intervals")
-# Any other hook may only watch, and so may come and go.
+# Any other hook is assumed only to observe, and so may be added or removed on resuming.
 _HOOKS_THAT_TRAIN = (
     *("RDWTLossHook", "FlipAveragingHook", "EMAHook", "SyncBuffersHook", "PreciseBNHook"),
     *("SwitchRecipeHook", "SetAdaptiveMarginsHook"),
@@ -149,7 +149,7 @@ def check_same_training(cfg: Config, path: Path) -> None:
     hooks = {*_HOOKS_THAT_TRAIN, *(before["custom_hooks"].keys() & now["custom_hooks"].keys())}
     for name in {*before["custom_hooks"], *now["custom_hooks"]} - hooks:
         state = "lacked" if name in now["custom_hooks"] else "had"
-        warn([f"The run {state} {name} so far. It is taken only to watch."])
+        warn([f"The run {state} {name} so far. It is assumed not to affect training."])
     for side in both:
         side["custom_hooks"] = {k: v for k, v in side["custom_hooks"].items() if k in hooks}
         side["train_cfg"] = _without(side["train_cfg"], _VALIDATION_TIMES)

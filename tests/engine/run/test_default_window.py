@@ -14,9 +14,8 @@ def window(tiny_sites, tmp_path):
         options = ("data.preprocessing.normalization=auto", "data.target_site=Site4", *options)
         settings |= dict(name="dfq_mit-b0_prostate-128", iterations=1)
         finished = train(tiny_config(tiny_sites("ct"), tmp_path, *options, **settings))
-        return dataset_block(read_checkpoint(finished.checkpoint)["meta"])["preprocessing"][
-            "window"
-        ]
+        block = dataset_block(read_checkpoint(finished.checkpoint)["meta"])
+        return block["preprocessing"]["window"]
 
     return run
 
