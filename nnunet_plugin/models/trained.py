@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dfq_mm.core.augment import Flip, Intensity, Noise, Sharpness, Stack, Warp
 from dfq_mm.core.augment.base import Augmented
-from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.cases import Case, CaseTable
@@ -215,4 +215,4 @@ class TrainedFolder(TrainedModel):
 
 def _marks_of(sources: Sources) -> set[str]:
     cases = sources.split.train + sources.split.val
-    return marks_of(survey_cases(Path(sources.root), cases, masks=False))
+    return marks_of(read_facts(Path(sources.root), cases, masks=False))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.checks import check_cases
@@ -161,7 +161,7 @@ def test_so_are_copies_that_were_flipped_or_turned(tmp_path, turn):
     table = load_cases(tmp_path)
     assert_together(table, lambda name: name[0])
 
-    facts = survey_cases(table.root, table.cases, masks=False)
+    facts = read_facts(table.root, table.cases, masks=False)
     marks = marks_of({case: facts[case] for case in facts if case.name in ("a", "b")})
     assert sorted(case.name for case in among_marks(facts, marks)) == ["a", "aq", "b", "bq"]
 

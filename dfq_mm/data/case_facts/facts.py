@@ -156,7 +156,7 @@ def _channel_hint(case: Case, mask: Path) -> str:
     return ""
 
 
-def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
+def _facts_of_case(case: Case, mask: Path | None) -> dict[str, Any]:
     try:
         scan = read_case(case)
         facts = _image_facts(scan)
@@ -175,17 +175,17 @@ def _read_facts(case: Case, mask: Path | None) -> dict[str, Any]:
         raise _UnreadableError(facts | {"errors": errors}) from error
 
 
-def survey_cases(
+def read_facts(
     root: Path, cases: Sequence[Case], *, masks: bool = True, progress: Progress = iter
 ) -> dict[Case, Facts]:
-    """The facts of each case. Files that are unchanged since the last survey are not opened."""
+    """The facts of each case. Files that are unchanged since the last call are not opened."""
     by_case = {}
     with FileMemo("surveys", root) as memo:
         for case in progress(cases):
             mask = case.mask if masks else None
             paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
             try:
-                read, settings = partial(_read_facts, case, mask), [_FACTS_VERSION, masks]
+                read, settings = partial(_facts_of_case, case, mask), [_FACTS_VERSION, masks]
                 facts = memo.get(paths, read, settings)
                 if mask and facts["turned_in_place"]:
                     facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dfq_mm.data.case_facts.facts import Facts, survey_cases
+from dfq_mm.data.case_facts.facts import Facts, read_facts
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
@@ -141,7 +141,7 @@ def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) ->
     if table.stated_labels:
         return LabelScheme.from_dict(table.stated_labels)
     if facts is None:
-        facts = survey_cases(table.root, table.cases)
+        facts = read_facts(table.root, table.cases)
     masks = {case: surveyed for case, surveyed in facts.items() if surveyed.values}
     if named := [surveyed.segments for surveyed in masks.values() if surveyed.segment_names]:
         return _labels_from_names(named)

@@ -12,7 +12,7 @@ from more_itertools import map_reduce
 from scipy.cluster.hierarchy import DisjointSet
 
 from dfq_mm.data.case_facts import patient_ids
-from dfq_mm.data.case_facts.facts import Facts, survey_cases
+from dfq_mm.data.case_facts.facts import Facts, read_facts
 from dfq_mm.data.case_facts.lookalikes import (
     ImageHashes,
     copied_pairs,
@@ -192,7 +192,7 @@ def find_patients(table: CaseTable) -> Patients:
     """
     if not table.cases:
         return Patients(table)
-    facts = survey_cases(table.root, table.cases, masks=table.task == "segmentation")
+    facts = read_facts(table.root, table.cases, masks=table.task == "segmentation")
     ordered = sorted(table.cases, key=lambda case: (case.site, natural_key(case.name)))
     sites = map_reduce(ordered, lambda case: case.site)
     ids = {site: _site_ids(cases, facts, table.states_patients) for site, cases in sites.items()}

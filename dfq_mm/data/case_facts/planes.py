@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.cases import Case
 from dfq_mm.data.slicing import PLANES, acquired_axis
 from dfq_mm.data.storage.formats import is_picture
@@ -20,12 +20,12 @@ def source_planes(root: Path, cases: Sequence[Case], *, masks: bool = True) -> t
 
     Sites weigh the same, as in training. Nearly isotropic volumes follow the others, and are cut
     axially if they are the commonest. Pictures and lone slices have no plane. ``masks`` is as in
-    ``check``, whose survey is then reused.
+    ``check``, whose facts are then reused.
     """
     candidates = [case for case in cases if not is_picture(case.image)]
     acquired = {
         case: acquired_axis(facts.shape, facts.spacing)
-        for case, facts in survey_cases(root, candidates, masks=masks).items()
+        for case, facts in read_facts(root, candidates, masks=masks).items()
         if len(facts.shape) == 3 and facts.shape[0] > 1
     }
     if not acquired:

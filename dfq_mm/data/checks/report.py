@@ -7,7 +7,7 @@ from typing import Any
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.case_facts.facts import Facts, Progress, survey_cases
+from dfq_mm.data.case_facts.facts import Facts, Progress, read_facts
 from dfq_mm.data.case_facts.label_guess import guess_classes, guess_labels
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
@@ -219,7 +219,7 @@ def _check_settings(
 
 def check_scans(table: CaseTable, progress: Progress = iter) -> CheckReport:
     """``check_cases`` for one site that has neither masks nor classes."""
-    facts = survey_cases(table.root, table.cases, masks=False, progress=progress)
+    facts = read_facts(table.root, table.cases, masks=False, progress=progress)
     findings = _Findings([error for case_facts in facts.values() for error in case_facts.errors])
     sites = {table.sites[0]: _describe_site(facts, findings)}
     return CheckReport(
@@ -256,7 +256,7 @@ def check_cases(
         return CheckReport({}, (f"{problem} Add a label column, or use a segmentation config.",))
 
     cases = (*split.train, *split.val, *split.test) if split else table.cases
-    facts = survey_cases(table.root, cases, masks=segmenting, progress=progress)
+    facts = read_facts(table.root, cases, masks=segmenting, progress=progress)
     findings = _Findings(
         [error for case_facts in facts.values() for error in case_facts.errors], [*table.notes]
     )

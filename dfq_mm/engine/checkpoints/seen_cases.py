@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from dfq_mm.data.case_facts.facts import Facts, survey_cases
+from dfq_mm.data.case_facts.facts import Facts, read_facts
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.cases import Case, CaseTable
@@ -30,7 +30,7 @@ def describe_data(table: CaseTable, split: Split) -> DataRecord:
 
 
 def _facts(table: CaseTable) -> dict[Case, Facts]:
-    return survey_cases(table.root, table.cases, masks=table.task == "segmentation")
+    return read_facts(table.root, table.cases, masks=table.task == "segmentation")
 
 
 def seen_marks(meta: Mapping[str, Any], *tables: CaseTable) -> list[str]:

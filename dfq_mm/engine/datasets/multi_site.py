@@ -10,7 +10,7 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from dfq_mm import __version__
-from dfq_mm.data.case_facts.facts import survey_cases
+from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
@@ -51,7 +51,7 @@ def default_window(
     table: CaseTable, sources: Sequence[Case], *, masks: bool
 ) -> tuple[int, int] | None:
     """From air to bone, if the sources are CT, whose extremes move with padding and metal."""
-    facts = survey_cases(table.root, [c for c in sources if not is_picture(c.image)], masks=masks)
+    facts = read_facts(table.root, [c for c in sources if not is_picture(c.image)], masks=masks)
     units = [(case.site, scan.units[0]) for case, scan in facts.items() if len(scan.shape) == 3]
     return (-1000, 1000) if share_hounsfield(units) else None
 
