@@ -3,12 +3,13 @@
 import base64
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import track
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -21,7 +22,7 @@ Block = str | Table | Path
 
 def console() -> Console:
     """One that prints names as they are, whatever markup they look like."""
-    return Console(markup=False, highlight=False, emoji=False)
+    return Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 def say(text: str, style: str = "") -> None:
@@ -38,10 +39,23 @@ def warn(messages: Iterable[str]) -> None:
         print(f"warning: {printable(message)}", file=sys.stderr)
 
 
-def with_progress(items: Sequence[T]) -> Iterable[T]:
-    """A progress bar on a terminal, and silence in a log."""
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the items done and in all. It draws a bar on a terminal, not in a log."""
     screen = Console(stderr=True, force_jupyter=False)
-    return track(items, "Reading", console=screen, transient=True) if screen.is_terminal else items
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=screen, transient=True, disable=not screen.is_interactive
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def with_progress(items: Sequence[T]) -> Iterator[T]:
+    with progress_bar("Reading") as show:
+        for done, item in enumerate(items):
+            show(done, len(items))
+            yield item
 
 
 class Displayed(ABC):

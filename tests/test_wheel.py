@@ -45,5 +45,6 @@ def test_every_package_config_and_template_is_shipped(source, wheel):
 def test_the_entry_points_lead_to_shipped_modules(wheel):
     (metadata,) = (path for path in zipfile.Path(wheel).iterdir() if ".dist-info" in path.name)
     entries = PathDistribution(metadata).entry_points
-    assert {(entry.group, entry.name) for entry in entries} == {("console_scripts", "dfq-mm")}
+    assert entries.select(group="console_scripts").names == {"dfq-mm"}
+    assert entries.select(group="dfq_mm.models").names == {"mm", "nnunet"}
     assert {f"{entry.module.replace('.', '/')}.py" for entry in entries} <= set(wheel.namelist())

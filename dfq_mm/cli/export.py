@@ -1,21 +1,15 @@
-"""``dfq-mm export``: a checkpoint as ONNX."""
+"""``dfq-mm export``."""
 
 import argparse
-from pathlib import Path
 
-from dfq_mm.display import say
+from dfq_mm.api.trained_models import export
+from dfq_mm.cli.common import add_options, call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
-    parser.add_argument("--out", type=Path, required=True, metavar="MODEL.onnx")
+    add_options(parser, export, positional=["model"])
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.inference.export import export
-
-    exported = export(args.checkpoint, args.out)
-    if exported.shelf:
-        say(f"Earlier files of these names: {exported.shelf}")
-    say(f"Model: {exported.model}\nHow to prepare its input: {exported.description}")
+    call(export, args).show()
     return 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -113,11 +114,12 @@ def load_model(path: str | Path | Model, device: str | None = None) -> Model:
         return path
     path = Path(path, BEST) if Path(path, BEST).is_file() else Path(path)
     extra = "nnunet" if path.is_dir() else "mm"
-    try:
-        load = metadata.entry_points(group=LOADERS)[extra].load()
-    except (KeyError, ModuleNotFoundError) as error:
-        lacking = getattr(error, "name", None) or "a loader that this installation does not list"
-        raise InputError(
-            f"opening {path} needs {lacking}. In the dfq-mm checkout, run: pip install '.[{extra}]'"
-        ) from error
-    return load(path, device)
+    # nnunetv2 2.8.1 switches matplotlib to Agg as it is imported, which hides a notebook's plots.
+    with mock.patch("matplotlib.use"):
+        try:
+            load = metadata.entry_points(group=LOADERS)[extra].load()
+        except (KeyError, ModuleNotFoundError) as error:
+            missing = getattr(error, "name", None) or "a loader that this installation lacks"
+            remedy = f"In the dfq-mm checkout, run: pip install '.[{extra}]'"
+            raise InputError(f"opening {path} needs {missing}. {remedy}") from error
+        return load(path, device)

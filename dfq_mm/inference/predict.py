@@ -17,6 +17,7 @@ from dfq_mm.data.names import grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
+from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.migrations import earlier_masks
 from dfq_mm.inference.models import Model, load_model
@@ -40,7 +41,7 @@ def predict(
     flips: bool | None = None,
     largest_component: bool | None = None,
     fill_holes: bool | None = None,
-    batch_size: int = 16,
+    batch_size: int = BATCH_SIZE,
     device: str | None = None,
     progress: Callable[[int, int], None] | None = None,
     others: Sequence[str | Path | Model] = (),
@@ -209,6 +210,7 @@ def _predict_each(
         reviewed.unchecked if review else (),
         folder.ledger.shelf.folder,
         [*found.notes(), *grouped_notes(noted), *folder.notes(), *predictor.model.notes * review],
+        folder.root,
     )
 
 

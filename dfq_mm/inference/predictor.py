@@ -20,6 +20,7 @@ from dfq_mm.data.scans import Scan, scan_from_array
 from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference import models
 from dfq_mm.inference.confidence import ExpectedDice
+from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.flags import cleaning_flags, scan_flags
 from dfq_mm.inference.logits import mean_logits, output_probabilities
 from dfq_mm.inference.masks import MaskBuilder, MaskRules
@@ -81,7 +82,7 @@ class Predictor:
         flips: bool | None = None,
         largest_component: bool | None = None,
         fill_holes: bool | None = None,
-        batch_size: int = 16,
+        batch_size: int = BATCH_SIZE,
         review: bool = True,
     ) -> None:
         if batch_size < 1:

@@ -1,9 +1,13 @@
 """What ``predict``, ``finetune`` and ``export`` return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from dfq_mm.data.names import examples
+from dfq_mm.display import Block, Displayed
+from dfq_mm.metrics.results import SCORE_TITLES, SUMMARY, TASK_SCORES
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(Displayed):
     """What ``predict`` did.
 
     Attributes:
@@ -35,6 +39,7 @@ class Predictions:
         unchecked: the flags that this model cannot raise.
         shelf: where earlier files were moved to: another model's, or those that were edited.
         notes: what was passed over, and what the readers had to decide.
+        out: the folder of the results.
     """
 
     done: tuple[Prediction, ...]
@@ -45,21 +50,57 @@ class Predictions:
     unchecked: Sequence[str] = ()
     shelf: Path | None = None
     notes: Sequence[str] = ()
+    out: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"<Predictions: {len(self.done)} done, {len(self.failed)} failed, in {self.out}>"
+
+    def blocks(self) -> Iterator[Block]:
+        if self.skipped:
+            yield f"Passed over as masks: {examples(self.skipped, 1)}."
+        done = len(self.done)
+        yield f"Predicted {done} of {done + len(self.failed)} inputs: {self.table or self.out}"
+        if self.shelf:
+            yield f"Earlier files that would have been mixed in or lost: {self.shelf}"
+        if self.unchecked:
+            yield f"This model does not record enough to check {', '.join(self.unchecked)}."
+        if self.review:
+            flagged = sum(bool(row.flags) for row in self.done)
+            yield f"Flagged {flagged} of {done} as unlike the training data: {self.review}"
 
 
 @dataclass(frozen=True)
-class FineTuned:
+class FineTuned(Displayed):
     """The new model (``best.pth``, or an nnU-Net folder) and what ``summary.json`` holds."""
 
     checkpoint: Path
     work_dir: Path
     summary: dict[str, Any]
 
+    def __repr__(self) -> str:
+        return f"<FineTuned: {self.checkpoint}>"
+
+    def blocks(self) -> Iterator[Block]:
+        name = TASK_SCORES[self.summary["task"]][0]
+        before, after = ((self.summary[key] or {}).get(name) for key in ("before", "after"))
+        shown = (
+            "not measured" if mean is None else f"{100 * mean:.1f}" for mean in (before, after)
+        )
+        yield "{} before: {}. After: {}.".format(SCORE_TITLES[name], *shown)
+        if before is not None and after is not None and after < before:
+            yield "Fine-tuning did not help on these cases. Keep the first model, or label more."
+        yield f"Checkpoint: {self.checkpoint}\nScores: {self.work_dir / SUMMARY}"
+
 
 @dataclass(frozen=True)
-class Exported:
+class Exported(Displayed):
     """The ONNX file, the JSON file that describes it, and where earlier ones were moved to."""
 
     model: Path
     description: Path
     shelf: Path | None
+
+    def blocks(self) -> Iterator[Block]:
+        if self.shelf:
+            yield f"Earlier files of these names: {self.shelf}"
+        yield f"Model: {self.model}\nHow to prepare its input: {self.description}"

@@ -16,6 +16,7 @@ from dfq_mm.data.splits import held_out_parts
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.inference.defaults import FINETUNE_FOLDS, FINETUNE_STEPS
 from dfq_mm.inference.models import BEST, Model, load_model
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
@@ -27,7 +28,7 @@ from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
 
-STEPS, _RATE, _ANCHOR = 150, 5e-4, 0.02
+_RATE, _ANCHOR = 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
 
 
@@ -116,8 +117,8 @@ def finetune(
     work_dir: str | Path,
     *,
     sources: str | Path | None = None,
-    steps: int | None = None,
-    folds: int = 3,
+    steps: int = FINETUNE_STEPS,
+    folds: int = FINETUNE_FOLDS,
     device: str | None = None,
     log: Callable[[str], object] = lambda line: None,
 ) -> FineTuned:
@@ -131,7 +132,7 @@ def finetune(
             batch comes from it. Without it, the weights are held near the checkpoint's.
         folds: the most parts, by patient, in which the score after is measured.
     """
-    work_dir, steps = Path(work_dir), STEPS if steps is None else steps
+    work_dir = Path(work_dir)
     if steps < 1 or folds < 0:
         raise InputError("finetune takes 1 or more steps, and 0 or more folds.")
     _check_unused(work_dir)
