@@ -54,6 +54,7 @@ nav:
       - Training with auto: auto.md
       - Training runs: runs.md
       - At a new hospital: predict.md
+      - From Python: python.md
       - nnU-Net: nnunet.md
       - OpenMMLab: openmmlab.md
   - Compare methods:

@@ -42,11 +42,10 @@ def warn(messages: Iterable[str]) -> None:
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function of the items done and in all. It draws a bar on a terminal, not in a log."""
-    screen = Console(stderr=True, force_jupyter=False)
+    screen = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=screen, transient=True, disable=not screen.is_interactive
-    ) as bar:
+    bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_interactive)
+    with bar:
         task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

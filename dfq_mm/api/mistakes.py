@@ -15,7 +15,10 @@ _EXTRA_OF_PACKAGE = {
     "transformers": "hf",
 }
 # The hosts' notices about their own internals, on which a user cannot act.
-_HOST_NOTICES = "`torch.jit|``build_loss``|pkg_resources is|For binary segmentation"
+_HOST_NOTICES = (
+    "`torch.jit|``build_loss``|pkg_resources is|For binary segmentation|IProgress not found|"
+    "Multi-processing start method"
+)
 
 
 @contextmanager

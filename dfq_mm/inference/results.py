@@ -83,10 +83,8 @@ class FineTuned(Displayed):
     def blocks(self) -> Iterator[Block]:
         name = TASK_SCORES[self.summary["task"]][0]
         before, after = ((self.summary[key] or {}).get(name) for key in ("before", "after"))
-        shown = (
-            "not measured" if mean is None else f"{100 * mean:.1f}" for mean in (before, after)
-        )
-        yield "{} before: {}. After: {}.".format(SCORE_TITLES[name], *shown)
+        texts = ["not measured" if x is None else f"{100 * x:.1f}" for x in (before, after)]
+        yield f"{SCORE_TITLES[name]} before: {texts[0]}. After: {texts[1]}."
         if before is not None and after is not None and after < before:
             yield "Fine-tuning did not help on these cases. Keep the first model, or label more."
         yield f"Checkpoint: {self.checkpoint}\nScores: {self.work_dir / SUMMARY}"

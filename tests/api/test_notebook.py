@@ -36,5 +36,7 @@ def test_the_quickstart(tmp_path, monkeypatch):
     assert "image/png" in plot.outputs[-1].data
     printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
     assert "Warning" not in printed
+    assert "\x1b" not in printed
+    assert "Step 3/3" in printed
     (folder,) = tmp_path.glob("dfq-mm-*")
     assert (folder / "model.onnx").stat().st_size > 10**6

@@ -1,5 +1,6 @@
 """A script with no ``__main__`` guard can use the functions repeatedly, and is left as it was."""
 
+from tests.released import fixtures
 from tests.runs import QUIET, TINY_MIT, python
 
 SCRIPT = f"""
@@ -36,7 +37,7 @@ runs = [
 ]
 assert torch.equal(generator, torch.get_rng_state())
 assert [[*run.summary["sites"]] for run in runs] == [["Domain1"], ["Domain2"]]
-assert repr(runs[0]).startswith("<Run: Dice ")
+assert repr(runs[0]).startswith("<FinishedRun: Dice ")
 
 images = data / "Domain1/test/ROIs/image"
 assert len(dfq_mm.predict(runs[0].checkpoint, images.iterdir(), out="masks").done) == 2
@@ -49,13 +50,15 @@ try:
 except dfq_mm.InputError as error:
     assert "broken.png" in str(error)
     print("written:", sum(row.mask.exists() for row in error.predictions.done))
+assert dfq_mm.predict(sys.argv[2], images, out="nnunet_masks", review=False).done
 print("changed:", [name for name, value in state().items() if value != before[name]])
 """
 
 
 def test_training_twice_and_predicting(tiny_sites, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = python("script.py", tiny_sites("fundus"), cwd=tmp_path)
+    nnunet = fixtures.unpack(tmp_path) / "finished/nnunet"
+    done = python("script.py", tiny_sites("fundus"), nnunet, cwd=tmp_path)
     assert done.stdout.splitlines()[-2:] == ["written: 2", "changed: []"]
     assert (tmp_path / "started").read_text() == "once"
-    assert "Warning" not in done.stderr
+    assert "warning:" not in done.stderr.lower()

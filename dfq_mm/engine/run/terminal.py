@@ -70,7 +70,7 @@ def terminal_output(verbose: bool = False, launcher: str = "none") -> Iterator[N
             if not is_first_rank(launcher):
                 stack.enter_context(redirect_stdout(io.StringIO()))
                 stack.enter_context(redirect_stderr(io.StringIO()))
-            screen = Console(force_jupyter=False)
+            screen = Console()
             bar = Progress(
                 BarColumn(bar_width=12),
                 TextColumn("{task.description}", markup=False),
