@@ -26,16 +26,19 @@ def state():
         start_method=multiprocessing.get_start_method(),
         threads=(torch.get_num_threads(), cv2.getNumThreads()),
         torch=(torch.is_grad_enabled(), torch.backends.cudnn.benchmark),
-        generators=(random.getstate(), np.random.get_state()[1].tolist()),
+        numpy=np.random.get_state()[1].tolist(),
     )
 
-data, before, generator = Path(sys.argv[1]), state(), torch.get_rng_state()
+# Importing SciPy adds its own warning filters.
+dfq_mm.train, dfq_mm.score
+data, before = Path(sys.argv[1]), state()
+generators = random.getstate(), torch.get_rng_state().tolist()
 options = dict(config="dfq_mit-b0_fundus-128", pretrained="none", max_iters=np.int64(2))
 runs = [
     dfq_mm.train(data, target_site=site, cfg_options={(*QUIET, *TINY_MIT)}, **options)
     for site in ("Domain1", "Domain2")
 ]
-assert torch.equal(generator, torch.get_rng_state())
+assert generators == (random.getstate(), torch.get_rng_state().tolist())
 assert [[*run.summary["sites"]] for run in runs] == [["Domain1"], ["Domain2"]]
 assert repr(runs[0]).startswith("<FinishedRun: Dice ")
 
