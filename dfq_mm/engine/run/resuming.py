@@ -28,8 +28,8 @@ class DataRecordHook(Hook):
         if runner._resume:
             meta = checkpoint.get("meta", {})
             check_same_files(meta, self.data, runner.work_dir)
-            counts = meta.get(_PROCESSES, runner.world_size), runner.world_size
-            check_same_settings(runner.work_dir, *({"processes": count} for count in counts))
+            before = {"processes": meta.get(_PROCESSES, runner.world_size)}
+            check_same_settings(runner.work_dir, before, {"processes": runner.world_size})
 
 
 def check_same_files(meta: Mapping[str, Any], now: DataRecord, work_dir: str) -> None:
