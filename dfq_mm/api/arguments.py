@@ -39,7 +39,8 @@ def _validated(parameter: inspect.Parameter, value: Any) -> Any:
         adapter = TypeAdapter(parameter.annotation)
         return adapter.validate_python(_expand_home(value) if Path in parts else value)
     except ValidationError:
-        expected = re.sub(r"\w+\.", "", inspect.formatannotation(parameter.annotation))
+        choices = " or ".join(repr(part) for part in parts if isinstance(part, str))
+        expected = choices or re.sub(r"\w+\.", "", inspect.formatannotation(parameter.annotation))
         message = f"{parameter.name} must be {expected}, not {reprlib.repr(value)}."
         raise InputError(message) from None
 

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import sys
-from dataclasses import replace
 from typing import Any
 
 from rich.table import Table
@@ -11,6 +9,7 @@ from rich.table import Table
 from dfq_mm.data.errors import InputError
 from dfq_mm.display import console
 
+ON_CPU: dict[str, Any] = dict(warm_up=3, blocks=7, block_steps=1, predicted_images=16, workers=1)
 QUICK: dict[str, Any] = dict(
     backbone="b0", size=64, batch_size=6, warm_up=5, blocks=5, block_steps=3, predicted_images=16
 )
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compile", action="store_true", help="compile the blocks too")
 
 
-def _print(result: dict[str, Any]) -> None:
+def _show_training(result: dict[str, Any]) -> None:
     hardware, workload = result["hardware"], result["workload"]
     device = hardware["gpu"] or f"{hardware['cpu']}, {hardware['threads']} threads"
     title = "MiT-{backbone}, batch {batch_size}, {size} px".format(**workload)
@@ -49,13 +48,7 @@ def _print(result: dict[str, Any]) -> None:
     )
 
 
-def _time_scoring(args: argparse.Namespace) -> None:
-    from dfq_mm.benchmark.scoring import SHAPE, time_scoring
-
-    result = time_scoring((38, 64, 64) if args.quick else SHAPE)
-    if args.json:
-        print(json.dumps(result, indent=2))
-        return
+def _show_scoring(result: dict[str, Any]) -> None:
     size = " × ".join(map(str, reversed(result["shape"])))
     table = Table("", "seconds", "CPU seconds", title=f"{result['organs']} organs, {size} voxels")
     for name, times in result["times"].items():
@@ -63,31 +56,32 @@ def _time_scoring(args: argparse.Namespace) -> None:
     console().print(table)
 
 
-def run(args: argparse.Namespace) -> int:
-    if args.scoring:
-        _time_scoring(args)
-        return 0
-
+def _time_training(args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from dfq_mm.seg.benchmark.contenders import Workload
     from dfq_mm.seg.benchmark.run import run_benchmark
 
     gpu = torch.cuda.is_available()
-    workload = Workload(capture=gpu and not args.no_capture, compile_blocks=args.compile)
-    if not gpu:
-        workload = replace(
-            workload, warm_up=3, blocks=7, block_steps=1, predicted_images=16, workers=1
-        )
-    if args.quick:
-        workload = replace(workload, **QUICK)
+    settings = ({} if gpu else ON_CPU) | (QUICK if args.quick else {})
     chosen = {name: getattr(args, name) for name in ("backbone", "size", "batch_size")}
-    workload = replace(workload, **{name: v for name, v in chosen.items() if v is not None})
+    settings |= {name: value for name, value in chosen.items() if value is not None}
+    settings |= dict(capture=gpu and not args.no_capture, compile_blocks=args.compile)
+    workload = Workload(**settings)
     if workload.size < 32 or workload.batch_size < 3:
         raise InputError("the benchmark needs --size 32 or more, and --batch-size 3 or more.")
-    result = run_benchmark(workload, lambda line: print(line, file=sys.stderr))
+    return run_benchmark(workload)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.scoring:
+        from dfq_mm.benchmark.scoring import SHAPE, time_scoring
+
+        result, show = time_scoring((38, 64, 64) if args.quick else SHAPE), _show_scoring
+    else:
+        result, show = _time_training(args), _show_training
     if args.json:
         print(json.dumps(result, indent=2))
     else:
-        _print(result)
+        show(result)
     return 0

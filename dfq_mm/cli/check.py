@@ -25,9 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.sheet = args.sheet or not (args.json or args.no_sheet)
     try:
-        report = call(check, args)
+        report = call(check, args, sheet=args.sheet or not (args.json or args.no_sheet))
     except InputError as error:
         if args.json:
             print(json.dumps(CheckReport({}, (str(error),)).to_dict(), indent=2))

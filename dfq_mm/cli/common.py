@@ -4,7 +4,6 @@ import argparse
 import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
 from typing import Any, Literal, TypeVar
 
 from dfq_mm.api.arguments import annotation_parts
@@ -15,12 +14,6 @@ T = TypeVar("T")
 SETTINGS: dict[str, Any] = dict(nargs="+", action="extend", default=[], metavar="KEY=VALUE")
 # Options whose own names Python reserves.
 _FLAGS = {"others": "--with"}
-
-
-def from_arguments(kind: type[T], args: argparse.Namespace, **overrides: Any) -> T:
-    """A dataclass whose fields are the arguments of the same names, or the ``overrides``."""
-    values = vars(args) | overrides
-    return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
 
 
 def add_options(
@@ -56,6 +49,7 @@ def add_options(
         parser.add_argument(flag, dest=name, default=[] if default == () else default, **settings)
 
 
-def call(function: Callable[..., T], args: argparse.Namespace) -> T:
-    """Call an API function with the arguments that have its parameters' names."""
-    return function(**{name: vars(args)[name] for name in inspect.signature(function).parameters})
+def call(function: Callable[..., T], args: argparse.Namespace, **overrides: Any) -> T:
+    """Call a function or a dataclass with the arguments that have its parameters' names."""
+    names = inspect.signature(function).parameters.keys() & vars(args)
+    return function(**{name: getattr(args, name) for name in names} | overrides)

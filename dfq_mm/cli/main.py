@@ -27,6 +27,7 @@ COMMANDS = {
     "cache": "show or clear the cache of prepared cases",
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
+_MODULES = dict.fromkeys(("predict", "finetune", "export"), "trained_models")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -39,9 +40,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary)
         # Only the chosen command is imported, so that none pays for another's imports.
         if argv and argv[0] == name:
-            module = importlib.import_module(f"dfq_mm.cli.{name}")
+            module = importlib.import_module(f"dfq_mm.cli.{_MODULES.get(name, name)}")
+            command.set_defaults(command=name, run_command=module.run)
             module.add_arguments(command)
-            command.set_defaults(run_command=module.run)
     return parser.parse_args(argv)
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from dfq_mm.api.labels import read_labels
 from dfq_mm.api.scoring import score
-from dfq_mm.cli.common import SETTINGS, add_options, from_arguments
+from dfq_mm.cli.common import SETTINGS, add_options, call
 from dfq_mm.display import console
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.folders import Folders
@@ -67,11 +67,7 @@ def _set_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def _label_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--labels",
-        metavar="JSON",
-        help="what the masks' values mean, as for `dfq-mm check` (default: from the data)",
-    )
+    add_options(parser, score, "labels")
     parser.add_argument(
         "--regions", action="store_true", help="train on nested structures as sigmoid regions"
     )
@@ -110,7 +106,6 @@ def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
         "source site in each",
     )
     add("--split-seed", type=int, default=0, help="of the division into folds")
-    parser.set_defaults(split_version=None)
     _label_arguments(parser)
     add = parser.add_argument_group("for a data set already in nnU-Net's format").add_argument
     add("--sites", type=Path, metavar="CSV", help="a table with the columns case, site[, patient]")
@@ -123,7 +118,7 @@ def _prepare(args: argparse.Namespace) -> None:
     from nnunet_plugin.datasets.prepare import PrepareOptions, prepare
 
     folders = Folders.from_environment()
-    options = from_arguments(PrepareOptions, args, labels=read_labels(args.labels))
+    options = call(PrepareOptions, args, labels=read_labels(args.labels))
     prepared = prepare(args.data, options, folders)
     print(prepared.folder)
     table = Table("Site", "Training cases", "Unseen cases")
@@ -168,7 +163,7 @@ def _run(args: argparse.Namespace) -> None:
     from dfq_mm.metrics.results import CASES, results_table
     from nnunet_plugin.runs.run import NnUNetRunOptions, run
 
-    options = from_arguments(NnUNetRunOptions, args, labels=read_labels(args.labels))
+    options = call(NnUNetRunOptions, args, labels=read_labels(args.labels))
     summary = run(args.data, options, lambda line: print(line, flush=True))
     console().print(results_table(summary))
     print(f"Scores by case: {args.work_dir / CASES}")

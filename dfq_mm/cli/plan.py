@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from dfq_mm.api.training import train
-from dfq_mm.cli.common import SETTINGS, add_options
-from dfq_mm.cli.run_options import read_options
+from dfq_mm.cli.common import SETTINGS, add_options, call
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.display import say
@@ -24,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dfq_mm.engine.run.configs import length_in_words, load_config, planned
+    from dfq_mm.engine.run.configs import RunOptions, length_in_words, load_config, planned
 
     if args.out.suffix != ".py":
         raise InputError(f"--out {args.out} must end in .py, as a config does.")
     if other := [option for option in args.cfg_options if not option.startswith("data.")]:
         raise InputError(f"plan takes options under data. only. Put {other[0]} in the config.")
-    plan = planned(read_options(args))
+    plan = planned(call(RunOptions, args))
     if args.out.exists() and args.out.read_bytes() != plan.text.encode():
         raise InputError(f"{args.out} holds another config. Remove it, or choose another --out.")
     write_text(args.out, plan.text)

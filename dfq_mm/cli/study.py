@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.live import Live
 
 from dfq_mm.api.training import train
-from dfq_mm.cli.common import SETTINGS, add_options, from_arguments
+from dfq_mm.cli.common import SETTINGS, add_options, call
 from dfq_mm.cli.report import add_report_options, write_and_print
 from dfq_mm.data.errors import InputError
 from dfq_mm.display import console, say
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--variant takes a label, a config, and then any KEY=VALUE options.")
     variants = [Variant(config, label, tuple(options)) for label, config, *options in args.variant]
     executor = _executor(args)
-    study = plan_study([*args.configs, *variants], from_arguments(StudyOptions, args))
+    study = plan_study([*args.configs, *variants], call(StudyOptions, args))
     find_sites(args.figure_sites, [run.key.site for run in study.runs])
     if args.dry_run:
         _print_plan(study, commands=True)

@@ -4,8 +4,8 @@ import argparse
 
 from dfq_mm.api.scoring import score
 from dfq_mm.api.training import train
-from dfq_mm.cli.common import add_options
-from dfq_mm.cli.run_options import add_local_rank, read_options, show_once
+from dfq_mm.cli.common import add_options, call
+from dfq_mm.cli.train import add_local_rank, show_once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from dfq_mm.engine.run.configs import RunOptions
     from dfq_mm.engine.run.terminal import terminal_output
     from dfq_mm.engine.run.testing import score_checkpoint
 
-    options = read_options(args)
+    options = call(RunOptions, args)
     with terminal_output(args.verbose, args.launcher):
         scored = score_checkpoint(args.config, args.checkpoint, options, args.protocol, args.absent)
     show_once(scored)

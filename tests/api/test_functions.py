@@ -80,7 +80,7 @@ def test_the_choices_are_those_that_scoring_knows():
         ("check", ["data"], dict(labels={"class": []}), "labels needs classes"),
         ("check", ["data"], dict(labels="{}", config="c.py"), "Leave one out"),
         ("score", ["masks"], {}, "missing a required argument: 'data'"),
-        ("score", ["masks", "data"], dict(protocol="loose"), "'strict', 'paper'.*not 'loose'"),
+        ("score", ["masks", "data"], dict(protocol="loose"), "'strict' or 'paper', not 'loose'"),
         ("score", ["masks", "data"], dict(site=[1]), "site must be"),
         ("score", ["masks", "data"], dict(out="masks/A/1.png"), "Choose another path"),
         ("train", ["data"], dict(site="A"), "'site'. It takes data_root, config, target_site"),

@@ -48,7 +48,7 @@ def _in_new_process(folder: Path, function: Callable[..., Any], *args: Any) -> A
         return pool.submit(_quietly, function, folder, *args).result()
 
 
-def run_benchmark(workload: Workload, log: Callable[[str], None]) -> dict[str, Any]:
+def run_benchmark(workload: Workload) -> dict[str, Any]:
     """Time the baseline, DFQ, a first-order episode and prediction, on synthetic files."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, gpu = Path(temporary), torch.cuda.is_available()
@@ -67,10 +67,10 @@ def run_benchmark(workload: Workload, log: Callable[[str], None]) -> dict[str, A
 
         checkpoint, training = folder / "dfq.pth", {}
         for name, cfg in configs.items():
-            log(f"Timing {name}")
+            print(f"Timing {name}", file=sys.stderr)
             saved = checkpoint if name == "dfq" else None
             training[name] = _in_new_process(folder, time_training, cfg, workload, saved)
-        log("Timing prediction")
+        print("Timing prediction", file=sys.stderr)
         images = sorted((folder / "images").iterdir())[: workload.predicted_images]
         prediction = _in_new_process(folder, time_prediction, configs["dfq"], checkpoint, images)
 
