@@ -109,7 +109,7 @@ def devices(cfg, predicts=False):
         runner.model.to(CUDA).train()
         batch = Batch(*(tensor.to(CUDA) for tensor in (real.inputs, real.labels, real.sites)))
         # The hosts' preprocessors read values, and are not part of a step.
-        with mock.patch.object(ModelNet, "_preprocessed", return_value=batch[:1]):
+        with mock.patch.multiple(ModelNet, _preprocessed=lambda *_: batch[:1], _is_grey=False):
             loop._attach_methods()
         with StrictIndexing(), SyncProbe(CUDA) as probe:
             results = list(loop.objective(batch).values())

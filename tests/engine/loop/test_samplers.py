@@ -4,7 +4,6 @@ from itertools import islice
 import pytest
 from torch.utils.data import ConcatDataset
 
-from dfq_mm.data.errors import InputError
 from dfq_mm.engine import MixedTaskSampler, SiteBalancedSampler
 
 SITES = ConcatDataset([range(4), range(40), range(10)])
@@ -55,6 +54,8 @@ def test_an_episode_comes_from_the_batch_size_or_the_samplers_own(options, sizes
     assert list(Counter(map(site, batch)).values()) == [sizes[0], sizes[0], sizes[1]]
 
 
-def test_one_site_cannot_make_episodes():
-    with pytest.raises(InputError, match="two or more"):
-        MixedTaskSampler(range(9), seed=0)
+def test_one_site_gives_both_parts_of_an_episode():
+    sampler = MixedTaskSampler(range(9), seed=0)
+    shape, items = sampler.tasks(6).shape, sampler.batch(0, 6)
+    assert (shape.meta_train_size, shape.meta_test_size, len(items)) == (3, 3, 6)
+    assert set(items) <= set(range(9))
