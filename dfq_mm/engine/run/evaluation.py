@@ -1,6 +1,6 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,19 +8,20 @@ from typing import Any
 from mmengine.dist import barrier, is_main_process
 
 from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
+from dfq_mm.display import warn
 from dfq_mm.engine.checkpoints.files import amend_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.seen_cases import site_was_seen
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
-from dfq_mm.engine.predicting.trained import (
-    STRAYS,
-    USE_ITS_CONFIG,
-)
+from dfq_mm.engine.predicting.trained import REFERENCE, STRAYS, USE_ITS_CONFIG, load_trained
 from dfq_mm.engine.run.runner import scoring_loop
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
+from dfq_mm.engine.run.training_settings import run_settings
 from dfq_mm.inference.networks import device_facts, load_all_weights
+from dfq_mm.inference.sources import describe_sources
 from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.results import write_results
 from dfq_mm.metrics.run_records import RunFacts
@@ -73,6 +74,17 @@ def _decide_cleaning(
     return chosen, scored(*chosen)
 
 
+def _describe_training_data(checkpoint: Path, split: Split) -> None:
+    """Give a checkpoint the description of its training data that flags need."""
+    try:
+        model = load_trained(checkpoint)
+    except InputError as error:
+        warn([f"`predict` will not take this checkpoint: {error}"])
+        return
+    reference = describe_sources(model, split.train, split.val)
+    amend_checkpoint(checkpoint, {REFERENCE: reference.to_dict()})
+
+
 def score_run(
     runner: Any,
     work_dir: Path,
@@ -82,13 +94,8 @@ def score_run(
     checkpoint: Path,
     selection: str,
     run_facts: dict[str, Any],
-    before_results: Callable[[], None] = lambda: None,
 ) -> FinishedRun:
-    """Score the split's validation and test cases. ``run_facts`` go into the summary.
-
-    ``before_results`` is called on the first rank, once the others are done and before the summary
-    marks the run finished.
-    """
+    """Score the split's validation and test cases. ``run_facts`` go into the summary."""
     meta = _load_weights(runner, checkpoint)
     undecided, source = settings.undecided_cleaning, None
     cleaning = {STRAYS: [n for n in undecided if n in meta.get(STRAYS, ())]} if undecided else {}
@@ -100,7 +107,10 @@ def score_run(
         target = _score_part(runner, "test", **cleaning) if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
-    before_results()
+    # After training, the checkpoint must be complete before the summary marks the run finished.
+    if split.train:
+        _describe_training_data(checkpoint, split)
+        run_facts = run_facts | {"settings": run_settings(checkpoint)}
     facts = RunFacts(
         method=settings.method,
         data_root=settings.split.data_root,

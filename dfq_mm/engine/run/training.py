@@ -16,7 +16,6 @@ from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.checkpoints.seen_cases import DataRecord, describe_data
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
-from dfq_mm.engine.run.describing import describe_training_data
 from dfq_mm.engine.run.earlier_run import continue_run
 from dfq_mm.engine.run.evaluation import score_run
 from dfq_mm.engine.run.resuming import DataRecordHook
@@ -24,7 +23,7 @@ from dfq_mm.engine.run.run_folder import RunFolderHook, check_work_dir, default_
 from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
-from dfq_mm.engine.run.training_settings import PLAN, check_same_training, run_settings
+from dfq_mm.engine.run.training_settings import PLAN, check_same_training
 from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.learning_curve import save_learning_curve
 
@@ -108,22 +107,7 @@ def train(cfg: Config) -> FinishedRun:
         is_saved = saved_meta(runner, checkpoint.name).get("iter") == runner.iter
         if SELECTIONS[selection] == "last" and not is_saved:
             save_weights(runner, checkpoint.name)
-
-        def before_results() -> None:
-            describe_training_data(checkpoint, split)
-            facts["settings"] = run_settings(checkpoint)
-
-        run = score_run(
-            runner,
-            work_dir,
-            settings,
-            table,
-            split,
-            checkpoint,
-            selection,
-            facts,
-            before_results,
-        )
+        run = score_run(runner, work_dir, settings, table, split, checkpoint, selection, facts)
     if run.summary is None:
         return run
     if run.summary["target_was_seen"] and not settings.split.intra_site:
