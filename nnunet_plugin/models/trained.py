@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from dfq_mm.core.augment import Flip, Intensity, Noise, Sharpness, Stack, Warp
 from dfq_mm.core.augment.base import Augmented
+from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.case_facts.seen import among_marks, marks_of
@@ -124,9 +126,10 @@ class TrainedFolder(TrainedModel):
         return Stack((Flip(axes=mirrored), *_AUGMENTATIONS)).within(*bounds, patches, masks, None)
 
     def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
-        # nnU-Net plans its batches for half precision on a GPU. bf16 needs no loss scaling.
-        halved = patches.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(patches.device.type, torch.bfloat16, enabled=halved):
+        # nnU-Net plans its batches for half precision. bf16 needs no loss scaling.
+        on_gpu = patches.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        halved = on_gpu or bf16_on_cpu(patches.device)
+        with torch.autocast(patches.device.type, torch.bfloat16) if halved else nullcontext():
             logits = network(patches).float()
         batch_dice = self.predictor.configuration_manager.batch_dice
         dice = {"batch_dice": batch_dice, "do_bg": self.regions, "smooth": 1e-5, "ddp": False}
