@@ -30,8 +30,8 @@ class CaseMetric(BaseCaseMetric):
         for case, label, place, probabilities in results:
             slices[case, label][place] = probabilities
         rows = []
-        for ((site, name, patient), label), found in slices.items():
-            mean = np.mean(list(found.values()), axis=0)
+        for ((site, name, patient), label), by_place in slices.items():
+            mean = np.mean(list(by_place.values()), axis=0)
             classes = (self.dataset_meta or {}).get("classes") or range(len(mean))
             scores = {f"p_{kind}": float(p) for kind, p in zip(classes, mean, strict=False)}
             correct = {"correct": float(mean.argmax() == label)}

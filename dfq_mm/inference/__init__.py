@@ -1,4 +1,4 @@
-"""The one predictor, what it says of its own results, and the files that it writes.
+"""All that comes after training: predicting, the review, adaptation, fine-tuning and export.
 
-Nothing here needs a host. Each host's trained models are a ``Model``.
+Nothing here needs a host. Each host's trained models are a ``TrainedModel``.
 """

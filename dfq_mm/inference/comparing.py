@@ -11,13 +11,13 @@ from dfq_mm.inference.models import Model
 
 def compare(model: Model, cases: Iterable[Case]) -> dict[Case, list[str]]:
     """Each case's flags, or why the model would refuse it."""
-    found = {}
+    flags = {}
     for case in cases:
         try:
             scan = read_case(case)
             (statistics,) = model.statistics([model.prepare(scan)])
         except InputError as error:
-            found[case] = [str(error).rstrip(".")]
+            flags[case] = [str(error).rstrip(".")]
             continue
-        found[case] = scan_flags(model, scan, statistics)
-    return found
+        flags[case] = scan_flags(model, scan, statistics)
+    return flags

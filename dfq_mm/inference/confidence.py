@@ -25,37 +25,39 @@ class ExpectedDice:
         self, structures: Mapping[str, Sequence[int]], regions: bool, reference: Reference
     ) -> None:
         self._members, self.regions = list(map(list, structures.values())), regions
-        self._usual = np.array([reference.always_has(name) for name in structures])
+        self._always_present = np.array([reference.always_has(name) for name in structures])
         self._may_be_empty, self._peak = reference.may_be_empty, 0.0
         self._total = np.zeros(len(structures))
-        # Only the pixels that a structure was found at are kept, so memory is not slices × classes.
-        self._found: list[list[tuple[int, np.ndarray, np.ndarray]]] = []
+        # For each slice and structure, only its predicted pixels: memory is not slices × classes.
+        self._slices: list[list[tuple[int, np.ndarray, np.ndarray]]] = []
         self._grid: Sequence[int] = ()
 
     def add(self, logits: np.ndarray, classes: np.ndarray) -> None:
         """A slice's logits, and its classes before cleaning."""
         self._grid = [min(side, math.isqrt(_LOGITS // len(logits))) for side in logits.shape[1:]]
         pixels = nearest(logits, self._grid).reshape(len(logits), -1)
-        chances = class_probabilities(pixels, self.regions)
-        small, found = nearest(classes, self._grid).ravel(), []
+        probabilities = class_probabilities(pixels, self.regions)
+        sampled, predicted = nearest(classes, self._grid).ravel(), []
         for number, members in enumerate(self._members):
-            chance = chances[members].sum(axis=0)
-            self._total[number] += chance.sum()
-            self._peak = max(self._peak, float(chance.max()))
-            if len(places := np.flatnonzero(among(small, members))):
-                found.append((number, places.astype(np.uint32), chance[places].astype(np.float16)))
-        self._found.append(found)
+            of_structure = probabilities[members].sum(axis=0)
+            self._total[number] += of_structure.sum()
+            self._peak = max(self._peak, float(of_structure.max()))
+            if len(places := np.flatnonzero(among(sampled, members))):
+                predicted.append(
+                    (number, places.astype(np.uint32), of_structure[places].astype(np.float16))
+                )
+        self._slices.append(predicted)
 
     def of(self, mask: np.ndarray) -> float:
         """From 0 to 1, as the mean over the structures that are found or that every case has."""
         overlap, size = np.zeros((2, len(self._members)))
-        for found, plane in zip(self._found, mask.reshape(-1, *mask.shape[-2:]), strict=True):
-            small = nearest(plane, self._grid).ravel()
-            for number, places, chances in found:
-                kept = chances[among(small[places], self._members[number])]
-                overlap[number] += kept.sum(dtype=float)
-                size[number] += len(kept)
-        counted = (size > 0) | self._usual
+        for predicted, plane in zip(self._slices, mask.reshape(-1, *mask.shape[-2:]), strict=True):
+            sampled = nearest(plane, self._grid).ravel()
+            for number, places, probabilities in predicted:
+                in_mask = probabilities[among(sampled[places], self._members[number])]
+                overlap[number] += in_mask.sum(dtype=float)
+                size[number] += len(in_mask)
+        counted = (size > 0) | self._always_present
         if not counted.any():
             return max(1 - self._peak, 0) if self._may_be_empty else 0.0
         return float(

@@ -27,13 +27,13 @@ class _Rule:
     def _number(self, value: float) -> str:
         return f"{float(f'{value * self.scale:.3g}'):,g}"
 
-    def flag(self, subject: str, value: float, seen: Sequence[float]) -> str | None:
-        low, high = seen
+    def flag(self, subject: str, value: float, trained_range: Sequence[float]) -> str | None:
+        low, high = trained_range
         if low / self.factor - self.margin <= value <= high * self.factor + self.margin:
             return None
         usual = " to ".join(dict.fromkeys(self._number(end) for end in (low, high)))
-        found = self._number(value) + self.unit
-        return f"{self.words.format(subject)} is {found}, and training saw {usual}{self.unit}"
+        measured = self._number(value) + self.unit
+        return f"{self.words.format(subject)} is {measured}, and training saw {usual}{self.unit}"
 
 
 _RULES = {
@@ -65,24 +65,24 @@ def flags(
         return [f"it is {kind}, and each training case was {' or '.join(reference.kinds)}"]
     pieces = {name: count for name, count in measures.items() if name.startswith("pieces:")}
     is_empty = bool(pieces) and not any(pieces.values())
-    found: list[str | None] = ["the mask is empty"] * (is_empty and not reference.may_be_empty)
+    reasons: list[str | None] = ["the mask is empty"] * (is_empty and not reference.may_be_empty)
     if "longer side" in measures.keys() - reference.ranges and "field of view" in reference.ranges:
-        found.append("it states no spacing, and the training cases did")
+        reasons.append("it states no spacing, and the training cases did")
     for name, value in measures.items():
         rule, _, subject = name.partition(":")
         if name not in reference.ranges:
             continue
         if pieces.get(f"pieces:{subject}") != 0:
-            found.append(_RULES[rule].flag(subject, value, reference.ranges[name]))
+            reasons.append(_RULES[rule].flag(subject, value, reference.ranges[name]))
         elif rule == "pieces" and reference.always_has(subject) and not is_empty:
-            found.append(f"there is no {subject}, which every training case had")
+            reasons.append(f"there is no {subject}, which every training case had")
     if features is not None and reference.feature_distance:
         times = reference.distance(features) / reference.feature_distance
         if times > _FEATURE_MARGIN:
-            found.append(
+            reasons.append(
                 f"the network's features are {times:.1f} times as unusual as any in training"
             )
-    return list(filter(None, found))
+    return list(filter(None, reasons))
 
 
 def scan_flags(
@@ -95,13 +95,13 @@ def scan_flags(
 
 
 def cleaning_flags(
-    found: np.ndarray, cleaned: np.ndarray, structures: Mapping[str, Sequence[int]]
+    uncleaned: np.ndarray, cleaned: np.ndarray, structures: Mapping[str, Sequence[int]]
 ) -> list[str]:
-    """What cleaning took from the classes that the network ``found``."""
-    if cleaned is found or not (changed := found != cleaned).any():
+    """What cleaning took from the network's own mask."""
+    if cleaned is uncleaned or not (changed := uncleaned != cleaned).any():
         return []
-    before, after = found[changed], cleaned[changed]
-    sizes = np.bincount(found[found > 0], minlength=256)
+    before, after = uncleaned[changed], cleaned[changed]
+    sizes = np.bincount(uncleaned[uncleaned > 0], minlength=256)
     shares = {
         name: (np.isin(before, members) & ~np.isin(after, members)).sum()
         / max(sizes[list(members)].sum(), 1)

@@ -46,7 +46,7 @@ _OVERLAY_SLICES = 3
 _ROUNDING_SHARE = 0.02
 
 
-def own_folders(out: Path) -> list[Path]:
+def output_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
     return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
 
@@ -67,14 +67,14 @@ class OutputFolder:
     ``model`` stands for the weights and the settings. Another model's files are moved aside first.
     """
 
-    def __init__(self, root: Path, found: FoundScans, model: str) -> None:
+    def __init__(self, root: Path, search: FoundScans, model: str) -> None:
         self.root, self.ledger = root, Ledger(root)
-        self._found, self._stems = found, dict(found.scans)
-        inputs = chain(self._stems, *found.channels.values())
+        self._search, self._stems = search, dict(search.scans)
+        inputs = chain(self._stems, *search.channels.values())
         files = {name for path in inputs for name in _real_names(path)}
         self._input_folders = set(map(os.path.dirname, files))
         # A mask that was passed over is safe too, unless it is a prediction from an earlier run.
-        masks = [mask for mask in found.masks if f"{BESIDE_INPUT}." not in mask.name]
+        masks = [mask for mask in search.masks if f"{BESIDE_INPUT}." not in mask.name]
         self._inputs = files.union(*map(_real_names, masks))
         self._paths = Names(self._inputs)
         self._renamed: list[str] = []
@@ -161,7 +161,7 @@ class OutputFolder:
             self._known_by_path_alone.add(entry)
         entry.input_digest = digest
 
-        channels = [str(path.absolute()) for path in self._found.channels.get(scan.path, ())]
+        channels = [str(path.absolute()) for path in self._search.channels.get(scan.path, ())]
         for known in (entry, *earlier.corrections[digest]):
             known.input, known.channels = str(scan.path.absolute()), channels
         before = [e.listed_as for e in (entry, *at_this_path) if e.listed_as]
@@ -303,16 +303,17 @@ class OutputFolder:
             self._shelve(self.root / name)
 
     def notes(self) -> list[str]:
-        taken = "These masks' usual names belong to other scans or files, which are kept"
-        return [f"{taken}: {examples(self._renamed, 10)}."] * bool(self._renamed) + self._notes
+        note = "These masks' usual names belong to other scans or files, which are kept"
+        return [f"{note}: {examples(self._renamed, 10)}."] * bool(self._renamed) + self._notes
 
 
 def _changed_share(path: Path, scan: Scan, forms: Iterable[np.ndarray]) -> float:
     """The pixels in which a file differs from the nearest mask, as a share of the foreground."""
     with suppress(InputError):
-        found = read_mask(path, scan)
+        on_disk = read_mask(path, scan)
         return min(
-            float(np.sum(found != mask) / (np.sum(mask != np.median(mask)) or 1)) for mask in forms
+            float(np.sum(on_disk != mask) / (np.sum(mask != np.median(mask)) or 1))
+            for mask in forms
         )
     return 1.0
 

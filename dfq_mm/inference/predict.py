@@ -21,7 +21,7 @@ from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.migrations import earlier_masks
 from dfq_mm.inference.models import Model, load_model
-from dfq_mm.inference.outputs import OutputFolder, check_writable, own_folders
+from dfq_mm.inference.outputs import OutputFolder, check_writable, output_folders
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.results import Prediction, Predictions
 from dfq_mm.inference.review import Review
@@ -72,12 +72,12 @@ def predict(
     is_path = isinstance(checkpoint, str | Path)
     # A mistyped input is named before a model has taken seconds to load.
     if not any(map(os.path.exists, paths)):
-        _found(paths, out, ())
+        _search(paths, out, ())
     models = [load_model(model, device) for model in (checkpoint, *others)]
     options: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
     options |= {"flips": flips, "batch_size": batch_size, "review": review}
     predictor = Predictor(*models, **options)
-    found = _found(paths, out, predictor.model.channel_names)
+    search = _search(paths, out, predictor.model.channel_names)
     if not predictor.segments and (overlays or largest_component or fill_holes or dicom_seg):
         raise InputError(
             "This checkpoint classifies, so there are no masks to draw or clean. "
@@ -87,8 +87,8 @@ def predict(
         from dfq_mm.inference.tuning.adaptation import adapted  # It needs torch.
 
         check_choice("The adaptation", adapt, ADAPTATIONS)
-        sample = partial(_sample, found)
-        models = [adapted(model, sample, len(found.scans), adapt) for model in models]
+        sample = partial(_sample, search)
+        models = [adapted(model, sample, len(search.scans), adapt) for model in models]
         predictor = Predictor(*models, **options)
     identity = _identity(predictor)
     settings = {
@@ -100,9 +100,9 @@ def predict(
     }
     check_writable(Path(out))
     with locked_folder(out, "--out"):
-        folder = OutputFolder(Path(out), found, identity)
+        folder = OutputFolder(Path(out), search, identity)
         extras = _Extras(probabilities, overlays, dicom_seg)
-        return _predict_each(predictor, found, folder, extras, settings, progress)
+        return _predict_each(predictor, search, folder, extras, settings, progress)
 
 
 def _identity(predictor: Predictor) -> str:
@@ -124,42 +124,42 @@ class _Extras(NamedTuple):
 
 def _predict_each(
     predictor: Predictor,
-    found: FoundScans,
+    search: FoundScans,
     folder: OutputFolder,
     extras: _Extras,
     settings: Mapping[str, object],
     progress: Callable[[int, int], None] | None,
 ) -> Predictions:
     probabilities, overlays, dicom_seg = extras
-    review, reviewed = predictor.review, Review(predictor)
+    review, page_builder = predictor.review, Review(predictor)
     # Written at once, so that the folder is known to be ours even if the process is killed.
     about = _about(predictor, settings)
     folder.ledger.save(about | {"failed": [], "finished": False}, ())
     done: dict[Entry, Prediction] = {}
-    failed, noted = dict(found.problems), list[tuple[Path, str]]()
+    failed, reader_notes = dict(search.problems), list[tuple[Path, str]]()
 
     def report() -> None:
         if progress:
-            progress(len(done) + len(failed) - len(found.problems), len(found.scans))
+            progress(len(done) + len(failed) - len(search.problems), len(search.scans))
 
     def readable() -> Iterator[Scan]:
-        for path, _ in found.scans:
+        for path, _ in search.scans:
             report()
             try:
-                yield read_scan(path, found.channels.get(path, ()))
+                yield read_scan(path, search.channels.get(path, ()))
             except InputError as error:
                 failed[path] = str(error)
 
     def write(scan: Scan, result: Result | InputError) -> None:
         if isinstance(result, InputError):
             raise result
-        noted.extend(scan.notes)
+        reader_notes.extend(scan.notes)
         labels, mask, entry = predictor.labels, result.mask, folder.enter(scan)
-        channels = found.channels.get(scan.path, ())
+        channels = search.channels.get(scan.path, ())
         row: dict[str, Any] = {"confidence": result.confidence, "flags": result.flags}
         if mask is None:
-            chances = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
-            row |= {"label": result.label, "probabilities": chances}
+            by_class = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
+            row |= {"label": result.label, "probabilities": by_class}
         else:
             stored = labels.encode(mask, picture=not scan.is_volume)
             row["mask"] = folder.write_mask(
@@ -173,12 +173,12 @@ def _predict_each(
             if dicom_seg:
                 row["dicom_seg"] = folder.write_dicom_seg(entry, scan, mask, labels)
         if review:
-            reviewed.add(scan, result, entry)
+            page_builder.add(scan, result, entry)
         done[entry] = Prediction(scan.path, channels=channels, **row)
 
     def save_record() -> None:
         errors = [{"input": str(path.absolute()), "error": text} for path, text in failed.items()]
-        finished = len(done) + len(failed) == len(found.scans) + len(found.problems)
+        finished = len(done) + len(failed) == len(search.scans) + len(search.problems)
         folder.ledger.save(about | {"failed": errors, "finished": finished}, done)
 
     with ExitStack() as at_end:
@@ -198,52 +198,56 @@ def _predict_each(
         finally:
             # After an interruption too, since a classifier's results exist nowhere else.
             table = None if predictor.segments else _write_table(folder, predictor.outputs, done)
-            page = reviewed.write(folder, failed) if review else None
+            page = page_builder.write(folder, failed) if review else None
             if not review:
                 folder.shelve_outdated_review()
+    notes = search.notes() + grouped_notes(reader_notes) + folder.notes()
     return Predictions(
         tuple(done.values()),
         failed,
-        tuple(found.masks),
+        tuple(search.masks),
         table,
         page,
-        reviewed.unchecked if review else (),
+        page_builder.unchecked if review else (),
         folder.ledger.shelf.folder,
-        [*found.notes(), *grouped_notes(noted), *folder.notes(), *predictor.model.notes * review],
+        notes + list(predictor.model.notes if review else ()),
         folder.root,
     )
 
 
-def _found(paths: Sequence[str | Path], out: str | Path, channels: Sequence[str]) -> FoundScans:
-    found = find_scans(paths, own_folders(Path(out)), channels)
-    if not found.scans:
-        raise InputError("\n".join(found.problems.values()) or "Name at least one scan.")
-    return found
+def _search(paths: Sequence[str | Path], out: str | Path, channels: Sequence[str]) -> FoundScans:
+    search = find_scans(paths, output_folders(Path(out)), channels)
+    if not search.scans:
+        raise InputError("\n".join(search.problems.values()) or "Name at least one scan.")
+    return search
 
 
-def _sample(found: FoundScans, count: int) -> Iterator[Scan]:
+def _sample(search: FoundScans, count: int) -> Iterator[Scan]:
     """Evenly spread. One that cannot be read is reported when its turn comes to be predicted."""
     for place in range(count):
-        path = found.scans[place * len(found.scans) // count][0]
+        path = search.scans[place * len(search.scans) // count][0]
         with suppress(InputError):
-            yield read_scan(path, found.channels.get(path, ()))
+            yield read_scan(path, search.channels.get(path, ()))
 
 
 def _write_table(
     folder: OutputFolder, classes: Sequence[str], done: Mapping[Entry, Prediction]
 ) -> Path:
-    chances = [f"p_{name}" for name in classes]
-    header = [INPUT, "class", *chances]
+    columns = [f"p_{name}" for name in classes]
+    header = [INPUT, "class", *columns]
     new = [
         Row(
             {INPUT: entry.listed_as, "class": row.label}
-            | {f"p_{name}": round(chance, 6) for name, chance in row.probabilities.items()}
+            | {
+                f"p_{name}": round(probability, 6)
+                for name, probability in row.probabilities.items()
+            }
         )
         for entry, row in done.items()
     ]
     rows = folder.with_earlier_rows(CLASS_TABLE, header, new)
     with folder.rewriting(CLASS_TABLE) as path:
-        write_rows(path, header, rows, chances)
+        write_rows(path, header, rows, columns)
     return folder.root / CLASS_TABLE
 
 

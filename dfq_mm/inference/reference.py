@@ -81,7 +81,7 @@ class Reference:
 def ranges_of(cases: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
     items = (item for case in cases for item in case.items())
     values = map_reduce(items, lambda item: item[0], lambda item: item[1])
-    return {name: [float(min(seen)), float(max(seen))] for name, seen in values.items()}
+    return {name: [float(min(of_cases)), float(max(of_cases))] for name, of_cases in values.items()}
 
 
 def feature_summary(features: np.ndarray) -> dict[str, Any]:
@@ -94,14 +94,14 @@ def feature_summary(features: np.ndarray) -> dict[str, Any]:
         deviation = rows.std(axis=0)
         return deviation + 0.5 * deviation.mean() + 1e-6
 
-    apart = []
+    distances = []
     for index, case in enumerate(features):
         others = np.delete(features, index, axis=0)
-        apart.append(np.sqrt(np.mean(((case - others.mean(axis=0)) / spread(others)) ** 2)))
+        distances.append(np.sqrt(np.mean(((case - others.mean(axis=0)) / spread(others)) ** 2)))
     return {
         "feature_mean": features.mean(axis=0).tolist(),
         "feature_deviation": spread(features).tolist(),
-        "feature_distance": float(max(apart)),
+        "feature_distance": float(max(distances)),
     }
 
 

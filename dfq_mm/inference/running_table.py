@@ -45,9 +45,9 @@ def read_earlier_rows(path: Path, header: Sequence[str]) -> list[Row]:
     # Exact headings first, since those of the classes HER2+ and HER2- squeeze to the same.
     for spelt in (str, squeeze):
         for heading in (heading for heading in header if heading not in places):
-            if found := [place for place in others if spelt(others[place]) == spelt(heading)]:
-                places[heading] = found[0]
-                del others[found[0]]
+            if matches := [place for place in others if spelt(others[place]) == spelt(heading)]:
+                places[heading] = matches[0]
+                del others[matches[0]]
     rows = []
     for line in sheet.lines.values():
         cells = dict(enumerate(line))
@@ -63,15 +63,15 @@ def merged(
 
     ``now_listed_as`` maps earlier ``input`` cells to the new ones of the same scans.
     """
-    by_input, kept = {row.cells[INPUT].strip(): row for row in new}, []
+    by_input, unreplaced = {row.cells[INPUT].strip(): row for row in new}, []
     for row in earlier:
         listed = now_listed_as.get(row.cells[INPUT], row.cells[INPUT])
         # A second row of one scan is the user's own, and stays.
         if again := by_input.pop(listed.strip(), None):
             again.notes = row.notes
         else:
-            kept.append(row)
-    return [*kept, *new]
+            unreplaced.append(row)
+    return [*unreplaced, *new]
 
 
 def write_rows(

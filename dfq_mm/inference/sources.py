@@ -24,18 +24,18 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     """The one that makes the true classes likeliest. Few easy cases never sharpen a model."""
     if not cases:
         return 1.0
-    chances = []
+    probabilities = []
     for _, result in Predictor(model, review=False).each(map(read_case, cases)):
         if isinstance(result, InputError):
             raise result
-        chances.append(result.probabilities)
-    logits = np.log(np.clip(chances, 1e-300, None)) * model.reference.temperature
+        probabilities.append(result.probabilities)
+    logits = np.log(np.clip(probabilities, 1e-300, None)) * model.reference.temperature
     truth = np.arange(len(cases)), [model.labels.classes.index(str(c.label)) for c in cases]
 
-    def surprise(temperature: float) -> float:
+    def cross_entropy(temperature: float) -> float:
         return -special.log_softmax(logits / temperature, axis=1)[truth].mean()
 
-    return float(optimize.minimize_scalar(surprise, bounds=(1, 20), method="bounded").x)
+    return float(optimize.minimize_scalar(cross_entropy, bounds=(1, 20), method="bounded").x)
 
 
 def still_cleaned(model: TrainedModel, cases: Sequence[Case]) -> tuple[str, ...]:
@@ -66,8 +66,8 @@ def describe_sources(
         cases.append({n: v for n, v in measures.items() if v or not n.startswith(sizes)})
         features.append(statistics.features)
     summary = measuring.feature_summary(np.array(features))
-    found = Reference(sorted(kinds), measuring.ranges_of(cases), **summary)
+    reference = Reference(sorted(kinds), measuring.ranges_of(cases), **summary)
     if model.task == "segmentation":
-        return found
+        return reference
     calibrating = spread_over_sites(val, _CALIBRATION_CASES)
-    return replace(found, temperature=_temperature(model, calibrating))
+    return replace(reference, temperature=_temperature(model, calibrating))

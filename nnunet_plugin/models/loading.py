@@ -96,5 +96,5 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
         checkpoints={file.parent: rest for file, rest in zip(files, saved, strict=True)},
         folder_labels=labels,
         takes_pictures=pictures,
-        seen=record.seen if record else (),
+        marks=record.marks if record else (),
     )

@@ -14,11 +14,11 @@ RECORD, FINGERPRINT = "dfq_mm_reference.json", "dataset_fingerprint.json"
 @dataclass(frozen=True)
 class TrainingRecord:
     """``weights`` is the digest of the network whose features the ``reference`` describes, and
-    ``seen`` has a mark for each image that it has learnt from."""
+    the ``marks`` tell the images that it has learnt from."""
 
     reference: Reference
     weights: str = ""
-    seen: Sequence[str] = ()
+    marks: Sequence[str] = ()
 
     @classmethod
     def read(cls, fold: Path, weights: str) -> "TrainingRecord | None":
@@ -28,7 +28,7 @@ class TrainingRecord:
         reference = Reference.from_dict(stored.get("reference", {}), fold / RECORD)
         if stored.get("weights") != weights:
             reference = replace(reference, feature_mean=(), feature_distance=0.0)
-        return cls(reference, stored.get("weights", ""), stored.get("seen", ()))
+        return cls(reference, stored.get("weights", ""), stored.get("marks", ()))
 
     def write(self, folds: Iterable[Path]) -> None:
         for fold in folds:

@@ -64,14 +64,14 @@ class TrainedFolder(TrainedModel):
     Attributes:
         predictor: an ``nnUNetPredictor``, into whose network each fold's weights go in turn.
         checkpoints: by fold's folder, its checkpoint without the weights.
-        seen: the marks in its record of the training data, if it has a record.
+        marks: of the images that it has learnt from, if it has a record of them.
     """
 
     predictor: Any
     checkpoints: Mapping[Path, Mapping[str, Any]]
     folder_labels: FolderLabels
     takes_pictures: bool
-    seen: Sequence[str] = ()
+    marks: Sequence[str] = ()
 
     @property
     def _stated_channels(self) -> list[str]:
@@ -175,14 +175,14 @@ class TrainedFolder(TrainedModel):
         return Split(tuple(case for case in cases if case not in val), val, (), table.sites, None)
 
     @cached_property
-    def _marks(self) -> set[str]:
+    def _all_marks(self) -> set[str]:
         """Of the images that it has learnt from: as recorded, and as its training data shows."""
-        sources = self.sources or (None if self.seen else self.find_sources())
-        return {*self.seen, *(_marks_of(sources) if sources else ())}
+        sources = self.sources or (None if self.marks else self.find_sources())
+        return {*self.marks, *(_marks_of(sources) if sources else ())}
 
     def seen_cases(self, table: CaseTable) -> Sequence[Case]:
         patients = find_patients(table)
-        people = set(map(patients.person, among_marks(patients.facts, self._marks)))
+        people = set(map(patients.person, among_marks(patients.facts, self._all_marks)))
         return [case for case in patients.table.cases if patients.person(case) in people]
 
     def save(self, work_dir: Path, tuned_on: CaseTable) -> Path:
@@ -196,8 +196,8 @@ class TrainedFolder(TrainedModel):
             (Path(folder.name, "checkpoint_final.pth"), {**rest, "network_weights": state})
             for (folder, rest), state in zip(self.checkpoints.items(), weights, strict=True)
         )
-        seen = sorted(self._marks | marks_of(find_patients(tuned_on).facts))
-        record = TrainingRecord(self.reference, weights_digest(weights[0]), seen)
+        marks = sorted(self._all_marks | marks_of(find_patients(tuned_on).facts))
+        record = TrainingRecord(self.reference, weights_digest(weights[0]), marks)
         write_model(self.path, out, checkpoints, record)
         for root in [self.sources.root] if self.sources else self.source_roots()[:1]:
             write_record(work_dir / _SOURCES_NOTE, {"root": os.path.abspath(root)})
@@ -211,8 +211,8 @@ class TrainedFolder(TrainedModel):
                 f"it, as in `dfq-mm nnunet record {self.path} --data-root DIR`."
             )
         reference = describe_sources(self, sources.split.train + sources.split.val)
-        seen, first = sorted({*self.seen, *_marks_of(sources)}), next(iter(self.checkpoints))
-        TrainingRecord(reference, weights_digest(self.network.state_dict()), seen).write([first])
+        marks, first = sorted({*self.marks, *_marks_of(sources)}), next(iter(self.checkpoints))
+        TrainingRecord(reference, weights_digest(self.network.state_dict()), marks).write([first])
         return first / RECORD
 
 

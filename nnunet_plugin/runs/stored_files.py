@@ -40,13 +40,13 @@ def check_run(folders: Folders, methods: Any, *, cases: bool) -> None:
 
 def _files(folders: Folders) -> Iterator[Path]:
     """Linked folders are entered too, as nnU-Net would, but each only once."""
-    seen: set[str] = set()
+    entered: set[str] = set()
     for root in folders.environment().values():
         for folder, inner, names in os.walk(root, followlinks=True):
-            if (real := os.path.realpath(folder)) in seen:
+            if (real := os.path.realpath(folder)) in entered:
                 inner.clear()
                 continue
-            seen.add(real)
+            entered.add(real)
             # A killed run may have left a half-written file under a hidden name.
             yield from (Path(folder, n) for n in names if not (n[0] == "." and n.endswith(".pth")))
 

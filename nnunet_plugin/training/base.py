@@ -215,8 +215,12 @@ class BlockTrainer(nnUNetTrainer):
 
     def on_validation_epoch_end(self, val_outputs: list[dict]) -> None:
         super().on_validation_epoch_end(val_outputs)
-        found = any(np.any(output["tp_hard"] + output["fp_hard"]) for output in val_outputs)
-        self.watchdog.validated(self.schedule.done_after(self.current_epoch + 1), not found)
+        has_foreground = any(
+            np.any(output["tp_hard"] + output["fp_hard"]) for output in val_outputs
+        )
+        self.watchdog.validated(
+            self.schedule.done_after(self.current_epoch + 1), not has_foreground
+        )
 
     def on_epoch_end(self) -> None:
         super().on_epoch_end()

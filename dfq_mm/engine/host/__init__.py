@@ -1,1 +1,1 @@
-"""What differs between the two hosts, mmsegmentation and mmpretrain."""
+"""One interface, ``Task``, to the models of mmsegmentation and of mmpretrain."""

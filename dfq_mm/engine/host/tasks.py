@@ -136,12 +136,12 @@ class Task(ABC):
     def blocks(self) -> list[nn.Module]:
         """The repeated blocks that are worth compiling."""
         suffixes = ("EncoderLayer", "Block", "Bottleneck")
-        found: dict[str, nn.Module] = {}
+        outermost: dict[str, nn.Module] = {}
         for name, module in self.model.named_modules():
-            inside = any(name.startswith(f"{outer}.") for outer in found)
+            inside = any(name.startswith(f"{outer}.") for outer in outermost)
             if type(module).__name__.endswith(suffixes) and not inside:
-                found[name] = module
-        return list(found.values())
+                outermost[name] = module
+        return list(outermost.values())
 
     def _statistics(self) -> tuple[Tensor | float, Tensor | float]:
         preprocessor = self.model.data_preprocessor

@@ -28,12 +28,12 @@ def imported(dotted: str) -> Any:
 def _registered_name(kind: Any, scope: str) -> str | None:
     roots = [root for root in vars(mmengine.registry).values() if isinstance(root, Registry)]
     for root in roots:
-        own = root.children.get(scope, root)
-        for registry in (own, root, *root.children.values()):
+        scoped = root.children.get(scope, root)
+        for registry in (scoped, root, *root.children.values()):
             names = [name for name, entry in registry.module_dict.items() if entry is kind]
             if names:
                 name = kind.__name__ if kind.__name__ in names else names[0]
-                reached = own.module_dict.get(name, root.module_dict.get(name)) is kind
+                reached = scoped.module_dict.get(name, root.module_dict.get(name)) is kind
                 return name if reached else f"{registry.scope}.{name}"
     return None
 
