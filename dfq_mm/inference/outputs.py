@@ -221,11 +221,23 @@ class OutputFolder:
             self._make_way_for_mask(entry, path, scan, chain([stored], earlier_forms))
         if name != self._mask_stem(entry.wanted_name) + split_suffix(path)[1]:
             self._renamed.append(f"{path} for {scan.path}")
+            if entry.mask is None and entry.name == entry.wanted_name:
+                self._note_drawn_mask(entry, self.root / (entry.name + suffix), scan)
         entry.mask = name
         self.ledger.note_entry(entry)
         with self._writing(path):
             write_mask(path, stored, scan)
         return path
+
+    def _note_drawn_mask(self, entry: Entry, path: Path, scan: Scan) -> None:
+        """A user's mask under the name of a scan's first prediction is that scan's correction."""
+        name = self.ledger.name_of(path)
+        is_ours = name in self.ledger.digests or fold(name) in self._earlier.files
+        is_paired = any(correction.mask == name for correction in self.ledger.corrections)
+        if self._mask_stem(entry.name) == entry.name and not (is_ours or is_paired):
+            with suppress(InputError):
+                read_mask(path, scan)
+                self.ledger.note_correction(entry, path)
 
     def _make_way_for_mask(
         self, entry: Entry, path: Path, scan: Scan, forms: Iterable[np.ndarray]

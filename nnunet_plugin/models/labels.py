@@ -38,7 +38,8 @@ def folder_labels(description: Mapping[str, Any], manager: Any) -> FolderLabels:
     origin = description.get("dfq_mm", {}).get("origin", {}).get("labels", {})
     if list(origin.get("classes", ())) == list(user.classes):
         user = LabelScheme.from_dict(origin)
-    return FolderLabels(replace(user, codes=origin.get("codes", {})), raw, regions)
+    codes = {name: code for name, code in origin.get("codes", {}).items() if name in user.classes}
+    return FolderLabels(replace(user, codes=codes), raw, regions)
 
 
 def _in_painted_order(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
@@ -129,7 +130,11 @@ def test_the_review_lists_the_least_confident_first_and_names_stay_text():
 
 def test_a_dicom_seg_reads_back_as_the_mask_and_its_volume_is_listed():
     save_series(Path("in/series"), np.stack([spot()] * 3).astype(np.int16), [2, 0, 1])
-    (row,) = predict(Brightness(), "in/series", "out", dicom_seg=True).done
+    codes = {"bright": {"type": ["B1", "99SITE", "Bright spot"]}}
+    model = Brightness(labels=replace(Brightness().labels, codes=codes))
+    (row,) = predict(model, "in/series", "out", dicom_seg=True).done
+    (segment,) = pydicom.dcmread(row.dicom_seg).SegmentSequence
+    assert segment.SegmentedPropertyTypeCodeSequence[0].CodeValue == "B1"
     scan = read_scan("in/series")
     mask = read_mask(row.mask, scan)
     np.testing.assert_array_equal(read_mask(row.dicom_seg, scan), mask)

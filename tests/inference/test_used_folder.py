@@ -98,6 +98,26 @@ def test_a_mask_drawn_for_a_scan_not_yet_predicted_stays_where_it_is(model):
         row = predict(model(), "in", "out", overlays=True).done[1]
         assert (column_of("out/b.png"), column_of("out/overlays/b.png")) == (CORRECTED, 4)
         assert (row.mask, column_of(row.mask)) == (Path("out/b_pred.png"), 2)
+        assert corrections() == [(2, CORRECTED)]
+
+
+def test_a_mask_drawn_beforehand_is_not_paired_with_a_later_scan_of_its_name():
+    predict(Brightness(), put("in/a.png", 1), "out")
+    put("out/b.png", CORRECTED)
+    predict(Brightness(), put("in/b.png", 2), "out")
+    predict(Brightness(), put("in/b.png", 3), "out")
+    with pytest.raises(InputError, match="No usable mask"):
+        corrections()
+    predict(Brightness(), put("moved/b.png", 2), "out")
+    assert corrections() == [(2, CORRECTED)]
+
+
+@pytest.mark.parametrize(("last", "column"), [("a.png", CORRECTED), ("a.seg.nrrd", 5)])
+def test_of_two_corrections_of_a_scan_the_one_saved_last_is_used(last, column):
+    predict(Brightness(), put("in/a.png", 1), "out")
+    put("out/a.png", CORRECTED), put_beside("out/a.seg.nrrd", 5)
+    os.utime(f"out/{last}", (2**32, 2**32))
+    assert corrections() == [(1, column)]
 
 
 @pytest.mark.parametrize("model", [Brightness, Retrained])

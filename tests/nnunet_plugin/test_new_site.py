@@ -11,6 +11,7 @@ import SimpleITK as sitk
 import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from PIL import Image
 
@@ -23,6 +24,7 @@ from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.tuning import adaptation
 from dfq_mm.inference.tuning.finetune import finetune
+from nnunet_plugin.models.labels import folder_labels
 from tests.nnunet_plugin import tiny
 from tests.nnunet_plugin.test_handing_on import every_byte
 from tests.processes import dfq_mm, nnunet_here
@@ -212,3 +214,20 @@ def test_each_fold_of_a_2d_model_of_regions_is_fine_tuned_and_exported(folders, 
     (chances,) = onnxruntime.InferenceSession(exported.model).run(None, {"images": patches})[:1]
     mean = sum(network(torch.tensor(patches)) for network in after.networks) / 2
     np.testing.assert_allclose(chances, mean.sigmoid().detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("painted", [[3, 1], [2, 4]])
+def test_regions_are_written_with_their_painted_values_and_keep_their_codes(painted):
+    codes = {"core": {"type": ["C1", "99SITE", "Core"]}}
+    origin = {"classes": ["background", "core", "rim", "edge"], "codes": codes}
+    origin["structures"] = {"whole": [1, 2, 3], "core": [1]}
+    description = NESTED | {
+        "regions_class_order": painted,
+        "dfq_mm": {"origin": {"labels": origin}},
+    }
+    labels = folder_labels(description, LabelManager(description["labels"], painted))
+    assert labels.user.encode(np.arange(3), picture=False).tolist() == [0, *painted]
+    assert labels.raw.decode(np.arange(4), Path()).tolist() == [0, 2, 1, 1]
+    assert labels.regions == [[1, 2], [2]]
+    assert labels.user.classes[2] == "core"
+    assert labels.user.to_dict()["codes"] == codes

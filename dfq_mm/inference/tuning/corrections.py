@@ -63,8 +63,9 @@ def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
     doubts = []
     for entry in ledger.entries.values():
         beside = ledger.saved_beside(entry)
-        if correction := beside[0] if beside else ledger.edited_mask(entry):
-            doubts.append(_doubt(entry, correction, beside=bool(beside)))
+        if saved := list(filter(None, [*beside, ledger.edited_mask(entry)])):
+            correction = max(saved, key=lambda path: path.stat().st_mtime_ns)
+            doubts.append(_doubt(entry, correction, beside=correction in beside))
             latest[entry.input_digest or entry.input] = entry, correction
     if problems := list(filter(None, doubts)):
         raise InputError(f"Some corrections cannot be paired with their scans:{bullets(problems)}")
