@@ -235,16 +235,10 @@ def _write_table(
 ) -> Path:
     columns = [f"p_{name}" for name in classes]
     header = [INPUT, "class", *columns]
-    new = [
-        Row(
-            {INPUT: entry.listed_as, "class": row.label}
-            | {
-                f"p_{name}": round(probability, 6)
-                for name, probability in row.probabilities.items()
-            }
-        )
-        for entry, row in done.items()
-    ]
+    new = []
+    for entry, row in done.items():
+        rounded = (round(probability, 6) for probability in row.probabilities.values())
+        new.append(Row(dict(zip(header, (entry.listed_as, row.label, *rounded), strict=True))))
     rows = folder.with_earlier_rows(CLASS_TABLE, header, new)
     with folder.rewriting(CLASS_TABLE) as path:
         write_rows(path, header, rows, columns)
