@@ -129,6 +129,7 @@ def test_training_starts_workers_for_the_jobs_own_cores(
     monkeypatch.setenv("nnUNet_n_proc_DA", stated)
     started = {}
     monkeypatch.setattr(run, "run_command", lambda _, variables, *__: started.update(variables))
+    monkeypatch.setattr(run, "load_checkpoint", lambda _: {"optimizer_state": {}})
     options = run.NnUNetRunOptions(TRAINER, "2d", "Domain2", tmp_path, device="cpu")
     run._Job(tiny_sites("fundus"), options, print)._train()
     assert started["nnUNet_n_proc_DA"] == workers
