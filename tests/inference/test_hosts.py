@@ -34,7 +34,7 @@ def test_the_predictor_imports_no_torch():
 
 @pytest.mark.parametrize(
     ("loaders", "message"),
-    [([], "this installation does not list"), (["absent_host:load"], "needs absent_host")],
+    [([], "this installation lacks"), (["absent_host:load"], "needs absent_host")],
 )
 def test_a_missing_host_or_a_stale_install_names_the_remedy(
     tmp_path, monkeypatch, loaders, message
