@@ -85,14 +85,14 @@ def test_the_rows_of_table_3_log_their_own_terms(options, terms, tiny_sites, tmp
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("data.source_sites=[Site1]", "two (source sites )?or more"),
+        ("data.source_sites=[Site1] train_cfg.form=printed", "two (source sites )?or more"),
         ("train_cfg.classifier=head.classifier", r"head\.fc"),
         ("data.labels.classes=[epithelium,tumour]", "stroma"),
     ],
 )
 def test_mistakes_are_named(option, message, tiny_sites, tmp_path):
     with pytest.raises(InputError, match=message):
-        train(config(tiny_sites, tmp_path, option))
+        train(config(tiny_sites, tmp_path, *option.split()))
 
 
 def test_mixup_is_refused_in_episodes(tiny_sites, tmp_path):
