@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -q
 
-.PHONY: demo test check lint docs clean
+.PHONY: demo test pytest check lint docs clean
 
 demo: .venv/.ready
 	$(BIN)/dfq-mm demo --out demo
 
-test: lint docs
-	$(BIN)/pytest -n 2 --dist loadscope -q
+test: pytest lint docs
+
+pytest: .venv/.ready
+	$(PYTEST)
 
 check: lint
-	$(BIN)/pytest -n 2 --dist loadscope -q tests/core tests/data tests/metrics tests/released/test_surface.py
+	$(PYTEST) tests/core tests/data tests/metrics tests/released/test_surface.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -11,9 +11,18 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The same precision on every CPU. Tests of bf16 ask for it.
 os.environ["DFQ_MM_BF16"] = "0"
+# Each worker of the compiler would import torch anew.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+QUICK = ("tests/core/", "tests/data/", "tests/inference/", "tests/metrics/")
+
+
+def pytest_collection_modifyitems(items):
+    """The quick files go last, so that both workers end together."""
+    items.sort(key=lambda item: item.nodeid.startswith(QUICK))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Other programs, without their start-up: a new Python spends longer importing than working."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -39,15 +40,36 @@ def run_here(words, function):
 
 def nnunet_here(program, *arguments):
     """Run one of nnU-Net's commands in this process, with its workers forked and not spawned."""
+    from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import (
+        DatasetFingerprintExtractor as Extractor,
+    )
+
+    def with_fewer_draws(extractor, *args, stock=Extractor.__init__, **kwargs):
+        stock(extractor, *args, **kwargs)
+        extractor.num_foreground_voxels_for_intensitystats = 100_000
+
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(multiprocessing, "get_context", lambda method=None: context)
         # It starts a dozen processes to list a folder.
         patch.setattr("nnunetv2.utilities.utils.Pool", lambda processes: ThreadPool(1))
+        # It draws 100 million voxels from any data set, however small.
+        patch.setattr(Extractor, "__init__", with_fewer_draws)
         # OpenMP's threads would not survive a fork.
         patch.setattr("torch.set_num_threads", lambda count: None)
         entry = distribution("nnunetv2").entry_points[program].load()
         assert run_here([program, *arguments], entry) == 0, program
+
+
+def nnunet_command(command, environment, log, on_poll=lambda: None):
+    """Takes the place of the process that `dfq-mm nnunet run` starts for each stage."""
+    with (
+        log.open("a") as out,
+        contextlib.redirect_stdout(out),
+        mock.patch.dict(os.environ, environment),
+    ):
+        nnunet_here(*command)
+    on_poll()
 
 
 def jobs_here(monkeypatch):

@@ -14,7 +14,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 from dfq_mm.cli.main import main
 from tests.processes import nnunet_here, run_here
@@ -66,17 +65,6 @@ def _options(words):
         case ["nnunet", "run", *_]:
             return ["--max-iters", "2"]
     return []
-
-
-def nnunet_command(command, environment, log, on_poll=lambda: None):
-    """Takes the place of the process that `dfq-mm nnunet run` starts for each stage."""
-    with (
-        log.open("a") as out,
-        contextlib.redirect_stdout(out),
-        mock.patch.dict(os.environ, environment),
-    ):
-        nnunet_here(*command)
-    on_poll()
 
 
 def _launch(words, variables):

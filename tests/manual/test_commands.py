@@ -11,7 +11,7 @@ from dfq_mm.data.synthetic import make_sites
 from nnunet_plugin import install
 from tests.manual import short_form
 from tests.manual.pages import PAGES, commands, page_name
-from tests.processes import jobs_here, stand_in_programs
+from tests.processes import jobs_here, nnunet_command, stand_in_programs
 from tests.runs import ROOT
 
 # These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
@@ -118,7 +118,7 @@ def checkout(tmp_path, monkeypatch, benchmark_data):
     # The environment's own nnU-Net stays as it is.
     monkeypatch.setattr(install, "nnunet_folder", lambda: tmp_path / "nnunetv2")
     monkeypatch.setenv("nnUNet_extTrainer", str(install.DISCOVERY_FOLDER))
-    monkeypatch.setattr("nnunet_plugin.runs.run.run_command", short_form.nnunet_command)
+    monkeypatch.setattr("nnunet_plugin.runs.run.run_command", nnunet_command)
     monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.STEPS", 1)
     jobs_here(monkeypatch)
     # Rendering is half the time of a study here. The report's and the check's own tests do it.

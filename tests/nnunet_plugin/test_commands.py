@@ -22,7 +22,7 @@ from dfq_mm.study.report.collect import collect_runs
 from dfq_mm.study.report.probes import Probe
 from nnunet_plugin.install import DISCOVERY_FOLDER
 from nnunet_plugin.runs import run
-from tests.processes import dfq_mm, nnunet_here
+from tests.processes import dfq_mm, nnunet_command, nnunet_here
 
 TRAINER = "nnUNetTrainerETTA_RDWT"
 # Importing the plugin fails in this process, as it would where the plugin is not installed.
@@ -144,6 +144,13 @@ def test_a_killed_run_continues_in_2d_and_is_scored(folders, tmp_path, capsys):
         *("--target-site", "Domain2", "--work-dir", work, "--device", "cpu", "--regions"),
         *("--set", "iterations_per_epoch=10", "--max-iters", 25),
     ]
+    # Planning in this process spares three new ones.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "run_command", nnunet_command)
+        patch.setattr(run._Job, "_train", lambda job: sys.exit("planned"))
+        with pytest.raises(SystemExit, match="planned"):
+            dfq_mm(*command)
+    capsys.readouterr()
     killed = subprocess.Popen([sys.executable, "-m", "dfq_mm", *map(str, command)])
     try:
         while not list(work.glob("nnUNet_results/*/*/*/checkpoint_latest.pth")):

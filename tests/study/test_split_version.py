@@ -13,11 +13,13 @@ from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.study.methods import StudyOptions
 from dfq_mm.study.records import MANIFEST
 from dfq_mm.study.runner import plan_study
+from tests.processes import jobs_here
 from tests.released import fixtures
 
 
 def test_a_run_that_had_not_begun_takes_the_studys_split(tmp_path, monkeypatch):
     monkeypatch.chdir(fixtures.unpack(tmp_path))
+    jobs_here(monkeypatch)
     study = Path("finished/study")
     for checkpoint in study.rglob("*.pth"):
         checkpoint.unlink()
