@@ -2,15 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels.maps import IGNORE, parse_target
 from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.readers.segments import Segments, overlap_error
 
-if TYPE_CHECKING:
-    from dfq_mm.data.labels.scheme import LabelScheme
+
+class Labels(Protocol):
+    """The parts of a ``LabelScheme`` that give names their classes."""
+
+    @property
+    def classes(self) -> Any: ...
+    @property
+    def structures(self) -> Any: ...
+    @property
+    def segments(self) -> Any: ...
+    @property
+    def label_map(self) -> Any: ...
 
 
 def parse_segments(segments: Any, classes: tuple[str, ...]) -> dict[str, int | str]:
@@ -23,7 +33,7 @@ def parse_segments(segments: Any, classes: tuple[str, ...]) -> dict[str, int | s
     }
 
 
-def _class_of_name(labels: "LabelScheme") -> dict[str, int]:
+def _class_of_name(labels: Labels) -> dict[str, int]:
     """By spelling. A structure's name stands for the class that no structure within it has."""
     classes = {}
     for name, members in labels.structures.items():
@@ -36,13 +46,13 @@ def _class_of_name(labels: "LabelScheme") -> dict[str, int]:
     return classes
 
 
-def class_of_segment(labels: "LabelScheme", name: str) -> int | None:
+def class_of_segment(labels: Labels, name: str) -> int | None:
     """The class that a segment's name stands for, or ``IGNORE``; None if it is unknown."""
     known = _class_of_name(labels)
     return known.get(spelling(name), known["other"] if "other" in labels.segments else None)
 
 
-def _on_top(labels: "LabelScheme", classes: dict[str, int]) -> int | None:
+def _on_top(labels: Labels, classes: dict[str, int]) -> int | None:
     """The class of a voxel that these segments cover, if the labels say."""
     drawn = {name: index for name, index in classes.items() if index}
     indices = set(drawn.values())
@@ -58,9 +68,7 @@ def _on_top(labels: "LabelScheme", classes: dict[str, int]) -> int | None:
     return None
 
 
-def classes_of_values(
-    labels: "LabelScheme", segments: Segments, source: Path
-) -> dict[int, int] | None:
+def classes_of_values(labels: Labels, segments: Segments, source: Path) -> dict[int, int] | None:
     """The class of each value, by its segments' names; None if the values themselves decide."""
     known = _class_of_name(labels)
     rest = known["other"] if "other" in labels.segments else None
