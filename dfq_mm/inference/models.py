@@ -48,7 +48,7 @@ class Model(ABC):
         regions: whether the logits are overlapping sigmoids' rather than a softmax's.
         reference: what its training data was like, as far as that is known.
         cleaned: the structures whose stray pieces are removed.
-        notes: what its user can do about gaps in the ``reference``.
+        notes: what is unknown of its training data, and what its user can do about that.
     """
 
     task: str

@@ -210,7 +210,7 @@ def _predict_each(
         page,
         page_builder.unchecked if review else (),
         folder.ledger.shelf.folder,
-        notes + list(predictor.model.notes if review else ()),
+        [*notes, *predictor.model.notes],
         folder.root,
     )
 

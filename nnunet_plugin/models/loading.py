@@ -3,14 +3,18 @@
 import contextlib
 import copy
 import io
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from more_itertools import first
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import bullets
 from dfq_mm.inference.checkpoints import load_checkpoint
 from dfq_mm.inference.networks import chosen_device, load_all_weights, weights_digest
 from dfq_mm.metrics.protocols import get_protocol
@@ -23,26 +27,48 @@ from nnunet_plugin.models.trained import TrainedFolder
 
 # nnU-Net's resampling takes up to a minute for a volume.
 _MOST_VOLUMES = 48
+# The masks that are read for their orientation, each time that a model without a record opens.
+_MASKS_LOOKED_AT = 12
+_UNKNOWN_ORIENTATION = (
+    "The orientation of this model's training volumes is unknown, so each scan is taken as it is "
+    "stored. The mask of one that is stored otherwise is wrong."
+)
 
 
 def load_folder(path: str | Path, device: str | None = None) -> TrainedFolder:
     """Of a model's folder, one of its folds, or the work directory of a run or a fine-tuning."""
-    path = Path(path)
+    path = Path(os.path.abspath(path))
     places = [path, path.parent] if path.name.startswith("fold_") else [path]
-    places += [plans.parent for plans in path.glob("*/Dataset*/*/plans.json")]
-    for folder in (place for place in places if (place / "plans.json").is_file()):
+    within = sorted(plans.parent for plans in path.glob("*/Dataset*/*/plans.json"))
+    if len(within) > 1:
+        raise InputError(f"{path} holds several models. Name one:{bullets(list(map(str, within)))}")
+    for folder in (place for place in places + within if (place / "plans.json").is_file()):
         folds = [path] if folder == path.parent else sorted(folder.glob("fold_*"))
         for name in ("checkpoint_final.pth", "checkpoint_best.pth"):
             if files := [fold / name for fold in folds if (fold / name).is_file()]:
-                return _load(folder, files, device)
+                return _oriented(_load(folder, files, device))
     raise InputError(
         f"{path} is a folder, but not one that nnU-Net trained: that has plans.json and "
         "fold_N/checkpoint_final.pth. Nor does it hold a best.pth."
     )
 
 
+def _oriented(model: TrainedFolder) -> TrainedFolder:
+    """Without a record, the masks of its validation or its raw data set show the orientation."""
+    if model.orientations or model.takes_pictures:
+        return model
+    folders = [fold / "validation" for fold in model.checkpoints]
+    folders += [Path(root, "labelsTr") for root in model.source_roots()]
+    ending = model.predictor.dataset_json["file_ending"]
+    masks = first(filter(None, (sorted(folder.glob(f"*{ending}")) for folder in folders)), [])
+    model = model.oriented_like(masks[:: len(masks) // _MASKS_LOOKED_AT + 1])
+    unknown = () if model.orientations else (_UNKNOWN_ORIENTATION,)
+    return replace(model, notes=(*unknown, *model.notes))
+
+
 def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> TrainedFolder:
     description, device = read_checked(folder / "dataset.json"), chosen_device(device_name)
+    description.setdefault("channel_names", description.get("modality"))  # Its earlier name.
     plans = PlansManager(read_checked(folder / "plans.json"))
     saved = [without_training_state(load_checkpoint(file), file) for file in files]
     configuration = plans.get_configuration(saved[0]["init_args"]["configuration"])
@@ -97,4 +123,5 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
         folder_labels=labels,
         takes_pictures=pictures,
         marks=record.marks if record else (),
+        orientations=record.orientations if record else (),
     )

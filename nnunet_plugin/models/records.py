@@ -14,11 +14,12 @@ RECORD, FINGERPRINT = "dfq_mm_reference.json", "dataset_fingerprint.json"
 @dataclass(frozen=True)
 class TrainingRecord:
     """``weights`` is the digest of the network whose features the ``reference`` describes, and
-    the ``marks`` tell the images that it has learnt from."""
+    the ``marks`` tell the images that it has learnt from. Its volumes had the ``orientations``."""
 
     reference: Reference
     weights: str = ""
     marks: Sequence[str] = ()
+    orientations: Sequence[str] = ()
 
     @classmethod
     def read(cls, fold: Path, weights: str) -> "TrainingRecord | None":
@@ -28,7 +29,8 @@ class TrainingRecord:
         reference = Reference.from_dict(stored.get("reference", {}), fold / RECORD)
         if stored.get("weights") != weights:
             reference = replace(reference, feature_mean=(), feature_distance=0.0)
-        return cls(reference, stored.get("weights", ""), stored.get("marks", ()))
+        marks, orientations = stored.get("marks", ()), stored.get("orientations", ())
+        return cls(reference, stored.get("weights", ""), marks, orientations)
 
     def write(self, folds: Iterable[Path]) -> None:
         for fold in folds:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from dfq_mm.data import tiles
 from dfq_mm.data.scans import Scan
-from dfq_mm.data.slicing import slicing_of
+from dfq_mm.data.slicing import Slicing, slicing_of
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import appearance, geometry
 
 #: From a scan to its logits, for someone who runs the exported network.
 STEPS_IN_WORDS = (
+    "Unless a volume is stored in one of `orientations`, swap and reverse its axes to the first. "
+    "Their letters say where the columns, rows and slices run, as nibabel's axis codes do.",
     "Read the scan as nnU-Net's `image_reader_writer` does, and reorder its axes by "
     "`transpose_forward`. Crop it to the box around its voxels that are not 0.",
     "Normalise each channel by nnU-Net's `normalization_schemes`, with `use_mask_for_norm` and "
@@ -29,15 +31,16 @@ _PICTURE_SPACING = (999, 1, 1)
 
 
 class PreprocessedScan(PreparedScan):
-    """``data`` is ``[C, *grid]``, normalised. ``predictor`` is an ``nnUNetPredictor``."""
+    """``data`` is ``[C, *grid]``, normalised. ``predictor`` is an ``nnUNetPredictor``, and ``turn``
+    brings the scan's axes to those that its network was trained on."""
 
-    def __init__(self, scan: Scan, channels: list[np.ndarray], predictor: Any) -> None:
-        self.scan, self._labels = scan, predictor.label_manager
+    def __init__(
+        self, scan: Scan, channels: list[np.ndarray], predictor: Any, turn: Slicing
+    ) -> None:
+        self.scan, self._labels, self._turn = scan, predictor.label_manager, turn
         self._plans, self._configuration = predictor.plans_manager, predictor.configuration_manager
-        # Most readers leave the axes as they are stored. The others turn them to RAS.
-        self._stored = None if "Reorient" in self._plans.plans["image_reader_writer"] else scan.grid
-        spacing = self._stored.voxel_size[::-1] if self._stored else scan.spacing or (1, 1, 1)
-        properties = {"spacing": list(map(float, spacing if scan.is_volume else _PICTURE_SPACING))}
+        spacing = (turn.scan(scan).spacing or (1, 1, 1)) if scan.is_volume else _PICTURE_SPACING
+        properties = {"spacing": list(map(float, spacing))}
         preprocessor = self._configuration.preprocessor_class(verbose=False)
         self.data, _, self._properties = preprocessor.run_case_npy(
             np.stack([self._as_read(channel) for channel in channels]),
@@ -47,20 +50,14 @@ class PreprocessedScan(PreparedScan):
 
     def _as_read(self, array: np.ndarray) -> np.ndarray:
         """An array of the scan's shape, as ``[Z, Y, X]`` from the plans' reader."""
-        if not self.scan.is_volume:
-            return array[None]
-        return self._stored.to_stored(array) if self._stored else array[:, ::-1, ::-1]
+        return self._turn.apply(array) if self.scan.is_volume else array[None]
 
-    def probabilities(self, logits: Tensor) -> np.ndarray:
-        """``[K, slices, H, W]`` on the scan's grid, from logits on the model's."""
+    def probabilities(self, logits: Tensor) -> list[np.ndarray]:
+        """Of each output, ``[slices, H, W]`` on the scan's grid, from logits on the model's."""
         _, maps = convert_predicted_logits_to_segmentation_with_correct_shape(
             logits, self._plans, self._configuration, self._labels, self._properties, True
         )
-        if not self.scan.is_volume:
-            return maps
-        if self._stored:
-            return np.stack([self._stored.to_canonical(volume) for volume in maps])
-        return maps[..., ::-1, ::-1]
+        return list(map(self._turn.undo, maps))
 
     def patch(self, origin: tiles.Origin) -> np.ndarray:
         patch = tiles.cut(self.data, origin, self.box, 0)

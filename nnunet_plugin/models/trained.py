@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ from nnunet_plugin import STOCK_TRAINER
 from nnunet_plugin.channels import fitted_channels
 from nnunet_plugin.models.export import write_model
 from nnunet_plugin.models.labels import FolderLabels
+from nnunet_plugin.models.orientations import REORIENTED, turn_to, usual_orientations
 from nnunet_plugin.models.records import RECORD, TrainingRecord
 from nnunet_plugin.models.scans import STEPS_IN_WORDS, PreprocessedScan
 
@@ -65,6 +66,7 @@ class TrainedFolder(TrainedModel):
         predictor: an ``nnUNetPredictor``, into whose network each fold's weights go in turn.
         checkpoints: by fold's folder, its checkpoint without the weights.
         marks: of the images that it has learnt from, if it has a record of them.
+        orientations: in which its network saw volumes, as far as that is known.
     """
 
     predictor: Any
@@ -72,6 +74,7 @@ class TrainedFolder(TrainedModel):
     folder_labels: FolderLabels
     takes_pictures: bool
     marks: Sequence[str] = ()
+    orientations: Sequence[str] = ()
 
     @property
     def _stated_channels(self) -> list[str]:
@@ -99,7 +102,7 @@ class TrainedFolder(TrainedModel):
                 f"The model takes {kinds[not self.takes_pictures]} of {count} channels, and "
                 f"{scan.path} is {kinds[scan.is_volume]} of {len(channels)}."
             )
-        return PreprocessedScan(scan, channels, self.predictor)
+        return PreprocessedScan(scan, channels, self.predictor, turn_to(self.orientations, scan))
 
     def slices(
         self, prepared: Sequence[PreprocessedScan], batch_size: int, flips: bool | None
@@ -109,8 +112,8 @@ class TrainedFolder(TrainedModel):
             self.predictor.list_of_parameters = [network.state_dict() for network in self.networks]
             self.predictor.use_mirroring = flips is not False
             logits = self.predictor.predict_logits_from_preprocessed_data(torch.tensor(scan.data))
-            for plane in scan.probabilities(logits).swapaxes(0, 1):
-                yield logits_of(plane.astype(np.float32), self.regions)
+            for planes in zip(*scan.probabilities(logits), strict=True):
+                yield logits_of(np.array(planes, np.float32), self.regions)
 
     def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
         return self.network.encoder, self.network.decoder.seg_layers[-1]
@@ -146,6 +149,7 @@ class TrainedFolder(TrainedModel):
         plans = predictor.plans_manager.plans | predictor.configuration_manager.configuration
         settings = {key: plans.get(key) for key in _EXPORTED_PLANS}
         settings["mirror_axes"] = list(predictor.allowed_mirroring_axes or ())
+        settings["orientations"] = list(self.orientations)
         about = {"range": None, "preprocessing": settings, "steps": STEPS_IN_WORDS}
         return _MeanOfFolds(copy.deepcopy(self.networks)), about | {"flips_included": []}
 
@@ -197,11 +201,19 @@ class TrainedFolder(TrainedModel):
             for (folder, rest), state in zip(self.checkpoints.items(), weights, strict=True)
         )
         marks = sorted(self._all_marks | marks_of(find_patients(tuned_on).facts))
-        record = TrainingRecord(self.reference, weights_digest(weights[0]), marks)
+        record = TrainingRecord(
+            self.reference, weights_digest(weights[0]), marks, self.orientations
+        )
         write_model(self.path, out, checkpoints, record)
         for root in [self.sources.root] if self.sources else self.source_roots()[:1]:
             write_record(work_dir / _SOURCES_NOTE, {"root": os.path.abspath(root)})
         return out
+
+    def oriented_like(self, files: Iterable[Path]) -> "TrainedFolder":
+        """With the ``orientations`` in which the plans' reader gives these files of its cases."""
+        if "Reorient" in self.predictor.plans_manager.plans["image_reader_writer"]:
+            return replace(self, orientations=[REORIENTED])
+        return replace(self, orientations=usual_orientations(() if self.takes_pictures else files))
 
     def record_training_data(self, root: str | Path | None = None) -> Path:
         """Measure the raw data set at ``root``, or where it was, for the first fold's record."""
@@ -210,9 +222,11 @@ class TrainedFolder(TrainedModel):
                 f"the raw data set {self.predictor.plans_manager.dataset_name} was not found. Name "
                 f"it, as in `dfq-mm nnunet record {self.path} --data-root DIR`."
             )
-        reference = describe_sources(self, sources.split.train + sources.split.val)
+        cases = sources.split.train + sources.split.val
+        model = self.oriented_like(case.image for case in self.sample_of(cases))
+        reference, weights = describe_sources(model, cases), self.network.state_dict()
         marks, first = sorted({*self.marks, *_marks_of(sources)}), next(iter(self.checkpoints))
-        TrainingRecord(reference, weights_digest(self.network.state_dict()), marks).write([first])
+        TrainingRecord(reference, weights_digest(weights), marks, model.orientations).write([first])
         return first / RECORD
 
 

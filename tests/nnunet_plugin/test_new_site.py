@@ -186,6 +186,42 @@ def test_patches_masks_and_loss_are_those_that_nnunet_trains_on(folders, reader)
     assert loss == pytest.approx(entropy - dice, abs=1e-3)
 
 
+def test_a_volume_is_turned_to_the_orientation_of_the_training_data(folders, tmp_path, monkeypatch):
+    folder, raw = train_stock(folders, 2, BALL, 1), folders.raw / tiny.DATASET
+    usual = raw / "imagesTr/patientS0_0000.nii.gz"
+    others = [tmp_path / f"{orientation}.nii.gz" for orientation in ("RPI", "SLA", "PIR")]
+    for path in others:
+        sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(usual), path.name[:3]), path)
+
+    def is_turned(model):
+        predictor = Predictor.load(model, review=False)
+        expected, *maps = (predictor(read_scan(path)).probabilities for path in (usual, *others))
+        return [np.allclose(of_other, expected, atol=1e-5) for of_other in maps]
+
+    assert all(is_turned(folder))
+    # As it is handed on: first with its validation's masks, and then with nothing.
+    moved = shutil.move(raw, tmp_path / "moved")
+    usual = tmp_path / "moved/imagesTr" / usual.name
+    shutil.copytree(moved / "labelsTr", folder / "fold_0/validation")
+    assert all(is_turned(folder))
+    shutil.rmtree(folder / "fold_0/validation")
+    assert not any(is_turned(folder))
+    notes = predict(folder, others[0], tmp_path / "masks", review=False).notes
+    assert any("orientation" in note for note in notes)
+
+    assert dfq_mm("nnunet", "record", folder, "--data-root", moved) == 0
+    assert dfq_mm("nnunet", "export", folder, "--out", tmp_path / "exported") == 0
+    monkeypatch.chdir(tmp_path / "exported")
+    assert load_model(".").orientations == ["LAS"]
+    assert all(is_turned("."))
+    site = write_site(tmp_path / "N", 1)
+    assert all(is_turned(finetune(".", site, tmp_path / "tuned", steps=1).checkpoint))
+
+    shutil.copytree(folder, folder.with_name("another"))
+    with pytest.raises(InputError, match="holds several models"):
+        load_model(folders.results.parent)
+
+
 def test_each_fold_of_a_2d_model_of_regions_is_fine_tuned_and_exported(folders, tmp_path):
     folder = train_stock(folders, 2, NESTED, 2, folds=(0, 1), reader="NaturalImage2DIO")
     site = write_site(tmp_path / "N", 2, ".png")
