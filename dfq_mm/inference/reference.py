@@ -4,7 +4,7 @@ A reference holds ranges and means over cases: no image, and no name of a case o
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class Reference:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     def widened_by(self, new: "Reference") -> "Reference":
-        """With the kinds and ranges of further cases, and without the features.
+        """With the kinds and ranges of further cases.
 
         A sort of measure that this one lacks stays unknown: a few cases are too narrow a range.
         """
@@ -59,7 +59,7 @@ class Reference:
             for end in (0, 1)
         ]
         kinds = sorted({*self.kinds, *new.kinds}) if self.kinds else []
-        return Reference(kinds, ranges_of(ends), temperature=self.temperature)
+        return replace(self, kinds=kinds, ranges=ranges_of(ends))
 
     def always_has(self, structure: str) -> bool:
         return self.ranges.get(f"pieces:{structure}", [0])[0] > 0

@@ -85,8 +85,8 @@ class FineTuned(Displayed):
         before, after = ((self.summary[key] or {}).get(name) for key in ("before", "after"))
         texts = ["not measured" if x is None else f"{100 * x:.1f}" for x in (before, after)]
         yield f"{SCORE_TITLES[name]} before: {texts[0]}. After: {texts[1]}."
-        if before is not None and after is not None and after < before:
-            yield "Fine-tuning did not help on these cases. Keep the first model, or label more."
+        if self.summary["kept_first_weights"]:
+            yield "Fine-tuning did not help, so the weights are unchanged. Label more cases."
         yield f"Checkpoint: {self.checkpoint}\nScores: {self.work_dir / SUMMARY}"
 
 

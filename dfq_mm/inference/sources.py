@@ -1,5 +1,6 @@
 """Measuring a model's source cases, for the reference that its checkpoint carries."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -46,6 +47,23 @@ def still_cleaned(model: TrainedModel, cases: Sequence[Case]) -> tuple[str, ...]
             truth = model.truth(case, read_case(case))
             names = tuple(n for n in names if connected_pieces(among(truth, structures[n]))[1] < 2)
     return names
+
+
+def widened_reference(first: TrainedModel, tuned: TrainedModel, cases: Sequence[Case]) -> Reference:
+    """For a model that was tuned on ``cases`` without its sources, which cannot be measured again.
+
+    The sources' features are taken to have drifted as far as those of any of these cases, which
+    the weights moved for, and the distance that counts as unusual grows by that drift.
+    """
+    reference = first.reference
+    furthest = reference.feature_distance
+    for case in tuned.sample_of(cases, _CASES) if furthest else ():
+        patches = tuned.prepare(read_case(case)).typical_patches()
+        before, after = (model.pooled_features(patches).mean(axis=0) for model in (first, tuned))
+        drift = reference.distance(after - before + reference.feature_mean)
+        drifted = math.hypot(reference.feature_distance, drift)
+        furthest = max(furthest, drifted, reference.distance(after))
+    return replace(reference.widened_by(describe_sources(tuned, cases)), feature_distance=furthest)
 
 
 def describe_sources(

@@ -25,6 +25,7 @@ from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.tuning import adaptation
 from dfq_mm.inference.tuning.finetune import finetune
 from nnunet_plugin.models.labels import folder_labels
+from nnunet_plugin.models.trained import TrainedFolder
 from tests.nnunet_plugin import tiny
 from tests.nnunet_plugin.test_handing_on import every_byte
 from tests.processes import dfq_mm, nnunet_here
@@ -220,6 +221,29 @@ def test_a_volume_is_turned_to_the_orientation_of_the_training_data(folders, tmp
     shutil.copytree(folder, folder.with_name("another"))
     with pytest.raises(InputError, match="holds several models"):
         load_model(folders.results.parent)
+
+
+def test_tuning_without_the_sources_keeps_the_features_flag_and_never_worse_weights(
+    folders, tmp_path, monkeypatch
+):
+    folder = train_stock(folders, 2, BALL, 40, reader="NaturalImage2DIO")
+    assert dfq_mm("nnunet", "record", folder) == 0
+    site = write_site(tmp_path / "N", 3, ".png", noise=0.2)
+    tuned = finetune(folder, site, tmp_path / "tuned", sources="none", steps=30, folds=0)
+    assert load_model(tuned.checkpoint).identity != load_model(folder).identity
+    for noise, flagged in ((0.1, False), (0.2, False), (3, True)):
+        scans = write_site(tmp_path / f"S{noise}", 3, ".png", noise=noise) / "images"
+        predictions = predict(tuned.checkpoint, scans, tmp_path / f"masks{noise}")
+        assert not predictions.unchecked
+        assert ["features" in " ".join(row.flags) for row in predictions.done] == [flagged] * 3
+
+    # Climbing the loss, instead of descending it.
+    loss = TrainedFolder.loss
+    monkeypatch.setattr(TrainedFolder, "loss", lambda *arguments: -loss(*arguments))
+    spoilt = finetune(folder, site, tmp_path / "spoilt", sources="none", steps=30, folds=2)
+    assert spoilt.summary["after"]["dice"] < spoilt.summary["before"]["dice"]
+    assert load_model(spoilt.checkpoint).identity == load_model(folder).identity
+    assert "the weights are unchanged" in " ".join(spoilt.blocks())
 
 
 def test_each_fold_of_a_2d_model_of_regions_is_fine_tuned_and_exported(folders, tmp_path):

@@ -21,12 +21,12 @@ from dfq_mm.inference.models import BEST, Model, load_model
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.results import FineTuned
-from dfq_mm.inference.sources import describe_sources, still_cleaned
+from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_reference
 from dfq_mm.inference.trained import TrainedModel, as_trained
 from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.protocols import score_structures
-from dfq_mm.metrics.results import SUMMARY, CaseScore, summarize
+from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, CaseScore, summarize
 
 _RATE, _ANCHOR = 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
@@ -84,12 +84,12 @@ def _unseen_cases(model: TrainedModel, table: CaseTable) -> list[Case]:
     return unseen
 
 
-def _reference(model: TrainedModel, cases: Sequence[Case]) -> Reference:
-    """Of the sources and the new cases. Without the sources, their features cannot be renewed."""
-    if model.sources is None:
-        return model.reference.widened_by(describe_sources(model, cases))
-    split = model.sources.split
-    return describe_sources(model, (*split.train, *cases), split.val)
+def _reference(first: TrainedModel, final: TrainedModel, cases: Sequence[Case]) -> Reference:
+    """Of the sources and the new cases."""
+    if first.sources is None:
+        return widened_reference(first, final, cases)
+    split = first.sources.split
+    return describe_sources(final, (*split.train, *cases), split.val)
 
 
 def _write_cases(path: Path, numbers: Mapping[Case, int], folds: Sequence[Sequence[Case]]) -> None:
@@ -124,7 +124,8 @@ def finetune(
 ) -> FineTuned:
     """Leave the new model, in its host's format, and ``summary.json`` in ``work_dir``.
 
-    Neither names a case or a path. ``finetune_cases.csv`` says which case each number is.
+    Neither names a case or a path. ``finetune_cases.csv`` says which case each number is. If
+    tuning lowers the score on held-out patients, the new model has the first one's weights.
 
     Args:
         data_root: a data set, or a folder of predictions in which some are corrected.
@@ -159,8 +160,13 @@ def finetune(
             log(f"Fold {number} of {len(parts)}")
             if scored := [case for case in held_out if case in unseen]:
                 after += _scores(trained([case for case in cases if case not in held_out]), scored)
-        log("Training on all the new cases")
-        final = trained(cases)
+        means = [_means(model, rows) for rows in (before, after)]
+        old, new = ((of_model or {}).get(TASK_SCORES[model.task][0]) for of_model in means)
+        final, is_worse = model, old is not None and new is not None and new < old
+        if not is_worse:
+            log("Training on all the new cases")
+            final = trained(cases)
+            final = replace(final, reference=_reference(model, final, cases))
         validation = model.sample_of(split.val, model.most_cases // 10) if split else ()
         numbers = {case: number for number, case in enumerate(cases, start=1)}
         summary = {
@@ -171,12 +177,13 @@ def finetune(
             "folds": [[numbers[case] for case in part] for part in parts],
             "steps": steps,
             "mixed_with_sources": bool(split),
-            "before": _means(model, before),
-            "after": _means(model, after),
+            "before": means[0],
+            "after": means[1],
+            "kept_first_weights": is_worse,
             "source_before": _means(model, _scores(model, validation)),
             "source_after": _means(model, _scores(final, validation)),
         }
-        saved = replace(final, reference=_reference(final, cases)).save(work_dir, table)
+        saved = final.save(work_dir, table)
         _write_cases(work_dir / CASE_NUMBERS, numbers, parts)
         write_record(work_dir / SUMMARY, summary)
     return FineTuned(saved, work_dir, summary)
