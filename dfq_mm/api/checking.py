@@ -76,14 +76,13 @@ def _check_data_set(data: Path, labels: LabelScheme | None) -> tuple[CaseTable, 
 
 
 def _compare_with_model(data: Path, checkpoint: Path) -> tuple[CaseTable, CheckReport]:
-    from dfq_mm.inference.comparing import compare
-    from dfq_mm.inference.flags import unchecked
+    from dfq_mm.inference.flags import case_flags, unchecked
     from dfq_mm.inference.models import load_model
 
     model = load_model(checkpoint)
     table = unlabelled_cases(data, model.channel_names)
     report = check_scans(table, with_progress)
-    flags_by_case = compare(model, with_progress(table.cases))
+    flags_by_case = {case: case_flags(model, case) for case in with_progress(table.cases)}
     notes = [f"{case.name}: {'; '.join(flags)}." for case, flags in flags_by_case.items() if flags]
     if notes:
         notes.append(f"{len(notes)} of {len(table.cases)} scans are unlike the training data.")

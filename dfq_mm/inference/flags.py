@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dfq_mm.data.scans import Scan
+from dfq_mm.data.cases import Case
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.inference.models import Model, ScanStatistics
 from dfq_mm.inference.reference import Reference, kind_of
 
@@ -92,6 +94,15 @@ def scan_flags(
     measures = {**statistics.measures, **(of_mask or {})}
     unusual = flags(model.reference, kind_of(scan), measures, statistics.features)
     return unusual + model.mismatches(scan)
+
+
+def case_flags(model: Model, case: Case) -> list[str]:
+    """Without predicting on it: its scan's flags, or why the model would refuse it."""
+    try:
+        (statistics,) = model.statistics([model.prepare(scan := read_case(case))])
+    except InputError as error:
+        return [str(error).rstrip(".")]
+    return scan_flags(model, scan, statistics)
 
 
 def cleaning_flags(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +69,6 @@ def predict(
         InputError: there is no input at all, or the checkpoint or ``out`` cannot be used.
     """
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
-    is_path = isinstance(checkpoint, str | Path)
     # A mistyped input is named before a model has taken seconds to load.
     if not any(map(os.path.exists, paths)):
         _search(paths, out, ())
@@ -92,7 +91,7 @@ def predict(
         predictor = Predictor(*models, **options)
     identity = _identity(predictor)
     settings = {
-        "checkpoint": printable(checkpoint) if is_path else None,
+        "checkpoint": None if isinstance(checkpoint, Model) else printable(checkpoint),
         "with": [printable(other) for other in others if not isinstance(other, Model)],
         "model": identity,
         "flips": flips,
@@ -101,8 +100,8 @@ def predict(
     check_writable(Path(out))
     with locked_folder(out, "--out"):
         folder = OutputFolder(Path(out), search, identity)
-        extras = _Extras(probabilities, overlays, dicom_seg)
-        return _predict_each(predictor, search, folder, extras, settings, progress)
+        extras = {"probabilities": probabilities, "overlays": overlays, "dicom_seg": dicom_seg}
+        return _predict_each(predictor, search, folder, settings, progress, **extras)
 
 
 def _identity(predictor: Predictor) -> str:
@@ -116,21 +115,17 @@ def _identity(predictor: Predictor) -> str:
     return digest([weights, predictor.flips, repr(cleans), *overruled], 16)
 
 
-class _Extras(NamedTuple):
-    probabilities: bool
-    overlays: bool
-    dicom_seg: bool
-
-
 def _predict_each(
     predictor: Predictor,
     search: FoundScans,
     folder: OutputFolder,
-    extras: _Extras,
     settings: Mapping[str, object],
     progress: Callable[[int, int], None] | None,
+    *,
+    probabilities: bool,
+    overlays: bool,
+    dicom_seg: bool,
 ) -> Predictions:
-    probabilities, overlays, dicom_seg = extras
     review, page_builder = predictor.review, Review(predictor)
     # Written at once, so that the folder is known to be ours even if the process is killed.
     about = _about(predictor, settings)

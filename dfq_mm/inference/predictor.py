@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import resize_plane
-from dfq_mm.data.scans import Scan, scan_from_array
+from dfq_mm.data.scans import Scan, read_case, scan_from_array
 from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference import models
 from dfq_mm.inference.confidence import ExpectedDice
@@ -154,6 +155,13 @@ class Predictor:
                 )
                 yield scan, self._reviewed(scan, result, next(statistics, None))
                 del result  # Its maps would otherwise stay while the next ones are made.
+
+    def of_cases(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Scan, Result]]:
+        """As ``each``, for a data set's cases, of which none may fail."""
+        for case, (scan, result) in zip(cases, self.each(map(read_case, cases)), strict=True):
+            if isinstance(result, InputError):
+                raise result
+            yield case, scan, result
 
     def _prepared(self, scan: Scan) -> list[PreparedScan] | InputError:
         try:

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import optimize, special
 
 from dfq_mm.data.cases import Case
-from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
@@ -25,11 +24,8 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     """The one that makes the true classes likeliest. Few easy cases never sharpen a model."""
     if not cases:
         return 1.0
-    probabilities = []
-    for _, result in Predictor(model, review=False).each(map(read_case, cases)):
-        if isinstance(result, InputError):
-            raise result
-        probabilities.append(result.probabilities)
+    results = Predictor(model, review=False).of_cases(cases)
+    probabilities = [result.probabilities for _, _, result in results]
     logits = np.log(np.clip(probabilities, 1e-300, None)) * model.reference.temperature
     truth = np.arange(len(cases)), [model.labels.classes.index(str(c.label)) for c in cases]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from more_itertools import always_iterable
 from torch import nn
 
 from dfq_mm.data.errors import InputError
@@ -54,17 +55,12 @@ def refusal(path: Path, reason: str) -> InputError:
     )
 
 
-def as_items(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple | Mapping) else [value]
-
-
 def _foreign_names(section: Mapping[str, Any]) -> Iterator[Any]:
     for key in _FILE_NAME_KEYS:
-        yield from (n for n in as_items(section.get(key)) if n == ".." or set(str(n)) & set("/\\:"))
+        names = always_iterable(section.get(key))
+        yield from (name for name in names if name == ".." or set(str(name)) & set("/\\:"))
     for key, package in _PACKAGE_OF_KEY.items():
-        yield from (name for name in as_items(section.get(key)) if not _is_part_of(name, package))
+        yield from (n for n in always_iterable(section.get(key)) if not _is_part_of(n, package))
     if "architecture" in section:
         network = section["architecture"]
         if not _is_module(network["network_class_name"], _NETWORKS):

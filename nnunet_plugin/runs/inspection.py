@@ -11,17 +11,16 @@ from dfq_mm.data.splits import split_cases
 from dfq_mm.metrics.results import SUMMARY
 from nnunet_plugin.datasets.raw_cases import identifiers
 from nnunet_plugin.folders import read_json
-from nnunet_plugin.migrations import upgraded_run_state
 from nnunet_plugin.models.plans import read_checked
 from nnunet_plugin.runs.run import PREDICTIONS
-from nnunet_plugin.runs.run_settings import STATE
+from nnunet_plugin.runs.run_settings import read_state
 
 
 class InspectedRun:
     """The run's labels and training cases, and the predictions that it saved."""
 
     def __init__(self, work_dir: Path, table: CaseTable) -> None:
-        state = upgraded_run_state(read_json(work_dir / STATE))
+        state = read_state(work_dir)
         split = split_cases(table, state["target_site"], version=state["split_version"])
         self.labels = LabelScheme.from_dict(state["labels"])
         self.training_cases = split.train

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from more_itertools import always_iterable
 
 from dfq_mm.inference.checkpoints import load_checkpoint
 from nnunet_plugin import STOCK_TRAINER, TRAINERS
 from nnunet_plugin.folders import Folders
-from nnunet_plugin.models.plans import as_items, read_checked, refusal
+from nnunet_plugin.models.plans import read_checked, refusal
 
 _NUMPY_PARTS = ("dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar")
 
@@ -95,6 +96,6 @@ def _check_methods(path: Path, description: Mapping[str, Any], asked: Any) -> No
 
 
 def _dotted_names(methods: Any) -> set[str]:
-    entries = [methods] if isinstance(methods, Mapping) else as_items(methods)
+    entries = always_iterable(methods, (str, Mapping))
     names = (str(entry.get("type") if isinstance(entry, Mapping) else entry) for entry in entries)
     return {name for name in names if not name.isidentifier()}

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from mmengine.model import is_model_wrapper
+from more_itertools import powerset
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -166,9 +167,7 @@ class Task(ABC):
 
 def mean_over_flips(function: Any, inputs: Tensor, axes: Sequence[int], spatial: bool) -> Tensor:
     """The mean of ``function`` over every combination of flips; ``spatial`` results flip back."""
-    combinations: list[list[int]] = [[]]
-    for axis in axes:
-        combinations += [[*others, axis] for others in combinations]
+    combinations = list(map(list, powerset(axes)))
     results = (function(inputs.flip(flip)).flip(flip if spatial else []) for flip in combinations)
     # Summed as they come, so that four views take no more memory than two.
     return reduce(torch.add, results) / len(combinations)

@@ -11,7 +11,6 @@ from dfq_mm.data.checks import check_cases
 from dfq_mm.data.discovery.channels import check_channel_order
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable
-from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import held_out_parts
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
@@ -34,10 +33,7 @@ CASE_NUMBERS = "finetune_cases.csv"
 
 def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
     rows = []
-    results = Predictor(model, review=False).each(map(read_case, cases))
-    for case, (scan, result) in zip(cases, results, strict=True):
-        if isinstance(result, InputError):
-            raise result
+    for case, scan, result in Predictor(model, review=False).of_cases(cases):
         if result.mask is None:
             by_class = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
             correct = {"correct": float(result.label == case.label)}

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from dfq_mm.data.errors import InputError
-from dfq_mm.data.scans import read_case
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.metrics.risk import RiskCoverage, risk_coverage
 from dfq_mm.study.report.collect import Run
@@ -60,9 +58,7 @@ def _predicted(
         predictor = Predictor(open_model(run))
         cache.log(f"Measuring the confidence of {run.method}, {run.site}, seed {run.seed}")
         try:
-            for case, (_, result) in zip(cases, predictor.each(map(read_case, cases)), strict=True):
-                if isinstance(result, InputError):
-                    raise result
+            for case, _, result in predictor.of_cases(cases):
                 known[case.name] = result.confidence
                 if case is not cases[-1]:
                     _check_time(deadline)

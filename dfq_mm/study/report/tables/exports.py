@@ -25,19 +25,15 @@ _PREAMBLE = r"""\documentclass{article}
 
 def write_tables(folder: Path, tables: Sequence[Table]) -> None:
     """Write each table in three formats, and all together in LaTeX and JSON."""
-    texts = {"all.tex": latex_document(tables)}
+    write_text(folder / "all.tex", latex_document(tables))
+    as_json = {}
     for table in tables:
-        write_csv(folder / f"{table.name}.csv", *csv_rows(table))
-        texts[f"{table.name}.md"] = markdown(table)
-        texts[f"{table.name}.tex"] = latex(table)
-    for name, text in texts.items():
-        write_text(folder / name, text)
-    write_record(folder / "all.json", {"tables": {t.name: _json_rows(t) for t in tables}})
-
-
-def _json_rows(table: Table) -> dict[str, object]:
-    header, lines = csv_rows(table)
-    return {"columns": header, "rows": lines}
+        header, lines = csv_rows(table)
+        as_json[table.name] = {"columns": header, "rows": lines}
+        write_csv(folder / f"{table.name}.csv", header, lines)
+        write_text(folder / f"{table.name}.md", markdown(table))
+        write_text(folder / f"{table.name}.tex", latex(table))
+    write_record(folder / "all.json", {"tables": as_json})
 
 
 def csv_rows(table: Table) -> tuple[list[str], list[list[object]]]:
