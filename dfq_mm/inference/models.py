@@ -121,5 +121,6 @@ def load_model(path: str | Path | Model, device: str | None = None) -> Model:
         except (KeyError, ModuleNotFoundError) as error:
             missing = getattr(error, "name", None) or "a loader that this installation lacks"
             remedy = f"In the dfq-mm checkout, run: pip install '.[{extra}]'"
-            raise InputError(f"opening {path} needs {missing}. {remedy}") from error
+            taken_as = f", which holds no {BEST}, as an nnU-Net folder" if path.is_dir() else ""
+            raise InputError(f"opening {path}{taken_as} needs {missing}. {remedy}") from error
         return load(path, device)

@@ -41,5 +41,5 @@ def test_a_missing_host_or_a_stale_install_names_the_remedy(
 ):
     points = [metadata.EntryPoint("nnunet", loader, models.LOADERS) for loader in loaders]
     monkeypatch.setattr(metadata, "entry_points", lambda group: metadata.EntryPoints(points))
-    with pytest.raises(InputError, match=rf"{message}.*pip install '\.\[nnunet\]'"):
+    with pytest.raises(InputError, match=rf"no best.pth.*{message}.*pip install '\.\[nnunet\]'"):
         models.load_model(tmp_path)
