@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args, get_origin
@@ -45,6 +45,16 @@ def _validated(parameter: inspect.Parameter, value: Any) -> Any:
         raise InputError(message) from None
 
 
+def _with_keywords(message: str, keywords: Collection[str]) -> str:
+    """Name an option such as ``--work-dir`` by its keyword, except within a quoted command."""
+
+    def renamed(match: re.Match[str]) -> str:
+        keyword = match[0].removeprefix("--").replace("-", "_")
+        return f"`{keyword}`" if keyword in keywords else match[0]
+
+    return re.sub(r"`.*?`|(?<!\S)--[a-z-]+", renamed, message)
+
+
 def api_function(function: Callable[P, R]) -> Callable[P, R]:
     """Make a wrong argument, and each other mistake of the user's, an ``InputError``."""
     signature = inspect.signature(function)
@@ -58,7 +68,11 @@ def api_function(function: Callable[P, R]) -> Callable[P, R]:
             raise InputError(f"{function.__name__}: {error}. It takes {names}.") from None
         for name, value in call.arguments.items():
             call.arguments[name] = _validated(signature.parameters[name], value)
-        with plain_errors():
-            return function(*call.args, **call.kwargs)
+        try:
+            with plain_errors():
+                return function(*call.args, **call.kwargs)
+        except InputError as error:
+            error.args = (_with_keywords(str(error), signature.parameters),)
+            raise
 
     return checked

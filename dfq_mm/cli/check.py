@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from dataclasses import replace
 
 from dfq_mm.api.checking import check
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sheet = parser.add_mutually_exclusive_group()
     sheet.add_argument(
         "--sheet",
+        type=os.path.expanduser,
         metavar="FILE",
         help="where to save the contact sheet, as .png or .pdf (default: in the cache folder; "
         "with --json, nowhere)",

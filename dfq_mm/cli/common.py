@@ -2,8 +2,10 @@
 
 import argparse
 import inspect
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from dfq_mm.api.arguments import annotation_parts
@@ -28,6 +30,8 @@ def add_options(
     for name in names or parameters:
         default, parts = parameters[name].default, annotation_parts(parameters[name].annotation)
         settings: dict[str, Any] = {"help": helps.get(name, "").replace("%", "%%")}
+        if Path in parts:
+            settings["type"] = os.path.expanduser  # A shell leaves the ~ of --out=~/masks.
         if bool in parts:
             settings["action"] = (
                 "store_true" if default is False else argparse.BooleanOptionalAction
@@ -52,4 +56,6 @@ def add_options(
 def call(function: Callable[..., T], args: argparse.Namespace, **overrides: Any) -> T:
     """Call a function or a dataclass with the arguments that have its parameters' names."""
     names = inspect.signature(function).parameters.keys() & vars(args)
-    return function(**{name: getattr(args, name) for name in names} | overrides)
+    # An API function's wrapper would check the arguments again, and word its errors for Python.
+    unwrapped: Callable[..., T] = inspect.unwrap(function)
+    return unwrapped(**{name: getattr(args, name) for name in names} | overrides)

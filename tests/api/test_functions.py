@@ -85,11 +85,11 @@ def test_the_choices_are_those_that_scoring_knows():
         ("score", ["masks", "data"], dict(out="masks/A/1.png"), "Choose another path"),
         ("train", ["data"], dict(site="A"), "'site'. It takes data_root, config, target_site"),
         ("train", ["data"], dict(max_iters=2.5), "max_iters must be int"),
-        ("train", ["data"], dict(max_iters=0), "max-iters"),
+        ("train", ["data"], dict(max_iters=0), "`max_iters` must be 1 or more"),
         ("train", ["data"], dict(resume="perhaps"), "resume must be bool"),
         ("train", ["data"], dict(cfg_options="a=1"), r"cfg_options must be Sequence\[str\]"),
         ("train", ["data"], dict(cfg_options={"a": 1}), "cfg_options must be"),
-        ("train", [], {}, "data-root"),
+        ("train", [], {}, "Pass `data_root`"),
         ("predict", ["a.pth", np.zeros((4, 4)), "out"], {}, "inputs must be"),
         ("predict", ["a.pth", [], "out"], {}, "at least one scan"),
         ("predict", ["a.pth", "masks", "out"], {}, "a.pth"),
@@ -101,6 +101,19 @@ def test_a_mistake_is_an_input_error(name, arguments, keywords, message, tmp_pat
     with pytest.raises(dfq_mm.InputError, match=message):
         getattr(dfq_mm, name)(*arguments, **keywords)
     assert {path.name for path in tmp_path.iterdir()} == {"data", "masks"}
+
+
+def test_an_error_names_the_keyword_in_python_and_the_option_in_a_command(capsys):
+    with pytest.raises(dfq_mm.InputError, match=r"^`out` data is the data set's own"):
+        dfq_mm.score("masks", "data", out="data")
+    assert main(["score", "masks", "data", "--out", "data"]) == 2
+    assert "error: --out data is the data set's own" in capsys.readouterr().err
+
+
+def test_a_command_expands_home_where_the_shell_does_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["score", "masks", "data", "--out=~/scores"]) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"data", "masks", "scores"}
 
 
 def test_a_missing_extra_is_named(monkeypatch):
