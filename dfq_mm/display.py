@@ -41,8 +41,12 @@ def warn(messages: Iterable[str]) -> None:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of the items done and in all. It draws a bar on a terminal, not in a log."""
-    screen = Console(stderr=True)
+    """Gives a function of the items done and in all. A terminal gets a bar, and a log nothing."""
+    if (screen := Console(stderr=True)).is_jupyter:
+        # rich's bar needs ipywidgets there. A notebook writes over a line after a carriage return.
+        yield lambda done, total: print(f"\r{title} {done}/{total}", end="")
+        print("\r".ljust(len(title) + 20), end="\r")
+        return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_interactive)
     with bar:

@@ -38,5 +38,6 @@ def test_the_quickstart(tmp_path, monkeypatch):
     assert "Warning" not in printed
     assert "\x1b" not in printed
     assert "Step 3/3" in printed
+    assert "Predicting 3/3" in printed
     (folder,) = tmp_path.glob("dfq-mm-*")
     assert (folder / "model.onnx").stat().st_size > 10**6
