@@ -1,5 +1,6 @@
 """The files that a study's table of progress and the learning curve read."""
 
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,14 @@ from dfq_mm.metrics.learning_curve import MAIN_SCORES, VALIDATIONS
 from dfq_mm.metrics.run_records import LOSSES, IterationLog, write_progress
 
 
-def main_score(metrics: dict[str, float]) -> tuple[str, float]:
-    """The name and value of ``CaseMetric``'s main score, or else of the first metric."""
-    key = next((k for k in metrics if k.rpartition("/")[2] in MAIN_SCORES), next(iter(metrics)))
-    return key.rpartition("/")[2], float(metrics[key])
+def main_score(metrics: dict[str, Any] | None) -> tuple[str, float] | None:
+    """The name and value of ``CaseMetric``'s main score, or else of the first that is a number.
+
+    A stock metric may give a list by class, or a confusion matrix.
+    """
+    scores = [(k.rpartition("/")[2], v) for k, v in (metrics or {}).items() if isinstance(v, Real)]
+    ordered = sorted(scores, key=lambda score: score[0] not in MAIN_SCORES)
+    return next(((name, float(value)) for name, value in ordered), None)
 
 
 @HOOKS.register_module()
@@ -33,8 +38,8 @@ class RunRecordHook(Hook):
         self._validations = IterationLog(Path(runner.work_dir, VALIDATIONS), runner.iter)
 
     def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
-        if self._validations and metrics:
-            dataset, (name, score) = runner.val_dataloader.dataset, main_score(metrics)
+        if self._validations and (named_score := main_score(metrics)):
+            dataset, (name, score) = runner.val_dataloader.dataset, named_score
             cases = len(getattr(dataset, "cases", dataset))
             self._validations.append(runner.iter, {name: score, "cases": cases})
 

@@ -124,8 +124,8 @@ class _ProgressHook(Hook):
             self._loss = f", loss {runner.message_hub.get_scalar('train/loss').mean(50):.3f}"
 
     def after_val_epoch(self, runner: Any, metrics: dict[str, float] | None = None) -> None:
-        if metrics:
-            name, value = main_score(metrics)
+        if named_score := main_score(metrics):
+            name, value = named_score
             shown = format_score(name, value) if name in MAIN_SCORES else f"{value:.4g}"
             self._score = f", validation {SCORE_TITLES.get(name, name)} {shown}"
 

@@ -6,11 +6,13 @@ import re
 import warnings
 
 import pytest
+import torch
 from mmengine.logging import MMLogger
 from PIL import Image
 
 from dfq_mm.display import warn
 from dfq_mm.engine.run.configs import RunOptions, load_config
+from dfq_mm.engine.run.records import main_score
 from dfq_mm.engine.run.terminal import terminal_output
 from dfq_mm.engine.run.training import train
 from dfq_mm.metrics.results import read_results
@@ -67,6 +69,13 @@ def test_a_terminal_gets_a_bar_in_place_of_those_lines(auto, monkeypatch):
     assert re.search("━.* Preparing", out)
     assert "Step 2/2" in out
     assert not re.search("(?m)^Step 1/2", out)
+
+
+def test_the_score_that_is_shown_is_a_single_number():
+    by_class = {"confusion_matrix/result": torch.eye(2), "single-label/f1_classwise": [50.0, 70.0]}
+    assert main_score(by_class) is None
+    assert main_score(by_class | {"accuracy/top1": 60.0}) == ("top1", 60.0)
+    assert main_score({"aAcc": 90.0, "case/dice": 0.5}) == ("dice", 0.5)
 
 
 def test_verbose_shows_mmengines_log(auto):
