@@ -4,11 +4,20 @@ Two upgrades need live classes, and so happen when those are built: ``upgraded_r
 the methods' defaults, and ``with_names`` finds a class that has moved.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from dfq_mm.core.contract.earlier_defaults import EARLIER_DEFAULTS
+from dfq_mm.data.case_facts.facts import read_facts
+from dfq_mm.data.case_facts.seen import marks_of
+from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.literals import config_source
 from dfq_mm.engine.checkpoints.saved_config import (
     DATA_RECORD,
@@ -17,8 +26,10 @@ from dfq_mm.engine.checkpoints.saved_config import (
     WHITENING_DEFAULTS,
     dataset_block,
     saved_settings,
+    sites_seen,
 )
 from dfq_mm.engine.datasets.data_block import case_metrics
+from dfq_mm.engine.datasets.multi_site import SplitSettings
 from dfq_mm.metrics.protocols import PERFECT
 
 
@@ -86,3 +97,37 @@ def upgrade_config(cfg: Any, meta: Mapping[str, Any]) -> None:
     loop = cfg.get("train_cfg") or {}
     if loop.get("type") == "SiteTrainLoop" and "form" in (saved.get("train_cfg") or {}):
         loop.pop("form", None)
+
+
+def _is_source(meta: Mapping[str, Any], source: str, table: CaseTable, site: str) -> bool:
+    """Whether a site's rows and files are those that the checkpoint's run had as ``source``."""
+    record, cases = meta[DATA_RECORD].get(source, {}), table.of_site(site)
+    renamed = replace(table, cases=tuple(replace(case, site=source) for case in cases))
+    return len(cases) == record.get("cases") and renamed.fingerprint() == record.get("digest")
+
+
+def unrecorded_marks(meta: Mapping[str, Any]) -> set[str]:
+    """For a checkpoint with no marks: those of its training data, if that is where it was."""
+    with suppress(InputError, OSError):
+        settings = SplitSettings.among(dataset_block(meta).get("data", {}))
+        split = settings.apply(table := load_cases(settings.data_root))
+        sites = set(split.source_sites) & set(sites_seen(meta))
+        if DATA_RECORD in meta:
+            sites = {site for site in sites if _is_source(meta, site, table, site)}
+        cases = tuple(case for case in split.train + split.val if case.site in sites)
+        masks = replace(table, cases=cases).task == "segmentation"
+        return marks_of(read_facts(table.root, cases, masks=masks))
+    return set()
+
+
+def unmarked_seen_cases(meta: Mapping[str, Any], table: CaseTable) -> Iterator[Case]:
+    """The cases that a checkpoint of 0.2.0 has seen, by the digests that it has in place of marks.
+
+    They are those of a source site under any name, and the files that it was fine-tuned on.
+    """
+    if DATA_RECORD in meta and SEEN not in meta:
+        for source, site in product(sites_seen(meta), table.sites):
+            if _is_source(meta, source, table, site):
+                yield from table.of_site(site)
+    if tuned_on := set(meta.get("dfq_mm_tuned_on", ())):
+        yield from (case for case in table.cases if content_digest(case.image) in tuned_on)
