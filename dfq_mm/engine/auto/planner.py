@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dfq_mm.data.checks import check_cases
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, first_line
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
@@ -48,7 +48,7 @@ def _why_no_weights(encoder: str) -> str | None:
     try:
         timm.create_model(encoder, pretrained=True)
     except Exception as error:  # The hub's client has no base class of errors.
-        return str(error).partition("\n")[0] or type(error).__name__
+        return first_line(error)
     return None
 
 

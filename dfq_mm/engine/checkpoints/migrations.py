@@ -115,8 +115,7 @@ def unrecorded_marks(meta: Mapping[str, Any]) -> set[str]:
         if DATA_RECORD in meta:
             sites = {site for site in sites if _is_source(meta, site, table, site)}
         cases = tuple(case for case in split.train + split.val if case.site in sites)
-        masks = replace(table, cases=cases).task == "segmentation"
-        return marks_of(read_facts(table.root, cases, masks=masks))
+        return marks_of(read_facts(table.root, cases, masks=table.task == "segmentation"))
     return set()
 
 

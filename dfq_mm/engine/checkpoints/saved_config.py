@@ -1,9 +1,10 @@
 """Reading the config inside a checkpoint as data. mmengine would execute it."""
 
 import ast
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any
+from unittest import mock
 
 from mmengine import ConfigDict, DefaultScope
 from mmengine.registry import MODELS, Registry
@@ -70,13 +71,11 @@ def _for_inference(model: Any) -> Any:
     return settings
 
 
-@contextmanager
-def _registered_names_only(scope: str) -> Iterator[None]:
+def _registered_names_only(scope: str) -> AbstractContextManager[object]:
     """A registry takes any other name as a Python object to import, such as ``os.system``.
 
     Names reach it not only as ``type``, but as ``norm_layer``, ``conv_type`` and others.
     """
-    stock_get = Registry.get
 
     def get(registry: Registry, key: str) -> Any:
         name = str(key).removeprefix(f"{scope}.")
@@ -91,11 +90,7 @@ def _registered_names_only(scope: str) -> Iterator[None]:
             "module of your own, import it in Python before you load the checkpoint."
         )
 
-    Registry.get = get  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        Registry.get = stock_get  # type: ignore[method-assign]
+    return mock.patch.object(Registry, "get", get)
 
 
 def build_saved_model(model: Any, scope: str) -> Any:

@@ -37,7 +37,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def own_steps(pipeline: Sequence[Any]) -> list[Any]:
+def without_file_loaders(pipeline: Sequence[Any]) -> list[Any]:
     """A pipeline without the steps that load files, which the prepared cache has replaced."""
     return [step for step in pipeline if type_name(step) not in _FILE_LOADERS]
 
@@ -171,7 +171,7 @@ class MultiSiteDataset(BaseDataset):
             self.cases = tuple(sample[:: math.ceil(len(sample) / max_cases)])
         self.preprocessing = self._completed(plain(preprocessing), table)
         self.draws_patches = part == "train" and self.preprocessing.tiled
-        steps = own_steps(pipeline or [dict(self.packer)])
+        steps = without_file_loaders(pipeline or [dict(self.packer)])
         self.only_packs = len(steps) == 1
         super().__init__(
             metainfo=self._describe(),

@@ -1,8 +1,9 @@
 """``torch.compile`` for a model's repeated blocks, with a way back to their own code."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from mmengine.logging import print_log
@@ -42,14 +43,9 @@ class CompiledBlocks:
 
         return forward
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def set_aside(self) -> AbstractContextManager[object]:
         """A context in which the blocks run their own code."""
-        active, self.active = self.active, False
-        try:
-            yield
-        finally:
-            self.active = active
+        return mock.patch.object(self, "active", False)
 
     def verify(self, check: StepCheck, trial: Trial, batch: Batch, bf16: bool) -> None:
         """Stay active only if ``trial`` compiles, and gives what it gives uncompiled."""

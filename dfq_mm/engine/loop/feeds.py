@@ -206,17 +206,14 @@ class CacheFeed:
             for whole, part in zip(self._resident, self._read(indices), strict=True):
                 whole[start : start + 256] = part
 
-    def batch(self, indices: list[int], iteration: int = 0) -> Batch:
+    def __next__(self) -> Batch:
+        iteration, indices = next(self._indices)
         if self._resident:
             chosen = _to_device(np.array(indices), self._device)
             images, labels, sites = (whole.index_select(0, chosen) for whole in self._resident)
         else:
             images, labels, sites = self._read(indices, iteration)
         return Batch(self.task.normalize(images), labels.long(), sites)
-
-    def __next__(self) -> Batch:
-        iteration, indices = next(self._indices)
-        return self.batch(indices, iteration)
 
     def tensors(self, data: Batch) -> Batch:
         return data

@@ -171,8 +171,6 @@ class SiteTrainLoop(BaseLoop):
             steps.report_fallback(obstacle)
             return eager
         return steps.CapturedStep(
-            self.objective,
-            wrapper,
             recorder,
             eager,
             bf16=steps.bf16_when_captured(device) if fast.bf16 is None else fast.bf16,

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,22 +17,6 @@ from dfq_mm.engine.loop.snapshot import leaving_no_trace
 Outcome = tuple[dict[str, Tensor], list[Tensor | None]]
 """A step's values to log, and the gradient of each of the optimiser's parameters."""
 Trial = Callable[[Batch], Outcome]
-
-
-@dataclass(frozen=True)
-class _Tolerance:
-    """The size of one rounding, and the relative errors that always pass."""
-
-    rounding: float
-    loss: float
-    gradient: float
-
-    @staticmethod
-    def of(device: torch.device, bf16: bool) -> "_Tolerance":
-        if bf16:
-            return _Tolerance(2**-8, 1e-2, 5e-2)
-        # A GPU convolves in TF32 or fp16, which both keep 11 bits.
-        return _Tolerance(2**-11 if device.type == "cuda" else 2**-20, 1e-3, 1e-2)
 
 
 def gradients_of(optimizer: Any) -> list[Tensor | None]:
@@ -73,13 +58,10 @@ class StepCheck:
 
         What a recording made here freezes of those will show when its replay is compared.
         """
-        iteration, self.net.iteration = self.net.iteration, self.net.iterations - 1
-        try:
-            with leaving_no_trace(self.device, *self._owners):
-                reseed(self.net.iterations)
-                yield
-        finally:
-            self.net.iteration = iteration
+        last_iteration = mock.patch.object(self.net, "iteration", self.net.iterations - 1)
+        with last_iteration, leaving_no_trace(self.device, *self._owners):
+            reseed(self.net.iterations)
+            yield
 
     def _tried(self, trial: Trial, batch: Batch) -> list[Tensor]:
         """The loss and then the gradients, off the device."""
@@ -98,14 +80,17 @@ class StepCheck:
         How much rounding matters depends on the network, and on each tensor: a gradient that is
         truly zero is all noise. So it is measured, on inputs that are off by one rounding.
         """
-        tolerance = _Tolerance.of(self.device, bf16)
+        # A GPU convolves in TF32 or fp16, which both keep 11 bits.
+        rounding = 2**-8 if bf16 else 2**-11 if self.device.type == "cuda" else 2**-20
+        # The relative errors that always pass.
+        loss_error, gradient_error = (1e-2, 5e-2) if bf16 else (1e-3, 1e-2)
         expected = self._tried(eager, batch)
-        jittered = self._tried(eager, _jittered(batch, tolerance.rounding))
+        jittered = self._tried(eager, _jittered(batch, rounding))
         noises = list(map(_allowance, jittered, expected))
         sizes = [tensor.norm().item() for tensor in expected]
         # An error under a thousandth of the whole gradient does not matter to training.
         least = 1e-3 * math.hypot(*sizes[1:])
-        floors = [tolerance.loss * sizes[0], *(tolerance.gradient * (s + least) for s in sizes[1:])]
+        floors = [loss_error * sizes[0], *(gradient_error * (s + least) for s in sizes[1:])]
         subjects = ["the loss", *(f"the gradient of {name}" for name in self._names)]
 
         def difference(fast: Trial) -> str | None:

@@ -150,7 +150,7 @@ class CapturedStep:
     difference, or a change to what the step is made from, every step goes to ``fallback``.
 
     Args:
-        augmentations: gives those that ``objective`` applies, to be watched as the model is.
+        augmentations: gives those that the objective applies, to be watched as the model is.
 
     Attributes:
         obstacle: why it has given up, if it has.
@@ -160,8 +160,6 @@ class CapturedStep:
 
     def __init__(
         self,
-        objective: Objective,
-        optim_wrapper: Any,
         recorder: Any,
         fallback: EagerStep,
         *,
@@ -171,11 +169,11 @@ class CapturedStep:
         verify: bool = True,
         augmentations: Callable[[], object] = tuple,
     ) -> None:
-        self.objective, self.optim_wrapper, self._bf16 = objective, optim_wrapper, bf16
-        self.recorder, self.fallback = recorder, fallback
+        self.objective, self.optim_wrapper = fallback.objective, fallback.optim_wrapper
+        self.recorder, self.fallback, self._bf16 = recorder, fallback, bf16
         self.blocks, self.check, self.verify = blocks, check, verify
         self.obstacle: str | None = None
-        self._groups = optim_wrapper.optimizer.param_groups
+        self._groups = self.optim_wrapper.optimizer.param_groups
         self._buffers: Batch | None = None
         self._replay: Callable[[], Outcome] | None = None
         self._steps = 0

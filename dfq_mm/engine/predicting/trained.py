@@ -40,7 +40,7 @@ from dfq_mm.engine.checkpoints.saved_config import (
 from dfq_mm.engine.checkpoints.seen_cases import describe_data, seen_cases, seen_marks
 from dfq_mm.engine.datasets.data_block import case_metric, site_datasets
 from dfq_mm.engine.datasets.mirroring import augmentations_in
-from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, own_steps
+from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, without_file_loaders
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
 from dfq_mm.inference.models import BEST
 from dfq_mm.inference.networks import chosen_device, load_all_weights
@@ -215,7 +215,7 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedCh
         )
     check_version(block, checkpoint, FORMAT_VERSION)
     for part, dataset in site_datasets(settings):
-        if part == "test" and len(own_steps(dataset.get("pipeline") or [])) > 1:
+        if part == "test" and len(without_file_loaders(dataset.get("pipeline") or [])) > 1:
             raise InputError(
                 f"{checkpoint} was tested through host transforms, which predict does not apply. "
                 "Train with data.preprocessing alone in the test pipeline, or use the host's "

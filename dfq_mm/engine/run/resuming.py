@@ -1,7 +1,6 @@
 """Resuming the same run, to the same or a later end."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -25,24 +24,21 @@ class DataRecordHook(Hook):
         checkpoint["meta"].update({DATA_RECORD: self.data, _PROCESSES: runner.world_size})
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if runner._resume:
-            meta = checkpoint.get("meta", {})
-            check_same_files(meta, self.data, runner.work_dir)
-            before = {"processes": meta.get(_PROCESSES, runner.world_size)}
-            check_same_settings(runner.work_dir, before, {"processes": runner.world_size})
-
-
-def check_same_files(meta: Mapping[str, Any], now: DataRecord, work_dir: str) -> None:
-    """Of the sites that both have. ``check_same_split`` refuses another choice of sites."""
-    earlier = meta.get(DATA_RECORD, {})
-    changes = [
-        f"{site} has other images, masks, names or marks"
-        if (old := earlier[site]["cases"]) == (new := now[site]["cases"])
-        else f"{site} had {old} cases and has {new}"
-        for site in now
-        if earlier.get(site, now[site]) != now[site]
-    ]
-    check_same_data(work_dir, changes)
+        if not runner._resume:
+            return
+        meta, now = checkpoint.get("meta", {}), self.data
+        earlier = meta.get(DATA_RECORD, {})
+        # Of the sites that both have. check_same_split refuses another choice of sites.
+        changes = [
+            f"{site} has other images, masks, names or marks"
+            if (old := earlier[site]["cases"]) == (new := now[site]["cases"])
+            else f"{site} had {old} cases and has {new}"
+            for site in now
+            if earlier.get(site, now[site]) != now[site]
+        ]
+        check_same_data(runner.work_dir, changes)
+        before = {"processes": meta.get(_PROCESSES, runner.world_size)}
+        check_same_settings(runner.work_dir, before, {"processes": runner.world_size})
 
 
 def check_same_split(runner: Any, meta: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ class Toy:
         parts = dict(bf16=bf16, blocks=CompiledBlocks([]), check=self.check)
         self.step = self.eager
         if recorder:
-            self.step = steps.CapturedStep(self.objective, wrapper, recorder, self.eager, **parts)
+            self.step = steps.CapturedStep(recorder, self.eager, **parts)
 
     def objective(self, batch):
         return {"loss": sum(self.run.terms(batch).values())}
