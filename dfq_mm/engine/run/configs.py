@@ -208,14 +208,17 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
 
 def length_in_words(cfg: Config, plan: Planned) -> str:
     """The steps that a planned config will take, with its options applied, and their time."""
-    steps, batch = cfg.train_cfg.max_iters, cfg.train_dataloader.batch_size
-    length = f"{steps:,} steps of {batch}"
+    steps, batch = cfg.train_cfg.get("max_iters"), cfg.train_dataloader.batch_size
+    length = f"{steps:,} steps of {batch}" if isinstance(steps, int) else f"Batches of {batch}"
     # Several ranks have not yet been given their devices.
     if cfg.launcher != "none":
         return f"{length} in each process."
     inputs = Preprocessing.from_dict(plain(cfg.data.preprocessing))
     shape = (batch, inputs.channels, *inputs.size)
-    time = expected_duration(task_of(cfg), plain(cfg.model), shape, steps, plan.scored_inputs)
+    try:
+        time = expected_duration(task_of(cfg), plain(cfg.model), shape, steps, plan.scored_inputs)
+    except Exception:  # Options can make any model. If one is a mistake, the run will name it.
+        return f"{length}."
     return f"{length} should take about {time}."
 
 

@@ -27,10 +27,11 @@ SMALL = (
 
 @pytest.fixture
 def auto(tiny_sites, tmp_path, capsys):
-    def run(*options):
+    def run(*options, settings=(), status=0):
         where = ["--data-root", tiny_sites("fundus"), "--target-site", "Domain4"]
         where += ["--work-dir", tmp_path, "--pretrained", "none"]
-        assert dfq_mm("train", "auto", *where, *options, "--cfg-options", *SMALL) == 0
+        options = (*options, "--cfg-options", *SMALL, *settings)
+        assert dfq_mm("train", "auto", *where, *options) == status
         return capsys.readouterr()
 
     return run
@@ -76,6 +77,14 @@ def test_the_score_that_is_shown_is_a_single_number():
     assert main_score(by_class) is None
     assert main_score(by_class | {"accuracy/top1": 60.0}) == ("top1", 60.0)
     assert main_score({"aAcc": 90.0, "case/dice": 0.5}) == ("dice", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("model.decode_head.chanels=3", "chanels"), ("train_dataloader.batch_size=0", "batch_size")],
+)
+def test_a_mistaken_option_is_named_after_the_plan(auto, setting, cause):
+    assert cause in auto("--max-iters", 1, settings=[setting], status=2).err
 
 
 def test_verbose_shows_mmengines_log(auto):
