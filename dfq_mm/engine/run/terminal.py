@@ -55,6 +55,11 @@ def _log_warning(message: Warning | str, category: type[Warning], *_place: Any) 
     print_log(str(message), "current", logging.INFO if is_for_developers else logging.WARNING)
 
 
+def _log_not_print(message: object, logger: Any = None, level: int = logging.INFO) -> None:
+    """mmengine up to 0.10.7 loads ``load_from``, and resumes, with no logger."""
+    print_log(message, logger or "current", level)
+
+
 @contextmanager
 def terminal_output(verbose: bool = False, launcher: str = "none") -> Iterator[None]:
     """A context for loading a config and running it, in which only the first rank prints.
@@ -67,6 +72,7 @@ def terminal_output(verbose: bool = False, launcher: str = "none") -> Iterator[N
             # mmengine up to 0.10.7 has one level for the screen and the file, in every logger.
             stack.enter_context(mock.patch.object(MMLogger, "callHandlers", _route))
             stack.enter_context(mock.patch.object(warnings, "showwarning", _log_warning))
+            stack.enter_context(mock.patch("mmengine.runner.checkpoint.print_log", _log_not_print))
             if not is_first_rank(launcher):
                 stack.enter_context(redirect_stdout(io.StringIO()))
                 stack.enter_context(redirect_stderr(io.StringIO()))

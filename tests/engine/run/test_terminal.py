@@ -87,6 +87,13 @@ def test_a_mistaken_option_is_named_after_the_plan(auto, setting, cause):
     assert cause in auto("--max-iters", 1, settings=[setting], status=2).err
 
 
+def test_resuming_is_as_quiet(auto):
+    auto("--max-iters", 1)
+    out = auto("--max-iters", 2, "--resume").out
+    assert "Resuming at step 1" in out
+    assert "Loads checkpoint" not in out
+
+
 def test_verbose_shows_mmengines_log(auto):
     out = auto("--max-iters", 1, "--verbose").out
     assert "System environment" in out
