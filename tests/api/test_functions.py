@@ -116,6 +116,21 @@ def test_a_command_expands_home_where_the_shell_does_not(tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} == {"data", "masks", "scores"}
 
 
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({}, "sets no model"), ({"max_iters": 1}, "a loop"), ({"pretrained": "none"}, "backbone")],
+)
+def test_a_part_of_a_config_is_refused(keywords, message, tmp_path):
+    (tmp_path / "schedule.py").write_text("param_scheduler = []")
+    with pytest.raises(dfq_mm.InputError, match=message):
+        dfq_mm.train(config="schedule.py", **keywords)
+
+
+def test_the_test_command_points_from_auto_to_its_config(capsys):
+    assert main(["test", "auto", "run/best.pth", "--data-root", "data"]) == 2
+    assert "run/config.py" in capsys.readouterr().err
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmengine", None)
     monkeypatch.delitem(sys.modules, "dfq_mm.engine.run.configs")

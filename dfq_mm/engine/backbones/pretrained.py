@@ -27,7 +27,8 @@ def is_hub_backbone(backbone: Mapping[str, Any]) -> bool:
 
 def set_pretrained(model: Any, source: str) -> None:
     """Point a model's config at a weights file or URL, or with ``"none"`` at nothing."""
-    backbone = model["backbone"]
+    if (backbone := model.get("backbone")) is None:
+        raise InputError("--pretrained needs a config whose model has a backbone.")
     if "pretrained" in model:
         model["pretrained"] = None
     if is_hub_backbone(backbone):

@@ -14,6 +14,8 @@ PARTS = ("train", "val", "test")
 
 def task_of(cfg: Config) -> str:
     """``"segmentation"`` or ``"classification"``."""
+    if "model" not in cfg:
+        raise InputError(f"the config {cfg.filename} sets no model. Name one that does.")
     return "segmentation" if "decode_head" in cfg.model else "classification"
 
 

@@ -247,7 +247,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
         )
     set_data(cfg, changes)
     if options.pretrained is not None:
-        set_pretrained(cfg.model, str(options.pretrained))
+        set_pretrained(cfg.get("model", {}), str(options.pretrained))
     if options.max_iters is not None:
         set_length(cfg, options.max_iters)
     if options.seed is not None:

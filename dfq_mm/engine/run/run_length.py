@@ -44,7 +44,7 @@ def set_length(cfg: Config, iterations: int) -> None:
     """Make the run ``iterations`` long."""
     if iterations < 1:
         raise InputError(f"--max-iters must be 1 or more, not {iterations}.")
-    loop = cfg.train_cfg
+    loop = cfg.get("train_cfg") or {}
     in_epochs = loop.get("max_iters") is None
     length = loop.pop("max_epochs", None) if in_epochs else loop["max_iters"]
     if not length or loop.get("by_epoch") or "EpochBased" in str(loop.get("type")):

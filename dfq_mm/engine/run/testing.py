@@ -10,6 +10,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.display import warn
+from dfq_mm.engine.auto.planner import AUTO
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import training_data
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
@@ -59,6 +60,9 @@ def score_checkpoint(
     ``protocol`` and ``absent`` overrule those of the config's ``CaseMetric``.
     """
     options, checkpoint = options or RunOptions(), Path(checkpoint)
+    if config == AUTO:
+        planned = checkpoint.with_name("config.py")
+        raise InputError(f"in place of {AUTO}, name the config that it planned: {planned}")
     meta = read_checkpoint(checkpoint, "meta")["meta"]
     block = dataset_block(meta)
     cfg = load_config(config, replace(options, data_root=None, target_site=None))
