@@ -83,7 +83,8 @@ def score(
         out: a folder for cases.csv and summary.json (default: nothing is written)
         method: a name for these predictions in reports (default: their folder's)
     """
-    table, folder = load_cases(data), Path(out) if out else None
+    table, scheme = load_cases(data), read_labels(labels, config)
+    folder = Path(out) if out else None
     rules = get_protocol(
         protocol, largest_component=largest_component, fill_holes=fill_holes, absent=absent
     )
@@ -95,7 +96,7 @@ def score(
         scored = score_folder(
             predictions,
             table,
-            labels=read_labels(labels, config),
+            labels=scheme,
             protocol=rules,
             sites=site,
             split=split,

@@ -156,6 +156,13 @@ def test_score_expands_home_and_takes_any_collection(tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} == {"data", "masks", "scores"}
 
 
+def test_mistyped_labels_leave_earlier_scores_as_they_were(tmp_path):
+    dfq_mm.score("masks", "data", out="scores")
+    with pytest.raises(dfq_mm.InputError, match="neither JSON"):
+        dfq_mm.score("masks", "data", out="scores", labels="lables.json")
+    assert (tmp_path / "scores/summary.json").is_file()
+
+
 def test_names_stay_text_in_html(tmp_path):
     name = "<script>&[red]"
     for folder in ("data", "masks"):
