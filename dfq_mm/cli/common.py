@@ -48,9 +48,11 @@ def add_options(
             continue
         if default and type(default) in (int, str):
             settings["help"] += f" (default: {default})"
-        settings["required"] = default is inspect.Parameter.empty
-        flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
-        parser.add_argument(flag, dest=name, default=[] if default == () else default, **settings)
+        if default is inspect.Parameter.empty:
+            settings["required"] = True
+        else:
+            settings["default"] = [] if default == () else default
+        parser.add_argument(_FLAGS.get(name, f"--{name.replace('_', '-')}"), dest=name, **settings)
 
 
 def call(function: Callable[..., T], args: argparse.Namespace, **overrides: Any) -> T:
