@@ -1,12 +1,14 @@
 """Reading the config inside a checkpoint as data. mmengine would execute it."""
 
 import ast
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 from unittest import mock
 
 from mmengine import ConfigDict, DefaultScope
+from mmengine.logging import MMLogger
 from mmengine.registry import MODELS, Registry
 
 from dfq_mm.data.errors import InputError
@@ -95,7 +97,9 @@ def _registered_names_only(scope: str) -> AbstractContextManager[object]:
 
 def build_saved_model(model: Any, scope: str) -> Any:
     """Build a checkpoint's model from registered parts. Nothing that it names is imported."""
-    with DefaultScope.overwrite_default_scope(scope), _registered_names_only(scope):
+    # mmpretrain's TIMMBackbone would print its shapes, and add them to the latest run's log.
+    quiet = mock.patch.object(MMLogger, "isEnabledFor", lambda _, level: level >= logging.WARNING)
+    with quiet, DefaultScope.overwrite_default_scope(scope), _registered_names_only(scope):
         return MODELS.children[scope].build(ConfigDict(_for_inference(model)))
 
 

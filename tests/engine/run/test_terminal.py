@@ -11,6 +11,8 @@ from mmengine.logging import MMLogger
 from PIL import Image
 
 from dfq_mm.display import warn
+from dfq_mm.engine.checkpoints.saved_config import build_saved_model
+from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.records import main_score
 from dfq_mm.engine.run.terminal import terminal_output
@@ -92,6 +94,14 @@ def test_resuming_is_as_quiet(auto):
     out = auto("--max-iters", 2, "--resume").out
     assert "Resuming at step 1" in out
     assert "Loads checkpoint" not in out
+
+
+def test_building_a_saved_model_prints_nothing(tmp_path, capsys):
+    Task.load_host("classification")
+    MMLogger.get_instance(tmp_path.name)
+    backbone = dict(type="TIMMBackbone", model_name="resnet10t", features_only=True)
+    build_saved_model(dict(type="ImageClassifier", backbone=backbone), "mmpretrain")
+    assert capsys.readouterr().out == ""
 
 
 def test_verbose_shows_mmengines_log(auto):
