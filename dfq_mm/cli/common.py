@@ -42,7 +42,9 @@ def add_options(
             settings |= {"type": int, "metavar": "N"}
         elif Sequence in parts:
             # One --site takes one word, so that it may come before the positional arguments.
-            settings |= {"action": "extend", "nargs": 1 if name == "site" else "+"}
+            settings |= (
+                {"action": "append"} if name == "site" else {"action": "extend", "nargs": "+"}
+            )
         if name in positional:
             parser.add_argument(name, **settings)
             continue
