@@ -125,7 +125,7 @@ def advice_on_length(name: str, curve: Curve, cases: int) -> str:
         verdict = "which is about one case: too few to tell whether more steps would help"
     elif gain >= 1:
         verdict = f"so more steps would probably help: {longer}"
-    elif scores.max() < 50:
+    elif scores.max() < (60 if name == "accuracy" else 50):  # Guessing gets 50% of two classes.
         verdict = f"and is still low: check the labels, and {longer}"
     else:
         verdict = "so more steps are unlikely to help"

@@ -15,6 +15,7 @@ STEPS = np.arange(1, 6) * 200
         ("dice", [80, 88, 84, 88, 88.5], 5, "unlikely to help"),
         ("dice", [80, 88, 86, 85, 84], 5, "fell by 4.0 points after step 600, so more steps are"),
         ("dice", [0, 0, 0, 0, 0], 5, "still low: check the labels"),
+        ("accuracy", [50, 52, 50, 51, 52], 100, "still low: check the labels"),
         ("accuracy", [70, 80, 80, 80, 90], 10, "too few to tell"),
         ("accuracy", [70, 80, 80, 80, 90], 100, "would probably help"),
     ],
