@@ -11,6 +11,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The same precision on every CPU. Tests of bf16 ask for it.
 os.environ["DFQ_MM_BF16"] = "0"
+# Tests compare bit for bit, which a GPU's kernels do not allow. `make gpu-check` tests a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 # Each worker of the compiler would import torch anew.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 

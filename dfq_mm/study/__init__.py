@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dfq_mm.study.executors import Local, Slurm
     from dfq_mm.study.methods import Variant
-    from dfq_mm.study.methods import Variant as Method
+    from dfq_mm.study.methods import Variant as Method  # noqa: F401
     from dfq_mm.study.report.page import write_report
     from dfq_mm.study.runner import run_study
 
-__all__ = ["Local", "Method", "Slurm", "Variant", "run_study", "write_report"]
+__all__ = ["Local", "Slurm", "Variant", "run_study", "write_report"]
 
 _MODULES = {
     "Local": "executors",

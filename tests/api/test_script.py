@@ -64,4 +64,6 @@ def test_training_twice_and_predicting(tiny_sites, tmp_path):
     done = python("script.py", tiny_sites("fundus"), nnunet, cwd=tmp_path)
     assert done.stdout.splitlines()[-2:] == ["written: 2", "changed: []"]
     assert (tmp_path / "started").read_text() == "once"
-    assert "warning:" not in done.stderr.lower()
+    # The stored nnU-Net model is older than the record that flags need.
+    (warning,) = (line for line in done.stderr.splitlines() if "warning:" in line.lower())
+    assert "no record of its training data" in warning

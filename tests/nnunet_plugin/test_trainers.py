@@ -9,10 +9,10 @@ import torch
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from dfq_mm.benchmark.measuring import peak_tensor_bytes
 from dfq_mm.core import Batch, rdwt_loss
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.data.errors import InputError
-from nnunet_plugin.benchmark import peak_bytes
 from tests.nnunet_plugin.tiny import DATASET, build, flat, started, write_cases
 
 OFF = {"form": "printed", "sample_weight": 0, "prototype_weight": 0, "meta_test_weight": 0}
@@ -278,7 +278,7 @@ def test_peak_memory_stays_within_the_plan(folders, plan):
         trainer = started(name, block, widths=(16, 16, 16, 16), **plan)
         batch = next(trainer.dataloader_train)
         trainer.train_step(batch)
-        return peak_bytes(trainer, batch)
+        return peak_tensor_bytes(lambda: trainer.train_step(batch), trainer.optimizer)
 
     stock = peak("")
     assert stock > 20 * 2**20
