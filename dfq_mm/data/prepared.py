@@ -115,18 +115,19 @@ class PreparedSet:
         return cut(plane, origin, self.preprocessing.size, IGNORE).copy()
 
     def patch(
-        self, item: int, foreground_share: float, random: np.random.RandomState
+        self, item: int, foreground_share: float, random: np.random.RandomState, kind: int = 0
     ) -> tuple[int, Origin]:
         """A random place in an item, or with that chance one on a structure of the item's case.
 
-        Each of the case's classes is as likely as any other, however small.
+        Each of the case's classes is as likely as any other, however small. With ``kind``, a class
+        that the case has, the place is always on that.
         """
         case, size = int(self.case_index[item]), np.array(self.preprocessing.size)
         spare = np.subtract(self.grids[case], size)
         centre = random.randint(self.grids[case])
-        classes = self._classes(case) if random.rand() < foreground_share else {}
+        classes = self.slices_by_class(case) if kind or random.rand() < foreground_share else {}
         if classes:
-            kind = random.choice(list(classes))
+            kind = kind or random.choice(list(classes))
             place = random.choice(classes[kind])
             item += place - self.slice_index[item]
             pixels = np.argwhere(self._records(case)["mask"][place] == kind)
@@ -134,7 +135,7 @@ class PreparedSet:
         row, column = np.where(spare < 0, spare // 2, (centre - size // 2).clip(0, spare)).tolist()
         return int(item), (row, column)
 
-    def _classes(self, case: int) -> dict[int, np.ndarray]:
+    def slices_by_class(self, case: int) -> dict[int, np.ndarray]:
         """The slices of each foreground class that a case has."""
         if self.labels is not None and case not in self._slices_of_class:
             masks = self._records(case)["mask"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from more_itertools import map_reduce
 
+from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable
@@ -20,6 +21,8 @@ from dfq_mm.data.slicing import slicing_of
 from dfq_mm.data.splits import Split, spread_over_sites
 
 _MOST_CASES = 144
+# Beyond those, each class is measured in this many cases, if so many have it.
+_LEAST_CASES_A_CLASS = 8
 THUMBNAIL = 12
 
 
@@ -132,6 +135,26 @@ def _measure(
     )
 
 
+def _sample(sources: CaseTable, labels: LabelScheme | None) -> list[Case]:
+    """The cases to measure: a sample of each site, and those of a class that it would miss."""
+    chosen = spread_over_sites(sources.cases, _MOST_CASES)
+    if labels is None or len(chosen) == len(sources.cases):
+        return chosen
+    holders, schemes = defaultdict(list), {site: labels.for_site(site) for site in sources.sites}
+    for case, facts in read_facts(sources.root, sources.cases).items():
+        if case.mask and not facts.errors:
+            classes = facts.classes_of_values(schemes[case.site], case.mask, facts.segments)
+            for kind in sorted({*classes.values()} - {0, IGNORE}):
+                holders[kind].append(case)
+    for cases in holders.values():
+        measured = set(chosen)
+        others = [case for case in cases if case not in measured]
+        lacking = _LEAST_CASES_A_CLASS - (len(cases) - len(others))
+        if others and lacking > 0:
+            chosen += spread_over_sites(others, lacking)
+    return chosen
+
+
 def source_table(table: CaseTable, split: Split) -> CaseTable:
     """The cases that a plan may see."""
     return replace(table, cases=(*split.train, *split.val))
@@ -143,7 +166,7 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
     masks = labels if sources.task == "segmentation" else None
     labelled = [case for case in sources.cases if case.label and not masks]
     planes = source_planes(sources.root, sources.cases, masks=masks is not None)
-    chosen = spread_over_sites(sources.cases, _MOST_CASES)
+    chosen = _sample(sources, masks)
     return Fingerprint(
         sources.task,
         labels,

@@ -15,6 +15,7 @@ from dfq_mm.data.planning import anatomy
 from dfq_mm.data.planning.fingerprint import Fingerprint
 from dfq_mm.data.planning.geometry import Geometry, choose_geometry
 from dfq_mm.data.planning.mirroring import mirror_axes
+from dfq_mm.data.planning.rarity import Oversampling, plan_oversampling
 
 BUDGETS = ("quick", "full")
 ENCODER = "resnet18.a1_in1k"
@@ -62,6 +63,7 @@ class Plan:
         pretrained: whether its weights are to be downloaded.
         regions: the classes in each sigmoid output, where structures are nested.
         shares: of the pixels, for each foreground class with those within it.
+        oversampling: of the rare structures, if there are any.
         class_weights: of a classifier's loss, where classes are unequal.
         try_largest_component: whether source validation is to decide on that cleaning.
         encoder_lr_multiplier: the encoder's learning rate, as a share of the others'.
@@ -77,6 +79,7 @@ class Plan:
     width: int
     regions: list[list[int]] | None
     shares: list[float]
+    oversampling: Oversampling | None
     class_weights: list[float] | None
     augmentations: list[dict[str, Any]]
     mirror_axes: tuple[int, ...]
@@ -252,6 +255,8 @@ def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Pla
         weighted = ", weighted for unequal classes" if class_weights else ""
         reasons["loss"] = f"Cross-entropy{weighted}."
     reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(sources, axes)}
+    if oversampling := plan_oversampling(sources):
+        reasons["sampling"] = oversampling.reason
     if one_piece:
         reasons["cleaning"] = (
             "Each source structure is one piece, so small or doubtful stray pieces are removed "
@@ -268,6 +273,7 @@ def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Pla
         width=budget.width,
         regions=regions,
         shares=_shares(sources) if is_segmentation else [],
+        oversampling=oversampling,
         class_weights=class_weights,
         augmentations=augmentations,
         mirror_axes=axes,

@@ -25,6 +25,7 @@ class Shape:
         position: along the rows and the columns.
         largest_piece: the share of its pixels that are in its largest connected part.
         within: the class that surrounds it, or 0.
+        slices: how many have it.
     """
 
     share: float
@@ -33,6 +34,7 @@ class Shape:
     position: Position
     largest_piece: float
     within: int
+    slices: int
 
 
 def _surrounding(box: np.ndarray, kind: int) -> int:
@@ -73,5 +75,6 @@ def measure_shapes(classes: np.ndarray, spacing: Sequence[float]) -> dict[int, S
             position=Position.of_voxels(voxels[:, 1:], classes.shape[1:]),
             largest_piece=float(pieces.max() / pieces.sum()),
             within=within[kind],
+            slices=int(inside.any(axis=(1, 2)).sum()),
         )
     return shapes

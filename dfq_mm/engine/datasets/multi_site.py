@@ -17,6 +17,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import share_hounsfield
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.oversampling import repeated_items
 from dfq_mm.data.prepared import prepare_cases
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import SPLIT_VERSION, Split, scored_cases, split_cases, spread_over_sites
@@ -128,6 +129,8 @@ class MultiSiteDataset(BaseDataset):
         max_cases: takes a fixed sample of the part, spread over its sites, to watch a run by.
             ``dfq-mm train`` takes all the cases if it selects a checkpoint on them.
         test_mode, lazy_init: as in ``BaseDataset``.
+        rare_classes: the names of a mask's classes whose items are repeated in training, until at
+            each site about ``rare_share`` of the inputs show one. Their patches lie on the class.
         **split: the fields of ``SplitSettings``, the same for all three parts.
     """
 
@@ -145,6 +148,8 @@ class MultiSiteDataset(BaseDataset):
         lazy_init: bool = False,
         foreground_share: float = 0.5,
         max_cases: int | None = None,
+        rare_classes: Sequence[str] | str = (),
+        rare_share: float = 0.33,
         **split: Any,
     ) -> None:
         if part not in ("train", "val", "test"):
@@ -162,6 +167,7 @@ class MultiSiteDataset(BaseDataset):
         self.part, self.empty_slices, self.foreground_share = part, empty_slices, foreground_share
         self.settings = SplitSettings.among(split)
         self.labels = LabelScheme.from_dict(plain(labels))
+        self._rare_kinds, self.rare_share = self._rare(rare_classes, rare_share), rare_share
         table = load_cases(self.settings.data_root)
         self.split = self.settings.apply(table)
         self.cases: tuple[Case, ...] = getattr(self.split, part)
@@ -180,6 +186,18 @@ class MultiSiteDataset(BaseDataset):
             lazy_init=lazy_init,
             serialize_data=False,
         )
+
+    def _rare(self, names: Sequence[str] | str | None, share: float) -> list[int]:
+        """The indices of the classes that this part samples for."""
+        wanted = [str(name) for name in ([names] if isinstance(names, str | int) else names or ())]
+        known = self.labels.classes[1:]
+        if wanted and self.task != "segmentation":
+            raise InputError("rare_classes is for masks. Weight a classifier's loss instead.")
+        if unknown := [name for name in wanted if name not in known]:
+            raise InputError(f"rare_classes has {unknown[0]!r}. Choose from {', '.join(known)}.")
+        if not 0 < share < 1:
+            raise InputError(f"rare_share must be between 0 and 1, not {share}.")
+        return sorted({known.index(name) + 1 for name in wanted if self.part == "train"})
 
     def _completed(self, stated: dict[str, Any], table: CaseTable) -> Preprocessing:
         """The stated preprocessing, and where it is silent, what suits the source cases."""
@@ -215,8 +233,13 @@ class MultiSiteDataset(BaseDataset):
             tiles = [[plane[len(plane) // 2]] for plane in tiles]
         cases, case_of = self.cases, self.prepared.case_index.tolist()
         counts = np.bincount(case_of).tolist()
+        moved = self.foreground_share if self.draws_patches else 0
+        repeats = repeated_items(self.prepared, items, self._rare_kinds, self.rare_share, moved)
+        # With each place goes the class that it is repeated for, or 0.
         self._places = [
-            (item, origin) for item in items.tolist() for origin in tiles[case_of[item]]
+            (item, origin, kind)
+            for item, kind in [*((item, 0) for item in items.tolist()), *repeats]
+            for origin in tiles[case_of[item]]
         ]
         return [
             {
@@ -230,7 +253,7 @@ class MultiSiteDataset(BaseDataset):
                 "tile_origin": origin,
                 "plane_shape": self.prepared.grids[number],
             }
-            for item, origin in self._places
+            for item, origin, _ in self._places
             for number in [case_of[item]]
         ]
 
@@ -245,9 +268,9 @@ class MultiSiteDataset(BaseDataset):
 
         With ``random``, a ``RandomState``, a patch is drawn. Without, it is the same each time.
         """
-        item, origin = self._places[index]
+        item, origin, kind = self._places[index]
         if self.draws_patches and random is not None:
-            item, origin = self.prepared.patch(item, self.foreground_share, random)
+            item, origin = self.prepared.patch(item, self.foreground_share, random, kind)
         return self.prepared.image(item, origin), self._label(item, origin)
 
     def _label(self, item: int, origin: Origin) -> np.ndarray:
