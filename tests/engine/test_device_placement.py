@@ -1,9 +1,11 @@
 """Forward passes on a fake CUDA device, which refuses a tensor that was left on the host.
 
 Every shipped head and method is found by its base class. A backward pass would need a real device,
-so an inner gradient is a tensor of the right shape here.
+so an inner gradient is a tensor of the right shape here. Each step runs in fp32 and under CUDA's
+autocast, which has other rules than the CPU's.
 """
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ import dfq_mm.core.methods  # noqa: F401
 from dfq_mm.cls.models import LinearClsHead
 from dfq_mm.core import Batch, Method
 from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.loop import fast, steps
 from dfq_mm.engine.loop.net import ModelNet
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 from dfq_mm.engine.run.training import build_runner
@@ -81,6 +84,9 @@ def _what_fake_tensors_lack(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "_apply", convert)
     for sampler in ("_sample_dirichlet", "_standard_gamma"):
         monkeypatch.setattr(torch, sampler, torch.rand_like)
+    # Or autocast would switch itself off.
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
 
 
 @pytest.fixture
@@ -98,23 +104,32 @@ def config(tiny_sites, tmp_path):
     return make
 
 
-def devices(cfg, predicts=False):
+def devices(cfg, predicts=False, warm_up=0):
     """Where the results of a step's forward passes lie, as the real loop makes them."""
     runner = build_runner(cfg)
     loop = runner.train_loop
     runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     loop.task, loop._added = Task.of(runner.model), set()
     real = next(loop.new_feed(0))
-    with FakeTensorMode(allow_non_fake_inputs=True), loop.task.fast_modules(fused_attention=True):
+    sped_up = fast.sped_up(loop.task, runner.optim_wrapper, loop.fast)
+    with sped_up, FakeTensorMode(allow_non_fake_inputs=True):
         runner.model.to(CUDA).train()
         batch = Batch(*(tensor.to(CUDA) for tensor in (real.inputs, real.labels, real.sites)))
         # The hosts' preprocessors read values, and are not part of a step.
         with mock.patch.multiple(ModelNet, _preprocessed=lambda *_: batch[:1], _is_grey=False):
             loop._attach_methods()
-        with StrictIndexing(), SyncProbe(CUDA) as probe:
-            results = list(loop.objective(batch).values())
-        # Only here can it see copies from the host, which would keep the step from being captured.
-        assert probe.obstacle is None
+        results = []
+        for bf16 in (False, True):
+            with steps._autocast(batch, bf16):
+                assert (batch.inputs @ batch.inputs.mT).dtype == (torch.float32, torch.bfloat16)[
+                    bf16
+                ]
+                for _ in range(warm_up):
+                    loop.objective(batch)
+                with StrictIndexing(), SyncProbe(CUDA) as probe:
+                    results += loop.objective(batch).values()
+            # Only here can it see copies from the host, which would prevent capture.
+            assert probe.obstacle is None
         if predicts:
             runner.model.eval()
             results.append(loop.task.logits(batch.inputs))
@@ -139,6 +154,22 @@ def test_methods(config, task, method, settings):
         cfg.model.decode_head.update(type=head, in_channels=[4, 8])
     cfg.train_cfg.methods = [dict(type=method, **settings)]
     assert devices(cfg) == {CUDA}
+
+
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+def test_class_weights_are_sent_to_the_device_once(config, task, monkeypatch):
+    cfg = config(task, "train_cfg.augmentations=None", "train_cfg.methods=[]")
+    if task == "classification":
+        cfg.model.head.loss = dict(type="CrossEntropyLoss", class_weight=[0.6, 3.0])
+    else:
+        loss = dict(type="CrossEntropyLoss", class_weight=[0.5, 1.0, 3.0])
+        cfg.model.backbone = dict(SMALL, out_indices=[0, 1])
+        head = dict(type="FusionHead", in_channels=[4, 8], regions=None, loss_decode=loss)
+        cfg.model.decode_head.update(head)
+    assert devices(cfg, warm_up=1) == {CUDA}
+    monkeypatch.setattr(fast, "class_weights_on_device", nullcontext)
+    with pytest.raises(AssertionError, match="the device"):
+        devices(cfg, warm_up=1)
 
 
 def test_the_search_finds_subclasses_of_subclasses():

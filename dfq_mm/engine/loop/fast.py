@@ -9,6 +9,7 @@ import torch
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.tasks import Task
+from dfq_mm.engine.loop.class_weights import class_weights_on_device
 from dfq_mm.engine.loop.compiled_blocks import CompiledBlocks
 
 
@@ -82,5 +83,9 @@ def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[Comp
     optimizer = optim_wrapper.optimizer
     _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
     blocks = CompiledBlocks(task.blocks() if fast.compile_blocks else [])
-    with task.fast_modules(fused_attention=fast.fused_attention), blocks.installed():
+    with (
+        task.fast_modules(fused_attention=fast.fused_attention),
+        class_weights_on_device(task.model),
+        blocks.installed(),
+    ):
         yield blocks
