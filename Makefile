@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder -q
 
-.PHONY: demo test pytest check lint docs clean
+.PHONY: demo gpu-check test pytest check lint docs clean
 
 demo: .venv/.ready
 	$(BIN)/dfq-mm demo --out demo
+
+gpu-check: .venv/.ready
+	$(BIN)/dfq-mm gpu-check $(ARGS)
 
 test: pytest lint docs
 

@@ -24,10 +24,12 @@ COMMANDS = {
     "report": "write the tables and figures of a study or a run",
     "benchmark": "time training and prediction beside stock mmsegmentation",
     "doctor": "test this installation and its device, and describe both for a bug report",
+    "gpu-check": "train, predict and time on a GPU with synthetic data, and print a table",
     "cache": "show or clear the cache of prepared cases",
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
 _MODULES = dict.fromkeys(("predict", "finetune", "export"), "trained_models")
+_MODULES["gpu-check"] = "gpu_check"
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -40,13 +40,18 @@ class Finding:
     failed: bool = False
 
 
+def cause_of(error: Exception) -> str:
+    """On one line."""
+    if isinstance(error, InputError):
+        return " ".join(str(error).splitlines())
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def _run_check(subject: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, check())
-    except InputError as error:
-        return Finding(subject, " ".join(str(error).splitlines()), failed=True)
     except Exception as error:  # A broken installation may raise anything.
-        return Finding(subject, f"{type(error).__name__}: {first_line(error)}", failed=True)
+        return Finding(subject, cause_of(error), failed=True)
 
 
 def _versions() -> Iterator[Finding]:
@@ -58,13 +63,13 @@ def _versions() -> Iterator[Finding]:
     yield Finding("variables", " ".join(settings) or "none set")
 
 
-def _installed(package: str) -> bool:
+def installed(package: str) -> bool:
     # pip may leave an empty folder behind, which has a spec but no origin.
     return getattr(find_spec(package), "origin", None) is not None
 
 
 def _host(package: str, adapter: str, extra: str) -> str:
-    if not _installed(package):
+    if not installed(package):
         return f"not installed; the extra `{extra}` adds it"
     importlib.import_module(adapter)
     return "loads with dfq-mm"
@@ -114,14 +119,20 @@ def _self_tests(device: "torch.device", can_train: bool) -> Iterator[Finding]:
     yield _run_check("capture", partial(trial_runs.captured, device))
 
 
+def describe_machine() -> Iterator[Finding]:
+    """The versions and the settings, and last the device."""
+    yield from _versions()
+    yield _run_check("device", _device)
+
+
 def examine() -> Iterator[Finding]:
     """The findings, each as soon as it is made."""
-    yield from _versions()
-    yield (device := _run_check("device", _device))
+    for device in describe_machine():
+        yield device
     hosts = {name: _run_check(name, partial(_host, *host)) for name, host in _HOSTS.items()}
     yield from hosts.values()
     if not device.failed:
         from dfq_mm.inference.networks import chosen_device
 
-        can_train = _installed("mmseg") and not hosts["mmsegmentation"].failed
+        can_train = installed("mmseg") and not hosts["mmsegmentation"].failed
         yield from _self_tests(chosen_device(None), can_train)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,7 +18,7 @@ from dfq_mm.engine.run.runner import build_runner, training_precision
 from dfq_mm.seg.benchmark.timing import StopwatchHook
 
 _SIZE, _BATCH = 64, 6
-_UNTIMED, _TIMED = steps.CapturedStep.WARM_UP + 1, 4
+UNTIMED, _TIMED = steps.CapturedStep.WARM_UP + 1, 4
 _SETTINGS = (
     f"data.preprocessing.size={_SIZE}",
     f"train_dataloader.batch_size={_BATCH}",
@@ -29,7 +30,7 @@ _SETTINGS = (
 )
 
 
-def _train(capture: bool) -> tuple[Any, float]:
+def train(capture: bool, timed: int = _TIMED, cfg_options: Sequence[str] = ()) -> tuple[Any, float]:
     """The finished runner, and its milliseconds a step."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -41,32 +42,38 @@ def _train(capture: bool) -> tuple[Any, float]:
             make_sites("fundus", Path(folder, "sites"), cases_per_site=3, size=_SIZE),
             work_dir=Path(folder, "run"),
             pretrained="none",
-            max_iters=_UNTIMED + _TIMED,
-            cfg_options=(*_SETTINGS, f"train_cfg.fast.capture={capture}"),
+            max_iters=UNTIMED + timed,
+            cfg_options=(*_SETTINGS, f"train_cfg.fast.capture={capture}", *cfg_options),
         )
         runner = build_runner(load_config("dfq_mit-b0_fundus-128", options))
-        runner.register_hook(hook := StopwatchHook(_UNTIMED, _TIMED))
+        runner.register_hook(hook := StopwatchHook(UNTIMED, timed))
         runner.train()
     return runner, hook.stopwatch.milliseconds()
 
 
-def _pace(runner: Any, milliseconds: float) -> str:
+def pace(runner: Any, milliseconds: float) -> str:
     device = next(runner.model.parameters()).device.type
     return f"{milliseconds:.0f} ms a step on {device} in {training_precision(runner)}"
 
 
+def why_not_captured(runner: Any) -> str | None:
+    """``None`` if a finished run was still replaying its step at the end."""
+    step = runner.train_loop.step
+    if getattr(step, "captured", False):
+        return None
+    return getattr(step, "obstacle", None) or steps.capture_obstacle(runner) or "it was not tried"
+
+
 def eager() -> str:
     """How fast the eager step is. A loss that is not finite raises ``InputError``."""
-    return f"{_pace(*_train(False))} (a shallow MiT-B0 with DFQ, {_BATCH} images of {_SIZE} px)"
+    return f"{pace(*train(False))} (a shallow MiT-B0 with DFQ, {_BATCH} images of {_SIZE} px)"
 
 
 def captured(device: torch.device) -> str:
     """How fast the captured step is, or an ``InputError`` that says why runs would not use it."""
     if steps.recorder_for(device) is None:
         return "not used: it needs CUDA"
-    runner, milliseconds = _train(True)
-    step = runner.train_loop.step
-    if not getattr(step, "captured", False):
-        reason = getattr(step, "obstacle", None) or steps.capture_obstacle(runner)
+    runner, milliseconds = train(True)
+    if reason := why_not_captured(runner):
         raise InputError(f"runs will take the slower, eager step, because {reason}.")
-    return f"replays match the eager step; {_pace(runner, milliseconds)}"
+    return f"replays match the eager step; {pace(runner, milliseconds)}"

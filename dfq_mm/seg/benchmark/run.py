@@ -48,11 +48,14 @@ def _in_new_process(folder: Path, function: Callable[..., Any], *args: Any) -> A
         return pool.submit(_quietly, function, folder, *args).result()
 
 
-def run_benchmark(workload: Workload) -> dict[str, Any]:
-    """Time the baseline, DFQ, a first-order episode and prediction, on synthetic files."""
+def run_benchmark(workload: Workload, call: Callable[..., Any] = _in_new_process) -> dict[str, Any]:
+    """Time the baseline, DFQ, a first-order episode and prediction, on synthetic files.
+
+    ``call(folder, function, *args)`` runs each part. Peak memory needs a new process for each.
+    """
     with tempfile.TemporaryDirectory() as temporary:
         folder, gpu = Path(temporary), torch.cuda.is_available()
-        _in_new_process(folder, write_files, workload, folder)
+        call(folder, write_files, workload, folder)
         # An episode over three source sites has three equal parts.
         episode_size = max(workload.batch_size // 3, 1) * 3
         configs = {"stock_fp32": stock_config(workload, folder, amp=False)}
@@ -69,10 +72,10 @@ def run_benchmark(workload: Workload) -> dict[str, Any]:
         for name, cfg in configs.items():
             print(f"Timing {name}", file=sys.stderr)
             saved = checkpoint if name == "dfq" else None
-            training[name] = _in_new_process(folder, time_training, cfg, workload, saved)
+            training[name] = call(folder, time_training, cfg, workload, saved)
         print("Timing prediction", file=sys.stderr)
         images = sorted((folder / "images").iterdir())[: workload.predicted_images]
-        prediction = _in_new_process(folder, time_prediction, configs["dfq"], checkpoint, images)
+        prediction = call(folder, time_prediction, configs["dfq"], checkpoint, images)
 
     ms = {name: result["ms_per_iteration"] for name, result in training.items()}
     baseline = min((name for name in ms if name.startswith("stock")), key=lambda name: ms[name])

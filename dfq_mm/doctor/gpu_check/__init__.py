@@ -1,0 +1,1 @@
+"""``dfq-mm gpu-check``: all that the product does on a device, tried on synthetic sites."""

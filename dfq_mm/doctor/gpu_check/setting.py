@@ -1,0 +1,104 @@
+"""The sizes and the data of a check, and what its rows hand to each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from dfq_mm.data.synthetic import make_sites
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of one model's synthetic data and its training."""
+
+    kind: str
+    cases_per_site: int
+    pixels: int
+    steps: int
+    cfg_options: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """``least_score`` is the Dice or the balanced accuracy that each model has to reach."""
+
+    models: Mapping[str, Size]
+    least_score: float
+    tuning_steps: int
+    benchmark: Mapping[str, Any] = field(default_factory=dict)
+
+
+_VALIDATE_ONCE = ("train_cfg.val_interval=1000000", "default_hooks.checkpoint=None")
+_SMALL_BATCH = "train_dataloader.batch_size=6"
+_SHALLOW = ("model.backbone.num_layers=[1,1,1,1]", "model.decode_head.channels=32")
+FULL = Sizes(
+    {
+        "auto": Size("ct", 6, 64, 400),
+        "classifier": Size("histology", 80, 64, 300),
+        "dfq": Size("fundus", 24, 256, 250, _VALIDATE_ONCE),
+        "nnunet": Size("ct", 4, 32, 120),
+    },
+    least_score=0.7,
+    tuning_steps=30,
+)
+#: For a CPU. So few steps lower the loss, but reach no score worth asking for.
+TINY = Sizes(
+    {
+        "auto": Size("ct", 3, 16, 12, (*_VALIDATE_ONCE, _SMALL_BATCH)),
+        "classifier": Size("histology", 16, 32, 12, _VALIDATE_ONCE),
+        "dfq": Size("fundus", 4, 32, 12, (*_VALIDATE_ONCE, _SMALL_BATCH, *_SHALLOW)),
+        "nnunet": Size("ct", 2, 16, 8),
+    },
+    least_score=0.0,
+    tuning_steps=2,
+    benchmark=dict(backbone="b0", size=32, batch_size=3, workers=0)
+    | dict(warm_up=1, blocks=1, block_steps=1, predicted_images=2),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a row measured, and what is wrong with it. A training also leaves its ``model``."""
+
+    measured: str
+    faults: Sequence[str] = ()
+    model: Path | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a check runs and writes, and at what size."""
+
+    folder: Path
+    device: "torch.device"
+    sizes: Sizes
+
+    def training_sites(self, name: str) -> Path:
+        size, root = self.sizes.models[name], self.folder / name / "sites"
+        return make_sites(size.kind, root, cases_per_site=size.cases_per_site, size=size.pixels)
+
+    def new_cases(self, name: str) -> Path:
+        """Other patients of the same sites."""
+        size, root = self.sizes.models[name], self.folder / name / "new_cases"
+        if not root.exists():
+            count = max(size.cases_per_site // 8, 2)
+            make_sites(size.kind, root, cases_per_site=count, size=size.pixels, seed=1)
+        return root
+
+    def scored(self, title: str, score: float) -> Result:
+        least = self.sizes.least_score
+        faults = [] if score >= least else [f"{title} is under {100 * least:.0f}"]
+        return Result(f"{title} {100 * score:.1f}", faults)
+
+    def learned(self, losses: Sequence[float], title: str, score: float) -> Result:
+        """From the losses in order, of which the first and the last quarter are compared."""
+        quarter, scored = max(len(losses) // 4, 1), self.scored(title, score)
+        first, last = fmean(losses[:quarter]), fmean(losses[-quarter:])
+        faults = [] if last < first else ["the loss did not fall"]
+        measured = f"loss {first:.3f} to {last:.3f}, {scored.measured}"
+        return Result(measured, [*faults, *scored.faults])
