@@ -8,6 +8,7 @@ from typing import Any
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.checks import CheckReport
@@ -34,7 +35,7 @@ class DataReport(CheckReport, Displayed):
         return f"<DataReport: {len(self.table.cases)} cases, {len(self.sites)} sites, {problems}>"
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("layout", "task", "channel_names")
+        names = ("layout", "task", "multi_label", "channel_names")
         return super().to_dict() | {name: getattr(self.table, name) for name in names}
 
     def blocks(self) -> Iterator[Block]:
@@ -42,6 +43,8 @@ class DataReport(CheckReport, Displayed):
         yield f"{table.root} (layout: {table.layout}; cases: {len(table.cases):,})"
         if self.sites:
             yield _sites_table(self.sites, table.task)
+        if table.multi_label and self.sites:
+            yield _findings_table(self.sites, table.class_names)
         if table.channel_names:
             yield f"Channels: {', '.join(table.channel_names)}"
         if self.labels and table.task == "segmentation":
@@ -68,6 +71,16 @@ def _extent(span: Mapping[str, Sequence[float]] | None) -> str:
 
 def _counts(counts: Mapping[str, int]) -> list[str]:
     return [f"{count} {name}" for name, count in counts.items()]
+
+
+def _findings_table(sites: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("Present / absent / unknown", *sites):
+        table.add_column(Text(title), overflow="fold")
+    for name in names:
+        counts = (site["findings"][name].values() for site in sites.values())
+        table.add_row(Text(name), *(" / ".join(map(str, of_site)) for of_site in counts))
+    return table
 
 
 def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:

@@ -3,6 +3,7 @@
 # The engine's compatibility fixes have to be in place before mmpretrain.models is imported.
 import dfq_mm.engine  # noqa: F401
 from dfq_mm.cls.dataset import MultiSiteClsDataset
+from dfq_mm.cls.losses import FindingLoss, KnownFindingsLoss
 from dfq_mm.cls.metric import CaseMetric
 from dfq_mm.cls.models import AlexNetFc7, BottleneckClsHead
 from dfq_mm.cls.task import ClassificationTask
@@ -12,5 +13,7 @@ __all__ = [
     "BottleneckClsHead",
     "CaseMetric",
     "ClassificationTask",
+    "FindingLoss",
+    "KnownFindingsLoss",
     "MultiSiteClsDataset",
 ]

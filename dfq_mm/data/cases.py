@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +16,9 @@ from dfq_mm.data.names import fold, natural_key, spelling, squeeze
 from dfq_mm.data.storage.cache import FileMemo, content_digest
 
 SPLITS = ("train", "val", "test")
+#: How a case's findings are written in one cell.
+FINDING_JOINT, NO_FINDING = "|", "No Finding"
+_NO_FINDING_WORDS = ("nofinding", "nofindings", "none", "normal", "healthy", "negative")
 
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training", "trainsets"), "train"),
@@ -42,6 +46,38 @@ def _prostate_number(site: str) -> int | None:
     return next((i for i, names in enumerate(_PROSTATE_SITES, 1) if name in names), None)
 
 
+def means_no_finding(label: str) -> bool:
+    """Whether a label beside findings says that there are none."""
+    return squeeze(label) in _NO_FINDING_WORDS
+
+
+def findings_text(present: Iterable[str]) -> str:
+    """Findings as one cell."""
+    return FINDING_JOINT.join(present) or NO_FINDING
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What is known of a case that may have several labels. A finding in neither list is unknown.
+
+    ``absent`` is None for a complete list, where every finding that is not present is absent.
+    """
+
+    present: tuple[str, ...]
+    absent: tuple[str, ...] | None
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether nothing at all is known."""
+        return self.absent == () and not self.present
+
+    def has(self, name: str) -> bool | None:
+        """None if it is unknown."""
+        if name in self.present:
+            return True
+        return False if self.absent is None or name in self.absent else None
+
+
 @dataclass(frozen=True)
 class Case:
     """One picture or volume with its mask or class.
@@ -64,6 +100,8 @@ class Case:
     further_masks: tuple[Path, ...] = ()
     #: A patient cell such as #N/A. Runs of 0.2.0 took it for an id, in their fingerprint and split.
     placeholder: str = field(default="", compare=False, repr=False)
+    #: Where a case may have several labels. ``label`` is then only a caption.
+    findings: Findings | None = None
 
     def __post_init__(self) -> None:
         if not self.patient:
@@ -74,8 +112,25 @@ class Case:
         """The file of each channel."""
         return (self.image, *self.channels)
 
+    @property
+    def stated_findings(self) -> Findings:
+        """``findings``, or for a table in which no case happens to have two, its one label."""
+        if self.findings or not self.label:
+            return self.findings or Findings((), ())
+        return Findings(() if means_no_finding(self.label) else (self.label,), None)
+
     def __str__(self) -> str:
         return f"{self.site}/{self.name}"
+
+
+def finding_counts(cases: Iterable[Case], names: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """For each finding, the numbers of cases in which it is present and absent."""
+    alike = Counter(case.stated_findings for case in cases)
+
+    def count(name: str, state: bool) -> int:
+        return sum(number for findings, number in alike.items() if findings.has(name) is state)
+
+    return {name: (count(name, True), count(name, False)) for name in names}
 
 
 @dataclass(frozen=True)
@@ -110,15 +165,26 @@ class CaseTable:
         return tuple(names)
 
     @cached_property
+    def multi_label(self) -> bool:
+        """Whether its cases have findings, of which each may have several."""
+        return any(case.findings for case in self.cases)
+
+    @cached_property
     def class_names(self) -> tuple[str, ...]:
-        """The labels of a classification set, in natural order."""
-        return tuple(sorted({case.label for case in self.cases if case.label}, key=natural_key))
+        """The labels or the findings of a classification set, in natural order."""
+        if self.multi_label:
+            stated = {case.stated_findings for case in self.cases}
+            names = {name for each in stated for name in (*each.present, *(each.absent or ()))}
+        else:
+            names = {case.label for case in self.cases if case.label}
+        return tuple(sorted(names, key=natural_key))
 
     @cached_property
     def task(self) -> str:
         """``classification`` if cases have labels and none has a mask, else ``segmentation``."""
         masks = any(case.mask for case in self.cases)
-        return "classification" if self.class_names and not masks else "segmentation"
+        labelled = self.class_names or self.multi_label
+        return "classification" if labelled and not masks else "segmentation"
 
     def of_site(self, site: str) -> tuple[Case, ...]:
         """The cases of one site."""
@@ -152,6 +218,7 @@ class CaseTable:
                     for path in (case.image, case.mask, *case.channels, *case.further_masks)
                 ]
                 patient = case.placeholder or case.patient
-                row = [case.site, case.name, case.label, patient, case.split, *contents]
+                row: list[Any] = [case.site, case.name, case.label, patient, case.split, *contents]
+                row += [case.findings.present, case.findings.absent] if case.findings else []
                 digest.update(json.dumps(row).encode())
         return digest.hexdigest()[:16]

@@ -36,7 +36,9 @@ class _Calibrated(nn.Module):
 def _last_steps(model: Model) -> list[str]:
     """From a scan's logits to its result, in words."""
     if model.task != "segmentation":
-        return ["Average the probabilities of a scan's tiles and slices."]
+        calling = ["A finding is present where its probability reaches its entry in `thresholds`."]
+        averaging = ["Average the probabilities of a scan's tiles and slices."]
+        return averaging + calling * model.labels.multi_label
     painting = "Paint each region whose probability passes `threshold`, in order"
     choosing = painting if model.regions else "Take the arg max"
     strays = f"Remove the stray pieces of the structures in `remove_strays`. {STRAYS_IN_WORDS}"
@@ -107,6 +109,8 @@ def export(checkpoint: str | Path | Model, out: str | Path) -> Exported:
         "remove_strays": list(model.cleaned),
         **{k: getattr(model.protocol, k) for k in ("threshold", "largest_component", "fill_holes")},
     }
+    if model.labels.multi_label:
+        record["thresholds"] = Predictor(model).thresholds
     with shelf.replacing(description := out.with_name(f"{out.name}.json")) as temporary:
         write_record(temporary, record)
     return Exported(out, description, shelf.folder)

@@ -15,7 +15,7 @@ _TYPICAL_PATCHES = {2: 6, 3: 2}
 
 
 class Sample(NamedTuple):
-    """A float32 ``patch`` ``[C, *patch_size]``, and its mask or its class's index."""
+    """A float32 ``patch`` ``[C, *patch_size]``, and its mask, class or findings."""
 
     patch: np.ndarray
     target: np.ndarray
@@ -61,10 +61,10 @@ class PreparedScan(ABC):
         return np.stack([self.patch(origin) for origin in chosen])
 
     def samples(self, truth: np.ndarray, count: int, random: np.random.RandomState) -> list[Sample]:
-        """Up to ``count`` random patches. ``truth`` is the scan's mask, or its class's index."""
+        """Up to ``count`` random patches. ``truth`` is the scan's mask, class or findings."""
         origins = self.origins
         origins = [origins[place] for place in random.permutation(len(origins))]
-        if not truth.ndim:
+        if truth.ndim < 2:
             return [Sample(self.patch(origin), truth) for origin in origins[:count]]
         mask = self.resampled(truth)
         # Half are on a structure where there are so many, or a small one would be unlearned.

@@ -154,7 +154,7 @@ def _predict_each(
         row: dict[str, Any] = {"confidence": result.confidence, "flags": result.flags}
         if mask is None:
             by_class = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
-            row |= {"label": result.label, "probabilities": by_class}
+            row |= {"label": result.label, "probabilities": by_class, "findings": result.findings}
         else:
             stored = labels.encode(mask, picture=not scan.is_volume)
             row["mask"] = folder.write_mask(
@@ -246,7 +246,8 @@ def _about(predictor: Predictor, settings: Mapping[str, object]) -> dict[str, An
     record = {"format_version": FORMAT_VERSION, "dfq_mm": __version__, "task": model.task}
     record |= {**settings, "classes": list(labels.classes)}
     if model.task == "classification":
-        return record | {"table": CLASS_TABLE}
+        thresholds = {"thresholds": predictor.thresholds} if labels.multi_label else {}
+        return record | {"table": CLASS_TABLE} | thresholds
     indices = np.arange(len(labels.classes))
     return record | {
         "mask_values": {

@@ -8,13 +8,13 @@ work, and take the same way from there: ``slab_size``, ``MaskBuilder`` and the p
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.cases import Case
+from dfq_mm.data.cases import Case, findings_text
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import resize_plane
 from dfq_mm.data.scans import Scan, read_case, scan_from_array
@@ -28,6 +28,7 @@ from dfq_mm.inference.masks import MaskBuilder, MaskRules
 from dfq_mm.inference.models import Model, ScanStatistics, load_model
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import structure_measures
+from dfq_mm.metrics.findings import confidences
 from dfq_mm.metrics.protocols import clean_classes
 
 
@@ -37,11 +38,12 @@ class Result:
 
     Attributes:
         mask: for segmentation, uint8 indices into ``labels.classes``, of the scan's shape.
-        label: for classification, the likeliest class's name.
+        label: for classification, the likeliest class's name, or the findings joined by ``|``.
         confidence: from 0 to 1, where higher is safer.
         flags: how the scan or its mask is unlike the training data.
         volumes: of each structure in millilitres, for a volume with a spacing.
         features: the network's summary of the scan.
+        findings: with several labels a case, those whose probabilities reach their thresholds.
     """
 
     mask: np.ndarray | None
@@ -51,6 +53,7 @@ class Result:
     flags: tuple[str, ...] = ()
     volumes: Mapping[str, float] = field(default_factory=dict)
     features: np.ndarray | None = field(default=None, repr=False)
+    findings: tuple[str, ...] = ()
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -107,11 +110,18 @@ class Predictor:
 
     @property
     def outputs(self) -> list[str]:
-        """What each probability is of: a class, or a region. Region k paints class k + 1."""
-        if not self.model.regions:
+        """What each probability is of: a class, a finding, or region k, for class k + 1."""
+        if not (self.segments and self.model.regions):
             return list(self.labels.classes)
         named = {min(members): name for name, members in self.labels.structures.items()}
         return [named.get(index, name) for index, name in enumerate(self.labels.classes) if index]
+
+    @cached_property
+    def thresholds(self) -> dict[str, float]:
+        """By finding, the probability from which it is called present: the models' mean."""
+        names = self.labels.classes if self.labels.multi_label else ()
+        each = [model.reference.thresholds_of(names) for model in self.models]
+        return {name: float(np.mean([of_model[name] for of_model in each])) for name in names}
 
     def __call__(
         self,
@@ -186,12 +196,22 @@ class Predictor:
         logits = [np.array(list(slices), np.float64) for slices in by_model]
         if not all(np.isfinite(rows).all() for rows in logits):
             return None
+        if self.labels.multi_label:
+            means = [output_probabilities(rows, True).mean(axis=0) for rows in logits]
+            return self._findings(np.mean(means, axis=0))
         temperatures = np.array([model.reference.temperature for model in self.models])
         means = [output_probabilities(rows.T, False).mean(axis=1) for rows in logits]
         calibrated = np.log(np.stack(means, axis=1).clip(1e-300)) / temperatures
         probabilities = output_probabilities(calibrated, False).mean(axis=1)
         label = self.labels.classes[probabilities.argmax()]
         return Result(None, label, lambda: probabilities, float(probabilities.max()))
+
+    def _findings(self, probabilities: np.ndarray) -> Result:
+        """A case is as confident as the finding that is nearest its threshold."""
+        thresholds = list(self.thresholds.values())
+        present = tuple(compress(self.thresholds, probabilities >= thresholds))
+        least = float(confidences(probabilities, thresholds).min())
+        return Result(None, findings_text(present), lambda: probabilities, least, findings=present)
 
     def _mask(
         self, scan: Scan, by_model: Sequence[Iterable[np.ndarray]], keep_maps: bool
@@ -269,7 +289,7 @@ def _recut(
 
 def _check_same_outputs(first: Model, other: Model) -> None:
     def outputs(model: Model) -> str:
-        kind = "regions" if model.regions else "classes"
+        kind = "findings" if model.labels.multi_label else "regions" if model.regions else "classes"
         structures = {name: list(members) for name, members in model.labels.structures.items()}
         return f"{model.task} of the {kind} {list(model.labels.classes)}, scored as {structures}"
 

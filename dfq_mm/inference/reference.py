@@ -14,6 +14,7 @@ from scipy import ndimage
 from dfq_mm.data.hounsfield import is_hounsfield
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.records import check_version
+from dfq_mm.metrics.findings import DEFAULT_THRESHOLD
 
 FORMAT_VERSION = 1
 # A part of a structure counts as a piece from this share of it.
@@ -30,6 +31,7 @@ class Reference:
         feature_mean, feature_deviation: of each feature, over the source cases.
         feature_distance: the furthest that a source case lies from the others.
         temperature: by which a classifier's logits are divided.
+        thresholds: by finding, the probability from which it is called present.
     """
 
     kinds: Sequence[str] = ()
@@ -38,6 +40,7 @@ class Reference:
     feature_deviation: Sequence[float] = ()
     feature_distance: float = 0.0
     temperature: float = 1.0
+    thresholds: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any], source: object) -> "Reference":
@@ -45,7 +48,12 @@ class Reference:
         return cls(**{key: value for key, value in record.items() if key != "format_version"})
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields = {key: value for key, value in asdict(self).items() if value or key != "thresholds"}
+        return {"format_version": FORMAT_VERSION, **fields}
+
+    def thresholds_of(self, findings: Sequence[str]) -> dict[str, float]:
+        """In the order of ``findings``."""
+        return {name: self.thresholds.get(name, DEFAULT_THRESHOLD) for name in findings}
 
     def widened_by(self, new: "Reference") -> "Reference":
         """With the kinds and ranges of further cases.

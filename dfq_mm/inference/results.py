@@ -24,6 +24,8 @@ class Prediction:
     dicom_seg: Path | None = None
     confidence: float = 0.0
     flags: tuple[str, ...] = ()
+    #: With several labels a case, those that ``label`` joins.
+    findings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,7 @@ class Review:
             cases=[case for case in cases if case],
             to_label=to_label,
             segments=segments,
+            multi_label=labels.multi_label,
             unchecked=self.unchecked,
             failed=map(printable, failed.values()),
             colours={name: COLOURS[n % len(COLOURS)] for n, name in enumerate(structures)},

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import optimize, special
 
-from dfq_mm.data.cases import Case
+from dfq_mm.data.cases import Case, finding_counts
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
@@ -16,6 +16,7 @@ from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.trained import TrainedModel
 from dfq_mm.metrics.cleaning import among, connected_pieces
+from dfq_mm.metrics.findings import choose_threshold
 
 _CASES, _CALIBRATION_CASES = 192, 1000
 
@@ -27,12 +28,23 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     results = Predictor(model, review=False).of_cases(cases)
     probabilities = [result.probabilities for _, _, result in results]
     logits = np.log(np.clip(probabilities, 1e-300, None)) * model.reference.temperature
-    truth = np.arange(len(cases)), [model.labels.classes.index(str(c.label)) for c in cases]
+    truth = np.arange(len(cases)), np.array([model.labels.target(case) for case in cases])
 
     def cross_entropy(temperature: float) -> float:
         return -special.log_softmax(logits / temperature, axis=1)[truth].mean()
 
     return float(optimize.minimize_scalar(cross_entropy, bounds=(1, 20), method="bounded").x)
+
+
+def _thresholds(model: Model, train: Sequence[Case], val: Sequence[Case]) -> dict[str, float]:
+    """Of each finding."""
+    names, results = model.labels.classes, Predictor(model, review=False).of_cases(val)
+    probabilities = np.reshape([result.probabilities for *_, result in results], (-1, len(names)))
+    targets = np.array([model.labels.target(case) for case in val], int).reshape(-1, len(names))
+    return {
+        name: choose_threshold(targets[:, k], probabilities[:, k], (has + 1) / (has + lacks + 2))
+        for k, (name, (has, lacks)) in enumerate(finding_counts(train, names).items())
+    }
 
 
 def still_cleaned(model: TrainedModel, cases: Sequence[Case]) -> tuple[str, ...]:
@@ -84,4 +96,6 @@ def describe_sources(
     if model.task == "segmentation":
         return reference
     calibrating = spread_over_sites(val, _CALIBRATION_CASES)
+    if model.labels.multi_label:
+        return replace(reference, thresholds=_thresholds(model, train, calibrating))
     return replace(reference, temperature=_temperature(model, calibrating))

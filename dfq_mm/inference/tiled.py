@@ -75,7 +75,7 @@ class TiledModel(Model):
                 yield (
                     tiles.blend(of_slice, plane, size)
                     if segments
-                    else mean_logits(list(of_slice), False)
+                    else mean_logits(list(of_slice), self.regions)
                 )
 
     def steps_in_words(self) -> list[str]:

@@ -143,10 +143,10 @@ class TrainedModel(Model):
         return self.labels
 
     def truth(self, case: Case, scan: Scan) -> np.ndarray:
-        """A case's mask, or its class's index."""
+        """A case's mask, or its ``LabelScheme.target``."""
         if self.task == "segmentation":
             return self.labels_for(case).read(case, scan)
-        return np.array(self.labels.classes.index(str(case.label)))
+        return self.labels.target(case)
 
     def sample_of(self, cases: Sequence[Case], most: int | None = None) -> list[Case]:
         """Within ``most`` and ``most_cases``, equally many cases of each site."""

@@ -54,7 +54,7 @@ def _numbers(entry: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _validation(folder: Path) -> tuple[str, Curve, int] | None:
     """The main score's name, its curve in per cent, and the cases that it was measured on."""
     curves = read_curves(folder / VALIDATIONS)
-    for name in curves.keys() & MAIN_SCORES:
+    for name in filter(curves.__contains__, MAIN_SCORES):
         steps, scores = curves[name]
         if len(steps) > 2:
             return name, (steps, 100 * scores), int(curves["cases"][1][-1])
@@ -125,7 +125,7 @@ def advice_on_length(name: str, curve: Curve, cases: int) -> str:
         verdict = "which is about one case: too few to tell whether more steps would help"
     elif gain >= 1:
         verdict = f"so more steps would probably help: {longer}"
-    elif scores.max() < (60 if name == "accuracy" else 50):  # Guessing gets 50% of two classes.
+    elif scores.max() < (50 if name == "dice" else 60):  # Guessing gets 50% of two classes.
         verdict = f"and is still low: check the labels, and {longer}"
     else:
         verdict = "so more steps are unlikely to help"

@@ -12,15 +12,18 @@ from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
+from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path, write_json
 from dfq_mm.data.storage.records import check_version, read_record, write_record
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
-from dfq_mm.metrics import classification, migrations, surface
+from dfq_mm.metrics import classification, findings, migrations, surface
+from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.protocols import PROTOCOLS, SKIP
 
 FORMAT_VERSION = 2
@@ -29,7 +32,11 @@ EARLIER_SUMMARY = "summary.earlier.json"
 #: The facts of a run that name local paths or cases, and so are kept out of its summary.
 LOCAL = "summary.local.json"
 _LOCAL_FACTS = ("data_root", "predictions", "warnings", "missing")
-TASK_SCORES = {"segmentation": surface.SCORES, "classification": (*classification.SCORES,)}
+TASK_SCORES = {
+    "segmentation": surface.SCORES,
+    "classification": (*classification.SCORES,),
+    MULTI_LABEL: findings.SCORES,
+}
 SCORE_TITLES = {
     "dice": "Dice",
     "asd": "ASD",
@@ -38,6 +45,9 @@ SCORE_TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "auc": "AUC",
+    "average_precision": "Average precision",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
 }
 _KEY_COLUMNS = ("site", "case", "structure")
 
@@ -47,7 +57,8 @@ class CaseScore:
     """One structure of one case. An empty ``patient`` means that the case is its own patient.
 
     For classification ``structure`` is the true class, and ``scores`` holds ``correct`` (0 or 1)
-    and a probability ``p_<class>`` for each class.
+    and a probability ``p_<class>`` for each class. With several labels a case it is a finding, and
+    ``scores`` is a ``dfq_mm.metrics.findings.Row``.
     """
 
     site: str
@@ -106,12 +117,18 @@ def replacing_summary(folder: Path) -> Iterator[None]:
         raise
 
 
+def scored_task(task: str, labels: LabelScheme) -> str:
+    """The key of ``TASK_SCORES`` for a model of this task."""
+    return MULTI_LABEL if labels.multi_label else task
+
+
 def summarize(rows: Iterable[CaseScore], task: str) -> dict[str, Any]:
     """Average over cases, then structures, then sites, so that a large site does not dominate.
 
     A mean that has nothing to average is None.
     """
-    summarize_site = _segmentation_site if task == "segmentation" else _classification_site
+    by_task = {"segmentation": _segmentation_site, MULTI_LABEL: _findings_site}
+    summarize_site = by_task.get(task, _classification_site)
     sites = {
         site: summarize_site(group)
         for site, group in map_reduce(rows, lambda row: row.site).items()
@@ -206,6 +223,8 @@ def results_table(summary: Mapping[str, Any]) -> Table:
         title += f", checkpoint: {summary['selection']}"
     if summary.get("synthetic"):
         title += ", synthetic data"
+    if task == MULTI_LABEL:
+        return _findings_table(summary, title)
     table = Table(title=Text(title))
     table.add_column("Site", overflow="fold")
     if task == "segmentation":
@@ -239,6 +258,28 @@ def results_table(summary: Mapping[str, Any]) -> Table:
     }
     totals = {text: sum(means.get(key, 0) for means in structures) for key, text in counts.items()}
     table.caption = "\n".join(f"{text}: {n}" for text, n in totals.items() if n) or None
+    return table
+
+
+def _findings_table(summary: Mapping[str, Any], title: str) -> Table:
+    table, unscored = Table(title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True), []
+    for name in ("Site", "Finding"):
+        table.add_column(name, overflow="fold")
+    for name in ("Positive", "AUC (%)", "AP (%)", "Sens. (%)", "Spec. (%)"):
+        table.add_column(name, justify="right")
+
+    def add(labels: Sequence[str], means: Mapping[str, Any], style: str = "") -> None:
+        cells = (format_score(name, means[name]) for name in findings.SCORES)
+        table.add_row(*map(Text, labels), *cells, style=style)
+
+    for site, scores in summary["sites"].items():
+        for name, means in scores["structures"].items():
+            add([site, name, f"{means['positives']} of {means['cases']}"], means)
+            unscored += [f"{name} at {site}"] * (not 0 < means["positives"] < means["cases"])
+    table.add_section()
+    add(["Mean", "", ""], summary["mean"], "bold")
+    left_out = f" Left out, with no positive or no negative case: {examples(unscored, 8)}."
+    table.caption = Text("AP is average precision." + left_out * bool(unscored))
     return table
 
 
@@ -298,6 +339,14 @@ def _classification_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
     }
     mean = {name: score(labels, probabilities) for name, score in classification.SCORES.items()}
     return {"cases": len(rows), "mean": mean, "structures": structures}
+
+
+def _findings_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
+    structures = map_reduce(
+        rows, lambda row: row.structure, lambda row: row.scores, findings.finding_scores
+    )
+    mean = _means(list(structures.values()), MULTI_LABEL)
+    return {"cases": len({row.case for row in rows}), "mean": mean, "structures": structures}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -65,6 +65,8 @@ class MASF(Method):
         return MixedTasks.filling(sites, size, held_out_share=1.0)
 
     def attach(self, net: Net) -> None:
+        if net.sigmoid and net.task == "classification":
+            raise ValueError("its triplets need one class a case, and these have several labels")
         self.tap = net.watch(net.classifier)
         width = net.rehearsed(self.tap).input.shape[1]
         self.metric = nn.Sequential(nn.Linear(width, 1024), nn.LeakyReLU(), nn.Linear(1024, 256))

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from dfq_mm.data.case_facts.facts import Facts, read_facts
-from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.cases import Case, CaseTable, finding_counts
 from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.labels.maps import FUNDUS_CUP, FUNDUS_DISC, IGNORE, is_ink, list_values, value_text
-from dfq_mm.data.names import spelling
+from dfq_mm.data.names import examples, spelling
 from dfq_mm.data.readers.mask_values import nearest_within_drift
 from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.storage.formats import is_jpeg
@@ -127,8 +127,20 @@ def _labels_from_names(named: list[Segments]) -> LabelScheme:
     return LabelScheme(("background", *(name_of[key] for key in keys)), structures=structures)
 
 
+def _learnable_findings(table: CaseTable) -> LabelScheme:
+    counts = finding_counts(table.cases, table.class_names)
+    if not (names := tuple(name for name in counts if all(counts[name]))):
+        raise InputError(
+            f"No finding has both a positive and a negative case ({examples([*counts], 8)}). "
+            "A blank or -1 means unknown: write 0 where a finding is absent."
+        )
+    return LabelScheme(names, multi_label=True)
+
+
 def guess_classes(table: CaseTable) -> LabelScheme:
-    """The classes of a classification set, in natural order."""
+    """A classification set's classes, or its findings that can be learnt, in natural order."""
+    if table.multi_label:
+        return _learnable_findings(table)
     if len(table.class_names) < 2:
         raise InputError(f"Every case is of class {table.class_names[0]}. Add another class.")
     return LabelScheme(table.class_names)

@@ -1,7 +1,7 @@
 """Describing a data set by site, and finding all its problems in one pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from dfq_mm.data.case_facts.facts import Facts, Progress, read_facts
 from dfq_mm.data.case_facts.label_guess import guess_classes, guess_labels
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.cases import SPLITS, Case, CaseTable
+from dfq_mm.data.checks.findings import check_findings, describe_findings
 from dfq_mm.data.checks.images import ct_extremes, reading_notes, whole_photographs
 from dfq_mm.data.checks.incomplete_masks import missing_organs
 from dfq_mm.data.checks.leaks import find_leaks
@@ -139,6 +140,21 @@ def _check_class_names(
             findings.errors.append(f"One class is spelt {other!r} and {label!r}. Use one spelling.")
 
 
+def _check_findings(
+    table: CaseTable,
+    cases: Sequence[Case],
+    labels: LabelScheme | None,
+    split: Split | None,
+    findings: _Findings,
+) -> None:
+    for case in (case for case in cases if case.label):
+        findings.classes[case] = set(case.stated_findings.present or [str(case.label)])
+    if labels:
+        errors, warnings = check_findings(table, cases, labels, split)
+        findings.errors += errors
+        findings.warnings += warnings
+
+
 def _check_coverage(names: tuple[str, ...], split: Split | None, findings: _Findings) -> None:
     """Warn of each class that a site, or the whole training part, lacks."""
     sites = dict.fromkeys(case.site for case in findings.classes)
@@ -251,7 +267,7 @@ def check_cases(
         return CheckReport(
             {}, (f"{problem} Add masks, or train a classifier with `dfq-mm train auto`.",)
         )
-    if not segmenting and not table.class_names:
+    if not segmenting and not (table.class_names or table.multi_label):
         problem = f"{table.root} has masks and no class labels."
         return CheckReport({}, (f"{problem} Add a label column, or use a segmentation config.",))
 
@@ -260,6 +276,8 @@ def check_cases(
     findings = _Findings(
         [error for case_facts in facts.values() for error in case_facts.errors], [*table.notes]
     )
+    labels = labels and labels.suiting(table)
+    multi_label = not segmenting and (table.multi_label or bool(labels and labels.multi_label))
     if labels is None:
         try:
             labels = guess_labels(table, facts) if segmenting else guess_classes(table)
@@ -277,9 +295,11 @@ def check_cases(
             )
             findings.warnings += missing_organs(cases, labels, facts)
             findings.warnings += numbered_segments(facts, labels) + whole_photographs(facts, labels)
+    elif multi_label:
+        _check_findings(table, cases, labels, split, findings)
     else:
         _check_class_names(facts, labels, findings)
-    if labels:
+    if labels and not multi_label:
         _check_coverage(labels.classes[1:] if segmenting else labels.classes, split, findings)
     checked = {*cases, *(split.left_out if split else ())}
     table = replace(table, cases=tuple(case for case in table.cases if case in checked))
@@ -291,5 +311,7 @@ def check_cases(
     sites = {
         site: _describe_site(by_site[site], findings) for site in table.sites if site in by_site
     }
+    for site in sites if table.multi_label else ():
+        sites[site]["findings"] = describe_findings([*by_site[site]], table.class_names)
     errors = tuple(dict.fromkeys(findings.errors + leaks))
     return CheckReport(sites, errors, tuple(findings.warnings + doubts), labels)

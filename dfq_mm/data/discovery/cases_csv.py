@@ -3,13 +3,14 @@
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.cases import Case, CaseTable, split_of_word
+from dfq_mm.data.cases import Case, CaseTable, Findings, findings_text, split_of_word
+from dfq_mm.data.discovery import finding_cells
 from dfq_mm.data.discovery.missing_cells import Row, is_missing, missing_values
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, natural_key, spelling, squeeze, unique_names
@@ -31,6 +32,7 @@ _ENDINGS = ("", "s", "path", "file", "filename", "filepath", "name", "id")
 _SPELLINGS = {
     c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()
 }
+_FINDING = "finding "
 _EXAMPLE = (
     "A case table starts like this, with label in place of mask for classification:\n"
     "  site,image,mask\n  Leeds,leeds/001.nii.gz,leeds/001_mask.nii.gz"
@@ -45,7 +47,6 @@ _CHANNEL = re.compile(
 _RUN_LENGTHS = re.compile(
     r"[\[( ]*[0-9.]+(?:[][(),; ]+[0-9.]+)+[]) ]*|\{.*[\"']counts[\"']\s*:.*\}"
 )
-_LABEL_JOINTS = (r"\s*[;,/+&]\s*|\s+and\s+", r"\s+")
 
 
 def _channel_columns(sheet: Sheet, root: Path) -> dict[int, str]:
@@ -72,12 +73,38 @@ def _is_dicom(cell: str, root: Path) -> bool:
     return split_suffix(cell)[1] in DICOM_SUFFIXES or os.path.isdir(_locate(cell, root))
 
 
+def _is_a_case(cells: list[str], header: list[str]) -> bool:
+    return cells != header and not (cells[0].startswith("#") and not any(cells[1:]))
+
+
+def _label_columns(sheet: Sheet, path: Path) -> dict[str, int]:
+    """For a table with no column mask or label: a column of lists, or one for each finding."""
+    lines = {line: cells for line, cells in sheet.lines.items() if _is_a_case(cells, sheet.header)}
+    places = {h: i for i, h in enumerate(sheet.header) if i not in sheet.columns.values()}
+    spare = {
+        heading: {line: "".join(cells[i : i + 1]) for line, cells in lines.items()}
+        for heading, i in places.items()
+    }
+    findings = finding_cells.finding_columns(spare)
+    for heading in (h for name in finding_cells.LIST_HEADINGS for h in spare if squeeze(h) == name):
+        # Beside columns of findings, one that lists none is likely a report's free text.
+        if not findings or finding_cells.list_joint(spare[heading]):
+            return {"label": places[heading]}
+    if not findings:
+        raise InputError(
+            f"{path} needs a column mask (segmentation) or label (classification), or a column of "
+            f"1 and 0 for each finding. Its header is: {', '.join(sheet.header)[:200]}."
+        )
+    return {_FINDING + heading: places[heading] for heading in findings}
+
+
 def _read_rows(
     path: Path, problems: list[str], notes: list[str]
 ) -> tuple[dict[int, Row], tuple[str, ...]]:
     """The rows, by the line on which each starts, and the names of their channels.
 
-    A row has its first channel under "image", and the others under "image NAME".
+    A row has its first channel under "image", the others under "image NAME", and the cell of each
+    finding's column under "finding NAME".
     """
     sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
     header, columns = sheet.header, sheet.columns
@@ -91,17 +118,15 @@ def _read_rows(
         columns[f"image {name}" if place else "image"] = index
     notes += sheet.notes
     if "mask" not in columns and "label" not in columns:
-        raise InputError(
-            f"{path} needs a column mask (segmentation) or label (classification). Its header "
-            f"is: {', '.join(header)[:200]}."
-        )
-    names = [squeeze(cell) for cell in header]
-    for index in columns.values():
+        columns |= _label_columns(sheet, path)
+    for column, index in columns.items():
+        # The findings HER2+ and HER2- squeeze to the same.
+        names = list(map(spelling if column.startswith(_FINDING) else squeeze, header))
         if names.count(names[index]) > 1:
             problems.append(f"two columns are called {header[index]!r}: rename or remove one")
     rows = {}
     for line, cells in sheet.lines.items():
-        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+        if not _is_a_case(cells, header):
             continue
         row = sheet.named(cells)
         if any(cells[len(header) :]):
@@ -167,20 +192,6 @@ def _row_problems(row: Row) -> Iterator[str]:
             )
 
 
-def _several_labels(labels: set[str]) -> Iterator[str]:
-    """The cells that list classes: with a bar, in brackets, or by joining other cells' labels."""
-    for label in labels:
-        if re.fullmatch(r".*\S\s*\|\s*\S.*|[\[({]\s*[\"'].*[\"']\s*,\s*[\"'].*[\])}]", label):
-            yield label
-    for joint in _LABEL_JOINTS:
-        parts = {label: frozenset(re.split(joint, label.strip("[]"))) for label in labels}
-        single = {part for words in parts.values() if len(words) == 1 for part in words}
-        orders = Counter(parts.values())
-        # Gleason's 3+4 and 4+3 are two classes.
-        joined = (x for x in labels if len(parts[x]) > 1 and not re.fullmatch(r"\d ?\+ ?\d", x))
-        yield from (label for label in joined if parts[label] <= single or orders[parts[label]] > 1)
-
-
 def missing_problems(rows: dict[int, Row], column: str) -> list[str]:
     """For the column site or label: its cells that stand for a missing value."""
     return [
@@ -195,10 +206,10 @@ def _column_problems(rows: dict[int, Row], root: Path, classifies: bool) -> Iter
     for column in ("site", "label") if classifies else ("site",):
         yield from missing_problems(rows, column)
     labels = {row["label"] for row in rows.values() if classifies and row.get("label")}
-    if joined := set(_several_labels({label for label in labels if not is_missing(label)})):
+    if joined := finding_cells.doubtful_lists({label for label in labels if not is_missing(label)}):
         yield (
             f"{_lines_with(rows, 'label', joined)} several labels in one cell, such as "
-            f"{min(joined)!r}: a case has one class, so keep one label, or give the combination "
+            f"{min(joined)!r}: put | between a case's findings, or if this is one class, give it "
             "a name of its own"
         )
     cells = {row.get("mask", "") for row in rows.values()}
@@ -214,10 +225,12 @@ def _lines_with(rows: dict[int, Row], column: str, cells: set[str]) -> str:
     return f"line {lines[0]} has" if len(lines) == 1 else f"lines {examples(lines)} have"
 
 
-def spelling_problems(rows: dict[int, Row]) -> list[str]:
+def spelling_problems(
+    rows: dict[int, Row], columns: tuple[str, ...] = ("site", "label")
+) -> list[str]:
     """Sites and labels that are spelt in two ways. Two encodings of an accent are made one."""
     problems = []
-    for column in ("site", "label"):
+    for column in columns:
         forms: dict[str, str] = {}
         lines: dict[str, int] = {}
         for line, row in rows.items():
@@ -231,8 +244,42 @@ def spelling_problems(rows: dict[int, Row]) -> list[str]:
     return problems
 
 
+def _take_findings(
+    rows: dict[int, Row], problems: list[str], notes: list[str]
+) -> dict[int, Findings]:
+    """Each line's findings, if a case may have several. Its label becomes a caption."""
+    cells = {
+        column: {line: row[column] for line, row in rows.items()}
+        for column in next(iter(rows.values()), ())
+    }
+    columns = {c.removeprefix(_FINDING): cells[c] for c in cells if c.startswith(_FINDING)}
+    if columns:
+        findings = finding_cells.read_columns(columns, problems)
+        notes.append(
+            f"These columns are taken as findings, with a blank or -1 as unknown: "
+            f"{examples([*columns], 30)}. Remove any that is none."
+        )
+    elif joint := finding_cells.list_joint(cells.get("label", {})):
+        findings = finding_cells.read_lists(cells["label"], joint, problems)
+    else:
+        return {}
+    for line, stated in findings.items():
+        caption, cell = findings_text(stated.present), rows[line].get("label", "")
+        if not stated.present and cell[:1].isalpha():
+            caption = cell
+        elif not stated.present and len(stated.absent or ()) < len(columns):
+            caption = "none known"
+        rows[line]["label"] = "" if stated.is_unknown else caption
+    return findings
+
+
 def _site_cases(
-    site: str, rows: dict[int, Row], root: Path, no_patient: set[str], problems: list[str]
+    site: str,
+    rows: dict[int, Row],
+    root: Path,
+    no_patient: set[str],
+    findings: Mapping[int, Findings],
+    problems: list[str],
 ) -> list[Case]:
     paths = [Path(row["image"].replace("\\", "/")) for row in rows.values()]
     stems = unique_names(
@@ -259,6 +306,7 @@ def _site_cases(
                 split_of_word(row.get("split", "")),
                 tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
                 placeholder=patient if patient in no_patient else "",
+                findings=findings.get(line),
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))
@@ -270,14 +318,15 @@ def read_case_table(path: Path) -> CaseTable:
     notes: list[str] = []
     rows, channel_names = _read_rows(path, problems, notes)
     # MONAI and the Medical Segmentation Decathlon call a mask file the label.
-    labels = (row["label"] for row in rows.values() if "mask" not in row)
+    labels = (row["label"] for row in rows.values() if "label" in row and "mask" not in row)
     if any(_is_scan(label) or split_suffix(label)[1] in DICOM_SUFFIXES for label in labels):
         for row in rows.values():
             row["mask"] = row.pop("label")
 
     classifies = all(is_missing(row.get("mask", "")) for row in rows.values())
-    problems += _column_problems(rows, path.parent, classifies)
-    problems += spelling_problems(rows)
+    findings = _take_findings(rows, problems, notes) if classifies else {}
+    problems += _column_problems(rows, path.parent, classifies and not findings)
+    problems += spelling_problems(rows, ("site",) if findings else ("site", "label"))
     if no_patient := missing_values(rows, "patient"):
         notes.append(
             f"In {path.name}, {_lines_with(rows, 'patient', no_patient)} "
@@ -292,7 +341,7 @@ def read_case_table(path: Path) -> CaseTable:
     cases = [
         case
         for site in sorted(by_site, key=natural_key)
-        for case in _site_cases(site, by_site[site], path.parent, no_patient, problems)
+        for case in _site_cases(site, by_site[site], path.parent, no_patient, findings, problems)
     ]
     if problems:
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")

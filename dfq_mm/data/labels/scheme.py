@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.cases import Case
+from dfq_mm.data.cases import FINDING_JOINT, Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import maps
 from dfq_mm.data.labels.codes import parse_codes
@@ -19,8 +19,11 @@ from dfq_mm.data.readers.segments import Segments
 from dfq_mm.data.scans import Scan, read_annotation
 
 
-def _parse_classes(classes: Any) -> tuple[str, ...]:
-    if isinstance(classes, str) or not isinstance(classes, Sequence) or len(classes) < 2:
+def _parse_classes(classes: Any, multi_label: Any) -> tuple[str, ...]:
+    if not isinstance(multi_label, bool):
+        raise InputError(f"labels: multi_label is {multi_label!r}. Make it True or False.")
+    least = 1 if multi_label else 2
+    if isinstance(classes, str) or not isinstance(classes, Sequence) or len(classes) < least:
         raise InputError(
             f"labels: classes is {classes!r}. List at least two names, for masks the background "
             'first: classes=["background", "liver"].'
@@ -28,6 +31,8 @@ def _parse_classes(classes: Any) -> tuple[str, ...]:
     names = tuple(str(name) for name in classes)
     if len(set(names)) < len(names) or len(names) > IGNORE:
         raise InputError(f"labels: classes must be at most {IGNORE} different names: {names}.")
+    if multi_label and (joined := [name for name in names if FINDING_JOINT in name]):
+        raise InputError(f"labels: {joined[0]!r} is several findings. List each in classes once.")
     return names
 
 
@@ -65,6 +70,8 @@ class LabelScheme:
             structure's own, with ``"other"`` for the rest. Where two overlap, the later wins.
         codes: For a DICOM SEG: by class name, the coded ``type`` and optionally ``category``, each
             as ``[value, scheme, meaning]``.
+        multi_label: For classification: the classes are findings, each present, absent or unknown
+            in a case whatever the others are.
     """
 
     classes: tuple[str, ...]
@@ -73,9 +80,10 @@ class LabelScheme:
     site_label_maps: Mapping[str, LabelMap] = field(default_factory=dict)
     segments: Mapping[str, int | str] = field(default_factory=dict)
     codes: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    multi_label: bool = False
 
     def __post_init__(self) -> None:
-        classes = _parse_classes(self.classes)
+        classes = _parse_classes(self.classes, self.multi_label)
         if not isinstance(self.site_label_maps or {}, Mapping):
             raise InputError(
                 'labels: write site_label_maps as a dict, such as dict(BTCV={6: 1, "other": 0}).'
@@ -86,7 +94,8 @@ class LabelScheme:
         }
         object.__setattr__(self, "classes", classes)
         object.__setattr__(self, "label_map", parse_label_map(self.label_map, classes, "label_map"))
-        object.__setattr__(self, "structures", _parse_structures(self.structures, classes))
+        structures = {} if self.multi_label else _parse_structures(self.structures, classes)
+        object.__setattr__(self, "structures", structures)
         object.__setattr__(self, "site_label_maps", by_site)
         object.__setattr__(self, "segments", parse_segments(self.segments, classes))
         object.__setattr__(self, "codes", parse_codes(self.codes, classes))
@@ -107,12 +116,24 @@ class LabelScheme:
             "site_label_maps": {s: plain_label_map(m) for s, m in self.site_label_maps.items()},
             "segments": dict(self.segments),
             "codes": {name: dict(code) for name, code in self.codes.items()},
+            "multi_label": self.multi_label,
         }
         return {
             "classes": list(self.classes),
             "label_map": plain_label_map(self.label_map),
             "structures": {name: list(members) for name, members in self.structures.items()},
         } | {key: setting for key, setting in optional.items() if setting}
+
+    def suiting(self, table: CaseTable) -> "LabelScheme":
+        """For a table with several labels a case, the classes are findings, said so or not."""
+        return replace(self, multi_label=True) if table.multi_label else self
+
+    def target(self, case: Case) -> np.ndarray:
+        """What a classifier is to answer: its class's index, or 1, 0 or ``IGNORE`` by finding."""
+        if not self.multi_label:
+            return np.array(self.classes.index(str(case.label)), np.int64)
+        states = map(case.stated_findings.has, self.classes)
+        return np.array([IGNORE if state is None else state for state in states], np.int64)
 
     def for_site(self, site: str) -> "LabelScheme":
         """The scheme by which one site's masks are read."""

@@ -10,7 +10,7 @@ from more_itertools import map_reduce
 from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.case_facts.planes import source_planes
-from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.cases import Case, CaseTable, finding_counts
 from dfq_mm.data.consensus import are_stray
 from dfq_mm.data.hounsfield import AIR, Units, units_of
 from dfq_mm.data.labels import IGNORE, LabelScheme
@@ -78,6 +78,13 @@ class Fingerprint:
     planes: tuple[str, ...]
     class_counts: Mapping[str, Mapping[str, int]]
     cases: tuple[MeasuredCase, ...]
+    #: All the source cases that have a class or findings, measured or not.
+    labelled: tuple[Case, ...] = ()
+
+    @property
+    def finding_counts(self) -> dict[str, tuple[int, int]]:
+        """With several labels a case: each finding's positive and negative source cases."""
+        return finding_counts(self.labelled, self.labels.classes)
 
     def shapes(self) -> dict[int, list[tuple[MeasuredCase, Shape]]]:
         """Each class, with the cases that have it."""
@@ -162,7 +169,7 @@ def source_table(table: CaseTable, split: Split) -> CaseTable:
 
 def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Fingerprint:
     """Measure a ``source_table``. Without ``labels``, they are guessed as ``check`` does."""
-    labels = labels or guess_labels(sources)
+    labels = labels.suiting(sources) if labels else guess_labels(sources)
     masks = labels if sources.task == "segmentation" else None
     labelled = [case for case in sources.cases if case.label and not masks]
     planes = source_planes(sources.root, sources.cases, masks=masks is not None)
@@ -175,4 +182,5 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
         planes,
         dict(map_reduce(labelled, lambda case: case.site, lambda case: case.label or "", Counter)),
         tuple(_measure(case, read_case(case), masks, planes) for case in chosen),
+        labelled=tuple(labelled),
     )

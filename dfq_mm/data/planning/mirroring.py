@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 import numpy as np
 from more_itertools import map_reduce
@@ -56,7 +57,13 @@ def looks_symmetric(thumbnails: Sequence[np.ndarray], sites: Sequence[str], axis
 
 def _side_tells_class(cases: Sequence[MeasuredCase], axis: int) -> bool:
     """Whether a classifier's classes differ in asymmetry, as a left and a right lesion do."""
-    groups = map_reduce(cases, lambda case: case.label).values()
+    findings = {name for c in cases if c.case.findings for name in c.case.findings.present}
+    divisions = [[c.case.stated_findings.has(name) for c in cases] for name in findings]
+    return any(_side_tells(cases, kinds, axis) for kinds in divisions or [[c.label for c in cases]])
+
+
+def _side_tells(cases: Sequence[MeasuredCase], kinds: Sequence[object], axis: int) -> bool:
+    groups = map_reduce(zip(kinds, cases, strict=True), itemgetter(0), itemgetter(1)).values()
     if len(groups) < 2 or len(cases) < 4 * len(groups):
         return False
     by_class = [_asymmetric_parts([case.thumbnail for case in group], axis) for group in groups]
@@ -72,7 +79,10 @@ def mirror_axes(sources: Fingerprint) -> tuple[int, ...]:
 
     A class that only one or two cases have is no such sign.
     """
-    by_kind = map_reduce(sources.cases, lambda case: (case.label, case.plane)).values()
+    # Each combination of findings has too few cases to judge by.
+    by_kind = map_reduce(
+        sources.cases, lambda case: (None if case.case.findings else case.label, case.plane)
+    ).values()
     alike = [group for group in by_kind if not are_stray(len(group), max(map(len, by_kind)))]
     cases, classes = [case for group in alike for case in group], sources.established_shapes()
     sided = sided_axes(

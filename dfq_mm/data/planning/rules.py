@@ -11,7 +11,7 @@ from dfq_mm.data.consensus import are_stray, nearly_all
 from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
-from dfq_mm.data.planning import anatomy
+from dfq_mm.data.planning import anatomy, findings
 from dfq_mm.data.planning.fingerprint import Fingerprint
 from dfq_mm.data.planning.geometry import Geometry, choose_geometry
 from dfq_mm.data.planning.mirroring import mirror_axes
@@ -64,7 +64,7 @@ class Plan:
         regions: the classes in each sigmoid output, where structures are nested.
         shares: of the pixels, for each foreground class with those within it.
         oversampling: of the rare structures, if there are any.
-        class_weights: of a classifier's loss, where classes are unequal.
+        class_weights: of a classifier's loss, where classes are unequal, or for each finding.
         try_largest_component: whether source validation is to decide on that cleaning.
         encoder_lr_multiplier: the encoder's learning rate, as a share of the others'.
         reasons: what was chosen and why, by topic.
@@ -190,6 +190,8 @@ def _class_weights(sources: Fingerprint) -> list[float] | None:
 
     Training draws equally from each site, so a class that fills a small site is not rare to it.
     """
+    if sources.labels.multi_label:
+        return findings.positive_weights(sources.finding_counts)
     if not sources.class_counts:
         return None
     classes = sources.labels.classes
@@ -251,6 +253,8 @@ def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Pla
         reasons["loss"] = "Cross-entropy and Dice, on " + (
             "a sigmoid for each region, since structures are nested." if regions else "a softmax."
         )
+    elif sources.labels.multi_label:
+        reasons["loss"] = findings.LOSS_REASON
     else:
         weighted = ", weighted for unequal classes" if class_weights else ""
         reasons["loss"] = f"Cross-entropy{weighted}."

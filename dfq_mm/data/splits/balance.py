@@ -7,13 +7,17 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.case_facts.facts import Facts
 from dfq_mm.data.case_facts.patients import Patients, Person
-from dfq_mm.data.cases import Case
+from dfq_mm.data.cases import FINDING_JOINT, NO_FINDING, Case
 from dfq_mm.data.names import spelling
 from dfq_mm.data.storage.formats import is_jpeg
 from dfq_mm.data.storage.records import digest
 
 #: Masks with more values than this have soft edges, and not so many structures.
 _MOST_STRUCTURES = 128
+
+
+def _present(case: Case) -> tuple[str, ...]:
+    return case.findings.present if case.findings else ()
 
 
 def shuffled_patients(cases: Iterable[Case], seed: int, purpose: str) -> list[str]:
@@ -23,10 +27,18 @@ def shuffled_patients(cases: Iterable[Case], seed: int, purpose: str) -> list[st
     nor NumPy's version changes it.
     """
     patients = map_reduce(cases, lambda case: (case.site, case.patient))
+    cases_with = Counter(
+        name for cases in patients.values() for case in cases for name in _present(case)
+    )
     strata: dict[frozenset[str], list[tuple[str, str]]] = defaultdict(list)
     for (site, patient), members in patients.items():
         shuffle_key = digest([int(seed), purpose, site, patient], 64)
-        strata[frozenset(case.label or "" for case in members)].append((shuffle_key, patient))
+        kinds = [case.label or "" for case in members]
+        if members[0].findings:
+            # Most combinations of findings are one patient's, so the rarest finding stands for it.
+            present = {name for case in members for name in _present(case)}
+            kinds = sorted(present, key=lambda name: (cases_with[name], name))[:1]
+        strata[frozenset(kinds)].append((shuffle_key, patient))
     places = [
         (rank / len(stratum), shuffle_key, patient)
         for stratum in strata.values()
@@ -36,6 +48,11 @@ def shuffled_patients(cases: Iterable[Case], seed: int, purpose: str) -> list[st
 
 
 def _classes_of(case: Case, facts: Facts) -> set[str]:
+    if case.findings:
+        # A finding is learnt and scored only with negative cases too.
+        absent = case.findings.absent or ()
+        negatives = {FINDING_JOINT + name for name in absent}
+        return {*case.findings.present, *negatives} or {NO_FINDING}
     if case.mask is None:
         return {case.label} if case.label else set()
     if facts.segment_names:

@@ -101,7 +101,7 @@ class ModelNet(Net):
     def augmented(self, batch: Batch, stack: Stack) -> Batch:
         if not stack:
             return batch
-        masks = batch.labels if batch.labels.dim() > 1 else None
+        masks = batch.labels if self.task == "segmentation" else None
         images = self.host.denormalize(batch.inputs)
         low, high = (bound.view(-1, 1, 1, 1) for bound in images.flatten(1).aminmax(dim=1))
         # A stock pipeline may give Hounsfield units, z-scores or 0..1 where 0..255 is usual.
@@ -131,7 +131,7 @@ class ModelNet(Net):
 
     def _on_input_grid(self, batch: Batch) -> Batch:
         """A stock validation pipeline resizes the image, but not its mask."""
-        if batch.labels.dim() == 1 or batch.labels.shape[1:] == batch.inputs.shape[2:]:
+        if self.task != "segmentation" or batch.labels.shape[1:] == batch.inputs.shape[2:]:
             return batch
         labels = torch.nn.functional.interpolate(
             batch.labels[:, None].float(), batch.inputs.shape[2:], mode="nearest-exact"

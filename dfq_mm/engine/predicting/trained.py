@@ -131,8 +131,8 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
 
         def draw(random: np.random.RandomState) -> Sample:
             place = prepared.patch(random.randint(len(prepared)), 0.5, random)
-            label = cases[prepared.case_index[place[0]]].label
-            target = prepared.mask(*place) if segments else self.labels.classes.index(str(label))
+            case = cases[prepared.case_index[place[0]]]
+            target = prepared.mask(*place) if segments else self.labels.target(case)
             return Sample(prepared.image(*place), np.asarray(target))
 
         return draw

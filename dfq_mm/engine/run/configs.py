@@ -25,6 +25,7 @@ from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.backbones.pretrained import set_pretrained
 from dfq_mm.engine.checkpoints.files import latest_checkpoint
 from dfq_mm.engine.datasets.data_block import data_settings, set_data, task_of
+from dfq_mm.engine.datasets.multi_label import suit_findings
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
@@ -246,6 +247,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
             f"--data-root and --target-site need a multi-site dataset; {path} has none."
         )
     set_data(cfg, changes)
+    suit_findings(cfg)
     if options.pretrained is not None:
         set_pretrained(cfg.get("model", {}), str(options.pretrained))
     if options.max_iters is not None:

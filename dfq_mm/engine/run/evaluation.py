@@ -1,6 +1,7 @@
 """Scoring a checkpoint with a runner's test loop, and writing the run's results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,11 @@ from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.settings import RunSettings
 from dfq_mm.engine.run.training_settings import run_settings
 from dfq_mm.inference.networks import device_facts, load_all_weights
+from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.sources import describe_sources
+from dfq_mm.metrics.findings import finding_row
 from dfq_mm.metrics.finished_run import FinishedRun
-from dfq_mm.metrics.results import write_results
+from dfq_mm.metrics.results import CaseScore, scored_task, write_results
 from dfq_mm.metrics.run_records import RunFacts
 from dfq_mm.metrics.strays import clear_gains
 
@@ -74,15 +77,25 @@ def _decide_cleaning(
     return chosen, scored(*chosen)
 
 
-def _describe_training_data(checkpoint: Path, split: Split) -> None:
-    """Give a checkpoint the description of its training data that flags need."""
+def _describe_training_data(checkpoint: Path, split: Split) -> Reference:
+    """Give a checkpoint the description of its training data that flags and thresholds need."""
     try:
         model = load_trained(checkpoint)
     except InputError as error:
         warn([f"`predict` will not take this checkpoint: {error}"])
-        return
+        return Reference()
     reference = describe_sources(model, split.train, split.val)
     amend_checkpoint(checkpoint, {REFERENCE: reference.to_dict()})
+    return reference
+
+
+def _at_thresholds(rows: Sequence[CaseScore], thresholds: Mapping[str, float]) -> list[CaseScore]:
+    """Findings' rows, called anew. The metric ran before validation had set the thresholds."""
+    return [
+        replace(row, scores=finding_row(truth, probability, thresholds[row.structure]))
+        for row in rows
+        for truth, probability in [(row.scores["truth"], row.scores["probability"])]
+    ]
 
 
 def score_run(
@@ -108,9 +121,15 @@ def score_run(
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
     # After training, the checkpoint must be complete before the summary marks the run finished.
+    reference = Reference.from_dict(meta.get(REFERENCE, {}), checkpoint)
     if split.train:
-        _describe_training_data(checkpoint, split)
+        reference = _describe_training_data(checkpoint, split)
         run_facts = run_facts | {"settings": run_settings(checkpoint)}
+    rows, source_rows = (metric.rows if metric else [] for metric in (target, source))
+    if settings.labels.multi_label:
+        thresholds = reference.thresholds_of(settings.labels.classes)
+        rows, source_rows = (_at_thresholds(part, thresholds) for part in (rows, source_rows))
+        run_facts = run_facts | {"thresholds": thresholds}
     facts = RunFacts(
         method=settings.method,
         data_root=settings.split.data_root,
@@ -124,10 +143,10 @@ def score_run(
     protocol = getattr(target or source, "protocol", None)
     summary = write_results(
         work_dir,
-        target.rows if target else [],
-        task=settings.task,
+        rows,
+        task=scored_task(settings.task, settings.labels),
         protocol=protocol.name if protocol else "strict",
-        source_rows=source.rows if source else (),
+        source_rows=source_rows,
         run={
             **facts.describe(table, _PACKAGES),
             **device_facts(next(runner.model.parameters()).device),

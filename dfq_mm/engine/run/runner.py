@@ -40,6 +40,7 @@ from dfq_mm.engine.datasets.data_block import (
     site_datasets,
     task_of,
 )
+from dfq_mm.engine.datasets.multi_label import suit_findings
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.tasks import BF16, Task, unwrapped
 from dfq_mm.engine.run.earlier_run import continue_run, keep_preprocessing
@@ -127,6 +128,7 @@ class SiteRunner(Runner):
     def from_cfg(cls, cfg: Config) -> Any:
         cfg = copy.deepcopy(cfg)
         continue_run(cfg)
+        suit_findings(cfg)
         share_data(cfg)
         # mmengine up to 0.10.7 shares logs between runners with one name and starting second.
         if number := next(_RUNNERS_BUILT):

@@ -17,6 +17,7 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.splits import Split
 from dfq_mm.display import warn
 from dfq_mm.engine.datasets.data_block import case_metrics, data_settings, task_of
+from dfq_mm.engine.datasets.multi_label import USE_A_MULTI_LABEL_HEAD
 from dfq_mm.engine.datasets.multi_site import SplitSettings, default_window
 from dfq_mm.engine.predicting.trained import LARGEST, VALIDATED
 
@@ -85,6 +86,11 @@ class RunSettings:
     def check_data(self, table: CaseTable, split: Split) -> None:
         """Run ``dfq-mm check``'s checks on the run's cases, and match the classes to the head."""
         labels, outputs = self.labels, self.head_classes
+        if self.task == "classification" and table.multi_label and not labels.multi_label:
+            raise InputError(
+                f"the cases of {table.root} have several labels each, and the config's head picks "
+                f"one class. {USE_A_MULTI_LABEL_HEAD}"
+            )
         if outputs not in (None, len(labels.classes)):
             raise InputError(
                 f"the head has num_classes={outputs}, but data.labels names {len(labels.classes)} "

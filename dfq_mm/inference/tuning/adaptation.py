@@ -9,10 +9,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
 from dfq_mm.inference.models import Model
 from dfq_mm.inference.patches import Sample
-from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.trained import TrainedModel, as_trained, draw_among
 from dfq_mm.inference.tuning.loop import tuned
 
@@ -32,6 +33,16 @@ def _by_statistics(model: TrainedModel, samples: list[Sample]) -> TrainedModel:
     return replace(model, networks=networks)
 
 
+def _answer(predictor: Predictor, result: Result) -> np.ndarray:
+    """A result as a target. A finding is unknown where its threshold and 0.5 disagree on it."""
+    if result.mask is not None:
+        return result.mask
+    if not predictor.labels.multi_label:
+        return np.array(predictor.labels.classes.index(str(result.label)))
+    called = result.probabilities >= list(predictor.thresholds.values())
+    return np.where(called == (result.probabilities >= 0.5), called, IGNORE)
+
+
 def adapted(
     model: Model, sample: Callable[[int], Iterable[Scan]], available: int, by: str
 ) -> TrainedModel:
@@ -43,11 +54,10 @@ def adapted(
     model = as_trained(model, "adapt")
     count, random = min(available, _MOST_SCANS, model.most_cases), np.random.RandomState(0)
     by_class: dict[str | None, list[tuple[float, list[Sample]]]] = {}
-    for scan, result in Predictor(model).each(sample(count)):
+    predictor = Predictor(model)
+    for scan, result in predictor.each(sample(count)):
         if not isinstance(result, InputError):
-            answer = result.mask
-            if answer is None:
-                answer = np.array(model.labels.classes.index(str(result.label)))
+            answer = _answer(predictor, result)
             samples = model.prepare(scan).samples(answer, model.patches_per_scan(count), random)
             by_class.setdefault(result.label, []).append((result.confidence, samples))
     if not by_class:
@@ -60,4 +70,6 @@ def adapted(
     for of_class in by_class.values():
         surest = sorted(of_class, key=lambda scan: -scan[0])[: (len(of_class) + 1) // 2]
         pools.append([patch for _, samples in surest for patch in samples])
+    if model.labels.multi_label:  # Drawn equally, rare combinations would become common.
+        pools = [[patch for pool in pools for patch in pool]]
     return tuned(model, [draw_among(pools)], STEPS, _RATE)

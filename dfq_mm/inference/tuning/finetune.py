@@ -24,17 +24,22 @@ from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_re
 from dfq_mm.inference.trained import TrainedModel, as_trained
 from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.metrics.findings import finding_row
 from dfq_mm.metrics.protocols import score_structures
-from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, CaseScore, summarize
+from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, CaseScore, scored_task, summarize
 
 _RATE, _ANCHOR = 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
 
 
 def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
-    rows = []
-    for case, scan, result in Predictor(model, review=False).of_cases(cases):
-        if result.mask is None:
+    rows, predictor = [], Predictor(model, review=False)
+    for case, scan, result in predictor.of_cases(cases):
+        scores: Mapping[str, Mapping[str, float]]
+        if thresholds := predictor.thresholds:
+            each = model.labels.target(case), result.probabilities, thresholds.values()
+            scores = dict(zip(thresholds, map(finding_row, *each), strict=True))
+        elif result.mask is None:
             by_class = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
             correct = {"correct": float(result.label == case.label)}
             scores = {str(case.label): correct | {f"p_{name}": p for name, p in by_class}}
@@ -46,7 +51,7 @@ def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
 
 
 def _means(model: Model, rows: Sequence[CaseScore]) -> dict[str, Any] | None:
-    return summarize(rows, model.task)["mean"] if rows else None
+    return summarize(rows, scored_task(model.task, model.labels))["mean"] if rows else None
 
 
 def _with_sources(
@@ -136,6 +141,11 @@ def finetune(
     model = as_trained(load_model(checkpoint, device), "fine-tune")
     table = new_cases(Path(data_root), log)
     labels = model.labels_for(table.cases[0])
+    if model.task == "classification" and table.multi_label and not labels.multi_label:
+        raise InputError(
+            f"The cases of {table.root} have several labels each, and this model picks one class. "
+            "Give each case one, or train anew."
+        )
     check_cases(table, labels, task=model.task, min_max=False).raise_errors()
     check_channel_order(model.channel_names, table.channel_names, table.root)
     model, table = _with_sources(model, sources, log), find_patients(table).table
@@ -157,7 +167,8 @@ def finetune(
             if scored := [case for case in held_out if case in unseen]:
                 after += _scores(trained([case for case in cases if case not in held_out]), scored)
         means = [_means(model, rows) for rows in (before, after)]
-        old, new = ((of_model or {}).get(TASK_SCORES[model.task][0]) for of_model in means)
+        task = scored_task(model.task, model.labels)
+        old, new = ((of_model or {}).get(TASK_SCORES[task][0]) for of_model in means)
         final, is_worse = model, old is not None and new is not None and new < old
         if not is_worse:
             log("Training on all the new cases")
@@ -166,7 +177,7 @@ def finetune(
         validation = model.sample_of(split.val, model.most_cases // 10) if split else ()
         numbers = {case: number for number, case in enumerate(cases, start=1)}
         summary = {
-            "task": model.task,
+            "task": task,
             "started_from": printable(model.path.name),
             "cases": list(numbers.values()),
             "scored": [numbers[case] for case in unseen],

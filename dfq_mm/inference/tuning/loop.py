@@ -36,7 +36,7 @@ def tuned(
                 torch.from_numpy(np.stack(part)).to(model.device)
                 for part in zip(*samples, strict=True)
             )
-            patches, masks = model.augment(patches, targets.long() if targets.dim() > 1 else None)
+            patches, masks = model.augment(patches, targets.long() if targets.dim() > 2 else None)
             loss = model.loss(network, patches, targets.long() if masks is None else masks)
             if not loss.isfinite():
                 raise InputError(f"the loss is {loss.item()} at step {step + 1}: tuning diverged.")

@@ -51,8 +51,8 @@ def test_a_label_column_beside_masks_is_not_judged(tmp_path):
     assert table.task == "segmentation"
 
 
-@pytest.mark.parametrize("joint", ["|", " | ", ";", ", ", "+", "/", " and ", " "])
-def test_several_labels_in_a_cell_are_refused(tmp_path, joint):
+@pytest.mark.parametrize("joint", ["+", "/", " and ", " "])
+def test_what_may_be_one_label_or_several_is_refused(tmp_path, joint):
     with pytest.raises(InputError, match="line 4 has several labels") as refusal:
         read(tmp_path, label=["Effusion", "Mass", f"Effusion{joint}Mass"])
     assert f"'Effusion{joint}Mass'" in str(refusal.value)
