@@ -20,6 +20,7 @@ from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.display import Block, Displayed, warn, with_progress
 from dfq_mm.metrics import results
 from dfq_mm.metrics.protocols import get_protocol
+from dfq_mm.metrics.result_display import ResultDisplay
 from dfq_mm.metrics.scoring import score_folder
 
 
@@ -41,7 +42,7 @@ class Scores(Displayed):
         return f"<Scores: {results.headline(self.summary)}>"
 
     def blocks(self) -> Iterator[Block]:
-        yield results.results_table(self.summary)
+        yield from ResultDisplay(self.summary).blocks()
         if self.out:
             yield f"Scores by case: {self.out / results.CASES}"
 

@@ -160,12 +160,13 @@ def _run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from dfq_mm.metrics.results import CASES, results_table
+    from dfq_mm.metrics.result_display import ResultDisplay
+    from dfq_mm.metrics.results import CASES
     from nnunet_plugin.runs.run import NnUNetRunOptions, run
 
     options = call(NnUNetRunOptions, args, labels=read_labels(args.labels))
     summary = run(args.data, options, lambda line: print(line, flush=True))
-    console().print(results_table(summary))
+    ResultDisplay(summary).show()
     print(f"Scores by case: {args.work_dir / CASES}")
 
 

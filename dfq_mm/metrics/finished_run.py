@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dfq_mm.display import Block, Displayed
-from dfq_mm.metrics.results import SUMMARY, headline, results_table
+from dfq_mm.metrics.result_display import ResultDisplay
+from dfq_mm.metrics.results import SUMMARY, headline
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class FinishedRun(Displayed):
 
     def blocks(self) -> Iterator[Block]:
         if self.summary and self.summary["sites"]:
-            yield results_table(self.summary)
+            yield from ResultDisplay(self.summary).blocks()
         if self.curve:
             yield from (f"{self.advice}\nLearning curve: {self.curve}", self.curve)
         if self.checkpoint:

@@ -125,7 +125,8 @@ def score_structures(
     """Score each structure of one case from class indices. A volume's first axis is its slices.
 
     Pixels where the truth is IGNORE are background on both sides. A NaN is left out of means.
-    Beside the scores, ``in_truth`` and ``in_prediction`` say which masks hold the structure.
+    Beside the scores, ``in_truth`` and ``in_prediction`` say which masks hold the structure,
+    and the counts of ``dfq_mm.metrics.lesions`` how many of its lesions were found.
     """
     check_shapes(prediction, truth)
     if protocol.drop_empty_slices and truth.ndim == 3:

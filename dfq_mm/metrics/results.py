@@ -22,7 +22,7 @@ from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path, write_json
 from dfq_mm.data.storage.records import check_version, read_record, write_record
 from dfq_mm.data.storage.tables import read_own_csv, write_csv
-from dfq_mm.metrics import classification, findings, migrations, surface
+from dfq_mm.metrics import classification, detection, findings, migrations, surface
 from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.protocols import PROTOCOLS, SKIP
 
@@ -42,6 +42,8 @@ SCORE_TITLES = {
     "asd": "ASD",
     "assd": "ASSD",
     "hd95": "HD95",
+    detection.SENSITIVITY: "Lesion sensitivity",
+    detection.FALSE_POSITIVE_RATE: "False positives a scan",
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "auc": "AUC",
@@ -292,7 +294,8 @@ def headline(summary: Mapping[str, Any]) -> str:
 
 def display_scale(score: str) -> float:
     """Distances and counts are shown as they are, and everything else in per cent."""
-    return 1.0 if score in (*surface.DISTANCES, "false_alarms") else 100.0
+    counts = ("false_alarms", detection.FALSE_POSITIVE_RATE)
+    return 1.0 if score in (*surface.DISTANCES, *counts) else 100.0
 
 
 def format_score(score: str, value: float | None) -> str:
@@ -311,6 +314,7 @@ def _segmentation_site(rows: Sequence[CaseScore]) -> dict[str, Any]:
             "distances_left_out": sum(
                 math.isnan(row.scores.get("asd", 0)) and row.presence != (0, 0) for row in group
             ),
+            **detection.summarize_lesions(name, [row.scores for row in group]),
         }
         for name, group in map_reduce(rows, lambda row: row.structure).items()
     }

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
+from dfq_mm.metrics.lesions import Runs
 
 DISTANCES = ("asd", "assd", "hd95")
 SCORES = ("dice", *DISTANCES)
@@ -49,7 +50,7 @@ def score_groups(
     groups: Iterable[Sequence[int]],
     spacing: Sequence[float] | float | None = None,
 ) -> list[dict[str, float]]:
-    """``score_case`` for each group of classes, with ``IN_TRUTH`` and ``IN_PREDICTION``.
+    """``score_case`` for each group of classes, with ``IN_TRUTH``, ``IN_PREDICTION`` and lesions.
 
     The arrays of class indices are walked a fixed number of times, however many groups there are.
     Pixels where the truth is IGNORE belong to no group on either side.
@@ -58,7 +59,8 @@ def score_groups(
     grid = _Grid(truth.shape, _axis_scale(spacing, truth.ndim))
     predicted, true = grid.flat(prediction), grid.flat(truth)
     predicted[true == IGNORE] = IGNORE
-    confusion = _confusion(predicted, true)
+    runs = Runs(predicted, true, grid.strides.tolist())
+    confusion = runs.confusion()
     sides = _Surfaces(predicted, grid), _Surfaces(true, grid)
 
     scored = []
@@ -74,8 +76,8 @@ def score_groups(
         else:
             values = [0, np.nan, np.nan, np.nan] if predicted_size or true_size else [1, 0, 0, 0]
         values += [true_size > 0, predicted_size > 0]
-        names = (*SCORES, IN_TRUTH, IN_PREDICTION)
-        scored.append(dict(zip(names, map(float, values), strict=True)))
+        names, lesions = (*SCORES, IN_TRUTH, IN_PREDICTION), runs.count_lesions(members)
+        scored.append(dict(zip(names, map(float, values), strict=True)) | lesions)
     return scored
 
 
@@ -95,15 +97,6 @@ def _axis_scale(spacing: Sequence[float] | float | None, axes: int) -> np.ndarra
             "Give one positive number an axis, in the array's order."
         )
     return np.broadcast_to(scale, axes)
-
-
-def _confusion(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """The number of pixels for each predicted and true class, counted by runs of one pair."""
-    changes = predicted[1:] != predicted[:-1]
-    changes |= true[1:] != true[:-1]
-    starts = np.append(0, np.flatnonzero(changes) + 1)
-    pairs = predicted[starts].astype(np.intp) * 256 + true[starts]
-    return np.bincount(pairs, np.diff(starts, append=len(true)), 256 * 256).reshape(256, 256)
 
 
 class _Grid:
