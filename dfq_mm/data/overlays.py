@@ -8,12 +8,15 @@ from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
+from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import slicing_of
 
 #: The structures' colours, in order: Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#56b4e9", "#f0e442", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#0072b2")
 
+# A structure with less than this share of the largest one's pixels gets a slice of its own.
+_SMALL_SHARE = 0.05
 _DASH = 5
 _TEXT_SIZE = 13
 _LINE_HEIGHT = 18
@@ -29,6 +32,7 @@ def draw_contours(
     side: int = 384,
     slices: int = 1,
     legend: bool = True,
+    focus: str | None = None,
 ) -> Image.Image:
     """Outline each structure of ``prediction`` and ``truth``, class indices of ``scan.shape``.
 
@@ -38,8 +42,11 @@ def draw_contours(
     Args:
         side: the longer side of a panel, in pixels.
         slices: how many slices of a volume to show side by side. One is the slice with most
-            foreground; more are spread over the slices that have any.
+            foreground; more are spread over the slices that have any. A slice with a small
+            structure, such as a lesion beside its organ, is always among them.
         legend: whether to name the colours below the picture.
+        focus: given both masks, a structure whose slice to show instead: that with most of the
+            pieces that were missed, or else with most errors.
     """
     masks = [mask for mask in (prediction, truth) if mask is not None]
     if any(mask.shape != scan.shape for mask in masks):
@@ -48,7 +55,7 @@ def draw_contours(
     scan, masks = slicing.scan(scan), list(map(slicing.apply, masks))
     size = _panel_size(scan, side)
     chosen: list[Any] = (
-        _slices_to_show(scan, structures, masks, slices) if scan.is_volume else [...]
+        _slices_to_show(scan, structures, masks, slices, focus) if scan.is_volume else [...]
     )
     panels = []
     for index in chosen:
@@ -92,17 +99,46 @@ def _panel_size(scan: Scan, side: int) -> tuple[int, int]:
 
 
 def _slices_to_show(
-    scan: Scan, structures: Mapping[str, Sequence[int]], masks: list[np.ndarray], count: int
+    scan: Scan,
+    structures: Mapping[str, Sequence[int]],
+    masks: list[np.ndarray],
+    count: int,
+    focus: str | None,
 ) -> list[int]:
+    # For each mask, the pixels of each class on each slice.
+    held = [np.array([np.bincount(p.ravel(), minlength=IGNORE + 1) for p in m]) for m in masks]
     members = sorted({member for group in structures.values() for member in group})
-    areas = np.zeros(scan.shape[0], np.int64)
-    for mask in masks:
-        areas += [np.isin(plane, members).sum() for plane in mask]
-    if count == 1 and areas.any():
-        return [int(areas.argmax())]
-    candidates = np.flatnonzero(areas) if areas.any() else np.arange(len(areas))
+    areas = sum((one[:, members].sum(axis=1) for one in held), np.zeros(scan.shape[0], np.int64))
+    if not areas.any():
+        return _spread(np.arange(len(areas)), count)
+    chosen = [int(areas.argmax())] if count == 1 else _spread(np.flatnonzero(areas), count)
+    if focus is not None:
+        wanted = _errors(*masks, structures[focus])
+    else:
+        wanted = _small_structure(held[-1], structures)
+    if wanted.any() and (count == 1 or not wanted[chosen].any()):
+        chosen[np.abs(np.subtract(chosen, wanted.argmax())).argmin()] = int(wanted.argmax())
+    return chosen
+
+
+def _spread(candidates: np.ndarray, count: int) -> list[int]:
     centres = (2 * np.arange(count) + 1) * len(candidates) // (2 * count)
     return np.unique(candidates[centres]).tolist()
+
+
+def _small_structure(held: np.ndarray, structures: Mapping[str, Sequence[int]]) -> np.ndarray:
+    """The area on each slice of the smallest structure, or 0 unless it is small beside another."""
+    areas = [held[:, list(members)].sum(axis=1) for members in structures.values()]
+    smallest = min((area for area in areas if area.any()), key=np.sum, default=areas[0])
+    return smallest * (smallest.sum() < _SMALL_SHARE * max(map(np.sum, areas)))
+
+
+def _errors(prediction: np.ndarray, truth: np.ndarray, members: Sequence[int]) -> np.ndarray:
+    """On each slice, the pixels of a structure's missed pieces, or with none, its wrong pixels."""
+    true, predicted = np.isin(truth, members), np.isin(prediction, members) & (truth != IGNORE)
+    pieces, _ = ndimage.label(true, ndimage.generate_binary_structure(3, 2))
+    missed = true & ~np.isin(pieces, np.unique(pieces[predicted]))
+    return np.asarray((missed if missed.any() else true != predicted).sum(axis=(1, 2)))
 
 
 def _displayed(plane: np.ndarray, scan: Scan) -> Image.Image:
@@ -128,7 +164,10 @@ def _outline(region: np.ndarray, size: tuple[int, int], dashed: bool) -> np.ndar
     line = inside & ~ndimage.binary_erosion(inside, iterations=2)
     if dashed:
         rows, columns = np.indices(line.shape, sparse=True)
-        line &= (rows // _DASH + columns // _DASH) % 2 == 0
+        gaps = (rows // _DASH + columns // _DASH) % 2 == 1
+        # The gaps would swallow a tiny lesion, so that is drawn whole.
+        pieces, _ = ndimage.label(inside, np.ones((3, 3)))
+        line &= ~gaps | (np.bincount(pieces.ravel()) < (3 * _DASH) ** 2)[pieces]
     return line
 
 

@@ -57,8 +57,8 @@ def paired_difference(
     rng = np.random.default_rng(seed)
     estimates = []
     # Each part is a variance and its degrees of freedom.
-    patient_parts: list[tuple[float, int]] = []
-    seed_parts: list[tuple[float, int]] = []
+    patient_parts: list[tuple[float, float]] = []
+    seed_parts: list[tuple[float, float]] = []
     for site in sites:
         columns, combine = _contrast(site)
         estimates.append(float(combine(_defined_mean(columns, 0))))
@@ -106,7 +106,7 @@ def _patient_variance(
     patients: Sequence[str],
     resamples: int,
     rng: np.random.Generator,
-) -> tuple[float, int]:
+) -> tuple[float, float]:
     scored = ~np.isnan(columns).all(axis=1)
     columns = columns[scored]
     names, owner = np.unique(np.asarray(patients)[scored], return_inverse=True)
@@ -122,6 +122,9 @@ def _patient_variance(
     others_share = 1 - cases / cases.sum(axis=0).clip(1)
     sums = expected + (sums - expected) * np.sqrt((1 - 1 / count) / others_share.clip(1e-9))
 
+    # What rests on one patient has no fallback: that it comes and goes is all that shows its luck.
+    patients_with = np.count_nonzero(cases, axis=0)
+    fallback = np.where(patients_with > 1, _defined_mean(columns, 0), np.nan)
     means = []
     step = max(1, _DRAWS_AT_ONCE // count)
     for done in range(0, resamples, step):
@@ -130,8 +133,12 @@ def _patient_variance(
         drawn = rng.integers(count, size=(rows, count - 1)) + count * np.arange(rows)[:, None]
         weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
         with np.errstate(invalid="ignore"):
-            means.append(combine((weights @ sums) / (weights @ cases)))
-    return float(np.nanvar(np.concatenate(means), ddof=1)), count - 1
+            drawn_means = (weights @ sums) / (weights @ cases)
+        # A draw that misses a structure's few patients must still average over that structure.
+        means.append(combine(np.where(np.isnan(drawn_means), fallback, drawn_means)))
+    # Each structure counts equally in the mean, so one that few patients have limits what is known.
+    degrees = 1 / np.mean(1 / (patients_with[patients_with > 0] - 1).clip(1))
+    return float(np.nanvar(np.concatenate(means), ddof=1)), float(degrees)
 
 
 def _seed_variance(scores: np.ndarray) -> tuple[float, int]:
@@ -143,7 +150,7 @@ def _seed_variance(scores: np.ndarray) -> tuple[float, int]:
 
 
 def _interval(
-    estimate: float, parts: Sequence[tuple[float, int]], sites: int, confidence: float
+    estimate: float, parts: Sequence[tuple[float, float]], sites: int, confidence: float
 ) -> Interval | None:
     variances, degrees = np.array(parts).T
     if degrees.min() < 1:

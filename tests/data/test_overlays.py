@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import ImageColor
 
 from dfq_mm.data.overlays import COLOURS, draw_contours
@@ -45,3 +46,31 @@ def test_a_speck_in_a_large_picture_still_shows():
         scan, STRUCTURES, prediction, caption="é\n\udce9", side=100, legend=False
     )
     assert box(picture, COLOURS[0]) == (50, 51, 20, 21)
+
+
+def organ_with_lesions():
+    """The organ is fullest on slice 2. Its lesions are on slices 7 and, smaller, 9."""
+    truth = np.zeros((12, 40, 40), np.uint8)
+    truth[:, 4:30, 4:30], truth[2, 2:38, 2:38] = 1, 1
+    truth[7, 10:14, 10:14], truth[9, 20, 21] = 2, 2
+    return Scan(Path("a"), np.zeros(truth.shape, np.int16), True), truth
+
+
+@pytest.mark.parametrize("slices", [1, 3])
+def test_a_small_structure_beside_a_large_one_gets_its_slice(slices):
+    scan, truth = organ_with_lesions()
+    picture = draw_contours(scan, STRUCTURES, truth=truth, side=200, slices=slices, legend=False)
+    left = 50 + 200 * (slices // 2)
+    assert box(picture, COLOURS[1]) == (50, 70, left, left + 20)
+
+
+def test_the_focus_shows_a_missed_lesion_however_small_and_else_a_false_one():
+    scan, truth = organ_with_lesions()
+    prediction = truth.copy()
+    prediction[9], prediction[4, 22:28, 6:12] = 1, 2
+    cup = {"cup": (2,)}
+    picture = draw_contours(scan, cup, prediction, truth, side=200, legend=False, focus="cup")
+    assert box(picture.crop((0, 30, 200, 200)), "white") == (70, 75, 105, 110)
+    prediction[9] = truth[9]
+    picture = draw_contours(scan, cup, prediction, truth, side=200, legend=False, focus="cup")
+    assert box(picture, COLOURS[0]) == (110, 140, 30, 60)

@@ -96,6 +96,21 @@ def test_own_means_change_nothing_where_both_methods_score_every_case():
     assert own.over_patients_and_seeds == pytest.approx(common.over_patients_and_seeds)
 
 
+@pytest.mark.parametrize("with_lesion", [2, 4])
+def test_a_structure_that_few_patients_have_is_averaged_alike_in_the_interval(with_lesion):
+    rng, covered = np.random.default_rng(0), 0
+    for trial in range(300):
+        scores = rng.normal((0.9, 0.4), (0.02, 0.1), (2, 1, 20, 2))
+        scores[:, :, with_lesion:, 1] = np.nan
+        level, ahead = (
+            paired_difference([PairedSite(ours, scores[1], range(20))], resamples=200, seed=trial)
+            for ours in (scores[0], scores[0] + (0, 0.4))
+        )
+        assert np.subtract(ahead.over_patients, 0.2) == pytest.approx(level.over_patients)
+        covered += level.over_patients[0] <= 0 <= level.over_patients[1]
+    assert covered > 0.88 * 300
+
+
 if __name__ == "__main__":
     for name, scenario in SCENARIOS.items():
         intervals = ["over_patients", "over_patients_and_seeds"][: 1 + ("seeds" in scenario)]

@@ -99,7 +99,7 @@ def test_a_lead_within_the_seeds_spread_is_named(tmp_path):
     dice = {("top", "A", 0): [0.8], ("top", "A", 1): [0.9]}
     dice |= {("near", "A", 0): [0.79], ("far", "A", 0): [0.77]}
     comparison = compare(write_study(tmp_path, dice))
-    _, spread = findings.findings(comparison, builders.score_table(comparison, "dice"))
+    _, spread, _ = findings.findings(comparison, builders.score_table(comparison, "dice"))
     assert spread.endswith("between seeds for near (6.00 against ± 7.07).")
 
 
@@ -113,7 +113,7 @@ def test_missing_runs_are_never_a_silent_gap(tmp_path):
     assert shown(table)["y",][1:] == ["unfinished", "incomplete", "incomplete"]
     assert not any(cell.bold for row in table.rows for cell in row.cells)
     assert shown(builders.difference_table(comparison, "dice"))["y",][-1] == "2 of 8 unfinished"
-    first, against_x, against_y = findings.findings(comparison, table)
+    first, _, against_x, against_y = findings.findings(comparison, table)
     assert first.startswith("deepall has a mean Dice of 55.00")
     assert "some runs are missing" in against_x
     assert "no comparison" in against_y

@@ -127,10 +127,10 @@ def test_contours_show_the_prediction_that_was_scored(trained):
         scores = score_structures(*masks, probe.labels.structures, get_protocol())
         drawn = np.mean([structure["dice"] for structure in scores.values()])
         assert drawn == pytest.approx(dice[case.name], abs=2e-3)
-    worst = min(dice, key=dice.get)
-    assert model_figures.contour_panels(run, probe, table)[2].caption.endswith(
-        f": worst, Dice {100 * dice[worst]:.1f}"
-    )
+    missed = {row.case for row in run.rows if row.scores["dice"] == 0}
+    worst = min(missed or dice, key=dice.get)
+    caption = model_figures.contour_panels(run, probe, table)[2].caption
+    assert f": worst, Dice {100 * dice[worst]:.1f}; " in caption
 
 
 def test_correlations_are_numpys_on_the_unseen_site(trained):

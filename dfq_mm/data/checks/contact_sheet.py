@@ -1,9 +1,9 @@
 """One picture of a data set: for each site, some cases with their contours, and its intensities."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from more_itertools import interleave_longest, map_reduce
 from PIL import Image
 
+from dfq_mm.data.case_facts.class_holders import cases_by_class
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
@@ -23,6 +24,8 @@ from dfq_mm.data.storage.files import atomic_path
 MAX_SITES = 40
 _TILES = 6
 _SAMPLED_PICTURES = 24
+# Each class of the masks is on this many of a site's tiles, as far as there is room.
+_TILES_A_CLASS = 2
 _SAMPLED_PIXELS = 10_000
 _ROW_INCHES = 2.15
 
@@ -37,7 +40,17 @@ def _spread(cases: Sequence[Case]) -> list[Case]:
     """Cases from all over a site, with its classes taking turns."""
     shuffled = [cases[index] for index in np.random.default_rng(0).permutation(len(cases))]
     by_label = map_reduce(shuffled, lambda case: case.label or "")
-    return [*interleave_longest(*(by_label[name] for name in sorted(by_label)))][:_SAMPLED_PICTURES]
+    return [*interleave_longest(*(by_label[name] for name in sorted(by_label)))]
+
+
+def _with_rare_classes(cases: Sequence[Case], holders: Iterable[Sequence[Case]]) -> list[Case]:
+    """The cases in an order whose first few have each class, however few cases have it."""
+    first: list[Case] = []
+    at_site = sorted((set(cases).intersection(of_class) for of_class in holders), key=len)
+    for wanted, of_class in product(range(1, _TILES_A_CLASS + 1), at_site):
+        if len(of_class.intersection(first)) < wanted:
+            first += [case for case in cases if case in of_class and case not in first][:1]
+    return list(dict.fromkeys([*first, *cases]))
 
 
 def _tile(case: Case, scan: Scan, labels: LabelScheme | None) -> tuple[str, Image.Image]:
@@ -56,7 +69,7 @@ def _tile(case: Case, scan: Scan, labels: LabelScheme | None) -> tuple[str, Imag
 
 def _sample_site(cases: Sequence[Case], labels: LabelScheme | None) -> _Row:
     row = _Row()
-    for case in _spread(cases):
+    for case in cases[:_SAMPLED_PICTURES]:
         try:
             scan = read_scan(case.image)
         except InputError:
@@ -99,7 +112,13 @@ def _draw_histogram(axes: Axes, row: _Row, bins: np.ndarray) -> None:
 
 def write_contact_sheet(path: Path, table: CaseTable, labels: LabelScheme | None) -> None:
     """Draw a row for each of the first ``MAX_SITES`` sites. Unreadable files are passed over."""
-    rows = {site: _sample_site(table.of_site(site), labels) for site in table.sites[:MAX_SITES]}
+    holders = cases_by_class(table, labels) if labels and table.task == "segmentation" else {}
+    rows = {
+        site: _sample_site(
+            _with_rare_classes(_spread(table.of_site(site)), holders.values()), labels
+        )
+        for site in table.sites[:MAX_SITES]
+    }
     bins = _bins(list(rows.values()))
     figure = Figure(figsize=(2 * _TILES + 4, _ROW_INCHES * len(rows) + 0.4), layout="constrained")
     grid = figure.subplots(len(rows), _TILES + 1, squeeze=False, width_ratios=[1] * _TILES + [1.9])

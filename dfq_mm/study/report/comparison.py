@@ -12,6 +12,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
+from dfq_mm.metrics.detection import is_lesion_like
 from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES
 from dfq_mm.metrics.risk import RiskCoverage
@@ -88,6 +89,14 @@ class Comparison:
     def structures(self) -> tuple[str, ...]:
         return _distinct(name for run in self.finished for name in self.by_structure(run))
 
+    @cached_property
+    def lesions(self) -> tuple[str, ...]:
+        """The structures whose lesions are worth counting in any run."""
+        if self.task != "segmentation":
+            return ()
+        entries = (entry for run in self.finished for entry in self.by_structure(run).items())
+        return _distinct(name for name, means in entries if is_lesion_like(means))
+
     @property
     def synthetic(self) -> bool:
         return any(run.summary.get("synthetic") for run in self.finished)
@@ -132,7 +141,7 @@ class Comparison:
             if run.results:
                 overall = run.summary["sites"][site]["mean"]
                 means = overall if structure is None else self.by_structure(run).get(structure)
-                if means and means[score] is not None:
+                if means and means.get(score) is not None:
                     values[run.seed] = means[score]
         return values
 
@@ -193,6 +202,20 @@ def case_means(run: Run, score: str) -> dict[str, float]:
     scored = (row for row in run.rows if not np.isnan(row.scores[score]))
     rows = map_reduce(scored, lambda row: row.case)
     return {case: float(np.mean([row.scores[score] for row in rows[case]])) for case in rows}
+
+
+def mean_percentiles(runs: Sequence[Run], score: str, percents: Sequence[float]) -> np.ndarray:
+    """Percentiles over a structure's cases, averaged as its mean is: over structures, then seeds.
+
+    Those of ``case_means`` would lie far from the mean wherever most cases lack a structure.
+    """
+    by_run = []
+    for run in runs:
+        scored = (row for row in run.rows if not np.isnan(row.scores[score]))
+        values = map_reduce(scored, lambda row: row.structure, lambda row: row.scores[score])
+        if values:
+            by_run.append(np.mean([np.percentile(v, percents) for v in values.values()], axis=0))
+    return np.asarray(np.mean(by_run, axis=0))
 
 
 def comparisons(collection: Collection, baseline: str | None) -> list[Comparison]:

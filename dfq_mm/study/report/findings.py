@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import product
+from statistics import fmean
 
 from more_itertools import map_reduce
 
 from dfq_mm.data.names import examples
+from dfq_mm.metrics.detection import was_never_found
 from dfq_mm.metrics.protocols import PERFECT
-from dfq_mm.metrics.results import SCORE_TITLES
+from dfq_mm.metrics.results import SCORE_TITLES, format_score
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target
 from dfq_mm.study.report.tables.table import Cell, Row, Table
+
+# Of more structures than this, the headline gives the lowest. The tables have all.
+_MOST_STRUCTURES = 16
 
 
 def findings(comparison: Comparison, main: Table) -> list[str]:
@@ -38,9 +43,49 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
                 f"Highest {title} on its worst site: {top.labels[0]}, {worst.figure} "
                 f"on {worst.remark}."
             )
+    if comparison.task == "segmentation":
+        best = max(complete or rows, key=lambda row: row.cells[-2].value or 0, default=None)
+        sentences += _by_structure(comparison, best.labels[0]) if best else []
+        sentences += _never_found(comparison)
     sentences += _against_majority(main, complete, title)
     contrasts = [c for c in comparison.contrasts if c.score == score]
     return sentences + [_verdict(comparison, contrast, title) for contrast in contrasts]
+
+
+def _by_structure(comparison: Comparison, method: str) -> list[str]:
+    """Each structure's Dice, over the sites where it has one, since a mean can hide a failure."""
+    means, count = {}, len(comparison.sites)
+    for name in comparison.structures:
+        sites = (comparison.values(method, site, "dice", name) for site in comparison.sites)
+        if scored := [fmean(by_seed.values()) for by_seed in sites if by_seed]:
+            remark = f" (on {len(scored)} of {count} sites)" * (len(scored) < count)
+            means[name] = fmean(scored), remark
+    if len(means) < 2:
+        return []
+    lowest = sorted(means, key=means.__getitem__)[:_MOST_STRUCTURES]
+    listed = ", ".join(
+        f"{name} {format_score('dice', mean)}{remark}"
+        for name, (mean, remark) in means.items()
+        if name in lowest
+    )
+    which = f", the lowest {len(lowest)} of {len(means)}" * (len(lowest) < len(means))
+    return [f"Dice of {method} by structure{which}: {listed}."]
+
+
+def _never_found(comparison: Comparison) -> list[str]:
+    """For each method, the structures that some site has, and that a run found in no case."""
+    sentences = []
+    for method in comparison.methods:
+        places: dict[str, list[str]] = {}
+        for site in comparison.sites:
+            runs = [run for run in comparison.at(method, site) if run.results]
+            entries = (entry for run in runs for entry in comparison.by_structure(run).items())
+            for name, count in Counter(n for n, means in entries if was_never_found(means)).items():
+                seeds = f" ({count} of {len(runs)} seeds)" * (count < len(runs))
+                places.setdefault(name, []).append(site + seeds)
+        if lost := [f"{name} on {' or '.join(sites)}" for name, sites in places.items()]:
+            sentences.append(f"{method} never found {examples(lost, _MOST_STRUCTURES)}.")
+    return sentences
 
 
 def _within_seeds(top: Row, rows: Sequence[Row]) -> list[str]:

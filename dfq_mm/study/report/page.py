@@ -12,6 +12,7 @@ from dfq_mm import __version__
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.metrics.detection import DETECTION_SCORES
 from dfq_mm.metrics.results import format_score
 from dfq_mm.study.report import findings
 from dfq_mm.study.report.collect import collect_runs, find_sites
@@ -25,6 +26,9 @@ from dfq_mm.study.report.saving import replace_report
 from dfq_mm.study.report.tables import builders
 from dfq_mm.study.report.tables.exports import write_tables
 from dfq_mm.study.report.tables.table import Table
+
+# More structures than this would fill a terminal.
+_MOST_LESIONS_IN_HEADLINE = 4
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,8 @@ def _section(
         main,
         *named([builders.overview_table(comparison, main), builders.risk_table(comparison)]),
     ]
+    lesions = named([builders.lesion_table(comparison, score) for score in DETECTION_SCORES])
+    (headline if len(comparison.lesions) <= _MOST_LESIONS_IN_HEADLINE else details).extend(lesions)
     details += named([builders.false_alarm_table(comparison), builders.source_table(comparison)])
     return Section(
         comparison,

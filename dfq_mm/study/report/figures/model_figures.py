@@ -11,6 +11,7 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_case
 from dfq_mm.metrics.charts import colour, new_chart
+from dfq_mm.metrics.results import CaseScore
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means
 from dfq_mm.study.report.figures import drawing
@@ -32,22 +33,36 @@ class Sample:
 
 
 def contour_panels(run: Run, probe: Probe, table: CaseTable) -> list[Panel]:
-    """The best, median and worst case by Dice."""
+    """The best, median and worst case by Dice. A missed structure makes a case the worst."""
     dice = case_means(run, "dice")
     if not dice:
         raise UnavailableError("no case has a structure in its truth or its prediction.")
     ranked = sorted(dice, key=lambda name: (dice[name], name))
     cases = {case.name: case for case in table.of_site(run.site)}
+    scored = (row for row in run.rows if not np.isnan(row.scores["dice"]))
+    worst = min(
+        scored, key=lambda row: (not _is_missed(row), dice[row.case], row.case, row.scores["dice"])
+    )
+    shown = {"best": ranked[-1], "median": ranked[(len(ranked) - 1) // 2], "worst": worst.case}
     panels = []
-    for rank, place in (("best", -1), ("median", (len(ranked) - 1) // 2), ("worst", 0)):
-        case = cases[ranked[place]]
+    for rank, name in shown.items():
+        case = cases[name]
         scan = read_case(case)
         prediction, truth = probe.predict(case, scan), true_classes(case, scan, probe.labels)
         label = "synthetic data" if run.summary.get("synthetic") else ""
-        picture = draw_contours(scan, probe.labels.structures, prediction, truth, label)
-        detail = f"{rank}, Dice {100 * dice[case.name]:.1f}"
+        structures, detail = probe.labels.structures, f"{rank}, Dice {100 * dice[name]:.1f}"
+        focus = worst.structure if rank == "worst" and worst.structure in structures else None
+        picture = draw_contours(scan, structures, prediction, truth, label, focus=focus)
+        if focus and _is_missed(worst):
+            detail += f"; {focus} missed"
+        elif focus and len(structures) > 1:
+            detail += f"; {focus} {100 * worst.scores['dice']:.1f}"
         panels.append(drawing.picture_panel(picture, drawing.run_caption(run, detail)))
     return panels
+
+
+def _is_missed(row: CaseScore) -> bool:
+    return row.presence[0] == 1 and row.scores["dice"] == 0
 
 
 def sample_features(run: Run, probe: Probe, table: CaseTable) -> Sample:

@@ -5,7 +5,7 @@ import numpy as np
 from dfq_mm.metrics.charts import colour, new_chart
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.study.records import safe_name
-from dfq_mm.study.report.comparison import Comparison, case_means
+from dfq_mm.study.report.comparison import Comparison, mean_percentiles
 from dfq_mm.study.report.figures.drawing import Panel, chart_panel, wrapped
 
 
@@ -23,8 +23,7 @@ def site_charts(comparison: Comparison) -> list[Panel]:
                 continue
             if comparison.task == "segmentation":
                 runs = comparison.at(method, site)
-                cases = [100 * value for run in runs for value in case_means(run, score).values()]
-                low, first, third, high = np.percentile(cases, [5, 25, 75, 95])
+                low, first, third, high = 100 * mean_percentiles(runs, score, [5, 25, 75, 95])
                 axes.hlines(place, low, high, color=colour(place), linewidth=1, alpha=0.6)
                 axes.hlines(place, first, third, color=colour(place), linewidth=11, alpha=0.3)
             axes.plot(means, [place] * len(means), "o", color=colour(place), mec="white", mew=0.5)

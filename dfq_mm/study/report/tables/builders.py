@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dfq_mm.metrics.detection import FALSE_POSITIVE_RATE
+from dfq_mm.metrics.result_display import LESION_RULE
 from dfq_mm.metrics.results import SCORE_TITLES, display_scale
 from dfq_mm.metrics.statistics import Difference
 from dfq_mm.metrics.surface import DISTANCES
@@ -93,6 +95,26 @@ def risk_table(comparison: Comparison) -> Table | None:
         f"lies well below random order and near perfect order. {_seeds_sentence(comparison)}",
         label_columns=("Method",),
         summaries=("Mean", "Random order", "Perfect order"),
+        rows=rows,
+    )
+
+
+def lesion_table(comparison: Comparison, score: str) -> Table | None:
+    """The lesion sensitivity, or the false positives a scan, of each structure like a lesion."""
+    is_count, rows = score == FALSE_POSITIVE_RATE, []
+    for structure in comparison.lesions:
+        block = [_score_row(comparison, name, score, structure) for name in comparison.methods]
+        rows += best_in_bold([replace(row, cells=row.cells[:-1]) for row in block], lowest=is_count)
+    if not rows:
+        return None
+    pooled = "Healthy cases count too." if is_count else "A site's lesions are pooled."
+    return Table(
+        comparison,
+        name=score,
+        title=f"{SCORE_TITLES[score]}{'' if is_count else ' (%)'} on the unseen site",
+        explanation=f"{LESION_RULE} {pooled} {_seeds_sentence(comparison)}",
+        label_columns=("Structure", "Method"),
+        summaries=("Mean",),
         rows=rows,
     )
 

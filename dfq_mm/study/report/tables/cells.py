@@ -39,7 +39,8 @@ def mean_cell(values: Sequence[BySeed], cells: Sequence[Cell], score: str) -> Ce
     means = [cell.value for cell in cells if cell.value is not None]
     if len(means) < len(cells):
         return Cell(remark="incomplete" if incomplete else "n/a", incomplete=incomplete)
-    seeds = [seed for seed in values[0] if all(seed in site for site in values)]
+    # The spread of some seeds is not that of a mean which has others in it too.
+    seeds = values[0] if all(site.keys() == values[0].keys() for site in values) else ()
     spread = _spread([statistics.fmean(site[seed] for site in values) for seed in seeds], score)
     remark = "incomplete" if incomplete else ""
     return Cell(statistics.fmean(means), spread, remark=remark, incomplete=incomplete)
