@@ -136,8 +136,9 @@ def _patient_variance(
             drawn_means = (weights @ sums) / (weights @ cases)
         # A draw that misses a structure's few patients must still average over that structure.
         means.append(combine(np.where(np.isnan(drawn_means), fallback, drawn_means)))
-    # Each structure counts equally in the mean, so one that few patients have limits what is known.
-    degrees = 1 / np.mean(1 / (patients_with[patients_with > 0] - 1).clip(1))
+    # Each structure counts equally in the mean, so one that few patients have adds most variance.
+    counts = patients_with[patients_with > 0]
+    degrees = 1 / np.average(1 / (counts - 1).clip(1), weights=1 / counts)
     return float(np.nanvar(np.concatenate(means), ddof=1)), float(degrees)
 
 

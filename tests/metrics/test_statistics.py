@@ -108,7 +108,7 @@ def test_a_structure_that_few_patients_have_is_averaged_alike_in_the_interval(wi
         )
         assert np.subtract(ahead.over_patients, 0.2) == pytest.approx(level.over_patients)
         covered += level.over_patients[0] <= 0 <= level.over_patients[1]
-    assert covered > 0.88 * 300
+    assert 0.91 < covered / 300 < 0.99
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from more_itertools import map_reduce
 
-from dfq_mm.data.case_facts.facts import read_facts
+from dfq_mm.data.case_facts.class_holders import cases_by_class
 from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.case_facts.planes import source_planes
 from dfq_mm.data.cases import Case, CaseTable, finding_counts
@@ -147,13 +147,7 @@ def _sample(sources: CaseTable, labels: LabelScheme | None) -> list[Case]:
     chosen = spread_over_sites(sources.cases, _MOST_CASES)
     if labels is None or len(chosen) == len(sources.cases):
         return chosen
-    holders, schemes = defaultdict(list), {site: labels.for_site(site) for site in sources.sites}
-    for case, facts in read_facts(sources.root, sources.cases).items():
-        if case.mask and not facts.errors:
-            classes = facts.classes_of_values(schemes[case.site], case.mask, facts.segments)
-            for kind in sorted({*classes.values()} - {0, IGNORE}):
-                holders[kind].append(case)
-    for cases in holders.values():
+    for cases in cases_by_class(sources, labels).values():
         measured = set(chosen)
         others = [case for case in cases if case not in measured]
         lacking = _LEAST_CASES_A_CLASS - (len(cases) - len(others))
