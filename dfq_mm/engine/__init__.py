@@ -1,6 +1,7 @@
 """mmengine parts for both tasks. Importing this registers them, and applies ``compat``."""
 
 from dfq_mm.engine import compat
+from dfq_mm.engine.backbones.encoder import PretrainedEncoder
 from dfq_mm.engine.backbones.hub import HuggingFaceBackbone
 from dfq_mm.engine.loop.episodic_loop import EpisodicTrainLoop
 from dfq_mm.engine.loop.gap_hook import UnseenGapHook
@@ -19,6 +20,7 @@ __all__ = [
     "FlipAveragingHook",
     "HuggingFaceBackbone",
     "MixedTaskSampler",
+    "PretrainedEncoder",
     "RDWTLossHook",
     "RunRecordHook",
     "SelectionHook",

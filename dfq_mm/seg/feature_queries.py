@@ -1,12 +1,10 @@
 """Cross-attention from a deep stage to the first (DFQ, Eq. 10 to 12)."""
 
-import torch
 from mmcv.cnn.bricks import DropPath
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# Up to this many keys the attention map is small, and beats a CPU's fused bf16 kernel.
-_FEW_KEYS = 1024
+from dfq_mm.engine.backbones.kernels import attention
 
 
 def attend(
@@ -16,12 +14,7 @@ def attend(
     queries, keys, values = (
         tokens.unflatten(-1, (heads, -1)).transpose(1, 2) for tokens in (queries, keys, values)
     )
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and keys.shape[2] <= _FEW_KEYS:
-        weights = (queries @ (keys * keys.shape[-1] ** -0.5).mT).softmax(-1)
-        attended = F.dropout(weights, dropout) @ values
-    else:
-        attended = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
-    return attended.transpose(1, 2).flatten(2)
+    return attention(queries, keys, values, dropout_p=dropout).transpose(1, 2).flatten(2)
 
 
 def window_means(features: Tensor, side: int) -> Tensor:

@@ -10,19 +10,21 @@ from mmengine.runner import CheckpointLoader
 from torch import Tensor, nn
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.host.type_names import HUB_BACKBONES
 
 REMEDY = (
     "Download the weights on another machine and pass --pretrained PATH, or pass "
     "--pretrained none to train from scratch."
 )
 _FILE_PREFIXES = ("", "backbone.", "module.", "module.backbone.")
+_WRAPPERS = ("timm_model.", "hub_model.", "encoder.model.")
 #: The share of a backbone's parameters that a file of weights must hold.
 LEAST_COVERAGE = 0.9
 
 
 def is_hub_backbone(backbone: Mapping[str, Any]) -> bool:
     """Whether the backbone downloads its own weights while it is built."""
-    return str(backbone.get("type")).endswith(("TIMMBackbone", "HuggingFaceBackbone"))
+    return str(backbone.get("type")).endswith(HUB_BACKBONES)
 
 
 def set_pretrained(model: Any, source: str) -> None:
@@ -50,7 +52,7 @@ def take_pretrained(model: Any) -> dict[str, Any] | None:
     return None
 
 
-def _read(source: str) -> Any:
+def read_weights(source: str) -> Any:
     try:
         if source.endswith(".safetensors") and "://" not in source:
             from safetensors import SafetensorError
@@ -65,71 +67,105 @@ def _read(source: str) -> Any:
         raise InputError(f"cannot get the pretrained weights {source}: {error}\n{REMEDY}") from None
 
 
-def _tensors(weights: Any) -> Mapping[str, Tensor]:
+def tensors_in(weights: Any) -> Mapping[str, Tensor]:
     for key in ("state_dict", "model"):
         if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping):
             weights = weights[key]
     return weights if isinstance(weights, Mapping) else {}
 
 
-def _for_inputs(weight: Any, target: Tensor) -> Any:
-    """An RGB stem for another number of channels, which still gives grey the same response."""
-    is_stem = torch.is_tensor(weight) and weight.dim() == target.dim() == 4 and weight.shape[1] == 3
-    if not is_stem or target.shape[1] == 3:
-        return weight
-    return (weight.sum(1, keepdim=True) / target.shape[1]).repeat(1, target.shape[1], 1, 1)
+def for_inputs(weight: Tensor, channels: int) -> Tensor:
+    """A first layer for another number of channels, which still gives grey the same response.
+
+    Each three channels, such as a sequence's neighbouring slices, get a share of the RGB filters.
+    """
+    if channels % weight.shape[1]:
+        weight = weight.sum(1, keepdim=True)
+    copies = channels // weight.shape[1]
+    return weight.repeat(1, copies, 1, 1) / copies
 
 
-def load_pretrained(backbone: nn.Module, source: str, prefix: str | None = None) -> Any:
-    """Load a backbone's own file, or the backbone in a whole model's checkpoint. Returns its meta.
+def _fitting(weights: Mapping[str, Any], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    fitting = {}
+    for name, target in targets.items():
+        if torch.is_tensor(weight := weights.get(name)):
+            if weight.dim() == target.dim() == 4 and weight.shape[1] in (1, 3):
+                weight = for_inputs(weight, target.shape[1])
+            if weight.shape == target.shape:
+                fitting[name] = weight
+    return fitting
+
+
+def load_fitting(
+    network: nn.Module, weights: Mapping[str, Any], source: str, label: str, advice: str
+) -> list[str]:
+    """Load the weights that fit. Returns the parameters that they lack.
 
     Raises:
-        InputError: the file cannot be had, covers under 90% of the backbone's parameters, or holds
-            a deeper network than this one.
+        InputError: they cover under 90% of the parameters, or are those of a deeper network.
     """
-    content = _read(source)
-    weights = _tensors(content)
-    target = getattr(backbone, "timm_model", None) or getattr(backbone, "hub_model", backbone)
-    tensors = target.state_dict()
-
-    def fitting(start: str) -> dict[str, Tensor]:
-        fitted = {n: _for_inputs(weights.get(start + n), tensors[n]) for n in tensors}
-        return {n: v for n, v in fitted.items() if getattr(v, "shape", None) == tensors[n].shape}
-
-    starts: tuple[str, ...] = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)
-    starts += tuple(
-        start + wrapper for start in starts for wrapper in ("timm_model.", "hub_model.")
-    )
-    start = max(starts, key=lambda start: len(fitting(start)))
-    matched = fitting(start)
-    names = [name for name, _ in target.named_parameters()]
+    tensors = network.state_dict()
+    matched = _fitting(weights, tensors)
+    names = [name for name, _ in network.named_parameters()]
     missing = [name for name in names if name not in matched]
     if len(missing) > (1 - LEAST_COVERAGE) * len(names):
         raise InputError(
             f"{source} fits only {len(names) - len(missing)} of the {len(names)} parameters of "
-            f"{type(backbone).__name__}; it lacks {missing[0]}, for one. Use the weights of this "
-            "size of backbone in OpenMMLab's format (mmsegmentation's "
-            "tools/model_converters/mit2mmseg.py converts SegFormer's own), or pass "
-            "--pretrained none to train from scratch."
+            f"{label}; it lacks {missing[0]}, for one. {advice} Or pass --pretrained none to "
+            "train from scratch."
         )
     parts = {name.partition(".")[0] for name in tensors}
-    inside = [n.removeprefix(start) for n in weights if isinstance(n, str) and n.startswith(start)]
-    unused = [name for name in inside if name.partition(".")[0] in parts and name not in tensors]
+    unused = [name for name in weights if name.partition(".")[0] in parts and name not in tensors]
     # Two spare tensors are the ImageNet classifier.
     if len(unused) > max((1 - LEAST_COVERAGE) * len(tensors), 2):
         raise InputError(
-            f"{source} holds a deeper network than this {type(backbone).__name__}: {len(unused)} "
-            f"tensors, such as {unused[0]}, have no place. Use the weights of its own size."
+            f"{source} holds a deeper network than {label}: {len(unused)} tensors, such as "
+            f"{unused[0]}, have no place. {advice}"
         )
-    target.load_state_dict(matched, strict=False)
+    network.load_state_dict(matched, strict=False)
+    return missing
+
+
+def _advice(backbone: nn.Module) -> str:
+    if hasattr(backbone, "timm_model") or hasattr(backbone, "hub_model"):
+        return "Use the weights of the backbone's model_name, or change that to their model."
+    advice = "Use the weights of this size of backbone, in OpenMMLab's format."
+    if type(backbone).__name__ == "MixVisionTransformer":
+        advice += " mmsegmentation's tools/model_converters/mit2mmseg.py converts SegFormer's own."
+    return advice
+
+
+def load_pretrained(backbone: Any, source: str, prefix: str | None = None) -> Any:
+    """Load a backbone's own file, or the backbone in a whole model's checkpoint. Returns its meta.
+
+    Raises:
+        InputError: the file cannot be had, or is of another network.
+    """
+    content = read_weights(source)
+    weights = {name: value for name, value in tensors_in(content).items() if isinstance(name, str)}
+    starts: tuple[str, ...] = _FILE_PREFIXES if not prefix else (prefix.rstrip(".") + ".",)
+    starts += tuple(start + wrapper for start in starts for wrapper in _WRAPPERS)
+    is_encoder = hasattr(backbone, "load_published")
+    target = backbone.encoder.model if is_encoder else backbone
+    target = getattr(target, "timm_model", None) or getattr(target, "hub_model", target)
+
+    def within(start: str) -> dict[str, Any]:
+        return {n.removeprefix(start): v for n, v in weights.items() if n.startswith(start)}
+
+    inside = max(map(within, starts), key=lambda part: len(_fitting(part, target.state_dict())))
+    if is_encoder:
+        missing = backbone.load_published(inside, source)
+    else:
+        label = f"this {type(backbone).__name__}"
+        missing = load_fitting(target, inside, source, label, _advice(backbone))
     left = f"; {', '.join(missing)} start from scratch" if missing else ""
-    print_log(f"Loaded {len(matched)} tensors of the backbone from {source}{left}.", "current")
+    print_log(f"Loaded the backbone from {source}{left}.", "current")
     return content.get("meta") or {}
 
 
 def check_covers_backbone(backbone: nn.Module, checkpoint: Any, source: str) -> None:
     """``load_from`` replaces the pretrained weights, and mmengine only warns if it fits nothing."""
-    weights = {name.removeprefix("module."): v for name, v in _tensors(checkpoint).items()}
+    weights = {name.removeprefix("module."): v for name, v in tensors_in(checkpoint).items()}
     shapes = {name: tensor.shape for name, tensor in backbone.named_parameters("backbone")}
     fitting = sum(name in weights and weights[name].shape == shapes[name] for name in shapes)
     if fitting < LEAST_COVERAGE * len(shapes):

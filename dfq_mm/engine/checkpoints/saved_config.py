@@ -16,7 +16,7 @@ from dfq_mm.data.storage.literals import read_literal
 from dfq_mm.data.storage.records import paired_settings
 from dfq_mm.engine.datasets.multi_site import plain
 from dfq_mm.engine.host.tasks import SCOPES
-from dfq_mm.engine.host.type_names import imported, with_names
+from dfq_mm.engine.host.type_names import HUB_BACKBONES, imported, with_names
 
 #: In a checkpoint's meta: the sites of the weights that it began with, the marks of the images
 #: that it has seen, and a digest of each site's files.
@@ -68,7 +68,7 @@ def _for_inference(model: Any) -> Any:
     }
     if "pretrained" in settings:
         settings["pretrained"] = False if isinstance(settings["pretrained"], bool) else None
-    if str(settings.get("type")).endswith(("TIMMBackbone", "HuggingFaceBackbone")):
+    if str(settings.get("type")).endswith(HUB_BACKBONES):
         settings["pretrained"] = False
     return settings
 

@@ -12,6 +12,9 @@ from dfq_mm.engine.host.tasks import Task
 
 _HOSTS = ("dfq_mm", "mmengine", "mmcv", "mmseg", "mmpretrain", "torch")
 
+#: The backbones that download their own weights while they are built.
+HUB_BACKBONES = ("TIMMBackbone", "HuggingFaceBackbone", "PretrainedEncoder")
+
 
 def type_name(part: Any) -> str:
     """The last word of a part's type, however that is given."""
