@@ -15,7 +15,7 @@ class Encoder:
         widths, strides: of each stage.
         pooled_width: of the vector that a classifier gets.
         mean, std: of the RGB inputs that it was trained on, in 0..255.
-        multiply_adds: of a forward pass, for each pixel of a small input.
+        multiply_adds: of a forward pass, for each pixel of an input of about 224².
         batch_norm: whether it has any. Those without bear only a small learning rate.
         fixed_size: the side to which it resizes every input, if it takes no other.
     """

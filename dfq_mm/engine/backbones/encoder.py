@@ -38,8 +38,8 @@ class PretrainedEncoder(BaseModule):
         in_channels: of the input. A first layer that has to mix more than grey or RGB is trained
             even in a frozen stage, unless all are frozen.
         pyramid: ``Pyramid``'s settings, to add shallow maps. ``dict()`` takes its defaults.
-        pooled: return one vector an image, for a classifier. A plain ViT's is its class token
-            joined with the mean of its patches' tokens.
+        pooled: after the maps, return one vector an image, for a classifier. A plain ViT's is its
+            class token joined with the mean of its patches' tokens.
         pretrained: off builds the architecture alone.
         architecture: as JSON. ``SiteRunner`` fills it in, so that a checkpoint loads without the
             hub or the folder.
@@ -94,7 +94,7 @@ class PretrainedEncoder(BaseModule):
         first.in_channels = self.in_channels
         return [first.weight]
 
-    def example(self) -> Tensor:
+    def _example(self) -> Tensor:
         """A small input that it takes without resizing."""
         unit = self.encoder.patch or 32
         size = [self._fixed_size] * 2 if self._fixed_size else [2 * unit, 3 * unit]
@@ -105,7 +105,7 @@ class PretrainedEncoder(BaseModule):
         self.encoder.eval()
         for self._fixed_size in (None, self.encoder.native_size):
             try:
-                maps = self.encoder(self.example(), None)
+                maps = self.encoder(self._example(), None)
             except Exception as error:  # Models refuse an input in many ways.
                 cause = first_line(error)
             else:
@@ -128,9 +128,14 @@ class PretrainedEncoder(BaseModule):
             )
         self.out_indices = sorted({stage % depth for stage in wanted})
         outputs = [maps[stage] for stage in self.out_indices]
-        drop_unused(self.encoder, parameters_behind(outputs) | self._pooling_parameters(maps))
+        used = parameters_behind(outputs)
         if self.pooled:
-            outputs = self.encoder(self.example(), [], pooled=True)
+            if not self.encoder.patch and self.out_indices[-1] != depth - 1:
+                raise ValueError("pooled takes the last stage, unless the encoder is a plain ViT")
+            vector = self.encoder(self._example(), [], pooled=True)
+            used |= parameters_behind(vector) - parameters_behind(maps)
+        drop_unused(self.encoder, used)
+        outputs = self.encoder(self._example(), self.out_indices, self.pooled)
         self.out_channels: list[int] = [output.shape[1] for output in outputs]
         # DDP waits for the gradient of each parameter that asks for one.
         trained = parameters_behind(outputs) - parameters_behind(maps[:frozen])
@@ -140,14 +145,6 @@ class PretrainedEncoder(BaseModule):
             trained.update(first_layers)
         for parameter in self.encoder.parameters():
             parameter.requires_grad_(parameter in trained)
-
-    def _pooling_parameters(self, maps: Sequence[Tensor]) -> set[Tensor]:
-        if not self.pooled:
-            return set()
-        if not self.encoder.patch and self.out_indices[-1] != len(maps) - 1:
-            raise ValueError("pooled takes the last stage, unless the encoder is a plain ViT")
-        vector = self.encoder(self.example(), [], pooled=True)
-        return parameters_behind(vector) - parameters_behind(maps)
 
     def load_published(self, weights: Mapping[str, Tensor], source: str) -> list[str]:
         """Load weights as their library publishes them. Returns the parameters that they lack."""
@@ -179,7 +176,7 @@ class PretrainedEncoder(BaseModule):
         if size != list(images.shape[2:]):
             inputs = F.interpolate(images, size, mode="bilinear")
         with FastKernels():
-            maps = self.encoder(inputs, [] if self.pooled else self.out_indices, self.pooled)
+            maps = self.encoder(inputs, self.out_indices, self.pooled)
         return tuple(self.pyramid(images, maps) if self.pyramid else maps)
 
 
@@ -191,7 +188,8 @@ def describe_encoder(name: str | Path, pretrained: bool = False) -> Encoder:
     backbone = PretrainedEncoder(
         name, pooled=True, pretrained=pretrained, architecture=architecture
     ).eval()
-    example = backbone.example()
+    side = backbone._fixed_size or 14 * (backbone.encoder.patch or 16)
+    example = torch.zeros(1, 3, side, side)
     with FlopCounterMode(display=False) as counter:
         maps = backbone.encoder(example, None)
     mean, std = (torch.tensor(values).expand(3) * 255 for values in (source.mean, source.std))
@@ -200,7 +198,7 @@ def describe_encoder(name: str | Path, pretrained: bool = False) -> Encoder:
         patch=backbone.encoder.patch,
         widths=tuple(features.shape[1] for features in maps),
         strides=tuple(round(example.shape[-1] / features.shape[-1]) for features in maps),
-        pooled_width=backbone.out_channels[0],
+        pooled_width=backbone.out_channels[-1],
         mean=tuple(round(value, 3) for value in mean.tolist()),
         std=tuple(round(value, 3) for value in std.tolist()),
         multiply_adds=round(counter.get_total_flops() / 2 / example[0, 0].numel()),
