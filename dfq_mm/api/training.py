@@ -21,6 +21,7 @@ def train(
     target_site: str | None = None,
     work_dir: str | Path | None = None,
     budget: Literal["quick", "full"] | None = None,
+    encoder: str | Path | None = None,
     pretrained: str | Path | None = None,
     max_iters: int | None = None,
     seed: int | None = None,
@@ -41,6 +42,8 @@ def train(
         target_site: the site to leave unseen and score; "none" trains on every site
         work_dir: the folder for the results (default: under work_dirs)
         budget: for auto: minutes on two cores (default), or as much as the device allows
+        encoder: for auto: a timm or Hugging Face model, such as facebook/dinov2-small, or a folder
+            that holds one
         pretrained: a file of weights for the backbone; "none" trains from scratch
         max_iters: the run's length in steps; the schedule scales with it
         seed: of the initial weights, the batches and the augmentation

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target-site", metavar="NAME|none", help="the site to leave unseen (default: none)"
     )
-    add_options(parser, train, "budget")
+    add_options(parser, train, "budget", "encoder")
     parser.add_argument("--pretrained", choices=["none"], help="plan without pretrained weights")
     example = "data.val_fraction=0.2"
     parser.add_argument("--cfg-options", **SETTINGS, help=f"the split or labels, such as {example}")

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print what would run, and write nothing")
 
     training = parser.add_argument_group("training")
-    add_options(training, train, "budget", "max_iters", "pretrained", "amp", "selection")
+    add_options(training, train, "budget", "encoder", "max_iters", "pretrained", "amp", "selection")
     add = training.add_argument
     add("--cfg-options", **SETTINGS, help="overrides for every config")
     add("--nnunet-options", **SETTINGS, help="the same for nnU-Net")

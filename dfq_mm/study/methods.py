@@ -67,6 +67,7 @@ class StudyOptions:
     amp: bool = False
     baseline: str | None = None
     budget: str | None = None
+    encoder: str | Path | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ def _check(methods: Sequence[Variant], options: StudyOptions) -> None:
             )
     if options.budget and all(method.config != _AUTO for method in methods):
         raise InputError("--budget is for auto, which is no method here. Use --max-iters.")
+    if options.encoder is not None and all(method.config != _AUTO for method in methods):
+        raise InputError("--encoder is for auto, which is no method here. Leave it out.")
     kinds = {method.is_nnunet for method in methods}
     if options.nnunet_options and True not in kinds:
         raise InputError("--nnunet-options apply to no method here. Use --cfg-options.")
@@ -186,6 +189,11 @@ def _auto_recipe(method: Variant, options: StudyOptions) -> Recipe:
         "pretrained": _weights(options.pretrained),
         "selection": options.selection,
     }
+    if options.encoder is not None:
+        from dfq_mm.engine.backbones.encoder import describe_encoder
+
+        # Fails now, and not in every job, and leaves the weights in the cache for them.
+        flags["encoder"] = describe_encoder(options.encoder, not options.pretrained).name
     overrides = [*options.cfg_options, *method.options]
     command = [*PROGRAM, "train", _AUTO, f"--data-root={options.data_root}", "--resume"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]

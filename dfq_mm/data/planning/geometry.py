@@ -87,10 +87,13 @@ def _resampling(unit: Unit, pixel: float, long_side: int) -> tuple[dict[str, Any
     return {"zoom": float(f"{1 / pixel:.3g}")}, "one magnification"
 
 
-def choose_geometry(sources: Fingerprint, side: int, scan_pixels: float) -> Geometry:
+def choose_geometry(
+    sources: Fingerprint, side: int, scan_pixels: float, multiple: int = _SIDE_MULTIPLE
+) -> Geometry:
     """The coarsest grid that keeps the structures, for an input of about ``side``² pixels.
 
-    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction.
+    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction. An
+    input's sides are a ``multiple`` of that many pixels, as ``side`` has to be.
     """
     unit = _shared_unit(sources)
     cases = tuple(case for case in sources.cases if case.spacing or unit != "mm")
@@ -111,7 +114,7 @@ def choose_geometry(sources: Fingerprint, side: int, scan_pixels: float) -> Geom
     pixel = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
 
     shape = np.rint(field / pixel)
-    size = (np.ceil(shape / _SIDE_MULTIPLE) * _SIDE_MULTIPLE).clip(_LEAST_SIDE, side).astype(int)
+    size = (np.ceil(shape.clip(_LEAST_SIDE) / multiple) * multiple).clip(max=side).astype(int)
     is_whole = all(shape <= size)
     settings, scale = _resampling(unit, pixel, int(shape.max()))
     part = "whole" if is_whole else "in overlapping tiles, and patches in training,"

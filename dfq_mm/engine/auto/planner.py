@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case
 from dfq_mm.data.tiles import origins
 from dfq_mm.engine.auto.config_text import VALIDATIONS, config_text
+from dfq_mm.engine.backbones.encoder import describe_encoder
+from dfq_mm.engine.backbones.sources import find_source
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 
 AUTO = "auto"
@@ -43,22 +46,22 @@ class Planned:
 
 
 def _why_no_weights(encoder: str) -> str | None:
-    import timm
-
     try:
-        timm.create_model(encoder, pretrained=True)
-    except Exception as error:  # The hub's client has no base class of errors.
-        return first_line(error)
+        find_source(encoder).weights()
+    except InputError as error:
+        return first_line(error).partition(". ")[0].removeprefix("cannot get ")
     return None
 
 
-def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> Planned:
+def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub", encoder: str | Path | None = None) -> Planned:
     """Plan from the source sites alone.
 
     Args:
         data: a config's ``data`` block: the split's settings, and any ``labels``.
         weights: where pretrained ones come from: ``"hub"``, ``"file"`` or ``"none"``.
+        encoder: the user's choice. If it cannot be had, that is an error.
     """
+    named = None if encoder is None else describe_encoder(encoder, pretrained=weights == "hub")
     gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
     resources, settings = named_budget(budget, gpu), SplitSettings.among(data)
     table = load_cases(settings.data_root)
@@ -73,13 +76,13 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub") -> P
     report = check_cases(sources, labels, min_max=False)
     report.raise_errors()
     measured = fingerprint(sources, labels)
-    plan, notes = make_plan(measured, resources, weights), []
-    if plan.encoder and plan.pretrained and (why := _why_no_weights(plan.encoder)):
-        plan, weights = make_plan(measured, resources, "none"), "none"
+    plan, notes = make_plan(measured, resources, weights, named), []
+    if plan.encoder and plan.pretrained and not named and (why := _why_no_weights(plan.encoder.name)):
         notes.append(
-            f"warning: The pretrained {plan.encoder} cannot be had ({why}), so expect a weaker "
-            "model. Download it elsewhere, and pass --pretrained PATH."
+            f"warning: The pretrained {plan.encoder.name} cannot be had ({why}), so expect a "
+            "weaker model. Download it elsewhere, and pass --pretrained PATH."
         )
+        plan, weights = make_plan(measured, resources, "none"), "none"
     if split.target_site is None:
         notes.append("Every site is trained on, so no unseen score exists.")
     root = os.path.abspath(os.path.expanduser(settings.data_root))
