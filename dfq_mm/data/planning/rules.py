@@ -12,13 +12,13 @@ from dfq_mm.data.errors import InputError, check_choice
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
 from dfq_mm.data.planning import anatomy, findings
+from dfq_mm.data.planning.encoders import RESNET18, Encoder
 from dfq_mm.data.planning.fingerprint import Fingerprint
 from dfq_mm.data.planning.geometry import Geometry, choose_geometry
 from dfq_mm.data.planning.mirroring import mirror_axes
 from dfq_mm.data.planning.rarity import Oversampling, plan_oversampling
 
 BUDGETS = ("quick", "full")
-ENCODER = "resnet18.a1_in1k"
 # GPU memory: twice what a U-Net of width 32 keeps for its backward pass.
 _BYTES_PER_PIXEL = 9000
 # The share of 8-bit pictures from which intensities are divided by 255, and not normalised.
@@ -59,23 +59,29 @@ class Plan:
     """A training recipe, in no host's terms.
 
     Attributes:
-        encoder: the name of a timm model, or None for a U-Net's own.
-        pretrained: whether its weights are to be downloaded.
+        encoder: None for a U-Net's own.
+        pretrained: whether its published weights are to be loaded.
+        stages: those of the encoder that the head gets, counted from 0.
+        frozen_stages: how many of its first stages are not trained.
+        pyramid: the settings of ``Pyramid``, where the encoder lacks shallow maps.
         regions: the classes in each sigmoid output, where structures are nested.
         shares: of the pixels, for each foreground class with those within it.
         oversampling: of the rare structures, if there are any.
         class_weights: of a classifier's loss, where classes are unequal, or for each finding.
         try_largest_component: whether source validation is to decide on that cleaning.
         encoder_lr_multiplier: the encoder's learning rate, as a share of the others'.
+        clip_norm: the largest norm of a step's gradient, if there is one.
         reasons: what was chosen and why, by topic.
     """
 
     task: str
     labels: LabelScheme
     preprocessing: Mapping[str, Any]
-    encoder: str | None
+    encoder: Encoder | None
     pretrained: bool
-    stages: int
+    stages: list[int]
+    frozen_stages: int
+    pyramid: Mapping[str, Any] | None
     width: int
     regions: list[list[int]] | None
     shares: list[float]
@@ -88,7 +94,15 @@ class Plan:
     steps: int
     learning_rate: float
     encoder_lr_multiplier: float
+    clip_norm: float | None
     reasons: Mapping[str, str]
+
+    @property
+    def head_inputs(self) -> list[int]:
+        """The widths of the feature maps that a decoder gets."""
+        if self.pyramid:
+            return [*self.pyramid["stem_channels"], *[self.pyramid["channels"]] * len(self.stages)]
+        return [self.encoder.widths[n] for n in self.stages] if self.encoder else [self.width]
 
 
 def _why_no_unit(sources: Fingerprint, channel: int) -> str:
@@ -210,39 +224,78 @@ def _class_weights(sources: Fingerprint) -> list[float] | None:
     return weights.round(3).tolist()
 
 
-def _network(sources: Fingerprint, budget: Budget, weights: str) -> tuple[bool, Geometry, str]:
-    """Whether the encoder is the ResNet, the geometry for that network, and why."""
-    for_unet, for_resnet = (
-        choose_geometry(sources, budget.side * n // 3, budget.scan_pixels) for n in (3, 4)
-    )
+def _geometry_for(encoder: Encoder, sources: Fingerprint, budget: Budget) -> Geometry:
+    if encoder.patch:
+        side = round(min(budget.side * 3.5, 336) / encoder.patch) * encoder.patch
+        return choose_geometry(sources, side, budget.scan_pixels, encoder.patch)
+    side = budget.side * encoder.strides[0] * 2 // 3
+    return choose_geometry(sources, encoder.fixed_size or side, budget.scan_pixels)
+
+
+def _stages(encoder: Encoder | None, task: str, side: int) -> list[int]:
+    if encoder is None:
+        return list(range(min(int(math.log2(side)) - 1, 5)))
+    if task == "classification":
+        return [encoder.depth - 1]
+    if encoder.is_vit:
+        return Encoder.thirds(encoder.depth)
+    coarsest = max(32 if side >= 128 else 16, encoder.strides[0])
+    return [stage for stage, stride in enumerate(encoder.strides) if stride <= coarsest]
+
+
+def _pyramid(encoder: Encoder, width: int) -> dict[str, Any] | None:
+    """A stem gives the maps at strides 2 and 4, where the encoder has none so fine."""
+    stem = [width * stride // 2 for stride in (2, 4) if stride < encoder.strides[0]]
+    return {"stem_channels": stem, "channels": 6 * width} if stem else None
+
+
+def _network(
+    sources: Fingerprint, budget: Budget, weights: str, named: Encoder | None
+) -> tuple[Encoder | None, Geometry, str]:
+    """The encoder, the geometry for that network, and why."""
+    for_unet = choose_geometry(sources, budget.side, budget.scan_pixels)
+    for_encoder = _geometry_for(named or RESNET18, sources, budget)
     start = "from scratch" if weights == "none" else "with pretrained weights"
+    if named:
+        head = "A classifier" if sources.task == "classification" else "A U-Net"
+        return named, for_encoder, f"{head} on {named.name} {start}, as you asked."
     if sources.task == "classification":
-        return True, for_resnet, f"A ResNet-18 {start}."
+        return RESNET18, for_encoder, f"A ResNet-18 {start}."
     if weights == "file" or (weights == "hub" and not (for_unet.thin or for_unet.framed)):
         why = "which help to find a structure among its surroundings"
-        return True, for_resnet, f"A U-Net on a ResNet-18 {start}, {why}."
+        return RESNET18, for_encoder, f"A U-Net on a ResNet-18 {start}, {why}."
     why = "thin structures need" if for_unet.thin else "the outline of a framed structure needs"
     why = f", since {why} every pixel" if for_unet.thin or for_unet.framed else ""
-    return False, for_unet, f"A full-resolution U-Net with instance norm, from scratch{why}."
+    return None, for_unet, f"A full-resolution U-Net with instance norm, from scratch{why}."
 
 
-def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Plan:
-    """``weights`` says where those of ``ENCODER`` can be had: "hub", "file" or "none"."""
+def make_plan(
+    sources: Fingerprint, budget: Budget, weights: str = "hub", named: Encoder | None = None
+) -> Plan:
+    """``named`` is the user's choice of encoder.
+
+    ``weights`` says where the encoder's can be had: "hub", "file" or "none".
+    """
     is_segmentation = sources.task == "segmentation"
     if is_segmentation and not sources.shapes():
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
-    uses_resnet, geometry, network_reason = _network(sources, budget, weights)
+    encoder, geometry, network_reason = _network(sources, budget, weights, named)
     scaling, scaling_reason = _intensities(sources)
     slicing, slicing_reason = _slicing(sources)
     axes = mirror_axes(sources)
     augmentations, augmentation_reason = _augmentations(sources, axes)
     regions, class_weights = anatomy.nested_regions(sources), _class_weights(sources)
     one_piece = is_segmentation and anatomy.is_one_piece(sources)
-    side = min(geometry.settings["size"])
-    stages = 4 + (side >= 128) if uses_resnet else min(int(math.log2(side)) - 1, 5)
     batch, steps = (
         (budget.batch, budget.steps) if is_segmentation else (2 * budget.batch, budget.steps // 4)
     )
+    frozen, multiplier, clip_norm = 0, 0.3 if is_segmentation and encoder else 1.0, None
+    if encoder and not encoder.batch_norm:
+        batch, steps, clip_norm = 2 * batch // 3, steps // 4, 1.0
+        if weights != "none":
+            frozen, multiplier = encoder.depth // 2, 0.02
+            parts = "blocks" if encoder.is_vit else "stages"
+            network_reason += f" Its first {frozen} {parts} are frozen, and the rest learn slowly."
 
     reasons = {
         "geometry": geometry.reason + slicing_reason,
@@ -271,9 +324,11 @@ def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Pla
         task=sources.task,
         labels=sources.labels,
         preprocessing=geometry.settings | _channels(sources, geometry) | scaling | slicing,
-        encoder=ENCODER if uses_resnet else None,
-        pretrained=uses_resnet and weights == "hub",
-        stages=stages,
+        encoder=encoder,
+        pretrained=encoder is not None and weights == "hub",
+        stages=_stages(encoder, sources.task, min(geometry.settings["size"])),
+        frozen_stages=frozen,
+        pyramid=_pyramid(encoder, budget.width) if encoder and is_segmentation else None,
         width=budget.width,
         regions=regions,
         shares=_shares(sources) if is_segmentation else [],
@@ -285,6 +340,7 @@ def make_plan(sources: Fingerprint, budget: Budget, weights: str = "hub") -> Pla
         batch=batch,
         steps=steps,
         learning_rate=3e-3 if is_segmentation else 2e-3,
-        encoder_lr_multiplier=0.3 if is_segmentation and uses_resnet else 1.0,
+        encoder_lr_multiplier=multiplier,
+        clip_norm=clip_norm,
         reasons=reasons,
     )

@@ -30,7 +30,8 @@ def expected_duration(
         with torch.autocast("cpu", enabled=bf16_on_cpu(device)):
             output = model(inputs, mode="tensor")
         output.mean().backward()
-        next(model.parameters()).grad.sum().item()  # A GPU has finished only when it is read.
+        if device.type == "cuda":
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     # A forward pass is a third of a step.
     work = steps + scored_inputs / len(inputs) / 3

@@ -49,11 +49,13 @@ def _why_no_weights(encoder: str) -> str | None:
     try:
         find_source(encoder).weights()
     except InputError as error:
-        return first_line(error).partition(". ")[0].removeprefix("cannot get ")
+        return first_line(error).partition(". ")[0].partition(": ")[2] or first_line(error)
     return None
 
 
-def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub", encoder: str | Path | None = None) -> Planned:
+def plan_config(
+    data: Mapping[str, Any], budget: str, weights: str = "hub", encoder: str | Path | None = None
+) -> Planned:
     """Plan from the source sites alone.
 
     Args:
@@ -77,7 +79,12 @@ def plan_config(data: Mapping[str, Any], budget: str, weights: str = "hub", enco
     report.raise_errors()
     measured = fingerprint(sources, labels)
     plan, notes = make_plan(measured, resources, weights, named), []
-    if plan.encoder and plan.pretrained and not named and (why := _why_no_weights(plan.encoder.name)):
+    if (
+        plan.encoder
+        and plan.pretrained
+        and not named
+        and (why := _why_no_weights(plan.encoder.name))
+    ):
         notes.append(
             f"warning: The pretrained {plan.encoder.name} cannot be had ({why}), so expect a "
             "weaker model. Download it elsewhere, and pass --pretrained PATH."

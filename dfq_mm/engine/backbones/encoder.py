@@ -103,7 +103,8 @@ class PretrainedEncoder(BaseModule):
     def _all_stages(self) -> list[Tensor]:
         """Also finds out whether the model takes only the size that it was made for."""
         self.encoder.eval()
-        for self._fixed_size in (None, self.encoder.native_size):
+        for size in (None, self.encoder.native_size):
+            self._fixed_size = size
             try:
                 maps = self.encoder(self._example(), None)
             except Exception as error:  # Models refuse an input in many ways.
@@ -171,8 +172,8 @@ class PretrainedEncoder(BaseModule):
         return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        patch, inputs = self.encoder.patch or 1, images
-        size = [self._fixed_size or max(round(s / patch), 1) * patch for s in images.shape[2:]]
+        unit, inputs = self.encoder.side_multiple, images
+        size = [self._fixed_size or max(round(s / unit), 1) * unit for s in images.shape[2:]]
         if size != list(images.shape[2:]):
             inputs = F.interpolate(images, size, mode="bilinear")
         with FastKernels():

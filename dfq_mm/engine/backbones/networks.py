@@ -57,12 +57,14 @@ class Network(nn.Module, ABC):
     Attributes:
         architecture: all that is needed to build it again.
         patch: the side of a plain ViT's patches. None for a model with stages.
+        side_multiple: what it needs an input's sides to be divisible by.
         native_size: the side of the inputs that it was made for.
     """
 
     model: Any
     architecture: Mapping[str, Any]
     patch: int | None
+    side_multiple: int
     native_size: int
 
     @abstractmethod
@@ -85,7 +87,10 @@ class TimmNetwork(Network):
         if name not in timm.list_models():
             raise InputError(f"timm {timm.__version__} has no {name}. A later timm may have it.")
         settings = {**architecture.get("model_args", {}), "pretrained": False, "num_classes": 0}
-        build, self.architecture = partial(timm.models.model_entrypoint(name), **settings), architecture
+        build, self.architecture = (
+            partial(timm.models.model_entrypoint(name), **settings),
+            architecture,
+        )
         for any_size in _ANY_SIZE:
             with suppress(TypeError):
                 self.model = build(**any_size)
@@ -98,7 +103,10 @@ class TimmNetwork(Network):
             raise InputError(f"timm does not say where the feature maps of {name} are.")
         strides = {stage["reduction"] for stage in self.stages}
         self.patch = strides.pop() if len(strides) == 1 else None
-        built_for = getattr(getattr(self.model, "patch_embed", None), "img_size", None)
+        embedding = getattr(self.model, "patch_embed", None)
+        is_strict = hasattr(embedding, "strict_img_size")
+        self.side_multiple = self.patch or (self.stages[0]["reduction"] if is_strict else 1)
+        built_for = getattr(embedding, "img_size", None)
         self.native_size = (built_for or self.model.pretrained_cfg["input_size"])[-1]
 
     def forward(
@@ -172,6 +180,7 @@ class TransformersNetwork(Network):
                     self.blocks = [f"{name}.{block}" for block in range(len(module))]
                     self.patch = first(always_iterable(getattr(config, "patch_size", None)), None)
                     break
+        self.side_multiple = self.patch or 1
 
     def forward(
         self, images: Tensor, stages: Sequence[int] | None, pooled: bool = False

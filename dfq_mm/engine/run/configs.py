@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,9 @@ from dfq_mm.display import warn
 from dfq_mm.engine.auto.duration import expected_duration
 from dfq_mm.engine.auto.planner import AUTO, Planned, plan_config
 from dfq_mm.engine.backbones.pretrained import set_pretrained
+from dfq_mm.engine.backbones.sources import full_name
 from dfq_mm.engine.checkpoints.files import latest_checkpoint
+from dfq_mm.engine.checkpoints.saved_config import LOCAL_PATH
 from dfq_mm.engine.datasets.data_block import data_settings, set_data, task_of
 from dfq_mm.engine.datasets.multi_label import suit_findings
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
@@ -56,6 +59,7 @@ class RunOptions:
     launcher: str = "none"
     budget: str | None = None
     like: str | Path | None = None
+    encoder: str | Path | None = None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -135,7 +139,8 @@ def planned(options: RunOptions) -> Planned:
     """The config that ``auto`` stands for. Options that change the split or labels reach it."""
     data = _stated(options).data
     weights = "none" if str(options.pretrained).lower() == "none" else "file"
-    return plan_config(data, options.budget or "quick", weights if options.pretrained else "hub")
+    weights = weights if options.pretrained else "hub"
+    return plan_config(data, options.budget or "quick", weights, options.encoder)
 
 
 def _data_options(options: RunOptions) -> dict[str, str]:
@@ -171,12 +176,26 @@ def _plan_record(plan: Planned, options: RunOptions) -> dict[str, str]:
         for option in options.cfg_options
         if option.startswith(_SHAPING) and not option.startswith("randomness.seed=")
     )
-    return {
+    named = {} if options.encoder is None else {"encoder": Path(full_name(options.encoder)).name}
+    return named | {
         "rules": dfq_mm.__version__,
         "budget": options.budget or "quick",
         "weights": plan.weights,
         "options": digest([stated, options.max_iters, options.amp, options.selection], 8),
     }
+
+
+def _keep_encoder(cfg: Config, encoder: str | Path, earlier: Path) -> None:
+    """A stored plan suits only its own encoder. A checkpoint may have lost that one's folder."""
+    backbone, name = cfg.model.backbone, full_name(encoder)
+    stored, label = backbone.get("model_name", "a U-Net"), cfg.get(PLAN, {}).get("encoder")
+    if stored == LOCAL_PATH and label == Path(name).name:
+        backbone.model_name = name
+    elif stored not in (name, os.path.abspath(name)):
+        raise InputError(
+            f"{earlier} was planned for {label if stored == LOCAL_PATH else stored}, not for "
+            f"{name}. Repeat that run's options, or start anew in another --work-dir."
+        )
 
 
 def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | None]:
@@ -195,6 +214,8 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
             f"{earlier} was planned for --budget {cfg[PLAN].budget}. Repeat that run's options, or "
             "start anew in another --work-dir."
         )
+    if options.encoder is not None:
+        _keep_encoder(cfg, options.encoder, earlier)
     if not resumed and _target_site({**cfg.data, **_stated(options).data}) != cfg.data.target_site:
         raise InputError(
             f"{earlier} was planned for the target site {cfg.data.target_site}, and so may have "
@@ -238,6 +259,11 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
     options, path = options or RunOptions(), Path(AUTO) if config == AUTO else find_config(config)
     if options.budget and config != AUTO:
         raise InputError(f"--budget is for {AUTO}. Give {path.stem} --max-iters instead.")
+    if options.encoder is not None and config != AUTO:
+        raise InputError(
+            f"--encoder is for {AUTO}, which fits the rest of the run to it. In {path.stem}, set "
+            "model.backbone to a PretrainedEncoder instead."
+        )
     cfg, options, plan = _auto_config(options) if config == AUTO else (_read(path), options, None)
     _merge(cfg, options.cfg_options)
     cfg.setdefault("method", path.stem)

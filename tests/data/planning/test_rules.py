@@ -61,7 +61,7 @@ def test_thin_structures_keep_the_stored_resolution_and_thick_ones_do_not(tmp_pa
     thin = planned(pictures(tmp_path / "thin", [lines] * 4))
     thick = planned(pictures(tmp_path / "thick", [disc(256, 70)] * 4))
     assert thin.preprocessing["long_side"] >= 256
-    assert (thin.encoder, thick.encoder) == (None, "resnet18.a1_in1k")
+    assert (thin.encoder, thick.encoder.name) == (None, "resnet18.a1_in1k")
     assert thick.preprocessing["long_side"] == thick.preprocessing["size"][0] < 100
     assert (thin.try_largest_component, thick.try_largest_component) == (False, True)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
@@ -129,16 +130,13 @@ def test_missing_weights_get_a_line_and_odd_names_stay_text(
     for folder in data.glob("*/stroma"):
         folder.rename(folder.with_name(odd))
     (data / "Site1").rename(data / odd)
-    create = timm.create_model
 
-    def offline(*arguments, pretrained, **options):
-        if pretrained:
-            raise ConnectionError("no route")
-        return create(*arguments, **options)
+    def offline(*_, **__):
+        raise LocalEntryNotFoundError("no route")
 
-    monkeypatch.setattr(timm, "create_model", offline)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     cfg = load_config("auto", RunOptions(data))
-    assert "cannot be had (no route)" in capsys.readouterr().out
+    assert "the hub cannot be reached (no route)" in capsys.readouterr().out
     assert cfg.model.backbone.pretrained is False
     assert cfg.data.labels.classes == list(load_cases(data).class_names)
 
@@ -149,6 +147,6 @@ def test_a_pretrained_stem_is_adapted_to_the_channels(run, two_channels, tmp_pat
     options = (*QUIET, "optim_wrapper.optimizer.lr=0", "train_dataloader.batch_size=2")
     given = RunOptions(two_channels, None, tmp_path / "weights.pth", 1, None, tmp_path / "run")
     finished = train(load_config("auto", RunOptions(**{**vars(given), "cfg_options": options})))
-    stem = weights(finished.checkpoint)["backbone.timm_model.conv1.weight"]
+    stem = weights(finished.checkpoint)["backbone.encoder.model.conv1.weight"]
     assert stem.shape[1] == 6
     torch.testing.assert_close(stem.sum(1), source["conv1.weight"].sum(1))

@@ -49,7 +49,9 @@ def published_outputs(kind, model, images):
         return maps[1], torch.cat([last[:, 0], last[:, model.num_prefix_tokens :].mean(1)], 1)
     output = model(images, output_hidden_states=True)
     if kind in ("hf resnet", "hf swin"):
-        second = output.hidden_states[2] if kind == "hf resnet" else output.reshaped_hidden_states[1]
+        second = (
+            output.hidden_states[2] if kind == "hf resnet" else output.reshaped_hidden_states[1]
+        )
         return second, output.pooler_output.flatten(1)
     last, first_patch = output.last_hidden_state, 5 if kind == "hf registers" else 1
     second = output.hidden_states[2][:, first_patch:].mT.unflatten(2, (4, 4))

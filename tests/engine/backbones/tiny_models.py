@@ -36,7 +36,9 @@ def publish(kind, folder):
     if kind in TIMM:
         name, settings = TIMM[kind]
         model = timm.create_model(name, **settings)
-        config = dict(architecture=name, model_args=settings, pretrained_cfg=dict(mean=MEAN, std=STD))
+        config = dict(
+            architecture=name, model_args=settings, pretrained_cfg=dict(mean=MEAN, std=STD)
+        )
         (folder / "config.json").write_text(json.dumps(config))
         save_file(model.state_dict(), folder / "model.safetensors")
         return model.eval()
