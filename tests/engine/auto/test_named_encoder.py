@@ -53,7 +53,7 @@ def test_the_plan_takes_its_sizes_from_the_encoder(tiny_sites, tmp_path, capsys)
     assert vit.model.data_preprocessor.mean == [51, 102, 153]
     assert (vit.model.backbone.out_indices, vit.model.backbone.frozen_stages) == ([1, 2, 3], 2)
     assert (scratch.model.backbone.pretrained, scratch.model.backbone.frozen_stages) == (False, 0)
-    assert "paramwise_cfg" not in scratch.optim_wrapper
+    assert vit.optim_wrapper.paramwise_cfg.custom_keys == {"backbone.encoder": {"lr_mult": 0.02}}
     assert len(resnet.model.decode_head.in_channels) == 4
 
 

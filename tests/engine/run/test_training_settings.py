@@ -1,8 +1,8 @@
 """The digests by which a report knows whether two runs trained alike."""
 
 import pytest
-import timm
 import torch
+from safetensors.torch import save_file
 
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
@@ -36,14 +36,15 @@ def test_a_heads_reduction_counts_whether_it_was_stated_or_left_to_the_version(
 
 
 @pytest.mark.parametrize(("online", "weights"), [(True, "hub"), (False, "none")])
-def test_a_plan_records_whether_it_got_its_weights(tiny_sites, monkeypatch, online, weights):
-    create = timm.create_model
-
-    def download(*arguments, pretrained, **options):
-        if pretrained and not online:
+def test_a_plan_records_whether_it_got_its_weights(
+    tiny_sites, tmp_path, monkeypatch, online, weights
+):
+    def download(*_, **__):
+        if not online:
             raise ConnectionError("no route")
-        return create(*arguments, **options)
+        return tmp_path / "model.safetensors"
 
-    monkeypatch.setattr(timm, "create_model", download)
+    save_file({"conv1.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     options = RunOptions(tiny_sites("histology"), cfg_options=["data.preprocessing.size=32"])
     assert load_config("auto", options).plan.weights == weights
