@@ -9,6 +9,7 @@ from mmpretrain.registry import METRICS
 
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.engine.predicting.metric import BaseCaseMetric
+from dfq_mm.metrics.classification import class_scores
 from dfq_mm.metrics.findings import MULTI_LABEL, finding_row
 from dfq_mm.metrics.results import CaseScore
 
@@ -44,12 +45,11 @@ class CaseMetric(BaseCaseMetric):
         rows = []
         for ((site, name, patient), label), by_place in slices.items():
             mean = np.mean(list(by_place.values()), axis=0)
-            classes = (self.dataset_meta or {}).get("classes") or range(len(mean))
+            classes = list(map(str, (self.dataset_meta or {}).get("classes") or range(len(mean))))
             if self.task == MULTI_LABEL:
                 by_finding = zip(classes, map(finding_row, label, mean), strict=True)
-                rows += [CaseScore(site, name, str(k), row, patient) for k, row in by_finding]
-                continue
-            scores = {f"p_{kind}": float(p) for kind, p in zip(classes, mean, strict=False)}
-            correct = {"correct": float(mean.argmax() == label)}
-            rows.append(CaseScore(site, name, str(classes[label]), correct | scores, patient))
+                rows += [CaseScore(site, name, k, row, patient) for k, row in by_finding]
+            else:
+                scores = class_scores(classes, classes[label], mean)
+                rows.append(CaseScore(site, name, classes[label], scores, patient))
         return rows

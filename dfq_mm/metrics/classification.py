@@ -1,7 +1,33 @@
 """Scores of a classifier, from class indices [N] and probabilities [N, K]. All run from 0 to 1."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.labels import LabelScheme
+from dfq_mm.metrics.findings import DEFAULT_THRESHOLD, finding_row
+
+
+def class_scores(classes: Sequence[str], truth: str, probabilities: ArrayLike) -> dict[str, float]:
+    """What is recorded of one case: whether it is ``correct``, and each class's ``p_<class>``."""
+    chances = np.asarray(probabilities, float)
+    by_class = {f"p_{name}": p for name, p in zip(classes, chances.tolist(), strict=False)}
+    return {
+        "correct": float(dict(enumerate(classes)).get(int(chances.argmax())) == truth)
+    } | by_class
+
+
+def scores_of_case(
+    case: Case, labels: LabelScheme, probabilities: ArrayLike, thresholds: Mapping[str, float]
+) -> dict[str, Mapping[str, float]]:
+    """A case's rows: one for its true class, or one for each finding."""
+    if not labels.multi_label:
+        return {str(case.label): class_scores(labels.classes, str(case.label), probabilities)}
+    cuts = (thresholds.get(name, DEFAULT_THRESHOLD) for name in labels.classes)
+    rows = map(finding_row, labels.target(case), np.asarray(probabilities), cuts)
+    return dict(zip(labels.classes, rows, strict=True))
 
 
 def accuracy(labels: ArrayLike, probabilities: ArrayLike) -> float:

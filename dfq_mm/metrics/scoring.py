@@ -169,9 +169,10 @@ def _never_predicted(readings: Collection[_Reading], labels: LabelScheme) -> lis
     return [warning] if predicted and lacking else []
 
 
-def _expected_cases(
+def expected_cases(
     table: CaseTable, sites: Sequence[str], split: str | None, matches: Matches, warnings: list[str]
 ) -> list[Case]:
+    """Those to score. What is left out is added to ``warnings``."""
     if not sites:
         predicted = {case.site for case in matches.files}
         sites = [site for site in table.sites if site in predicted]
@@ -240,7 +241,7 @@ def score_folder(
 
     warnings = [f"Files that match no case: {examples(matches.strays)}."] if matches.strays else []
     if cases is None:
-        cases = _expected_cases(table, sites, split, matches, warnings)
+        cases = expected_cases(table, sites, split, matches, warnings)
     absent = [case for case in cases if case not in matches.files]
     if len(absent) == len(cases):
         example = next(iter(cases or table.cases))

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 
 from more_itertools import map_reduce
 
@@ -38,10 +40,17 @@ _LIST_JOINT = r"\s*[;,]\s*"
 _DOUBTFUL_JOINTS = (r"\s*[;,/+&]\s*|\s+and\s+", r"\s+")
 
 
+@lru_cache(maxsize=4096)
 def _word(cell: str) -> str:
     """``1.0`` and ``1,00`` are ``1``, and whatever stands for nothing is ``unknown``."""
-    text = re.sub(r"(?<=[0-9])[.,]0*$", "", fold(cell).replace("\u2212", "-"))
-    return "unknown" if is_missing(cell) else text
+    if is_missing(cell):
+        return "unknown"
+    text = fold(cell).replace("\u2212", "-")
+    with suppress(ValueError):
+        # An accountant's format writes -1 as (1) or 1-.
+        number = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text).replace(",", ".")
+        return f"{float(number) + 0:g}"
+    return text
 
 
 def _is_ordinary(heading: str) -> bool:

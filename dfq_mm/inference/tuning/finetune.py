@@ -24,7 +24,7 @@ from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_re
 from dfq_mm.inference.trained import TrainedModel, as_trained
 from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.inference.tuning.loop import tuned
-from dfq_mm.metrics.findings import finding_row
+from dfq_mm.metrics.classification import scores_of_case
 from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, CaseScore, scored_task, summarize
 
@@ -36,13 +36,8 @@ def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
     rows, predictor = [], Predictor(model, review=False)
     for case, scan, result in predictor.of_cases(cases):
         scores: Mapping[str, Mapping[str, float]]
-        if thresholds := predictor.thresholds:
-            each = model.labels.target(case), result.probabilities, thresholds.values()
-            scores = dict(zip(thresholds, map(finding_row, *each), strict=True))
-        elif result.mask is None:
-            by_class = zip(model.labels.classes, result.probabilities.tolist(), strict=True)
-            correct = {"correct": float(result.label == case.label)}
-            scores = {str(case.label): correct | {f"p_{name}": p for name, p in by_class}}
+        if result.mask is None:
+            scores = scores_of_case(case, model.labels, result.probabilities, predictor.thresholds)
         else:
             truth, structures = model.truth(case, scan), model.labels.structures
             scores = score_structures(result.mask, truth, structures, model.protocol, scan.spacing)

@@ -13,6 +13,7 @@ from more_itertools import map_reduce
 from dfq_mm.data.errors import check_choice
 from dfq_mm.data.names import natural_key
 from dfq_mm.metrics.detection import is_lesion_like
+from dfq_mm.metrics.findings import MULTI_LABEL, auc_by_case
 from dfq_mm.metrics.protocols import PERFECT, PROTOCOLS
 from dfq_mm.metrics.results import TASK_SCORES
 from dfq_mm.metrics.risk import RiskCoverage
@@ -71,6 +72,11 @@ class Comparison:
     def scores(self) -> tuple[str, ...]:
         """The first is the one that figures and rankings use."""
         return TASK_SCORES[self.task]
+
+    @property
+    def part(self) -> str:
+        """The word for one of ``structures``."""
+        return "finding" if self.task == MULTI_LABEL else "structure"
 
     @cached_property
     def renamed(self) -> dict[str, dict[str, str]]:
@@ -160,12 +166,13 @@ class Comparison:
 
     @cached_property
     def contrasts(self) -> tuple[Contrast, ...]:
-        # AUC is no mean over cases, so it has no paired difference.
+        # Of the scores that are no mean over cases, only findings' AUC has a paired difference.
+        paired = {"auc"} if self.task == MULTI_LABEL else set(self.scores) - {"auc"}
         return tuple(
             self._contrast(method, baseline, score)
             for score in self.scores
             for method in self.methods
-            if score != "auc" and (baseline := self.baseline_of(method))
+            if score in paired and (baseline := self.baseline_of(method))
         )
 
     def _contrast(self, method: str, baseline: str, score: str) -> Contrast:
@@ -184,17 +191,29 @@ class Comparison:
         patients = {r.case: r.patient or r.case for run in sides[0] for r in run.rows}
         index = {case: place for place, case in enumerate(sorted(patients))}
         columns = {name: 0 if score == "accuracy" else k for k, name in enumerate(self.structures)}
-        column = score if self.task == "segmentation" else "correct"
-        arrays = [np.full((len(side), len(index), len(columns)), np.nan) for side in sides]
-        listed = np.zeros((2, len(index), len(columns)), bool)
-        for side, array, has_row in zip(sides, arrays, listed, strict=True):
-            for seed, run in enumerate(side):
-                for row in run.rows:
-                    if row.case in index:
-                        place = index[row.case], columns[self.name_of(run, row.structure)]
-                        array[seed][place], has_row[place] = row.scores[column], True
-        ours, theirs = (np.where(listed.all(axis=0), array, np.nan) for array in arrays)
+
+        def in_common(column: str) -> list[np.ndarray]:
+            arrays = [np.full((len(side), len(index), len(columns)), np.nan) for side in sides]
+            listed = np.zeros((2, len(index), len(columns)), bool)
+            for side, array, has_row in zip(sides, arrays, listed, strict=True):
+                for seed, run in enumerate(side):
+                    for row in run.rows:
+                        if row.case in index:
+                            place = index[row.case], columns[self.name_of(run, row.structure)]
+                            array[seed][place], has_row[place] = row.scores[column], True
+            return [np.where(listed.all(axis=0), array, np.nan) for array in arrays]
+
+        if self.task == MULTI_LABEL:
+            ours, theirs = map(_aucs_by_case, in_common("truth"), in_common("probability"))
+        else:
+            ours, theirs = in_common(score if self.task == "segmentation" else "correct")
         return PairedSite(ours, theirs, [patients[case] for case in index], score == "dice")
+
+
+def _aucs_by_case(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """From ``[seeds, cases, findings]`` to ``auc_by_case``'s two columns for each finding."""
+    seeds = zip(truth, probabilities, strict=True)
+    return np.stack([np.hstack([*map(auc_by_case, t.T, p.T)]) for t, p in seeds])
 
 
 def case_means(run: Run, score: str) -> dict[str, float]:

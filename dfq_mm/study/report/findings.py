@@ -9,6 +9,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.names import examples
 from dfq_mm.metrics.detection import was_never_found
+from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES, format_score
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target
@@ -21,7 +22,7 @@ _MOST_STRUCTURES = 16
 def findings(comparison: Comparison, main: Table) -> list[str]:
     """``main`` is the score table of the comparison's first score."""
     score = comparison.scores[0]
-    title = SCORE_TITLES[score] if score == "dice" else SCORE_TITLES[score].lower()
+    title = SCORE_TITLES[score] if score in ("dice", "auc") else SCORE_TITLES[score].lower()
     rows = [row for row in main.rows if not (row.reference or saw_target(row.labels[0]))]
     complete = [row for row in rows if row.cells[-2].value is not None and not row.cells[-2].remark]
     sentences = []
@@ -43,9 +44,10 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
                 f"Highest {title} on its worst site: {top.labels[0]}, {worst.figure} "
                 f"on {worst.remark}."
             )
-    if comparison.task == "segmentation":
+    if comparison.task != "classification":
         best = max(complete or rows, key=lambda row: row.cells[-2].value or 0, default=None)
         sentences += _by_structure(comparison, best.labels[0]) if best else []
+    if comparison.task == "segmentation":
         sentences += _never_found(comparison)
     sentences += _against_majority(main, complete, title)
     contrasts = [c for c in comparison.contrasts if c.score == score]
@@ -53,10 +55,10 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
 
 
 def _by_structure(comparison: Comparison, method: str) -> list[str]:
-    """Each structure's Dice, over the sites where it has one, since a mean can hide a failure."""
-    means, count = {}, len(comparison.sites)
+    """Each structure's score, over the sites where it has one, since a mean can hide a failure."""
+    means, count, score = {}, len(comparison.sites), comparison.scores[0]
     for name in comparison.structures:
-        sites = (comparison.values(method, site, "dice", name) for site in comparison.sites)
+        sites = (comparison.values(method, site, score, name) for site in comparison.sites)
         if scored := [fmean(by_seed.values()) for by_seed in sites if by_seed]:
             remark = f" (on {len(scored)} of {count} sites)" * (len(scored) < count)
             means[name] = fmean(scored), remark
@@ -64,12 +66,12 @@ def _by_structure(comparison: Comparison, method: str) -> list[str]:
         return []
     lowest = sorted(means, key=means.__getitem__)[:_MOST_STRUCTURES]
     listed = ", ".join(
-        f"{name} {format_score('dice', mean)}{remark}"
+        f"{name} {format_score(score, mean)}{remark}"
         for name, (mean, remark) in means.items()
         if name in lowest
     )
     which = f", the lowest {len(lowest)} of {len(means)}" * (len(lowest) < len(means))
-    return [f"Dice of {method} by structure{which}: {listed}."]
+    return [f"{SCORE_TITLES[score]} of {method} by {comparison.part}{which}: {listed}."]
 
 
 def _never_found(comparison: Comparison) -> list[str]:
@@ -162,6 +164,7 @@ def cautions(comparison: Comparison) -> list[str]:
         )
     if any(run.summary.get("target_was_seen") for run in comparison.finished):
         notes.append("Runs that were trained on the site that they are scored on do not compete.")
+    notes += _unscored_findings(comparison) if comparison.task == MULTI_LABEL else []
     if comparison.absent == PERFECT:
         notes.append(
             "These runs give Dice 1 and distance 0 to a structure that is in neither mask. That "
@@ -206,6 +209,22 @@ def cautions(comparison: Comparison) -> list[str]:
     if len(comparison.methods) > 1 and not comparison.contrasts:
         notes.append("No method has a DeepAll to be compared with. Name one with --baseline.")
     return notes
+
+
+def _unscored_findings(comparison: Comparison) -> list[str]:
+    """A site's mean is over fewer findings if it cannot score one, or its model lacks one."""
+    left_out = {
+        f"{name} at {run.site}": None
+        for run in comparison.finished
+        for name in comparison.structures
+        for counts in [comparison.by_structure(run).get(name)]
+        if not (counts and 0 < counts["positives"] < counts["cases"])
+    }
+    note = (
+        "With no positive or no negative case at the site or its sources, these are left out of "
+        f"that site's mean: {examples([*left_out], _MOST_STRUCTURES)}."
+    )
+    return [note] if left_out else []
 
 
 def versions(comparison: Comparison) -> dict[str, list[str]]:

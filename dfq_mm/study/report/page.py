@@ -165,7 +165,7 @@ def _section(
     )
 
     def tables_of(score: str) -> list[Table | None]:
-        several = comparison.task == "segmentation" and len(comparison.structures) > 1
+        several = comparison.task != "classification" and len(comparison.structures) > 1
         return [
             builders.score_table(comparison, score),
             builders.difference_table(comparison, score),

@@ -11,6 +11,7 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.overlays import draw_contours
 from dfq_mm.data.scans import read_case
 from dfq_mm.metrics.charts import colour, new_chart
+from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import case_means
@@ -18,7 +19,7 @@ from dfq_mm.study.report.figures import drawing
 from dfq_mm.study.report.figures.drawing import Panel
 from dfq_mm.study.report.probes import Probe, UnavailableError, true_classes
 
-_CASES_A_SITE = {"segmentation": 8, "classification": 64}
+_CASES_A_SITE = {"segmentation": 8, "classification": 64, MULTI_LABEL: 64}
 _PIXELS_A_CLASS_AND_CASE = 8
 
 
@@ -128,7 +129,7 @@ def tsne_charts(run: Run, sample: Sample, scheme: LabelScheme) -> list[Panel]:
     }
     classes = {scheme.classes[k]: sample.classes == k for k in np.unique(sample.classes)}
     panels = []
-    for kind, groups in (("site", sites), ("class", classes)):
+    for kind, groups in [("site", sites)] + [("class", classes)] * (not scheme.multi_label):
         figure, axes = new_chart(height=3.8)
         handles = []
         for place, chosen in enumerate(groups.values()):

@@ -2,8 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from statistics import fmean
+
+from more_itertools import map_reduce
 
 from dfq_mm.inference.predictor import Predictor
+from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.risk import RiskCoverage, risk_coverage
 from dfq_mm.study.report.collect import Run
 from dfq_mm.study.report.comparison import Comparison, case_means
@@ -25,6 +29,8 @@ def risk_curves(
     for run in sorted(comparison.finished, key=lambda run: (run.seed or 0, run.site)):
         if comparison.task == "classification":
             scores, confidences = case_means(run, "correct"), _stored(run)
+        elif comparison.task == MULTI_LABEL:
+            scores, confidences = _of_findings(run)
         else:
             scores = case_means(run, "dice")
             confidences = _predicted(run, list(scores), cache, deadline)
@@ -42,6 +48,19 @@ def _stored(run: Run) -> dict[str, float]:
         for row in run.rows
     }
     return {case: chance for case, chance in best.items() if chance >= 0}
+
+
+def _of_findings(run: Run) -> tuple[dict[str, float], dict[str, float]]:
+    """By case: the share of its known findings that are called rightly, and its confidence."""
+    known = (row for row in run.rows if row.scores["truth"] in (0, 1))
+    scores = map_reduce(
+        known,
+        lambda row: row.case,
+        lambda row: row.scores["predicted"] == row.scores["truth"],
+        fmean,
+    )
+    least = map_reduce(run.rows, lambda row: row.case, lambda row: row.scores["confidence"], min)
+    return scores, {case: confidence for case, confidence in least.items() if confidence >= 0}
 
 
 def _predicted(

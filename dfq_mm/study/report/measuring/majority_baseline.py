@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import read_scan
+from dfq_mm.metrics.findings import MULTI_LABEL, finding_row
 from dfq_mm.metrics.majority import count_votes, majority_mask, stretched
 from dfq_mm.metrics.migrations import absent_rule
 from dfq_mm.metrics.protocols import get_protocol, score_structures
@@ -31,6 +32,9 @@ Votes = dict[tuple[object, ...], np.ndarray]
 
 def majority_baseline(comparison: Comparison, cache: ReportCache) -> tuple[Run, ...]:
     """For each site, with the split and labels of its first run that can still be opened."""
+    if comparison.task == MULTI_LABEL:
+        first_runs = unique_everseen(comparison.finished, lambda run: run.site)
+        return tuple(filter(None, map(_constant_answer, first_runs)))
     by_site: list[Run] = []
     votes: Votes = {}
     name = NAMES[comparison.task]
@@ -50,6 +54,14 @@ def majority_baseline(comparison: Comparison, cache: ReportCache) -> tuple[Run, 
                 majority = _as_run(name, run, scores)
         by_site += [majority] if majority else []
     return tuple(by_site)
+
+
+def _constant_answer(like: Run) -> Run | None:
+    """Its AUC is a half, and its average precision each finding's share of the cases."""
+    scores: dict[str, dict[str, Any]] = {row.case: {} for row in like.rows}
+    for row in like.rows:
+        scores[row.case][row.structure] = finding_row(row.scores["truth"], 0)
+    return _as_run("Constant answer", like, scores)
 
 
 def _as_run(name: str, like: Run, scores: Scores) -> Run | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dfq_mm.metrics.detection import FALSE_POSITIVE_RATE
+from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.result_display import LESION_RULE
 from dfq_mm.metrics.results import SCORE_TITLES, display_scale
 from dfq_mm.metrics.statistics import Difference
@@ -31,7 +32,7 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
                 replace(_score_row(majority, majority.methods[0], score, structure), reference=True)
             )
     explanation = _seeds_sentence(comparison)
-    if len(comparison.structures) > 1 and comparison.task == "segmentation" and not by_structure:
+    if len(comparison.structures) > 1 and comparison.task != "classification" and not by_structure:
         explanation += f" Averaged over {', '.join(comparison.structures)}."
     left_out = any(cell.left_out for row in rows for cell in row.cells)
     if any(cell.bold for row in rows for cell in row.cells):
@@ -40,12 +41,13 @@ def score_table(comparison: Comparison, score: str, *, by_structure: bool = Fals
     if left_out:
         explanation += " Left out are structures that only the prediction or only the truth holds."
     explanation += _majority_sentence(comparison)
+    by_part = f", by {comparison.part}"
     return Table(
         comparison,
-        name=f"{score}_by_structure" if by_structure else score,
-        title=f"{_title(comparison, score)} on the unseen site{', by structure' * by_structure}",
+        name=f"{score}_by_{comparison.part}" if by_structure else score,
+        title=f"{_title(comparison, score)} on the unseen site{by_part * by_structure}",
         explanation=explanation,
-        label_columns=("Structure", "Method") if by_structure else ("Method",),
+        label_columns=(comparison.part.capitalize(), "Method") if by_structure else ("Method",),
         summaries=("Mean", "Worst site"),
         rows=rows,
     )
@@ -86,6 +88,8 @@ def risk_table(comparison: Comparison) -> Table | None:
         )
         rows.append(Row((method,), (*ranked, random[-1], perfect[-1])))
     risk = "100 minus its Dice" if comparison.task == "segmentation" else "100 if it is wrong"
+    if comparison.task == MULTI_LABEL:
+        risk = "the share of its known findings that are called wrongly"
     return Table(
         comparison,
         name="risk_coverage",
@@ -220,6 +224,8 @@ def _seeds_sentence(comparison: Comparison) -> str:
 def _majority_sentence(comparison: Comparison) -> str:
     if not comparison.majority:
         return ""
+    if comparison.task == MULTI_LABEL:
+        return " The constant answer is no finding, and never looks at the image."
     masks = comparison.task == "segmentation"
     answer = "what most training masks hold at each place" if masks else "the commonest in training"
     return (
