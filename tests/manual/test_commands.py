@@ -16,7 +16,7 @@ from tests.runs import ROOT
 
 # These set up or start the tests themselves, or have their short form in test_demo_and_benchmark.
 RUN_ELSEWHERE = (
-    *("make test", "make check", "make docs"),
+    *("make test", "make check", "make docs", "make gpu-check"),
     *("python3 -m venv", "source .venv/bin/activate", "pip install"),
     *("make demo", "python tools/benchmark.py"),
 )
