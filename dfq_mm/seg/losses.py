@@ -17,13 +17,22 @@ class CrossEntropyDiceLoss(nn.Module):
 
     Dice pools the batch, so that an empty slice is no special case, and is averaged over the
     foreground classes or the regions. Ignored pixels take part in neither term.
+
+    ``recall_weight`` adds the cross-entropy on each foreground class's own pixels, averaged over
+    the classes. A tiny class needs it to start: once its probability is near 0 everywhere, Dice
+    has hardly a gradient. Much more than 0.03 brings false positives.
     """
 
     def __init__(
-        self, ce_weight: float = 1.0, dice_weight: float = 1.0, loss_name: str = "loss_ce_dice"
+        self,
+        ce_weight: float = 1.0,
+        dice_weight: float = 1.0,
+        loss_name: str = "loss_ce_dice",
+        recall_weight: float = 0.0,
     ) -> None:
         super().__init__()
         self.ce_weight, self.dice_weight, self.loss_name = ce_weight, dice_weight, loss_name
+        self.recall_weight = recall_weight
 
     def forward(
         self, logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = 255
@@ -48,7 +57,12 @@ class CrossEntropyDiceLoss(nn.Module):
         overlap = (probability * truth * counted).sum((0, 2, 3))
         total = ((probability + truth) * counted).sum((0, 2, 3))
         dice = (2 * overlap + 1) / (total + 1)
-        return self.ce_weight * cross_entropy + self.dice_weight * (1 - dice.mean())
+        loss = self.ce_weight * cross_entropy + self.dice_weight * (1 - dice.mean())
+        if self.recall_weight:
+            truth = truth * counted
+            by_class = (entropy * truth).sum((0, 2, 3)) / truth.sum((0, 2, 3)).clamp(min=1)
+            loss = loss + self.recall_weight * by_class.mean()
+        return loss
 
 
 def head_losses(head: Any, logits: Tensor, samples: list[Any]) -> dict[str, Tensor]:

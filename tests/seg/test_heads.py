@@ -8,7 +8,7 @@ from dfq_mm.core import rdwt_loss
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.seg import CrossEntropyDiceLoss, DFQHead, FusionHead
 from dfq_mm.seg.feature_queries import attend
-from dfq_mm.seg.regions import class_scores, region_logits
+from dfq_mm.seg.regions import class_scores, region_logits, region_targets
 
 WIDTHS = [8, 16, 40, 64]
 REGIONS = dict(num_classes=3, regions=[[1, 2], [2]])
@@ -153,6 +153,19 @@ def test_the_region_loss_is_bce_and_dice_of_disc_and_cup():
     found = model.decode_head.loss_by_feat(logits, Task.of(model).samples(labels))
     expected = F.binary_cross_entropy_with_logits(logits, truth) + 1 - dice
     torch.testing.assert_close(found["loss_ce_dice"], expected)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_the_recall_term_counts_a_tiny_class_as_much_as_a_large_one(sigmoid):
+    logits, labels = torch.randn(2, 4, 5, 5), torch.randint(2, (2, 5, 5))
+    labels[0, 0, 0], labels[1, 0] = 2, 255
+    logs = F.logsigmoid(logits) if sigmoid else logits.log_softmax(1)
+    # Class 3 is absent, and adds nothing.
+    expected = -sum(logs[:, kind][labels == kind].mean() for kind in (1, 2)) / 3
+    if sigmoid:
+        logits, labels = logits[:, 1:], region_targets(labels, [[1], [2], [3]], 255)
+    plain, weighted = (CrossEntropyDiceLoss(recall_weight=w)(logits, labels) for w in (0, 0.5))
+    torch.testing.assert_close(weighted - plain, 0.5 * expected)
 
 
 @pytest.mark.parametrize("label", [0, 255])

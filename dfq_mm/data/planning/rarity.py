@@ -19,11 +19,16 @@ _INPUT_SHARES = (0.33, 0.5)
 
 @dataclass(frozen=True)
 class Oversampling:
-    """``share`` of the training inputs are to show one of ``classes``."""
+    """``share`` of the training inputs are to show one of ``classes``.
+
+    ``recall_weight`` is that of a loss on each class's own pixels, without which a short run ends
+    before it has begun to predict a tiny class.
+    """
 
     classes: list[str]
     share: float
     reason: str
+    recall_weight: float = 0.03
 
 
 def _rarity(holders: list[tuple[MeasuredCase, Shape]], sources: Fingerprint) -> str | None:
@@ -50,6 +55,7 @@ def plan_oversampling(sources: Fingerprint) -> Oversampling | None:
     named = examples([f"{name} ({rarity})" for name, rarity in rare.items()])
     reason = (
         f"Training samples for {named}, until about {share:.0%} of a site's inputs show "
-        f"{'one of them' if len(rare) > 1 else 'it'}. The rest come from all cases."
+        f"{'one of them' if len(rare) > 1 else 'it'}. The rest come from all cases. "
+        "The loss gives each class's own pixels a little more weight."
     )
     return Oversampling(list(rare), share, reason)

@@ -112,3 +112,4 @@ def test_a_lesion_outside_the_plans_sample_reaches_the_config(tmp_path, monkeypa
     config = {}
     exec(config_text(plan, SplitSettings(str(tmp_path)), "AB", "quick", 2), config)
     assert config["data"]["rare_classes"] == [plan.labels.classes[2]]
+    assert config["model"]["decode_head"]["loss_decode"]["recall_weight"] > 0
