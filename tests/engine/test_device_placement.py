@@ -25,6 +25,7 @@ from dfq_mm.engine.loop.net import ModelNet
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 from dfq_mm.engine.run.training import build_runner
 from dfq_mm.seg.fusion_head import BaseDecodeHead
+from tests.engine.backbones.tiny_models import publish
 from tests.runs import tiny_config
 
 CUDA = torch.device("cuda", 0)
@@ -170,6 +171,16 @@ def test_class_weights_are_sent_to_the_device_once(config, task, monkeypatch):
     monkeypatch.setattr(fast, "class_weights_on_device", nullcontext)
     with pytest.raises(AssertionError, match="the device"):
         devices(cfg, warm_up=1)
+
+
+@pytest.mark.parametrize("kind", ["timm vit", "timm swin", "hf registers"])
+def test_pretrained_encoders(config, kind, tmp_path):
+    publish(kind, tmp_path / "model")
+    cfg = config("segmentation", "train_cfg.augmentations=None")
+    cfg.model.backbone = dict(type="PretrainedEncoder", model_name=str(tmp_path / "model"))
+    pyramid = dict(stem_channels=[4], channels=[8, 20, 32])
+    cfg.model.backbone.update(out_indices=[0, 1, 2], frozen_stages=1, pyramid=pyramid)
+    assert devices(cfg, predicts=True) == {CUDA}
 
 
 def test_the_search_finds_subclasses_of_subclasses():

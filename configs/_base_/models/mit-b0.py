@@ -1,3 +1,5 @@
+# The inputs are scaled to -1..1, as in DFQ's released code. The weights were trained on ImageNet's
+# mean and std.
 # The other sizes of MiT change embed_dims, num_layers, the weights and the head's in_channels.
 model = dict(
     type="EncoderDecoder",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +97,10 @@ class PretrainedEncoder(BaseModule):
 
     def _example(self) -> Tensor:
         """A small input that it takes without resizing."""
-        unit = self.encoder.patch or 32
-        size = [self._fixed_size] * 2 if self._fixed_size else [2 * unit, 3 * unit]
+        patch = self.encoder.patch
+        # Sides that cannot be halved evenly to the end show whether a model needs that.
+        size = [2 * patch, 3 * patch] if patch else [40, 72]
+        size = [self._fixed_size] * 2 if self._fixed_size else size
         return torch.zeros(1, self.in_channels, *size)
 
     def _all_stages(self) -> list[Tensor]:
@@ -135,8 +138,9 @@ class PretrainedEncoder(BaseModule):
                 raise ValueError("pooled takes the last stage, unless the encoder is a plain ViT")
             vector = self.encoder(self._example(), [], pooled=True)
             used |= parameters_behind(vector) - parameters_behind(maps)
-        drop_unused(self.encoder, used)
-        outputs = self.encoder(self._example(), self.out_indices, self.pooled)
+        run = partial(self.encoder, self._example(), self.out_indices, self.pooled)
+        drop_unused(self.encoder, used, run)
+        outputs = run()
         self.out_channels: list[int] = [output.shape[1] for output in outputs]
         # DDP waits for the gradient of each parameter that asks for one.
         trained = parameters_behind(outputs) - parameters_behind(maps[:frozen])

@@ -101,6 +101,10 @@ class TimmNetwork(Network):
         self.stages = list(getattr(stages, "info", stages) or ())
         if not self.stages:
             raise InputError(f"timm does not say where the feature maps of {name} are.")
+        # A few, such as HRNet, name modules that only their form for features has.
+        self.gives_maps = self.stages[0]["module"] not in dict(self.model.named_modules())
+        if self.gives_maps:
+            self.model = build(features_only=True)
         strides = {stage["reduction"] for stage in self.stages}
         self.patch = strides.pop() if len(strides) == 1 else None
         embedding = getattr(self.model, "patch_embed", None)
@@ -113,6 +117,9 @@ class TimmNetwork(Network):
         self, images: Tensor, stages: Sequence[int] | None, pooled: bool = False
     ) -> list[Tensor]:
         stages = range(len(self.stages)) if stages is None else stages
+        if self.gives_maps:
+            every = self.model(images)
+            return [every[n] for n in stages] + ([every[-1].mean((2, 3))] if pooled else [])
         with _outputs_of(self.model, {n: self.stages[n]["module"] for n in stages}) as outputs:
             last = self.model.forward_features(images)
         maps = [self._channels_first(outputs[n], images, self.stages[n]) for n in stages]
@@ -155,6 +162,8 @@ class TransformersNetwork(Network):
             if not key.startswith(_LEFT_OUT_PREFIXES)
         }
         kind = architecture["model_type"]
+        if kind == "vit_mae":
+            self.architecture["mask_ratio"] = 0.0
         if kind not in transformers.CONFIG_MAPPING:
             raise InputError(
                 f"transformers {transformers.__version__} has no model of the type {kind}, and "
@@ -170,8 +179,11 @@ class TransformersNetwork(Network):
         # transformers 5 follows the precision in the config, in which small updates are lost.
         self.model = model_class(config).float()
         self.native_size = first(always_iterable(getattr(config, "image_size", None)), 224)
-        resamples = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resamples else {}
+        arguments = inspect.signature(self.model.forward).parameters
+        self.options = dict.fromkeys(arguments.keys() & {"interpolate_pos_encoding"}, True)
+        if kind == "swin" and "kwargs" in arguments:
+            # Otherwise a small input shrinks its windows, which their position bias does not fit.
+            self.options["always_partition"] = True
         self.blocks, self.patch = [], None
         if not any(hasattr(config, name) for name in ("depths", "hidden_sizes")):
             for name, module in self.model.named_modules():
@@ -186,15 +198,24 @@ class TransformersNetwork(Network):
         self, images: Tensor, stages: Sequence[int] | None, pooled: bool = False
     ) -> list[Tensor]:
         if self.patch:
+            options = dict(self.options)
+            if self.architecture["model_type"] == "vit_mae":
+                # A masked autoencoder sorts its patches by this noise.
+                count = images.shape[2:].numel() // self.patch**2
+                options["noise"] = torch.arange(count, device=images.device).expand(
+                    images.shape[0], -1
+                )
             stages = range(len(self.blocks)) if stages is None else stages
             with _outputs_of(self.model, {n: self.blocks[n] for n in stages}) as outputs:
-                last = self.model(images, **self.options).last_hidden_state
+                last = self.model(images, **options).last_hidden_state
             maps = [_as_map(outputs[n], images, self.patch) for n in stages]
             return [*maps, _class_and_mean(last, images, self.patch)] if pooled else maps
         output = self.model(images, output_hidden_states=True, **self.options)
         states = output.get("reshaped_hidden_states") or output.hidden_states
         # A stage ends with the last map of its size.
-        ends = list({tuple(state.shape[2:]): state for state in states}.values())
+        ends = list(
+            {tuple(state.shape[2:]): state for state in states if state is not images}.values()
+        )
         maps = ends if stages is None else [ends[n] for n in stages]
         if not pooled:
             return maps

@@ -1,6 +1,6 @@
 """Finding which parts of a network lead to an output, and removing the others."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch import Tensor, nn
 
@@ -15,13 +15,24 @@ def parameters_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def drop_unused(module: nn.Module, used: Collection[Tensor]) -> None:
-    """Remove each part that has parameters, of which none is ``used``."""
+def _drop(module: nn.Module, used: Collection[Tensor]) -> None:
     for name, child in reversed(list(module.named_children())):
         parameters = list(child.parameters())
-        if not parameters or any(parameter in used for parameter in parameters):
-            drop_unused(child, used)
+        is_used = any(parameter in used for parameter in parameters)
+        if is_used or not parameters or isinstance(child, nn.ModuleList):
+            _drop(child, used)
         elif isinstance(module, nn.ModuleList) and child is module[-1]:
             del module[-1]
         else:
             setattr(module, name, nn.Identity())
+
+
+def drop_unused(network: nn.Module, used: Collection[Tensor], run: Callable[[], object]) -> None:
+    """Remove each part with parameters of which none is ``used``, unless ``run`` then fails."""
+    children = {module: dict(module._modules) for module in network.modules()}
+    _drop(network, used)
+    try:
+        run()
+    except Exception:  # A network with parallel branches, such as HRNet, may need them all.
+        for module, earlier in children.items():
+            module._modules = earlier

@@ -28,7 +28,8 @@ from dfq_mm.metrics.results import SCORE_TITLES, format_score
 _NOTICES = re.compile(
     '"FileClient" will be|"HardDiskBackend" is|The prefix is not set|Default ``avg_non_ignore``|'
     "Failed to (search|import .*make sure the registry)|`Visualizer` backend is not|"
-    "'pin_memory' argument is set|Setting (MKL|OMP)_NUM_THREADS|The draw is False"
+    "'pin_memory' argument is set|Setting (MKL|OMP)_NUM_THREADS|The draw is False|"
+    "is skipped since its requires_grad"
 )
 _LONGEST_WARNING = 600
 _PLAIN_LINES = 10

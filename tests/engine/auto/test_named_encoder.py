@@ -8,9 +8,15 @@ import torch
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from tests.engine.backbones.tiny_models import publish
 from tests.processes import dfq_mm
-from tests.runs import QUIET, weights
+from tests.runs import weights
 
-SHORT = ["--max-iters", 3, "--cfg-options", *QUIET, "train_dataloader.batch_size=4"]
+SHORT = [
+    "--max-iters",
+    3,
+    "--cfg-options",
+    "visualizer.vis_backends=None",
+    "train_dataloader.batch_size=4",
+]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +33,7 @@ def test_a_vit_trains_resumes_predicts_and_exports_without_its_folder(
     run, sites = tmp_path / "run", tiny_sites(data)
     command = ["train", "auto", "--data-root", sites, "--target-site", "Site4", "--work-dir", run]
     assert dfq_mm(*command, "--encoder", tmp_path / "model", *SHORT) == 0
+    assert "requires_grad" not in capsys.readouterr().err
     shutil.rmtree(tmp_path / "model")
     saved = weights(run / "best.pth")
     assert torch.equal(saved[f"backbone.encoder.model.{frozen}"], published[frozen])
