@@ -18,12 +18,12 @@ from dfq_mm.study.methods import Variant
 class Demo:
     """DeepAll and one other method, on sites of a kind that ``make_sites`` draws.
 
-    ``story`` says what the reader is about to see. ``max_iters`` of None keeps the plan's.
+    ``story`` says what the reader is about to see.
     """
 
     methods: tuple[Variant, Variant]
     target_site: str
-    max_iters: int | None
+    max_iters: int
     cfg_options: tuple[str, ...]
     sites: str
     story: str
@@ -33,7 +33,7 @@ DEMOS = {
     "fundus": Demo(
         (Variant("auto", "DeepAll", ("train_cfg.augmentations=[Flip]",)), Variant("auto")),
         "Domain4",
-        None,
+        1300,
         (),
         "shifted-fundus",
         "Its camera has a wider field of view, coarser pixels, dimmer colours and more noise.\n"

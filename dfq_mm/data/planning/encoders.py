@@ -62,3 +62,14 @@ RESNET18 = Encoder(
     multiply_adds=36_144,
     batch_norm=True,
 )
+DINOV2 = Encoder(
+    name="vit_small_patch14_dinov2.lvd142m",
+    patch=14,
+    widths=(384,) * 12,
+    strides=(14,) * 12,
+    pooled_width=768,
+    mean=RESNET18.mean,
+    std=RESNET18.std,
+    multiply_adds=110_040,
+    batch_norm=False,
+)

@@ -78,6 +78,8 @@ class Fingerprint:
     planes: tuple[str, ...]
     class_counts: Mapping[str, Mapping[str, int]]
     cases: tuple[MeasuredCase, ...]
+    #: Of all the source cases, measured or not.
+    case_count: int
     #: All the source cases that have a class or findings, measured or not.
     labelled: tuple[Case, ...] = ()
 
@@ -176,5 +178,6 @@ def fingerprint(sources: CaseTable, labels: LabelScheme | None = None) -> Finger
         planes,
         dict(map_reduce(labelled, lambda case: case.site, lambda case: case.label or "", Counter)),
         tuple(_measure(case, read_case(case), masks, planes) for case in chosen),
+        case_count=len(sources.cases),
         labelled=tuple(labelled),
     )

@@ -17,10 +17,9 @@ _WANTED_WIDTH = 4.0
 _LEAST_CONTEXT = 1.5
 # Above all, each structure is this many pixels wide in three quarters of its cases.
 _LEAST_WIDTH = 2.0
-# The ratio of length to width above which a structure counts as thin.
-_THIN_RATIO = 8
-# The share of its scan's side above which a structure counts as framed.
-_FRAMED_SHARE = 0.6
+# A ViT tells apart only what lies in different patches, so it wants structures wider, and gains
+# from inputs that are enlarged up to this much.
+_VIT_WIDTH, _VIT_ENLARGEMENT = 6.0, 2.0
 # Lengths are in millimetres if this share of the cases states a spacing.
 _SPACED_SHARE = 0.75
 # An input is halved four times, and instance norm needs two positions after that.
@@ -32,15 +31,12 @@ Unit = Literal["mm", "long side", "pixel"]
 
 @dataclass(frozen=True)
 class Geometry:
-    """``settings`` are ``Preprocessing``'s. ``thin`` structures are a few pixels wide.
-
-    ``framed`` means that scans are seen whole, and that a structure fills most of each.
-    """
+    """``settings`` are ``Preprocessing``'s. A typical scan becomes ``slices`` of ``grid``."""
 
     settings: dict[str, Any]
     reason: str
-    thin: bool
-    framed: bool
+    grid: tuple[int, ...]
+    slices: int
 
 
 def _field_of_view(case: MeasuredCase) -> np.ndarray:
@@ -88,12 +84,12 @@ def _resampling(unit: Unit, pixel: float, long_side: int) -> tuple[dict[str, Any
 
 
 def choose_geometry(
-    sources: Fingerprint, side: int, scan_pixels: float, multiple: int = _SIDE_MULTIPLE
+    sources: Fingerprint, side: int, scan_pixels: float, patch: int | None = None
 ) -> Geometry:
     """The coarsest grid that keeps the structures, for an input of about ``side``² pixels.
 
-    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction. An
-    input's sides are a ``multiple`` of that many pixels, as ``side`` has to be.
+    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction. For
+    a ViT, the input's sides are a multiple of its ``patch``, as ``side`` has to be.
     """
     unit = _shared_unit(sources)
     cases = tuple(case for case in sources.cases if case.spacing or unit != "mm")
@@ -106,14 +102,15 @@ def choose_geometry(
 
     # The size of a pixel. Each line overrules those before it.
     view = min(_CONTEXT * max(lengths, default=math.inf), field.max())
-    wanted = min(view / side, min(widths, default=math.inf) / _WANTED_WIDTH)
+    width = _VIT_WIDTH if patch else _WANTED_WIDTH
+    wanted = min(view / side, min(widths, default=math.inf) / width)
     wanted = max(wanted, min(_LEAST_CONTEXT * max(widths, default=0), view) / side)
     wanted = min(wanted, min(map(lower_quartile, thicknesses), default=math.inf) / _LEAST_WIDTH)
-    wanted = max(wanted, native)
+    wanted = max(wanted, min(native / _VIT_ENLARGEMENT, field.max() / side) if patch else native)
     slices = np.median([case.slices for case in cases])
     pixel = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
 
-    shape = np.rint(field / pixel)
+    shape, multiple = np.rint(field / pixel).clip(1), patch or _SIDE_MULTIPLE
     size = (np.ceil(shape.clip(_LEAST_SIDE) / multiple) * multiple).clip(max=side).astype(int)
     is_whole = all(shape <= size)
     settings, scale = _resampling(unit, pixel, int(shape.max()))
@@ -126,9 +123,5 @@ def choose_geometry(
         )
     if pixel > wanted:
         reason += " Finer would be better, but too slow for this budget."
-    thin = bool(widths) and all(
-        width / pixel < 1.5 * _WANTED_WIDTH and length > _THIN_RATIO * width
-        for length, width in zip(lengths, widths, strict=True)
-    )
-    framed = is_whole and max(lengths, default=0) > _FRAMED_SHARE * field.max()
-    return Geometry({"size": tuple(size.tolist()), **settings}, reason, thin, bool(framed))
+    grid = tuple(shape.astype(int).tolist())
+    return Geometry({"size": tuple(size.tolist()), **settings}, reason, grid, round(slices))

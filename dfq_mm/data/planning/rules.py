@@ -8,50 +8,24 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.consensus import are_stray, nearly_all
-from dfq_mm.data.errors import InputError, check_choice
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
 from dfq_mm.data.planning import anatomy, findings
+from dfq_mm.data.planning.budget import Budget
 from dfq_mm.data.planning.encoders import RESNET18, Encoder
 from dfq_mm.data.planning.fingerprint import Fingerprint
-from dfq_mm.data.planning.geometry import Geometry, choose_geometry
+from dfq_mm.data.planning.geometry import Geometry
 from dfq_mm.data.planning.mirroring import mirror_axes
+from dfq_mm.data.planning.network import Network, choose_network, default_encoders, network_reason
+from dfq_mm.data.planning.organs import are_organs
 from dfq_mm.data.planning.rarity import Oversampling, plan_oversampling
+from dfq_mm.data.tiles import origins
 
-BUDGETS = ("quick", "full")
-# GPU memory: twice what a U-Net of width 32 keeps for its backward pass.
-_BYTES_PER_PIXEL = 9000
 # The share of 8-bit pictures from which intensities are divided by 255, and not normalised.
 _PHOTOGRAPH_SHARE = 0.75
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How much a run may compute.
-
-    Attributes:
-        side: of a U-Net's input. The ResNet halves its input at once, and gets a third more.
-        width: of the finest stage.
-        scan_pixels: the most in a whole resampled scan.
-    """
-
-    side: int
-    batch: int
-    width: int
-    steps: int
-    scan_pixels: float
-
-
-def named_budget(name: str, gpu_bytes: int = 0) -> Budget:
-    """``quick`` is the same on every machine, and ``full`` grows with a GPU's memory."""
-    check_choice("The budget", name, BUDGETS)
-    if name == "quick":
-        return Budget(side=48, batch=12, width=16, steps=1300, scan_pixels=4e6)
-    if not gpu_bytes:
-        return Budget(side=96, batch=12, width=16, steps=5000, scan_pixels=16e6)
-    side = 192 if gpu_bytes > 6 << 30 else 144
-    batch = int(np.clip(gpu_bytes / 2 / (_BYTES_PER_PIXEL * side**2), 4, 32))
-    return Budget(side, batch, width=32, steps=20_000, scan_pixels=200e6)
+# The share of an organ's inputs that get another contrast. More costs accuracy in the same one.
+_CONTRAST_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -59,50 +33,31 @@ class Plan:
     """A training recipe, in no host's terms.
 
     Attributes:
-        encoder: None for a U-Net's own.
-        pretrained: whether its published weights are to be loaded.
-        stages: those of the encoder that the head gets, counted from 0.
-        frozen_stages: how many of its first stages are not trained.
-        pyramid: the settings of ``Pyramid``, where the encoder lacks shallow maps.
         regions: the classes in each sigmoid output, where structures are nested.
         shares: of the pixels, for each foreground class with those within it.
         oversampling: of the rare structures, if there are any.
         class_weights: of a classifier's loss, where classes are unequal, or for each finding.
         try_largest_component: whether source validation is to decide on that cleaning.
-        encoder_lr_multiplier: the encoder's learning rate, as a share of the others'.
-        clip_norm: the largest norm of a step's gradient, if there is one.
+        averaged_axes: those of the axes that training mirrors, over which prediction averages.
+        scan_inputs: how many inputs a typical scan is cut into.
         reasons: what was chosen and why, by topic.
     """
 
     task: str
     labels: LabelScheme
     preprocessing: Mapping[str, Any]
-    encoder: Encoder | None
-    pretrained: bool
-    stages: list[int]
-    frozen_stages: int
-    pyramid: Mapping[str, Any] | None
-    width: int
+    network: Network
     regions: list[list[int]] | None
     shares: list[float]
     oversampling: Oversampling | None
     class_weights: list[float] | None
     augmentations: list[dict[str, Any]]
     mirror_axes: tuple[int, ...]
+    averaged_axes: tuple[int, ...]
     try_largest_component: bool
-    batch: int
+    scan_inputs: int
     steps: int
-    learning_rate: float
-    encoder_lr_multiplier: float
-    clip_norm: float | None
     reasons: Mapping[str, str]
-
-    @property
-    def head_inputs(self) -> list[int]:
-        """The widths of the feature maps that a decoder gets."""
-        if self.pyramid:
-            return [*self.pyramid["stem_channels"], *[self.pyramid["channels"]] * len(self.stages)]
-        return [self.encoder.widths[n] for n in self.stages] if self.encoder else [self.width]
 
 
 def _why_no_unit(sources: Fingerprint, channel: int) -> str:
@@ -151,6 +106,17 @@ def _channels(sources: Fingerprint, geometry: Geometry) -> dict[str, Any]:
     return settings
 
 
+def _shows_organs(sources: Fingerprint) -> bool:
+    voxels = [
+        {
+            kind: max(round(shape.share * case.slices * math.prod(case.shape)), 1)
+            for kind, shape in case.shapes.items()
+        }
+        for case in sources.cases
+    ]
+    return are_organs(voxels, [case.site for case in sources.cases])
+
+
 def _augmentations(sources: Fingerprint, axes: tuple[int, ...]) -> tuple[list[dict[str, Any]], str]:
     first = sources.cases[0]
     colour = first.channels == 1 and not nearly_all(not case.colour for case in sources.cases)
@@ -163,6 +129,9 @@ def _augmentations(sources: Fingerprint, axes: tuple[int, ...]) -> tuple[list[di
         steps.append({"type": "BiasField"})
         words += " It also adds a coil's bias field."
     steps.append({"type": "BigAug", "colour": colour})
+    if first.is_volume and _shows_organs(sources):
+        steps.append({"type": "GIN", "prob": _CONTRAST_SHARE, "mix_channels": False})
+        words += " Organs keep their shape in any sequence, so some inputs get a random contrast."
     return steps, words
 
 
@@ -180,13 +149,14 @@ def _slicing(sources: Fingerprint) -> tuple[dict[str, Any], str]:
     return settings | {"slice_planes": list(sources.planes)}, reason
 
 
-def _mirror_reason(sources: Fingerprint, axes: tuple[int, ...]) -> str:
+def _mirror_reason(sources: Fingerprint, axes: tuple[int, ...], averages: bool) -> str:
     if "sagittal" in sources.planes:
         return "Nothing is mirrored: a sagittal slice has no left and right."
     if not axes:
         return "Nothing is mirrored: the sources' anatomy or classes have sides."
     ways = " and ".join({-1: "left to right", -2: "top to bottom"}[axis] for axis in axes)
-    return f"The sources look alike mirrored {ways}, so training flips and prediction averages."
+    prediction = " and prediction averages" if averages else ""
+    return f"The sources look alike mirrored {ways}, so training flips{prediction}."
 
 
 def _shares(sources: Fingerprint) -> list[float]:
@@ -224,83 +194,55 @@ def _class_weights(sources: Fingerprint) -> list[float] | None:
     return weights.round(3).tolist()
 
 
-def _geometry_for(encoder: Encoder, sources: Fingerprint, budget: Budget) -> Geometry:
-    if encoder.patch:
-        side = round(min(budget.side * 3.5, 336) / encoder.patch) * encoder.patch
-        return choose_geometry(sources, side, budget.scan_pixels, encoder.patch)
-    side = budget.side * encoder.strides[0] * 2 // 3
-    return choose_geometry(sources, encoder.fixed_size or side, budget.scan_pixels)
+def _averaged_axes(axes: tuple[int, ...], scan_work: float, budget: Budget) -> tuple[int, ...]:
+    """Each axis doubles the time of a prediction."""
+    return axes[: max(int(math.log2(budget.scan_work / scan_work)), 0)]
 
 
-def _stages(encoder: Encoder | None, task: str, side: int) -> list[int]:
-    if encoder is None:
-        return list(range(min(int(math.log2(side)) - 1, 5)))
-    if task == "classification":
-        return [encoder.depth - 1]
-    if encoder.is_vit:
-        return Encoder.thirds(encoder.depth)
-    coarsest = max(32 if side >= 128 else 16, encoder.strides[0])
-    return [stage for stage, stride in enumerate(encoder.strides) if stride <= coarsest]
-
-
-def _pyramid(encoder: Encoder, width: int) -> dict[str, Any] | None:
-    """A stem gives the maps at strides 2 and 4, where the encoder has none so fine."""
-    stem = [width * stride // 2 for stride in (2, 4) if stride < encoder.strides[0]]
-    return {"stem_channels": stem, "channels": 6 * width} if stem else None
-
-
-def _network(
-    sources: Fingerprint, budget: Budget, weights: str, named: Encoder | None
-) -> tuple[Encoder | None, Geometry, str]:
-    """The encoder, the geometry for that network, and why."""
-    for_unet = choose_geometry(sources, budget.side, budget.scan_pixels)
-    for_encoder = _geometry_for(named or RESNET18, sources, budget)
-    start = "from scratch" if weights == "none" else "with pretrained weights"
-    if named:
-        head = "A classifier" if sources.task == "classification" else "A U-Net"
-        return named, for_encoder, f"{head} on {named.name} {start}, as you asked."
-    if sources.task == "classification":
-        return RESNET18, for_encoder, f"A ResNet-18 {start}."
-    if weights == "file" or (weights == "hub" and not (for_unet.thin or for_unet.framed)):
-        why = "which help to find a structure among its surroundings"
-        return RESNET18, for_encoder, f"A U-Net on a ResNet-18 {start}, {why}."
-    why = "thin structures need" if for_unet.thin else "the outline of a framed structure needs"
-    why = f", since {why} every pixel" if for_unet.thin or for_unet.framed else ""
-    return None, for_unet, f"A full-resolution U-Net with instance norm, from scratch{why}."
+def _schedule(
+    sources: Fingerprint, budget: Budget, network: Network, geometry: Geometry
+) -> tuple[int, str]:
+    pixels = math.prod(geometry.settings["size"])
+    inputs = sources.case_count * geometry.slices * max(math.prod(geometry.grid) / pixels, 1)
+    outputs = max(len(sources.labels.classes) - 1, 1)
+    steps, is_cut = budget.steps(inputs, outputs, network.batch, network.step_work * pixels)
+    why = "as many as the budget allows" if is_cut else "which suit this amount of data"
+    return steps, f"{steps:,} steps of {network.batch}, {why}, with AdamW in one cycle."
 
 
 def make_plan(
-    sources: Fingerprint, budget: Budget, weights: str = "hub", named: Encoder | None = None
+    sources: Fingerprint,
+    budget: Budget,
+    weights: str = "hub",
+    encoder: Encoder | None = None,
+    *,
+    named: bool = False,
 ) -> Plan:
-    """``named`` is the user's choice of encoder.
+    """Plan around ``encoder``, which the user may have ``named``, or else around the default one.
 
-    ``weights`` says where the encoder's can be had: "hub", "file" or "none".
+    ``weights`` says where the encoder's can be had: "hub", "file" or "none". A file is for the
+    ResNet-18, unless another encoder is named.
     """
     is_segmentation = sources.task == "segmentation"
     if is_segmentation and not sources.shapes():
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
-    encoder, geometry, network_reason = _network(sources, budget, weights, named)
+    if encoder is None and not (weights == "none" and is_segmentation):
+        encoder = default_encoders(sources)[0] if weights == "hub" else RESNET18
+    network, geometry = choose_network(sources, budget, encoder, weights)
     scaling, scaling_reason = _intensities(sources)
     slicing, slicing_reason = _slicing(sources)
     axes = mirror_axes(sources)
     augmentations, augmentation_reason = _augmentations(sources, axes)
     regions, class_weights = anatomy.nested_regions(sources), _class_weights(sources)
     one_piece = is_segmentation and anatomy.is_one_piece(sources)
-    batch, steps = (
-        (budget.batch, budget.steps) if is_segmentation else (2 * budget.batch, budget.steps // 4)
-    )
-    frozen, multiplier, clip_norm = 0, 0.3 if is_segmentation and encoder else 1.0, None
-    if encoder and not encoder.batch_norm:
-        batch, steps, clip_norm = 2 * batch // 3, steps // 4, 1.0
-        if weights != "none":
-            frozen, multiplier = encoder.depth // 2, 0.02
-            parts = "blocks" if encoder.is_vit else "stages"
-            network_reason += f" Its first {frozen} {parts} are frozen, and the rest learn slowly."
+    size = geometry.settings["size"]
+    scan_inputs = geometry.slices * len(origins(geometry.grid, size))
+    averaged = _averaged_axes(axes, scan_inputs * math.prod(size) * network.forward_work, budget)
 
     reasons = {
         "geometry": geometry.reason + slicing_reason,
         "intensities": scaling_reason,
-        "network": network_reason,
+        "network": network_reason(network, sources, weights, named),
     }
     if is_segmentation:
         reasons["loss"] = "Cross-entropy and Dice, on " + (
@@ -311,7 +253,8 @@ def make_plan(
     else:
         weighted = ", weighted for unequal classes" if class_weights else ""
         reasons["loss"] = f"Cross-entropy{weighted}."
-    reasons |= {"augmentation": augmentation_reason, "mirroring": _mirror_reason(sources, axes)}
+    reasons["augmentation"] = augmentation_reason
+    reasons["mirroring"] = _mirror_reason(sources, axes, bool(averaged))
     if oversampling := plan_oversampling(sources):
         reasons["sampling"] = oversampling.reason
     if one_piece:
@@ -319,17 +262,12 @@ def make_plan(
             "Each source structure is one piece, so small or doubtful stray pieces are removed "
             "where that clearly helps on source validation."
         )
-    reasons["schedule"] = f"{steps:,} steps of {batch}, with AdamW in one cycle."
+    steps, reasons["schedule"] = _schedule(sources, budget, network, geometry)
     return Plan(
         task=sources.task,
         labels=sources.labels,
         preprocessing=geometry.settings | _channels(sources, geometry) | scaling | slicing,
-        encoder=encoder,
-        pretrained=encoder is not None and weights == "hub",
-        stages=_stages(encoder, sources.task, min(geometry.settings["size"])),
-        frozen_stages=frozen,
-        pyramid=_pyramid(encoder, budget.width) if encoder and is_segmentation else None,
-        width=budget.width,
+        network=network,
         regions=regions,
         shares=_shares(sources) if is_segmentation else [],
         oversampling=oversampling,
@@ -337,10 +275,8 @@ def make_plan(
         augmentations=augmentations,
         mirror_axes=axes,
         try_largest_component=one_piece,
-        batch=batch,
+        averaged_axes=averaged,
+        scan_inputs=scan_inputs,
         steps=steps,
-        learning_rate=3e-3 if is_segmentation else 2e-3,
-        encoder_lr_multiplier=multiplier,
-        clip_norm=clip_norm,
         reasons=reasons,
     )

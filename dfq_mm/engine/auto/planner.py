@@ -1,8 +1,7 @@
 """Planning for this machine: its device, and the pretrained weights that it can get."""
 
-import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError, first_line
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.planning.budget import named_budget
+from dfq_mm.data.planning.encoders import Encoder
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
-from dfq_mm.data.planning.rules import make_plan, named_budget
-from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.scans import read_case
-from dfq_mm.data.tiles import origins
+from dfq_mm.data.planning.network import default_encoders
+from dfq_mm.data.planning.rules import make_plan
 from dfq_mm.engine.auto.config_text import VALIDATIONS, config_text
 from dfq_mm.engine.backbones.encoder import describe_encoder
 from dfq_mm.engine.backbones.sources import find_source
@@ -45,12 +44,25 @@ class Planned:
     weights: str = "hub"
 
 
-def _why_no_weights(encoder: str) -> str | None:
+def _why_no_weights(encoder: Encoder) -> str | None:
     try:
-        find_source(encoder).weights()
+        find_source(encoder.name).weights()
     except InputError as error:
         return first_line(error).partition(". ")[0].partition(": ")[2] or first_line(error)
     return None
+
+
+def _first_to_be_had(encoders: Sequence[Encoder]) -> tuple[Encoder | None, list[str]]:
+    """The first whose weights are in the cache or download, and a warning unless it is the best."""
+    best, *others = encoders
+    if (why := _why_no_weights(best)) is None:
+        return best, []
+    found = next((encoder for encoder in others if _why_no_weights(encoder) is None), None)
+    instead = f"takes {found.name}" if found else "trains from scratch"
+    return found, [
+        f"warning: The pretrained {best.name} cannot be had ({why}), so the run {instead}. "
+        "Expect a weaker model. Download its folder elsewhere, and pass --encoder FOLDER."
+    ]
 
 
 def plan_config(
@@ -78,32 +90,21 @@ def plan_config(
     report = check_cases(sources, labels, min_max=False)
     report.raise_errors()
     measured = fingerprint(sources, labels)
-    plan, notes = make_plan(measured, resources, weights, named), []
-    if (
-        plan.encoder
-        and plan.pretrained
-        and not named
-        and (why := _why_no_weights(plan.encoder.name))
-    ):
-        notes.append(
-            f"warning: The pretrained {plan.encoder.name} cannot be had ({why}), so expect a "
-            "weaker model. Download it elsewhere, and pass --pretrained PATH."
-        )
-        plan, weights = make_plan(measured, resources, "none"), "none"
+    chosen, notes = named, list[str]()
+    if named is None and weights == "hub":
+        chosen, notes = _first_to_be_had(default_encoders(measured))
+        weights = "hub" if chosen else "none"
+    plan = make_plan(measured, resources, weights, chosen, named=named is not None)
     if split.target_site is None:
         notes.append("Every site is trained on, so no unseen score exists.")
     root = os.path.abspath(os.path.expanduser(settings.data_root))
     settings = replace(settings, target_site=split.target_site, data_root=root)
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"
     reasons = (f"  {reason}" for topic, reason in plan.reasons.items() if topic != "schedule")
-    grid = Preprocessing.from_dict(plan.preprocessing)
-    by_area = sorted(measured.cases, key=lambda case: math.prod(case.shape))
-    typical = by_area[len(by_area) // 2]
-    tiles = len(origins(grid.grid(read_case(typical.case)), grid.size))
-    inputs_per_case = tiles * typical.slices << len(plan.mirror_axes)
+    inputs_per_case = plan.scan_inputs << len(plan.averaged_axes)
     share, most_cases = _VALIDATION_LIMITS[plan.task]
     # A step is three times the work of a forward pass.
-    affordable = share * 3 * plan.steps * plan.batch / VALIDATIONS / inputs_per_case
+    affordable = share * 3 * plan.steps * plan.network.batch / VALIDATIONS / inputs_per_case
     sample = min(max(int(affordable), 2), most_cases)
     scored_cases = VALIDATIONS * min(sample, len(split.val)) + 2 * len(split.val) + len(split.test)
     text = config_text(plan, settings, sources.sites, budget, sample)

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.planning.budget import named_budget
 from dfq_mm.data.planning.fingerprint import fingerprint
-from dfq_mm.data.planning.rules import make_plan, named_budget
+from dfq_mm.data.planning.rules import make_plan
 from dfq_mm.data.planning.shapes import measure_shapes
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import read_case, scan_from_array, write_mask, write_volume

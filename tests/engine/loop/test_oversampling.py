@@ -8,8 +8,9 @@ import pytest
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning import fingerprint as measuring
+from dfq_mm.data.planning.budget import named_budget
 from dfq_mm.data.planning.rarity import plan_oversampling
-from dfq_mm.data.planning.rules import make_plan, named_budget
+from dfq_mm.data.planning.rules import make_plan
 from dfq_mm.engine import MixedTaskSampler, SiteBalancedSampler
 from dfq_mm.engine.auto.config_text import config_text
 from dfq_mm.engine.datasets.multi_site import SplitSettings
