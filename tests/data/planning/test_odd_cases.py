@@ -182,7 +182,7 @@ def test_subtraction_mri_is_not_ct(tmp_path, rng):
 def test_a_scan_with_odd_geometry_is_named_and_moves_no_resolution(tmp_path, rng, affine, words):
     cases = [(ct(ORGAN, rng), ORGAN) for _ in range(4)]
     write(tmp_path, [(ct(ORGAN, rng), ORGAN, affine), *cases])
-    settings = planned(tmp_path).preprocessing
+    settings = planned(tmp_path, "none").preprocessing
     assert (settings["spacing"], settings["slice_distance"]) == (1.5, 3)
     assert warning(tmp_path, words).endswith(": A/00.")
 
@@ -199,7 +199,7 @@ def test_one_scan_with_no_spacing_leaves_the_others_in_millimetres(tmp_path, rng
         header = b"NRRD0004\ntype: short\ndimension: 3\nsizes: 48 48 4\n"
         content = header + b"endian: little\nencoding: raw\n\n" + array.astype("<i2").tobytes()
         (tmp_path / "A" / folder / "09.nrrd").write_bytes(content)
-    assert planned(tmp_path).preprocessing.get("spacing") == 1.5
+    assert planned(tmp_path, "none").preprocessing.get("spacing") == 1.5
     assert warning(tmp_path, "state no spacing").endswith(": A/09.")
 
 
@@ -209,7 +209,7 @@ def test_a_stray_class_changes_neither_resolution_nor_network_nor_loss(tmp_path,
     stray[80, 80] = 2
     clean = planned(pictures(tmp_path / "clean", [organ] * 8, rng))
     odd = planned(pictures(tmp_path / "odd", [stray, stray, *[organ] * 6], rng))
-    assert (odd.preprocessing, odd.encoder) == (clean.preprocessing, clean.encoder)
+    assert (odd.preprocessing, odd.network) == (clean.preprocessing, clean.network)
     assert odd.regions is None
     assert "A/00, B/01" in warning(tmp_path / "odd", "class_2 is only in")
 
@@ -225,10 +225,13 @@ def test_a_class_of_one_or_two_cases_does_not_turn_mirroring_off(tmp_path, rng):
     assert planned(tmp_path / "b").mirror_axes == (-1, -2)
 
 
-def test_a_stray_blob_does_not_take_vessels_their_network(tmp_path, rng):
+def test_a_stray_blob_does_not_take_vessels_their_resolution(tmp_path, rng):
     lines = (np.indices((96, 96))[0] % 16 < 2).astype(np.uint8)
     blob = np.maximum(lines, 2 * disc(12, side=96))
-    assert planned(pictures(tmp_path, [blob, *[lines] * 7], rng)).encoder is None
+    odd = planned(pictures(tmp_path / "odd", [blob, *[lines] * 7], rng))
+    assert (
+        odd.preprocessing == planned(pictures(tmp_path / "clean", [lines] * 8, rng)).preprocessing
+    )
 
 
 def test_one_large_picture_does_not_make_cameras_into_crops(tmp_path, rng):
@@ -247,7 +250,7 @@ def test_one_inverted_mask_is_named_and_moves_no_resolution(tmp_path, rng):
     organ = disc(12, side=160)
     clean = planned(pictures(tmp_path / "clean", [organ] * 4, rng))
     odd = planned(pictures(tmp_path / "odd", [1 - organ, *[organ] * 11], rng))
-    assert (odd.preprocessing, odd.encoder) == (clean.preprocessing, clean.encoder)
+    assert (odd.preprocessing, odd.network) == (clean.preprocessing, clean.network)
     assert "00.png" in warning(tmp_path / "odd", "every corner")
 
 
@@ -305,11 +308,11 @@ def test_tiny_lesions_in_a_large_organ_keep_their_pixels(tmp_path, rng, weights,
     plan = planned(pictures(tmp_path, masks, rng), weights)
     preprocessing = Preprocessing.from_dict(plan.preprocessing)
     scan = read_case(load_cases(tmp_path).cases[0])
-    assert [(preprocessing.masks(mask, scan) == 2).sum() for mask in masks[:tiny]] == [4] * tiny
+    assert min((preprocessing.masks(mask, scan) == 2).sum() for mask in masks[:tiny]) >= 4
 
 
 def test_sagittal_volumes_are_measured_in_their_plane_and_not_mirrored(tmp_path, rng):
     sagittal = np.array([[0, 0, 4, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
-    plan = planned(write(tmp_path, [(ct(ORGAN, rng), ORGAN, sagittal) for _ in range(4)]))
+    plan = planned(write(tmp_path, [(ct(ORGAN, rng), ORGAN, sagittal) for _ in range(4)]), "none")
     assert (plan.preprocessing["slice_distance"], plan.preprocessing["size"]) == (4, (48, 48))
     assert (plan.preprocessing["slice_planes"], plan.mirror_axes) == (["sagittal"], ())

@@ -62,8 +62,7 @@ def test_thin_structures_keep_the_stored_resolution_and_thick_ones_do_not(tmp_pa
     thin = planned(pictures(tmp_path / "thin", [lines] * 4))
     thick = planned(pictures(tmp_path / "thick", [disc(256, 70)] * 4))
     assert thin.preprocessing["long_side"] >= 256
-    assert (thin.encoder, thick.encoder.name) == (None, "resnet18.a1_in1k")
-    assert thick.preprocessing["long_side"] == thick.preprocessing["size"][0] < 100
+    assert thick.preprocessing["long_side"] == thick.preprocessing["size"][0] < 256
     assert (thin.try_largest_component, thick.try_largest_component) == (False, True)
 
 
@@ -133,7 +132,6 @@ def test_a_structure_on_one_side_of_a_symmetric_body_is_not_mirrored(tmp_path):
 def test_a_small_organ_does_not_take_a_large_ones_surroundings(tmp_path):
     organs = disc(256, 60) + 2 * disc(256, 3, (0.1, 0.5))
     plan = planned(pictures(tmp_path, [organs] * 2))
-    assert plan.encoder
     assert plan.preprocessing["size"][0] * 256 / plan.preprocessing["long_side"] > 110
 
 

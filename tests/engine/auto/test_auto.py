@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import save_file
 
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
@@ -150,3 +151,17 @@ def test_a_pretrained_stem_is_adapted_to_the_channels(run, two_channels, tmp_pat
     stem = weights(finished.checkpoint)["backbone.encoder.model.conv1.weight"]
     assert stem.shape[1] == 6
     torch.testing.assert_close(stem.sum(1), source["conv1.weight"].sum(1))
+
+
+def test_offline_a_cached_resnet_stands_in_for_dinov2(tiny_sites, tmp_path, monkeypatch, capsys):
+    save_file(timm.create_model("resnet18").state_dict(), tmp_path / "model.safetensors")
+
+    def cache(repository, *_, **__):
+        if "resnet18" not in repository:
+            raise LocalEntryNotFoundError("no route")
+        return tmp_path / "model.safetensors"
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", cache)
+    backbone = load_config("auto", RunOptions(tiny_sites("ct"))).model.backbone
+    assert (backbone.model_name, backbone.pretrained) == ("resnet18.a1_in1k", True)
+    assert "so the run takes resnet18.a1_in1k" in capsys.readouterr().out

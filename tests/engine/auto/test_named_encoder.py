@@ -22,7 +22,7 @@ SHORT = [
 @pytest.mark.parametrize(
     ("kind", "data", "frozen", "trained"),
     [
-        ("timm vit", "ct", "blocks.1.attn.qkv.weight", "blocks.2.attn.qkv.weight"),
+        ("timm vit", "ct", "blocks.0.attn.qkv.weight", "blocks.2.attn.qkv.weight"),
         ("hf registers", "histology", "embeddings.cls_token", "layernorm.weight"),
     ],
 )
@@ -55,10 +55,10 @@ def test_the_plan_takes_its_sizes_from_the_encoder(tiny_sites, tmp_path, capsys)
         return load_config("auto", options)
 
     vit, scratch, resnet = planned("hf vit"), planned("hf vit", "none"), planned("hf resnet")
-    assert vit.data.preprocessing.size == [56, 56]
+    assert vit.data.preprocessing.size == [168, 168]
     assert capsys.readouterr().out.count("should take about") == 3
     assert vit.model.data_preprocessor.mean == [51, 102, 153]
-    assert (vit.model.backbone.out_indices, vit.model.backbone.frozen_stages) == ([1, 2, 3], 2)
+    assert (vit.model.backbone.out_indices, vit.model.backbone.frozen_stages) == ([0, 1, 2], 1)
     assert (scratch.model.backbone.pretrained, scratch.model.backbone.frozen_stages) == (False, 0)
     assert vit.optim_wrapper.paramwise_cfg.custom_keys == {"backbone.encoder": {"lr_mult": 0.02}}
     assert len(resnet.model.decode_head.in_channels) == 4

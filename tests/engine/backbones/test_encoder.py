@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.planning.encoders import RESNET18
+from dfq_mm.data.planning.encoders import DINOV2, RESNET18
 from dfq_mm.engine import PretrainedEncoder
 from dfq_mm.engine.backbones.encoder import describe_encoder
 from dfq_mm.engine.backbones.kernels import attention, resample
@@ -121,6 +121,7 @@ def test_a_vit_at_another_size_is_as_timm_resamples_it_and_gets_a_pyramid(tmp_pa
 
 def test_the_rules_know_the_default_encoder_as_it_is():
     assert describe_encoder("hf_hub:timm/resnet18.a1_in1k") == RESNET18
+    assert describe_encoder(DINOV2.name) == DINOV2
     assert full_name("timm/resnet18") == "resnet18"
 
 
