@@ -52,6 +52,7 @@ nav:
   - Train and use a model:
       - Your data: data.md
       - Training with auto: auto.md
+      - Several labels a case: findings.md
       - Training runs: runs.md
       - At a new hospital: predict.md
       - From Python: python.md
