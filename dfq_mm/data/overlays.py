@@ -113,7 +113,7 @@ def _slices_to_show(
         return _spread(np.arange(len(areas)), count)
     chosen = [int(areas.argmax())] if count == 1 else _spread(np.flatnonzero(areas), count)
     if focus is not None:
-        wanted = _errors(*masks, structures[focus])
+        wanted = _errors(masks[0], masks[1], structures[focus])
     else:
         wanted = _small_structure(held[-1], structures)
     if wanted.any() and (count == 1 or not wanted[chosen].any()):

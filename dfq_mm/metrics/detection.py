@@ -62,3 +62,11 @@ def cases_with(means: Mapping[str, Any]) -> int:
 def was_never_found(means: Mapping[str, Any]) -> bool:
     """Of a structure's entry in a summary: whether cases have it, and no prediction touched it."""
     return cases_with(means) > 0 and means.get(FOUND, means["dice"]) == 0
+
+
+def never_found(scored: Mapping[str, Any]) -> list[str]:
+    """Of a summary, or its ``source``: the structures that were found at none of its sites."""
+    sites = (site.get("structures", {}) for site in scored["sites"].values())
+    held = [(n, m) for site in sites for n, m in site.items() if "dice" in m and cases_with(m)]
+    found = {name for name, means in held if not was_never_found(means)}
+    return list(dict.fromkeys(name for name, _ in held if name not in found))

@@ -1,7 +1,7 @@
 """A run's losses and validation scores as a chart, and whether more steps would help."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from dfq_mm.data.names import examples
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.metrics.charts import chart_style, colour
 from dfq_mm.metrics.results import SCORE_TITLES, TASK_SCORES
@@ -112,11 +113,12 @@ def learning_chart(folder: Path) -> Figure | None:
     return figure
 
 
-def advice_on_length(name: str, curve: Curve, cases: int) -> str:
+def advice_on_length(name: str, curve: Curve, cases: int, missed: Sequence[str] = ()) -> str:
     """A sentence on whether more steps would help, from a validation curve in per cent.
 
     A decaying learning rate flattens the end of every curve. So the last score is compared with
-    the best in the first 60% of the run.
+    the best in the first 60% of the run. A flat curve proves nothing while structures are
+    ``missed`` in every validation case.
     """
     steps, scores = curve
     early = max(np.searchsorted(steps, 0.61 * steps[-1]), 1)
@@ -125,6 +127,8 @@ def advice_on_length(name: str, curve: Curve, cases: int) -> str:
         verdict = "which is about one case: too few to tell whether more steps would help"
     elif gain >= 1:
         verdict = f"so more steps would probably help: {longer}"
+    elif missed:
+        verdict = f"but it never found {examples(missed)}: check the labels, and {longer}"
     elif scores.max() < (50 if name == "dice" else 60):  # Guessing gets 50% of two classes.
         verdict = f"and is still low: check the labels, and {longer}"
     else:
@@ -133,11 +137,11 @@ def advice_on_length(name: str, curve: Curve, cases: int) -> str:
     return f"Validation {SCORE_TITLES[name]} {change} after step {steps[early - 1]:,}, {verdict}."
 
 
-def save_learning_curve(folder: Path) -> tuple[Path | None, str]:
+def save_learning_curve(folder: Path, missed: Sequence[str] = ()) -> tuple[Path | None, str]:
     """Returns the picture and the advice, if the run has validated often enough to have a curve."""
     with chart_style():
         if not (validation := _validation(folder)) or not (figure := learning_chart(folder)):
             return None, ""
         with atomic_path(folder / PICTURE) as temporary:
             figure.savefig(temporary, format="png", dpi=200)
-    return folder / PICTURE, advice_on_length(*validation)
+    return folder / PICTURE, advice_on_length(*validation, missed)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from dfq_mm.data.labels import IGNORE
+from dfq_mm.metrics.detection import never_found
+from dfq_mm.metrics.learning_curve import advice_on_length
 from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.result_display import ResultDisplay
 from dfq_mm.metrics.results import CaseScore, read_results, write_results
@@ -93,6 +95,13 @@ TREE = range(10)
 def test_lesions_are_shown_where_they_mean_something(cases, name, shown, capsys):
     ResultDisplay(summary_of(cases, name=name)).show()
     assert ("Sensitivity" in capsys.readouterr().out) == shown
+
+
+def test_a_flat_curve_is_no_reason_to_stop_while_a_structure_is_never_found():
+    curve = np.arange(1, 6) * 200, np.full(5, 74.0)
+    missing, finding = (never_found(summary_of([(spots, [0]), ([], [])])) for spots in ([], [0]))
+    assert "never found spot: check the labels" in advice_on_length("dice", curve, 2, missing)
+    assert "unlikely to help" in advice_on_length("dice", curve, 2, finding)
 
 
 def test_a_structure_that_was_never_found_is_named_also_without_counts(capsys):

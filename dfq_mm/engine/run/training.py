@@ -24,6 +24,7 @@ from dfq_mm.engine.run.runner import SECONDS, build_runner, training_precision
 from dfq_mm.engine.run.selection import BEST, LAST, SELECTIONS, save_weights, saved_meta
 from dfq_mm.engine.run.settings import RunSettings, check_heads
 from dfq_mm.engine.run.training_settings import PLAN, check_same_training
+from dfq_mm.metrics.detection import never_found
 from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.learning_curve import save_learning_curve
 
@@ -113,5 +114,5 @@ def train(cfg: Config) -> FinishedRun:
     if run.summary["target_was_seen"] and not settings.split.intra_site:
         site = split.target_site
         warn([f"The weights were trained on cases of {site}: this is no unseen score."])
-    curve, advice = save_learning_curve(work_dir)
+    curve, advice = save_learning_curve(work_dir, never_found(run.summary["source"]))
     return replace(run, curve=curve, advice=advice)
