@@ -43,7 +43,8 @@ def _is_lesion_like(structure: str, cases: Sequence[Mapping[str, float]]) -> boo
         return False
     irregular = sum(not case[LESIONS] or case[LARGEST] < _SCATTERED for case in cases)
     varies = len({case[LESIONS] for case in cases}) > 1 and not are_few(irregular, len(cases))
-    is_missed_or_invented = any(
+    # Where nothing at all was found, the warning says all that counts could.
+    is_missed_or_invented = any(case[FOUND] for case in cases) and any(
         not case[FOUND] and (case[LESIONS] or case[FALSE_POSITIVES]) for case in cases
     )
     return varies or is_missed_or_invented or bool(_LESION_NAMES.search(structure))

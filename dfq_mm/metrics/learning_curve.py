@@ -127,10 +127,10 @@ def advice_on_length(name: str, curve: Curve, cases: int, missed: Sequence[str] 
         verdict = "which is about one case: too few to tell whether more steps would help"
     elif gain >= 1:
         verdict = f"so more steps would probably help: {longer}"
-    elif missed:
-        verdict = f"but it never found {examples(missed)}: check the labels, and {longer}"
     elif scores.max() < (50 if name == "dice" else 60):  # Guessing gets 50% of two classes.
         verdict = f"and is still low: check the labels, and {longer}"
+    elif missed:
+        verdict = f"but it never found {examples(missed)}: check the labels, and {longer}"
     else:
         verdict = "so more steps are unlikely to help"
     change = f"{'rose' if gain >= 0 else 'fell'} by {abs(gain):.1f} points"
