@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help_text = f"{verb} these rows: each a whole name or half of one, such as train or nnunet"
         add(option, nargs="+", action="extend", default=[], metavar="ROW", help=help_text)
     add("--cpu", action="store_true", help="run on the CPU, at tiny sizes")
+    add("--compile", action="store_true", help="let nnU-Net compile its network, which is slow")
     add("--log", default="gpu-check.log", metavar="FILE", help="default: gpu-check.log")
     parser.epilog = (
         f"The rows are {', '.join(row.name for row in ROWS)}. A model that a chosen row needs is "
@@ -57,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
         _print_row("Check", "Result", "Seconds", "Measured")
         _print_row("---", "---", "---:", "---")
         device, sizes = ("cpu", TINY) if args.cpu else ("cuda", FULL)
-        for outcome in run_rows(rows, Setting(Path(folder), torch.device(device), sizes), log):
+        setting = Setting(Path(folder), torch.device(device), sizes, args.compile)
+        for outcome in run_rows(rows, setting, log):
             _print_row(outcome.row.name, outcome.verdict, f"{outcome.seconds:.0f}", outcome.text)
             verdicts[outcome.verdict] += 1
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())

@@ -56,7 +56,7 @@ def train(setting: Setting, name: str) -> Result:
         options = PrepareOptions(1, "Site4", block, name="Check", folds=1)
         raw = prepare(setting.training_sites(name), options, folders).folder
         plans = _planned(dataset := root / "nnUNet_preprocessed" / raw.name)
-        os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
+        os.environ.update(nnUNet_n_proc_DA="0", nnUNet_compile=str(setting.compiles))
         description = read_json(dataset / "dataset.json")
         trainer = nnUNetTrainerETTA(plans, _CONFIGURATION, 0, description, setting.device)
         trainer.logger.plot_progress_png = lambda folder: None  # A second for each epoch.
@@ -65,7 +65,8 @@ def train(setting: Setting, name: str) -> Result:
         trainer.run_training()
     model, log = Path(trainer.output_folder_base), trainer.logger.get_checkpoint()
     load_folder(model, str(setting.device)).record_training_data()
-    learned = setting.learned(log["train_losses"], "validation Dice", log["mean_fg_dice"][-1])
+    learned = setting.learned(name, log["train_losses"], "validation Dice", log["mean_fg_dice"][-1])
     precision = trainer.recipe.precision(setting.device)
     how = f"{steps} steps of nnUNetTrainerETTA in 3D, on {setting.device.type} in {precision}"
+    how += ", compiled" if hasattr(trainer.network, "_orig_mod") else ", not compiled"
     return Result(f"{how}; {learned.measured}", learned.faults, model)

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from dfq_mm.api.training import train
 from dfq_mm.doctor import trial_runs
 from dfq_mm.doctor.gpu_check.setting import Result, Setting
@@ -12,8 +14,8 @@ from dfq_mm.engine.loop.loops import SiteTrainLoop
 from dfq_mm.seg.benchmark.timing import StopwatchHook
 
 _REPLAYS = 12
-# Adam magnifies the rounding by which any two runs on a GPU differ.
-_REPLAY_TOLERANCE = 0.03
+# bf16 in place of fp32 changes these losses by 0.2%, and replaying one batch over and over by 3%.
+_REPLAY_TOLERANCE = 0.01
 
 
 def _losses(runner: Any) -> list[float]:
@@ -25,7 +27,7 @@ def _trained(
 ) -> tuple[Result, Any]:
     """The result, and the finished runner."""
     size, runners, stock_run = setting.sizes.models[name], [], SiteTrainLoop.run
-    hook = StopwatchHook(trial_runs.UNTIMED, size.steps // 10)
+    hook = StopwatchHook(trial_runs.UNTIMED, max(size.steps // 20, 1))
 
     def timed_run(loop: SiteTrainLoop) -> Any:
         runners.append(loop.runner)
@@ -46,7 +48,7 @@ def _trained(
     segments = run.summary["task"] == "segmentation"
     key, title = ("dice", "Dice") if segments else ("balanced_accuracy", "balanced accuracy")
     score = run.summary["source"]["mean"][key]
-    learned = setting.learned(_losses(runner), f"validation {title}", score)
+    learned = setting.learned(name, _losses(runner), f"validation {title}", score)
     faults, obstacle = list(learned.faults), trial_runs.why_not_captured(runner)
     if obstacle and steps.recorder_for(setting.device):
         faults.append(f"not captured, because {obstacle}")
@@ -88,7 +90,7 @@ def replay(setting: Setting, _name: str) -> Result | str:
     if obstacle := trial_runs.why_not_captured(captured):
         return Result("", [f"not captured, because {obstacle}"])
     pairs = zip(_losses(eager), _losses(captured), strict=True)
-    error = max(abs(found / expected - 1) for expected, found in pairs)
+    error = np.max([abs(found / expected - 1) for expected, found in pairs])
     measured = f"over {_REPLAYS} replays in fp32, the loss is within {error:.1e} of an eager run's"
     is_close = error <= _REPLAY_TOLERANCE
     return Result(measured, [] if is_close else [f"{_REPLAY_TOLERANCE:.0e} is allowed"])

@@ -29,9 +29,9 @@ def _predicted(setting: Setting, name: str, model: Path, out: str, **options: An
 def _scored(setting: Setting, name: str, predictions: Predictions) -> Result:
     if predictions.table:
         right = [row.label == row.input.parent.name for row in predictions.done]
-        return setting.scored("accuracy", fmean(right))
+        return setting.scored(name, "accuracy", fmean(right))
     scores = scoring.score(str(predictions.out), setting.new_cases(name), split="all")
-    return setting.scored("Dice", scores.summary["mean"]["dice"])
+    return setting.scored(name, "Dice", scores.summary["mean"]["dice"])
 
 
 def _difference(first: Prediction, second: Prediction) -> float:

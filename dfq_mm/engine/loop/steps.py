@@ -1,5 +1,6 @@
 """The two ways to take a training step: eagerly, or by replaying a recording of it."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -76,6 +77,8 @@ class CudaGraphRecorder:
 
     def record(self, function: Callable[[], Outcome]) -> Callable[[], Outcome]:
         """Record ``function`` without running it. Each replay refills the same outputs."""
+        # Freeing an earlier run's graph would spoil the recording, and torch may not collect first.
+        gc.collect()
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.current_stream()
         generator: Any = torch.cuda.default_generators[torch.cuda.current_device()]
