@@ -1,6 +1,6 @@
 """Scores of a classifier, from class indices [N] and probabilities [N, K]. All run from 0 to 1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -57,4 +57,8 @@ def auc(labels: ArrayLike, probabilities: ArrayLike) -> float | None:
     return float(np.mean([roc_auc_score(labels == k, probabilities[:, k]) for k in present]))
 
 
-SCORES = {"accuracy": accuracy, "balanced_accuracy": balanced_accuracy, "auc": auc}
+SCORES: dict[str, Callable[[ArrayLike, ArrayLike], float | None]] = {
+    "accuracy": accuracy,
+    "balanced_accuracy": balanced_accuracy,
+    "auc": auc,
+}

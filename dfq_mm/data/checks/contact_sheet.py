@@ -1,5 +1,6 @@
 """One picture of a data set: for each site, some cases with their contours, and its intensities."""
 
+import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ def _tile(case: Case, scan: Scan, labels: LabelScheme | None) -> tuple[str, Imag
             truth = labels.read(case, scan)
         except InputError:
             title += "\n(mask refused)"
+    elif case.findings and case.findings.present:
+        title += "\n" + textwrap.fill(", ".join(case.findings.present), 30, max_lines=2)
     elif case.label:
         title += f"\n{case.label}"
     structures = labels.structures if labels else {}

@@ -26,7 +26,7 @@ def _parse_classes(classes: Any, multi_label: Any) -> tuple[str, ...]:
     if isinstance(classes, str) or not isinstance(classes, Sequence) or len(classes) < least:
         raise InputError(
             f"labels: classes is {classes!r}. List at least two names, for masks the background "
-            'first: classes=["background", "liver"].'
+            'first: classes=["background", "liver"]. A single finding needs multi_label=True.'
         )
     names = tuple(str(name) for name in classes)
     if len(set(names)) < len(names) or len(names) > IGNORE:

@@ -58,7 +58,9 @@ def looks_symmetric(thumbnails: Sequence[np.ndarray], sites: Sequence[str], axis
 def _side_tells_class(cases: Sequence[MeasuredCase], axis: int) -> bool:
     """Whether a classifier's classes differ in asymmetry, as a left and a right lesion do."""
     findings = {name for c in cases if c.case.findings for name in c.case.findings.present}
-    divisions = [[c.case.stated_findings.has(name) for c in cases] for name in findings]
+    divisions: list[list[object]] = [
+        [c.case.stated_findings.has(name) for c in cases] for name in findings
+    ]
     return any(_side_tells(cases, kinds, axis) for kinds in divisions or [[c.label for c in cases]])
 
 

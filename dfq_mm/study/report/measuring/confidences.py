@@ -59,8 +59,8 @@ def _of_findings(run: Run) -> tuple[dict[str, float], dict[str, float]]:
         lambda row: row.scores["predicted"] == row.scores["truth"],
         fmean,
     )
-    least = map_reduce(run.rows, lambda row: row.case, lambda row: row.scores["confidence"], min)
-    return scores, {case: confidence for case, confidence in least.items() if confidence >= 0}
+    each = map_reduce(run.rows, lambda row: row.case, lambda row: row.scores["confidence"])
+    return scores, {case: least for case in each if (least := min(each[case])) >= 0}
 
 
 def _predicted(
