@@ -18,7 +18,12 @@ model = dict(
         pyramid=dict(stem_channels=[32, 64], channels=[128, 320, 512], scales=[2, 1, 0.5]),
     ),
     decode_head=dict(
-        type="DFQHead", in_index=[1, 2, 3, 4], in_channels=[64, 128, 320, 512], channels=256
+        type="DFQHead",
+        in_index=[1, 2, 3, 4],
+        in_channels=[64, 128, 320, 512],
+        channels=256,
+        # The paper's sum would be several times the task's loss here.
+        rdwt_reduction="relative",
     ),
     test_cfg=dict(mode="whole"),
 )

@@ -69,6 +69,7 @@ class PretrainedEncoder(BaseModule):
         self.encoder = build_network(described or find_source(model_name).architecture)
         self.architecture = json.dumps(self.encoder.architecture)
         self._published_names = set(self.encoder.model.state_dict())
+        self._side_multiple = 1
         self._fixed_size: int | None = None
         self.pyramid: Pyramid | None = None
         first_layers = self._take_channels()
@@ -95,19 +96,24 @@ class PretrainedEncoder(BaseModule):
         first.in_channels = self.in_channels
         return [first.weight]
 
+    def _fitted(self, images: Tensor) -> Tensor:
+        """``images`` at the nearest size that the model takes."""
+        unit = self._side_multiple
+        size = [self._fixed_size or max(round(s / unit), 1) * unit for s in images.shape[2:]]
+        is_right = size == list(images.shape[2:])
+        return images if is_right else F.interpolate(images, size, mode="bilinear")
+
     def _example(self) -> Tensor:
-        """A small input that it takes without resizing."""
-        patch = self.encoder.patch
         # Sides that cannot be halved evenly to the end show whether a model needs that.
-        size = [2 * patch, 3 * patch] if patch else [40, 72]
-        size = [self._fixed_size] * 2 if self._fixed_size else size
-        return torch.zeros(1, self.in_channels, *size)
+        size = (2 * patch, 3 * patch) if (patch := self.encoder.patch) else (56, 88)
+        return self._fitted(torch.zeros(1, self.in_channels, *size))
 
     def _all_stages(self) -> list[Tensor]:
-        """Also finds out whether the model takes only the size that it was made for."""
+        """Also finds what the model takes: any size, a multiple of 32, or only its own."""
         self.encoder.eval()
-        for size in (None, self.encoder.native_size):
-            self._fixed_size = size
+        stated, native = self.encoder.side_multiple, self.encoder.native_size
+        for sizes in ((stated, None), (self.encoder.patch or 32, None), (stated, native)):
+            self._side_multiple, self._fixed_size = sizes
             try:
                 maps = self.encoder(self._example(), None)
             except Exception as error:  # Models refuse an input in many ways.
@@ -176,12 +182,8 @@ class PretrainedEncoder(BaseModule):
         return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        unit, inputs = self.encoder.side_multiple, images
-        size = [self._fixed_size or max(round(s / unit), 1) * unit for s in images.shape[2:]]
-        if size != list(images.shape[2:]):
-            inputs = F.interpolate(images, size, mode="bilinear")
         with FastKernels():
-            maps = self.encoder(inputs, self.out_indices, self.pooled)
+            maps = self.encoder(self._fitted(images), self.out_indices, self.pooled)
         return tuple(self.pyramid(images, maps) if self.pyramid else maps)
 
 
