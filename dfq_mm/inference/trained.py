@@ -116,6 +116,10 @@ class TrainedModel(Model):
     def identity(self) -> str:
         return weights_digest(*(network.state_dict() for network in self.networks))
 
+    def delicate_parameters(self, network: Any) -> list[nn.Parameter]:
+        """Those that tuning moves only slowly, such as a pretrained ViT's."""
+        return []
+
     def inputs(self, patches: np.ndarray) -> Tensor:
         """Patches as the networks take them."""
         return torch.tensor(patches, dtype=torch.float32, device=self.device)

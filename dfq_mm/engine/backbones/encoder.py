@@ -157,6 +157,10 @@ class PretrainedEncoder(BaseModule):
         for parameter in self.encoder.parameters():
             parameter.requires_grad_(parameter in trained)
 
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(module, _BatchNorm) for module in self.encoder.modules())
+
     def load_published(self, weights: Mapping[str, Tensor], source: str) -> list[str]:
         """Load weights as their library publishes them. Returns the parameters that they lack."""
         model = self.encoder.model
@@ -209,6 +213,6 @@ def describe_encoder(name: str | Path, pretrained: bool = False) -> Encoder:
         mean=tuple(round(value, 3) for value in mean.tolist()),
         std=tuple(round(value, 3) for value in std.tolist()),
         multiply_adds=round(counter.get_total_flops() / 2 / example[0, 0].numel()),
-        batch_norm=any(isinstance(module, _BatchNorm) for module in backbone.modules()),
+        batch_norm=backbone.has_batch_norm,
         fixed_size=backbone._fixed_size,
     )

@@ -26,6 +26,7 @@ from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.records import check_version
+from dfq_mm.engine.backbones.encoder import PretrainedEncoder
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import data_roots, remove_local_paths, training_data
 from dfq_mm.engine.checkpoints.saved_config import (
@@ -118,6 +119,11 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
 
     def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
         return self.network.backbone, Task.of(self.network).classifier()
+
+    def delicate_parameters(self, network: Any) -> list[nn.Parameter]:
+        backbone = network.backbone
+        is_delicate = isinstance(backbone, PretrainedEncoder) and not backbone.has_batch_norm
+        return list(backbone.encoder.parameters()) if is_delicate else []
 
     def pooled_features(self, patches: np.ndarray) -> np.ndarray:
         with Task.of(self.network).fast_modules(fused_attention=True):

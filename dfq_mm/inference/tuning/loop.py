@@ -13,6 +13,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.inference.trained import Draw, TrainedModel
 
 _WARM_UP = 0.1
+# Of the learning rate.
+_DELICATE_SHARE = 0.05
 
 
 def tuned(
@@ -29,7 +31,12 @@ def tuned(
     def trained(network: nn.Module) -> nn.Module:
         parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         starts = [parameter.detach().clone() for parameter in parameters]
-        optimizer = torch.optim.Adam(parameters, rate)
+        delicate = set(model.delicate_parameters(network))
+        groups = [
+            {"params": [p for p in parameters if (p in delicate) == slow], "share": share}
+            for slow, share in ((False, 1.0), (True, _DELICATE_SHARE))
+        ]
+        optimizer = torch.optim.Adam(groups, rate)
         for step in range(steps):
             samples = (draws[place % len(draws)](random) for place in range(model.tuning_batch))
             patches, targets = (
@@ -42,7 +49,8 @@ def tuned(
                 raise InputError(f"the loss is {loss.item()} at step {step + 1}: tuning diverged.")
             decay = (1 + math.cos(math.pi * step / steps)) / 2
             multiplier = min((step + 1) / (_WARM_UP * steps), decay)
-            optimizer.param_groups[0]["lr"] = rate * multiplier
+            for group in optimizer.param_groups:
+                group["lr"] = rate * multiplier * group["share"]
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

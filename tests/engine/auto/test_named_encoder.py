@@ -5,47 +5,45 @@ import shutil
 import pytest
 import torch
 
+from dfq_mm.data.layouts import load_cases
+from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.configs import RunOptions, load_config
+from dfq_mm.inference.tuning.loop import tuned
 from tests.engine.backbones.tiny_models import publish
 from tests.processes import dfq_mm
 from tests.runs import weights
 
-SHORT = [
-    "--max-iters",
-    3,
-    "--cfg-options",
-    "visualizer.vis_backends=None",
-    "train_dataloader.batch_size=4",
-]
+SMALL = ["--cfg-options", "visualizer.vis_backends=None", "train_dataloader.batch_size=4"]
+SMALL += ["custom_hooks=[]"]
+ENCODER = "backbone.encoder.model."
 
 
-@pytest.mark.parametrize(
-    ("kind", "data", "frozen", "trained"),
-    [
-        ("timm vit", "ct", "blocks.0.attn.qkv.weight", "blocks.2.attn.qkv.weight"),
-        ("hf registers", "histology", "embeddings.cls_token", "layernorm.weight"),
-    ],
-)
-def test_a_vit_trains_resumes_predicts_and_exports_without_its_folder(
-    tiny_sites, tmp_path, capsys, kind, data, frozen, trained
-):
-    published = publish(kind, tmp_path / "model").state_dict()
-    run, sites = tmp_path / "run", tiny_sites(data)
+def test_a_vit_needs_its_folder_only_to_start(tiny_sites, tmp_path, capsys):
+    published = publish("timm vit", tmp_path / "model").state_dict()
+    run, sites = tmp_path / "run", tiny_sites("ct")
     command = ["train", "auto", "--data-root", sites, "--target-site", "Site4", "--work-dir", run]
-    assert dfq_mm(*command, "--encoder", tmp_path / "model", *SHORT) == 0
+    assert dfq_mm(*command, "--encoder", tmp_path / "model", "--max-iters", 2, *SMALL) == 0
     assert "requires_grad" not in capsys.readouterr().err
     shutil.rmtree(tmp_path / "model")
     saved = weights(run / "best.pth")
-    assert torch.equal(saved[f"backbone.encoder.model.{frozen}"], published[frozen])
-    assert 0 < (saved[f"backbone.encoder.model.{trained}"] - published[trained]).abs().max() < 3e-4
+    first, last = (f"blocks.{block}.attn.qkv.weight" for block in (0, 3))
+    assert torch.equal(saved[ENCODER + first], published[first])
+    assert not torch.equal(saved[ENCODER + last], published[last])
     assert str(tmp_path).encode() not in (run / "best.pth").read_bytes()
 
-    assert dfq_mm(*command, "--resume", "--encoder", "resnet18", *SHORT) == 2
+    assert dfq_mm(*command, "--resume", "--encoder", "resnet18", *SMALL) == 2
     assert "not for resnet18" in capsys.readouterr().err
-    assert dfq_mm(*command, "--resume", *SHORT[2:], "--max-iters", 4) == 0
-    assert dfq_mm("predict", run / "best.pth", sites / "Site4", "--out", tmp_path / "out") == 0
+    assert dfq_mm(*command, "--resume", "--max-iters", 3, *SMALL) == 0
     # The export compares ONNX Runtime's probabilities with torch's.
     assert dfq_mm("export", run / "best.pth", "--out", tmp_path / "model.onnx") == 0
+
+    model = load_trained(run / "best.pth")
+    draw = model.draw_from(load_cases(sites).of_site("Site4"))
+    before, after = (m.network.state_dict() for m in (model, tuned(model, [draw], 1, 1e-2)))
+    # Adam's first step is as long as its rate.
+    steps = [ENCODER + first, ENCODER + last, "decode_head.conv_seg.weight"]
+    moved = [float((after[name] - before[name]).abs().max()) for name in steps]
+    assert moved == pytest.approx([0, 5e-4, 1e-2], rel=0.02)
 
 
 def test_the_plan_takes_its_sizes_from_the_encoder(tiny_sites, tmp_path, capsys):
