@@ -136,8 +136,11 @@ class Net(Hooked, ABC):
 
     @cached_property
     def stages(self) -> Sequence[nn.Module]:
-        """The encoder's last module at each resolution, shallowest first."""
-        return find_stages(self.encoder, self.rehearse)
+        """The encoder's last module at each resolution, shallowest first.
+
+        An encoder with one resolution may name them itself, as its ``stage_ends``.
+        """
+        return getattr(self.encoder, "stage_ends", None) or find_stages(self.encoder, self.rehearse)
 
     def rehearse(self) -> Tensor:
         """The logits of ``example``, from a pass that changes no weight or statistic."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from mmengine.model import BaseModule
 from mmengine.registry import MODELS
+from more_itertools import divide
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -160,6 +161,13 @@ class PretrainedEncoder(BaseModule):
     @property
     def has_batch_norm(self) -> bool:
         return any(isinstance(module, _BatchNorm) for module in self.encoder.modules())
+
+    @property
+    def stage_ends(self) -> list[nn.Module]:
+        """For methods such as MixStyle: the blocks that end each quarter of a plain ViT."""
+        blocks = self.encoder.blocks[: self.out_indices[-1] + 1] if self.encoder.patch else []
+        quarters = (list(quarter) for quarter in divide(4, blocks))
+        return [self.encoder.model.get_submodule(names[-1]) for names in quarters if names]
 
     def load_published(self, weights: Mapping[str, Tensor], source: str) -> list[str]:
         """Load weights as their library publishes them. Returns the parameters that they lack."""

@@ -57,6 +57,7 @@ class Network(nn.Module, ABC):
     Attributes:
         architecture: all that is needed to build it again.
         patch: the side of a plain ViT's patches. None for a model with stages.
+        blocks: the names of a plain ViT's blocks.
         side_multiple: what it needs an input's sides to be divisible by.
         native_size: the side of the inputs that it was made for.
     """
@@ -64,6 +65,7 @@ class Network(nn.Module, ABC):
     model: Any
     architecture: Mapping[str, Any]
     patch: int | None
+    blocks: list[str]
     side_multiple: int
     native_size: int
 
@@ -107,6 +109,7 @@ class TimmNetwork(Network):
             self.model = build(features_only=True)
         strides = {stage["reduction"] for stage in self.stages}
         self.patch = strides.pop() if len(strides) == 1 else None
+        self.blocks = [stage["module"] for stage in self.stages] if self.patch else []
         embedding = getattr(self.model, "patch_embed", None)
         is_strict = hasattr(embedding, "strict_img_size")
         self.side_multiple = self.patch or (self.stages[0]["reduction"] if is_strict else 1)

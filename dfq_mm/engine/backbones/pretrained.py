@@ -1,6 +1,7 @@
 """Loading a backbone's pretrained weights, or saying why not. It never falls back to scratch."""
 
 import http.client
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,11 @@ def take_pretrained(model: Any) -> dict[str, Any] | None:
 
 
 def read_weights(source: str) -> Any:
+    if os.path.isdir(source):
+        raise InputError(
+            f"{source} is a folder, and --pretrained takes a file of weights. A model's folder "
+            "goes to auto's --encoder, or is the model_name of a PretrainedEncoder."
+        )
     try:
         if source.endswith(".safetensors") and "://" not in source:
             from safetensors import SafetensorError

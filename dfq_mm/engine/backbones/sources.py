@@ -85,15 +85,19 @@ def _cause(error: Exception) -> str | None:
 
     if isinstance(error, errors.GatedRepoError):
         return "it is gated. Accept its terms on huggingface.co, and run `hf auth login`."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+    reason = error.__cause__ or error
+    status = getattr(getattr(reason, "response", None), "status_code", None)
+    is_local = isinstance(error, errors.LocalEntryNotFoundError)
+    is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+    # A mirror of the hub may give only the status.
+    if is_unknown or (is_local and status == 404):
         return (
             "there is no such folder, and no such model on the Hugging Face hub. Check the name. "
             "For a private model, run `hf auth login`."
         )
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        reason = error.__cause__ or error
-        if (answer := getattr(reason, "response", None)) is not None:
-            return f"the hub refuses it (HTTP {answer.status_code}). Check the name. {_ELSEWHERE}"
+    if is_local and status:
+        return f"the hub refuses it (HTTP {status}). Check the name. {_ELSEWHERE}"
+    if is_local:
         offline = isinstance(reason, errors.OfflineModeIsEnabled)
         why = "HF_HUB_OFFLINE is set" if offline else first_line(reason)
         return f"the hub cannot be reached ({why}), and it is not in the cache. {_ELSEWHERE}"

@@ -216,6 +216,8 @@ def _auto_config(options: RunOptions) -> tuple[Config, RunOptions, Planned | Non
         )
     if options.encoder is not None:
         _keep_encoder(cfg, options.encoder, earlier)
+    elif cfg.model.backbone.get("model_name") == LOCAL_PATH and not options.pretrained:
+        raise InputError(f"{earlier} does not record its encoder's folder. Repeat its --encoder.")
     if not resumed and _target_site({**cfg.data, **_stated(options).data}) != cfg.data.target_site:
         raise InputError(
             f"{earlier} was planned for the target site {cfg.data.target_site}, and so may have "

@@ -14,7 +14,7 @@ from tests.processes import dfq_mm
 from tests.runs import weights
 
 SMALL = ["--cfg-options", "visualizer.vis_backends=None", "train_dataloader.batch_size=4"]
-SMALL += ["custom_hooks=[]"]
+SMALL += ["custom_hooks=[]", "train_cfg.methods=MixStyle"]
 ENCODER = "backbone.encoder.model."
 
 
@@ -26,7 +26,7 @@ def test_a_vit_needs_its_folder_only_to_start(tiny_sites, tmp_path, capsys):
     assert "requires_grad" not in capsys.readouterr().err
     shutil.rmtree(tmp_path / "model")
     saved = weights(run / "best.pth")
-    first, last = (f"blocks.{block}.attn.qkv.weight" for block in (0, 3))
+    first, last = (f"blocks.{block}.attn.qkv.weight" for block in (0, 2))
     assert torch.equal(saved[ENCODER + first], published[first])
     assert not torch.equal(saved[ENCODER + last], published[last])
     assert str(tmp_path).encode() not in (run / "best.pth").read_bytes()
