@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,13 +69,17 @@ def _fetch(location: str, file: str) -> Path | None:
     """A file of a folder or of a repository on the hub, or None if that has no such file."""
     if os.path.isdir(location):
         return path if (path := Path(location, file)).is_file() else None
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = location.partition("@")
     try:
         return Path(hf_hub_download(repository, file, revision=revision or None))
     except Exception as error:  # The hub's client has no base class of errors.
-        if cause := _cause(error):
+        cached = None
+        with suppress(ValueError):
+            cached = try_to_load_from_cache(repository, file, revision=revision or None)
+        # Offline, only the cache knows that a model lacks this file.
+        if cached is not _CACHED_NO_EXIST and (cause := _cause(error)):
             raise InputError(f"cannot get {location}: {cause}") from None
         return None
 

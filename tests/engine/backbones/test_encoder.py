@@ -192,6 +192,29 @@ def test_a_name_that_cannot_be_had_gets_its_cause(name, failure, cause, monkeypa
         describe_encoder(name, pretrained=True)
 
 
+def test_offline_the_cache_serves_a_model_that_lacks_the_usual_files(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--model", "0" * 40
+    for folder in ("refs", "snapshots", f".no_exist/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    publish("hf resnet", repository / "snapshots" / commit)
+    (repository / "snapshots" / commit / "preprocessor_config.json").unlink()
+    (repository / ".no_exist" / commit / "preprocessor_config.json").touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert describe_encoder("owner/model", pretrained=True).mean == RESNET18.mean
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE is set"):
+        describe_encoder("owner/other")
+
+
+def test_an_architecture_cannot_name_a_kernel_to_download(tmp_path):
+    publish("hf vit", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= dict.fromkeys(("attn_implementation", "_attn_implementation"), "owner/kernel")
+    backbone = PretrainedEncoder("gone", pretrained=False, architecture=json.dumps(config))
+    assert backbone.encoder.model.config._attn_implementation == "sdpa"
+
+
 def test_a_model_of_transformers_names_its_extra(tmp_path, monkeypatch):
     publish("hf vit", tmp_path)
     monkeypatch.setitem(sys.modules, "transformers", None)
