@@ -50,6 +50,8 @@ class PretrainedEncoder(BaseModule):
         out_channels: of what it returns.
     """
 
+    out_channels: list[int]
+
     def __init__(
         self,
         model_name: str,
@@ -148,7 +150,7 @@ class PretrainedEncoder(BaseModule):
         run = partial(self.encoder, self._example(), self.out_indices, self.pooled)
         drop_unused(self.encoder, used, run)
         outputs = run()
-        self.out_channels: list[int] = [output.shape[1] for output in outputs]
+        self.out_channels = [output.shape[1] for output in outputs]
         # DDP waits for the gradient of each parameter that asks for one.
         trained = parameters_behind(outputs) - parameters_behind(maps[:frozen])
         if frozen == -1 or frozen > self.out_indices[-1]:

@@ -175,8 +175,8 @@ class TransformersNetwork(Network):
         # Such a model builds another within it, and may download that.
         composite = any(key.endswith(("backbone", "_config")) for key in self.architecture)
         config = None if composite else transformers.AutoConfig.for_model(**self.architecture)
-        model_class = transformers.MODEL_MAPPING.get(type(config), None)
-        model_class = first(always_iterable(model_class), None)
+        classes = transformers.MODEL_MAPPING.get(type(config), None)
+        model_class: Any = first(always_iterable(classes), None)
         if getattr(model_class, "main_input_name", None) != "pixel_values":
             raise InputError(f"a model of the type {kind} is not an image encoder.")
         # transformers 5 follows the precision in the config, in which small updates are lost.
@@ -201,7 +201,7 @@ class TransformersNetwork(Network):
         self, images: Tensor, stages: Sequence[int] | None, pooled: bool = False
     ) -> list[Tensor]:
         if self.patch:
-            options = dict(self.options)
+            options: dict[str, Any] = dict(self.options)
             if self.architecture["model_type"] == "vit_mae":
                 # A masked autoencoder sorts its patches by this noise.
                 count = images.shape[2:].numel() // self.patch**2

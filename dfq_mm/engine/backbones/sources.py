@@ -143,6 +143,7 @@ def _registered(name: str) -> Source:
 
 def _from_files(location: str) -> Source:
     config = _json(location, "config.json")
+    architecture: dict[str, Any]
     if "architecture" in config:
         architecture = {key: config[key] for key in ("architecture", "model_args") if key in config}
         stated = config.get("pretrained_cfg", config)
