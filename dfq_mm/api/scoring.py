@@ -9,7 +9,9 @@ from typing import Any, Literal
 from dfq_mm import __version__
 from dfq_mm.api.arguments import api_function
 from dfq_mm.api.labels import read_labels
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import write_json
@@ -18,10 +20,14 @@ from dfq_mm.data.storage.records import load_object
 from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.display import Block, Displayed, warn, with_progress
+from dfq_mm.inference.ledger import RECORD
+from dfq_mm.inference.running_table import CLASS_TABLE
 from dfq_mm.metrics import results
+from dfq_mm.metrics.findings import MULTI_LABEL
+from dfq_mm.metrics.probability_tables import score_probabilities
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.result_display import ResultDisplay
-from dfq_mm.metrics.scoring import score_folder
+from dfq_mm.metrics.scoring import FolderScores, score_folder
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,10 @@ def score(
     out: str | Path | None = None,
     method: str | None = None,
 ) -> Scores:
-    """Score masks from any tool against a data set.
+    """Score masks, or a classifier's probabilities, from any tool against a data set.
 
     Args:
-        predictions: a folder of masks, named after their cases or images
+        predictions: a folder of masks, named after their cases or images, or a predictions.csv
         data: the data set's folder, or its cases.csv
         labels: what the masks' values mean, as for check (default: from the layout and masks)
         config: take the labels from this training config
@@ -94,17 +100,13 @@ def score(
             stack.enter_context(locked_folder(folder, "--out"))
             _check_out(folder, table.root)
             results.withdraw_summary(folder)
-        scored = score_folder(
-            predictions,
-            table,
-            labels=scheme,
-            protocol=rules,
-            sites=site,
-            split=split,
-            values=values,
-            missing=missing,
-            progress=with_progress,
-        )
+        chosen: dict[str, Any] = {"sites": site, "split": split, "missing": missing}
+        if table.task == "classification":
+            task, scored = _score_classifier(Path(predictions), table, scheme, chosen)
+        else:
+            task = "segmentation"
+            chosen |= {"labels": scheme, "protocol": rules, "values": values}
+            scored = score_folder(predictions, table, progress=with_progress, **chosen)
         sites = list(dict.fromkeys(row.site for row in scored.rows))
         about = {
             "host": "score",
@@ -122,13 +124,25 @@ def score(
         if folder:
             _keep_other_scores(folder, about)
         summary = results.write_results(
-            folder, scored.rows, task="segmentation", protocol=protocol, run=about
+            folder, scored.rows, task=task, protocol=scored.protocol.name, run=about
         )
         if folder:
             local, digest = folder / results.LOCAL, content_digest(folder / results.CASES)
             write_json(local, load_object(local) | {"cases_digest": digest})
     warn(summary["warnings"])
     return Scores(summary, scored.rows, folder)
+
+
+def _score_classifier(
+    predictions: Path, table: CaseTable, labels: LabelScheme | None, chosen: Mapping[str, Any]
+) -> tuple[str, FolderScores]:
+    """The task and the scores. ``predict`` records the findings' thresholds beside its table."""
+    path = predictions / CLASS_TABLE if predictions.is_dir() else predictions
+    thresholds = load_object(path.with_name(RECORD)).get("thresholds")
+    if thresholds is None and (table.multi_label or (labels and labels.multi_label)):
+        thresholds = {}
+    scored = score_probabilities(path, table, thresholds=thresholds, **chosen)
+    return "classification" if thresholds is None else MULTI_LABEL, scored
 
 
 def _check_out(out: Path, data_root: Path) -> None:

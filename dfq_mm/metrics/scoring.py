@@ -228,7 +228,7 @@ def score_folder(
     check_choice("split", split, (*SPLITS, "all", None))
     table = data if isinstance(data, CaseTable) else load_cases(data)
     if table.task != "segmentation":
-        raise InputError(f"{table.root} has no masks. Score a classifier with `dfq-mm test`.")
+        raise InputError(f"{table.root} has no masks. Score a classifier with `dfq-mm score`.")
     protocol = get_protocol(protocol) if isinstance(protocol, str) else protocol
     named = [sites] if isinstance(sites, str) else sites
     sites = list(dict.fromkeys([c.site for c in cases] if cases else map(table.find_site, named)))

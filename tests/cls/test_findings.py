@@ -68,7 +68,7 @@ def test_the_run_predict_and_score_agree_with_scikit_learn(run, chests, tmp_path
             "positives": sum(labels),
             "unknown": len(cells) - len(known),
         }
-    for summary in [run.summary]:
+    for summary in (run.summary, dfq_mm.score(tmp_path, chests).summary):
         scored = summary["sites"]["C"]["structures"]
         assert all(scored[name] == pytest.approx(expected[name]) for name in expected)
         assert scored["Nodule"]["auc"] is scored["Nodule"]["specificity"] is None
@@ -106,11 +106,8 @@ def test_a_tuned_and_an_adapted_model_still_tell_findings_apart(run, chests, tmp
     assert tuned.summary["before"]["auc"] == pytest.approx(run.summary["mean"]["auc"])
     assert tuned.summary["after"]["auc"] > 0.9
     monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.STEPS", 3)
-    adapted = dfq_mm.predict(tuned.checkpoint, chests / "C", out=tmp_path / "out", adapt=True)
-    truth = read(chests / "cases.csv", "image")
-    cells = [(truth[f"C/{row.input.name}"]["Effusion"], row) for row in adapted.done]
-    known = [(float(c), row.probabilities["Effusion"]) for c, row in cells if c in ("0.0", "1.0")]
-    assert metrics.roc_auc_score(*zip(*known, strict=True)) > 0.9
+    dfq_mm.predict(tuned.checkpoint, chests / "C", out=tmp_path / "out", adapt=True)
+    assert dfq_mm.score(tmp_path / "out", chests).summary["mean"]["auc"] > 0.9
 
 
 def test_the_exported_model_has_a_sigmoid_and_a_threshold_for_each(run, tmp_path):

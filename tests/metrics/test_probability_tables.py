@@ -1,0 +1,37 @@
+import pytest
+
+import dfq_mm
+from dfq_mm.data.errors import InputError
+from tests.data.site_files import touch
+
+
+def score(folder, labels, table, **options):
+    touch(folder, *(f"{site}/{n}.png" for site in "AB" for n in range(len(labels))))
+    rows = [f"{site},{site}/{n}.png,{label}" for site in "AB" for n, label in enumerate(labels)]
+    (folder / "cases.csv").write_text("\n".join(["site,image,label", *rows]))
+    (folder / "other.csv").write_text(table)
+    return dfq_mm.score(folder / "other.csv", folder, **options).summary
+
+
+def test_another_tools_table_is_scored(tmp_path):
+    table = "image;p_x;p_y\n" + "".join(
+        f"D:\\scans\\B\\{n}.png;{row}\n" for n, row in enumerate(["0,9;0,2", "0,3;0,7", "0,4;0,1"])
+    )
+    findings = score(tmp_path, ["x|y", "x", "No Finding"], table)["sites"]["B"]["structures"]
+    assert (findings["x"]["auc"], findings["y"]["auc"]) == (0.5, 0.5)
+    assert score(tmp_path, ["x", "y", "y"], table)["mean"]["accuracy"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("input,p_x,p_y\n0.png,1,0", "could be any of A/0, B/0"),
+        ("input,p_x,p_y\nA/0.png,1,0", "1 of 2 cases have no prediction"),
+        ("input,p_x,p_y\nA/0.png,1,0\nA/0.png,0,1", "two predictions"),
+        ("input,p_x,p_y\nA/0.png,2.5,0", "line 2 needs a number from 0 to 1"),
+        ("input,p_u,p_v\nA/0.png,1,0\nA/1.png,1,0", "none of the findings"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused(tmp_path, table, message):
+    with pytest.raises(InputError, match=message):
+        score(tmp_path, ["x|y", "x"], table)
