@@ -17,9 +17,9 @@ _WANTED_WIDTH = 4.0
 _LEAST_CONTEXT = 1.5
 # Above all, each structure is this many pixels wide in three quarters of its cases.
 _LEAST_WIDTH = 2.0
-# A ViT tells apart only what lies in different patches, so it wants structures wider, and gains
-# from inputs that are enlarged up to this much.
-_VIT_WIDTH, _VIT_ENLARGEMENT = 6.0, 2.0
+# A ViT tells apart only what lies in different patches, so it wants both widths greater, and
+# gains from inputs that are enlarged up to this much.
+_VIT_WIDTHS, _VIT_ENLARGEMENT = (6.0, 4.0), 2.0
 # Lengths are in millimetres if this share of the cases states a spacing.
 _SPACED_SHARE = 0.75
 # An input is halved four times, and instance norm needs two positions after that.
@@ -100,12 +100,13 @@ def choose_geometry(
     thicknesses = [[s.thickness * _factor(c, unit) for c, s in one] for one in classes]
     widths = [np.median(values) for values in thicknesses]
 
+    width, least_width = _VIT_WIDTHS if patch else (_WANTED_WIDTH, _LEAST_WIDTH)
+
     # The size of a pixel. Each line overrules those before it.
     view = min(_CONTEXT * max(lengths, default=math.inf), field.max())
-    width = _VIT_WIDTH if patch else _WANTED_WIDTH
     wanted = min(view / side, min(widths, default=math.inf) / width)
     wanted = max(wanted, min(_LEAST_CONTEXT * max(widths, default=0), view) / side)
-    wanted = min(wanted, min(map(lower_quartile, thicknesses), default=math.inf) / _LEAST_WIDTH)
+    wanted = min(wanted, min(map(lower_quartile, thicknesses), default=math.inf) / least_width)
     wanted = max(wanted, min(native / _VIT_ENLARGEMENT, field.max() / side) if patch else native)
     slices = np.median([case.slices for case in cases])
     pixel = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))

@@ -52,6 +52,7 @@ class Plan:
     oversampling: Oversampling | None
     class_weights: list[float] | None
     augmentations: list[dict[str, Any]]
+    methods: list[str]
     mirror_axes: tuple[int, ...]
     averaged_axes: tuple[int, ...]
     try_largest_component: bool
@@ -257,6 +258,9 @@ def make_plan(
     reasons["mirroring"] = _mirror_reason(sources, axes, bool(averaged))
     if oversampling := plan_oversampling(sources):
         reasons["sampling"] = oversampling.reason
+    # It did not help a classifier, and slows a network that has everything to learn.
+    if methods := ["ETTA"] if is_segmentation and encoder and weights != "none" else []:
+        reasons["method"] = "ETTA-SE trains in episodes, whose meta-test is a synthesised site."
     if one_piece:
         reasons["cleaning"] = (
             "Each source structure is one piece, so small or doubtful stray pieces are removed "
@@ -273,6 +277,7 @@ def make_plan(
         oversampling=oversampling,
         class_weights=class_weights,
         augmentations=augmentations,
+        methods=methods,
         mirror_axes=axes,
         try_largest_component=one_piece,
         averaged_axes=averaged,

@@ -31,6 +31,12 @@ def test_the_default_encoder_follows_the_weights_and_the_sequences(discs):
     assert "mix the sequences" in plan.reasons["network"]
 
 
+def test_only_a_pretrained_segmentor_trains_in_episodes(discs):
+    plans = [make_plan(discs, QUICK, weights) for weights in ("hub", "file", "none")]
+    plans.append(make_plan(replace(discs, task="classification"), QUICK))
+    assert [plan.methods for plan in plans] == [["ETTA"], ["ETTA"], [], []]
+
+
 def test_a_vit_gets_small_pictures_enlarged_and_a_convolutional_network_does_not(discs):
     sides = [
         make_plan(discs, QUICK, weights).preprocessing["long_side"] for weights in ("hub", "file")
