@@ -159,7 +159,7 @@ def network_reason(network: Network, sources: Fingerprint, weights: str, named: 
     if network.frozen_stages:
         parts = "blocks" if encoder.is_vit else "stages"
         reason += (
-            f" Of {network.stages[-1] + 1} {parts}, the first {network.frozen_stages} are frozen,"
-            " and the rest learn slowly."
+            f" It freezes {network.frozen_stages} of {network.stages[-1] + 1} {parts}, and the rest"
+            " learn slowly."
         )
     return reason
