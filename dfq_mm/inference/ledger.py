@@ -28,6 +28,8 @@ from dfq_mm.inference.migrations import upgraded_record
 
 RECORD, JOURNAL = "predictions.json", ".written.jsonl"
 FILE_KINDS = ("mask", "probability_map", "overlay", "dicom_seg")
+#: What ``prediction_id`` gives. Its letter keeps a spreadsheet from taking it for a number.
+PREDICTION_ID = "p[0-9a-f]{16}"
 # 3D Slicer saves over a mask, or beside it under one of these.
 _SLICER_ENDINGS = (".seg.nrrd", "-label.nrrd", "-label.nii.gz", ".seg.nii.gz")
 
@@ -42,6 +44,16 @@ def scan_digest(scan: Scan) -> str:
     return hashed.hexdigest()[:24]
 
 
+def prediction_id(entry: "Entry", result: np.ndarray | str) -> str:
+    """A digest of an entry's scan and its class, or its mask's stored values."""
+    hashed = hashlib.sha256(ascii((entry.name, entry.input_digest)).encode())
+    if isinstance(result, str):
+        hashed.update(ascii(result).encode())
+    else:
+        hashed.update(np.ascontiguousarray(result, np.min_scalar_type(result.max())).data)
+    return "p" + hashed.hexdigest()[:16]
+
+
 @dataclass(eq=False)
 class Entry:
     """A scan, and its files relative to the folder.
@@ -53,6 +65,8 @@ class Entry:
         wanted_name: the stem that it would have in an empty folder.
         listed_as: its cell in the tables' ``input`` column.
         shared_with: another scan whose mask had the same name.
+        prediction: the ``prediction_id`` of its result, by which a decision names that.
+        label: a classifier's result.
     """
 
     input: str
@@ -66,6 +80,8 @@ class Entry:
     overlay: str | None = None
     dicom_seg: str | None = None
     shared_with: str | None = None
+    prediction: str | None = None
+    label: str | None = None
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Entry":
@@ -91,6 +107,8 @@ class Ledger:
 
     Attributes:
         model: the digest of the model whose predictions the folder holds.
+        classes, multi_label, mask_values: its classes, whether they are findings, and what a
+            ``picture``'s or a ``volume``'s mask stores for each.
         entries: by name, the latest last.
         corrections: those of predictions that have since been replaced. Each is a ``mask``.
         digests: of each file as it was written, or None if that is not known.
@@ -109,6 +127,7 @@ class Ledger:
             stored = _map_text(record, _from_printable) if "dfq_mm" in record else {}
             record = dict(upgraded_record(stored, events, root))
             self.model: str | None = record.get("model")
+            self._note_model(record)
             rows = (*record.get("earlier_outputs", ()), *record.get("outputs", ()))
             self._apply({**record, "entries": rows})
             for event in (event for event in events if isinstance(event, dict)):
@@ -118,6 +137,11 @@ class Ledger:
             raise InputError(
                 f"{root / RECORD} is not as dfq-mm wrote it ({error!r}). Restore it, or remove it."
             ) from error
+
+    def _note_model(self, about: Mapping[str, Any]) -> None:
+        self.classes: list[str] = list(about.get("classes", ()))
+        self.multi_label = "thresholds" in about
+        self.mask_values: dict[str, list[int]] = dict(about.get("mask_values", {}))
 
     def _read_journal(self) -> list[Any]:
         events = []
@@ -169,6 +193,12 @@ class Ledger:
         self.entries[entry.name] = entry
         self._log(entries=[entry.to_row()])
 
+    def note_result(self, entry: Entry, result: np.ndarray | str) -> None:
+        """Called before a mask is written, so that no earlier decision can apply to it."""
+        entry.prediction = prediction_id(entry, result)
+        entry.label = result if isinstance(result, str) else None
+        self.note_entry(entry)
+
     def note_file(self, path: Path, *, written: bool) -> None:
         digests = {self.name_of(path): content_digest(path) if written else None}
         self.digests |= digests
@@ -217,6 +247,7 @@ class Ledger:
 
     def save(self, about: Mapping[str, Any], latest: Iterable[Entry]) -> None:
         """Write the record: ``about`` the run, whose own results are the ``latest``."""
+        self._note_model(about)
         outputs = dict.fromkeys(latest)
         record = {
             **about,

@@ -153,10 +153,12 @@ def _predict_each(
         channels = search.channels.get(scan.path, ())
         row: dict[str, Any] = {"confidence": result.confidence, "flags": result.flags}
         if mask is None:
+            folder.ledger.note_result(entry, str(result.label))
             by_class = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
             row |= {"label": result.label, "probabilities": by_class, "findings": result.findings}
         else:
             stored = labels.encode(mask, picture=not scan.is_volume)
+            folder.ledger.note_result(entry, stored)
             row["mask"] = folder.write_mask(
                 entry, scan, stored, earlier_masks(predictor, mask, scan)
             )

@@ -1,29 +1,43 @@
-"""The corrected masks in a folder of predictions, each with the scan that it was made for."""
+"""The labels in a folder of predictions: what was corrected or accepted, each with its scan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import bullets, examples
-from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger
+from dfq_mm.data.scans import read_mask, read_scan
+from dfq_mm.inference.decisions import (
+    DECISIONS,
+    Decision,
+    decision_tables,
+    findings_of,
+    read_decisions,
+)
+from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, prediction_id
 
 SITE = "corrected"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
 
 
 def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> CaseTable:
-    """A data set, or of a folder of predictions the masks that have been corrected."""
+    """A data set, or of a folder of predictions the cases that were corrected or accepted."""
     if (root / RECORD).is_file():
         ledger = Ledger(root)
         if ledger.corrections or any(entry.mask for entry in ledger.entries.values()):
             return corrected_cases(ledger, log)
+        if decision_tables(root):
+            return decided_classes(ledger, log)
     return load_cases(root)
 
 
-def _doubt(entry: Entry, mask: Path, *, beside: bool) -> str | None:
+def _doubt(entry: Entry, mask: Path | str, *, beside: bool) -> str | None:
     """Why a correction cannot be paired with its entry's scan, if it cannot."""
     if beside and entry.shared_with:
         return (
@@ -47,37 +61,106 @@ def _note_unknown_masks(ledger: Ledger, log: Callable[[str], object]) -> None:
         )
 
 
+def _is_the_prediction(ledger: Ledger, entry: Entry, mask: Path) -> bool:
+    """Whether a mask was only saved again. 3D Slicer numbers its segments from 1."""
+    with suppress(InputError):
+        scan = read_scan(entry.input, entry.channels)
+        saved = read_mask(mask, scan)
+        if prediction_id(entry, saved) == entry.prediction:
+            return True
+        if mask.name.endswith(".seg.nrrd"):
+            values = ledger.mask_values.get("volume" if scan.is_volume else "picture", [0])
+            return prediction_id(entry, np.take(values, saved, mode="clip")) == entry.prediction
+    return False
+
+
+def _accepted_masks(
+    ledger: Ledger, decisions: Mapping[Entry, Decision], log: Callable[[str], object]
+) -> list[tuple[Entry, Path]]:
+    masks = []
+    for entry in ledger.entries.values():
+        if entry.mask and entry in decisions and decisions[entry].accepted:
+            if ledger.is_as_written(mask := ledger.root / entry.mask):
+                masks.append((entry, mask))
+            elif not (ledger.edited_mask(entry) or ledger.saved_beside(entry)):
+                log(f"Not used: {mask} was accepted, but is missing or was never finished.")
+    return masks
+
+
+def _raise_doubts(doubts: list[str | None]) -> None:
+    if problems := list(filter(None, doubts)):
+        raise InputError(f"Some labels cannot be paired with their scans:{bullets(problems)}")
+
+
+def _case(entry: Entry, names: Names, **label: Any) -> Case:
+    channels = tuple(map(Path, entry.channels))
+    return Case(SITE, names.claim(entry.name), Path(entry.input), channels=channels, **label)
+
+
 def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
     """Each scan's latest correction: beside its mask, over it, or of an earlier prediction.
+
+    A scan with none has its predicted mask, if that was accepted.
 
     Raises:
         InputError: there is none, or one that is in place has lost its scan.
     """
+    decisions = read_decisions(ledger, log)
     latest: dict[str, tuple[Entry, Path]] = {}
+
+    def use(entry: Entry, mask: Path) -> None:
+        rejected = entry in decisions and decisions[entry].rejected
+        if rejected and _is_the_prediction(ledger, entry, mask):
+            log(f"Not used: {mask} is still the mask that was rejected.")
+        else:
+            latest[entry.input_digest or entry.input] = entry, mask
+
     for entry in ledger.corrections:
         if (mask := ledger.root / str(entry.mask)).is_file():
             if doubt := _doubt(entry, mask, beside=True):
                 log(f"Not used: {doubt}")
             else:
-                latest[entry.input_digest or entry.input] = entry, mask
+                use(entry, mask)
     doubts = []
     for entry in ledger.entries.values():
         beside = ledger.saved_beside(entry)
         if saved := list(filter(None, [*beside, ledger.edited_mask(entry)])):
             correction = max(saved, key=lambda path: path.stat().st_mtime_ns)
             doubts.append(_doubt(entry, correction, beside=correction in beside))
-            latest[entry.input_digest or entry.input] = entry, correction
-    if problems := list(filter(None, doubts)):
-        raise InputError(f"Some corrections cannot be paired with their scans:{bullets(problems)}")
+            use(entry, correction)
+    corrected = len(latest)
+    for entry, mask in _accepted_masks(ledger, decisions, log):
+        if (entry.input_digest or entry.input) not in latest:
+            doubts.append(_doubt(entry, mask, beside=False))
+            use(entry, mask)
+    _raise_doubts(doubts)
     _note_unknown_masks(ledger, log)
     if not latest:
         raise InputError(
-            f"No usable mask in {ledger.root} has changed since it was predicted. Save a corrected "
-            "one over it, or beside it as NAME.seg.nrrd."
+            f"No usable mask in {ledger.root} has changed since it was predicted, or is accepted. "
+            "Save a corrected one over it, or beside it as NAME.seg.nrrd. Or accept some in "
+            f"review.html, and move the {DECISIONS} that it saves into this folder."
+        )
+    if decisions:
+        log(f"Corrected masks: {corrected}. Accepted masks: {len(latest) - corrected}.")
+    names, pairs = Names(), sorted(latest.values(), key=lambda pair: pair[0].name)
+    cases = (_case(entry, names, mask=mask) for entry, mask in pairs)
+    return CaseTable(ledger.root, "predictions", tuple(cases))
+
+
+def decided_classes(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
+    """A classifier's cases whose result was accepted, or was rejected for another."""
+    decisions = read_decisions(ledger, log)
+    labels = {entry: decision.label for entry, decision in decisions.items() if decision.label}
+    _raise_doubts([_doubt(entry, f"The label {labels[entry]}", beside=False) for entry in labels])
+    if not labels:
+        raise InputError(
+            f"No prediction in {ledger.root} is accepted, or rejected with the right label. Decide "
+            f"on some in review.html, and move the {DECISIONS} that it saves into this folder."
         )
     names = Names()
     cases = (
-        Case(SITE, names.claim(e.name), Path(e.input), mask, channels=tuple(map(Path, e.channels)))
-        for e, mask in sorted(latest.values(), key=lambda pair: pair[0].name)
+        _case(entry, names, label=labels[entry], findings=findings_of(labels[entry], ledger))
+        for entry in sorted(labels, key=lambda entry: entry.name)
     )
     return CaseTable(ledger.root, "predictions", tuple(cases))
