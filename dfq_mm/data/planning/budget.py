@@ -28,6 +28,8 @@ class Budget:
         small_set_steps: what a data set gets whose ``passes`` take fewer.
         scan_pixels: the most in a whole resampled scan.
         scan_work: the most multiply-adds in predicting one scan from its mirror images too.
+        scoring_work: the same for as many scans as the sources have, which is about what a run
+            scores. The target site's own number must not reach the plan.
     """
 
     side: int
@@ -40,6 +42,7 @@ class Budget:
     small_set_steps: int
     scan_pixels: float
     scan_work: float
+    scoring_work: float
 
     def steps(self, inputs: float, outputs: int, batch: int, step_work: float) -> tuple[int, bool]:
         """The steps for so many ``inputs`` and structures, and whether the budget cuts them."""
@@ -60,6 +63,7 @@ _QUICK = Budget(
     small_set_steps=1000,
     scan_pixels=4e6,
     scan_work=5e11,
+    scoring_work=30e12,
 )
 _FULL_ON_CPU = replace(
     _QUICK,
@@ -71,6 +75,7 @@ _FULL_ON_CPU = replace(
     small_set_steps=3000,
     scan_pixels=16e6,
     scan_work=5e12,
+    scoring_work=5 * _QUICK.scoring_work,
 )
 
 
@@ -92,4 +97,5 @@ def named_budget(name: str, gpu_bytes: int = 0) -> Budget:
         work=100 * _QUICK.work,
         scan_pixels=200e6,
         scan_work=2e14,
+        scoring_work=100 * _QUICK.scoring_work,
     )

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dfq_mm.data.consensus import lower_quartile, trimmed_deviation, upper_quartile
+from dfq_mm.data.planning.budget import Budget
 from dfq_mm.data.planning.fingerprint import Fingerprint, MeasuredCase
+from dfq_mm.data.tiles import origins
 
 # An input should span this many lengths of the largest structure.
 _CONTEXT = 2.4
@@ -20,6 +22,10 @@ _LEAST_WIDTH = 2.0
 # A ViT tells apart only what lies in different patches, so it wants both widths greater, and
 # gains from inputs that are enlarged up to this much.
 _VIT_WIDTHS, _VIT_ENLARGEMENT = (6.0, 4.0), 2.0
+# A scan that is up to this much larger than an input is seen whole, and not as four tiles.
+_NEARLY_WHOLE = 1.1
+# Where scoring is too slow, even the thinnest structure gives up this much for fewer tiles.
+_COARSENING = 1.25
 # Lengths are in millimetres if this share of the cases states a spacing.
 _SPACED_SHARE = 0.75
 # An input is halved four times, and instance norm needs two positions after that.
@@ -83,13 +89,29 @@ def _resampling(unit: Unit, pixel: float, long_side: int) -> tuple[dict[str, Any
     return {"zoom": float(f"{1 / pixel:.3g}")}, "one magnification"
 
 
+def _with_fewer_tiles(
+    pixel: float, coarsest: float, field: np.ndarray, side: int, most_tiles: float
+) -> float:
+    """A pixel up to ``coarsest``, at which a slice has ``most_tiles``, or as few as it can."""
+    # Tiles overlap by half, so these are the longest sides that each number of them covers.
+    for halves in range(math.ceil(2 * field.max() / pixel / side) - 1, 1, -1):
+        tiles = origins(np.rint(field / pixel).astype(int).tolist(), (side, side))
+        # A pixel is kept in hand, since the spacing is rounded and fields of view vary a little.
+        coarser = field.max() / (halves * side // 2 - 1)
+        if len(tiles) <= most_tiles or coarser > coarsest:
+            break
+        pixel = coarser
+    return pixel
+
+
 def choose_geometry(
-    sources: Fingerprint, side: int, scan_pixels: float, patch: int | None = None
+    sources: Fingerprint, side: int, budget: Budget, pixel_work: float, patch: int | None = None
 ) -> Geometry:
     """The coarsest grid that keeps the structures, for an input of about ``side``² pixels.
 
-    A whole scan gets at most about ``scan_pixels``, which bounds the time of a prediction. For
-    a ViT, the input's sides are a multiple of its ``patch``, as ``side`` has to be.
+    ``budget`` bounds the time of a prediction, and of scoring with a network that takes
+    ``pixel_work`` for each pixel. For a ViT, the input's sides are a multiple of its ``patch``,
+    as ``side`` has to be.
     """
     unit = _shared_unit(sources)
     cases = tuple(case for case in sources.cases if case.spacing or unit != "mm")
@@ -101,15 +123,22 @@ def choose_geometry(
     widths = [np.median(values) for values in thicknesses]
 
     width, least_width = _VIT_WIDTHS if patch else (_WANTED_WIDTH, _LEAST_WIDTH)
+    for_width = min(widths, default=math.inf) / width
+    for_least_width = min(map(lower_quartile, thicknesses), default=math.inf) / least_width
 
     # The size of a pixel. Each line overrules those before it.
     view = min(_CONTEXT * max(lengths, default=math.inf), field.max())
-    wanted = min(view / side, min(widths, default=math.inf) / width)
+    wanted = min(view / side, for_width)
     wanted = max(wanted, min(_LEAST_CONTEXT * max(widths, default=0), view) / side)
-    wanted = min(wanted, min(map(lower_quartile, thicknesses), default=math.inf) / least_width)
+    wanted = min(wanted, for_least_width)
     wanted = max(wanted, min(native / _VIT_ENLARGEMENT, field.max() / side) if patch else native)
+    if wanted < field.max() / side <= _NEARLY_WHOLE * wanted:
+        wanted = field.max() / side
     slices = np.median([case.slices for case in cases])
-    pixel = max(wanted, math.sqrt(field.prod() * slices / scan_pixels))
+    pixel = max(wanted, math.sqrt(field.prod() * slices / budget.scan_pixels))
+    most_tiles = budget.scoring_work / (sources.case_count * slices * side**2 * pixel_work)
+    coarsest = max(min(for_width, for_least_width), _COARSENING * pixel)
+    pixel = _with_fewer_tiles(pixel, coarsest, field, side, most_tiles)
 
     shape, multiple = np.rint(field / pixel).clip(1), patch or _SIDE_MULTIPLE
     size = (np.ceil(shape.clip(_LEAST_SIDE) / multiple) * multiple).clip(max=side).astype(int)

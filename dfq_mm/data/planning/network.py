@@ -75,9 +75,10 @@ def default_encoders(sources: Fingerprint) -> list[Encoder]:
 
 
 def _unet(sources: Fingerprint, budget: Budget) -> tuple[Network, Geometry]:
-    geometry = choose_geometry(sources, budget.side, budget.scan_pixels)
+    network = Network(None, False, [], budget.width, budget.batch, 3e-3)
+    geometry = choose_geometry(sources, budget.side, budget, network.forward_work)
     depth = min(int(math.log2(min(geometry.settings["size"]))) - 1, 5)
-    return Network(None, False, [*range(depth)], budget.width, budget.batch, 3e-3), geometry
+    return replace(network, stages=[*range(depth)]), geometry
 
 
 def _learning(network: Network, encoder: Encoder, segments: bool, from_scratch: bool) -> Network:
@@ -101,10 +102,10 @@ def _geometry(network: Network, encoder: Encoder, sources: Fingerprint, budget: 
     affordable = math.sqrt(budget.work / LEAST_STEPS / network.step_work)
     if patch := encoder.patch:
         side = patch * max(min(budget.patches, int(affordable / patch)), _LEAST_PATCHES)
-        return choose_geometry(sources, encoder.fixed_size or side, budget.scan_pixels, patch)
-    side = budget.convolutional_side * (4 if encoder.strides[0] > 2 else 3) // 3
-    side = 16 * max(int(min(side, affordable)) // 16, 4)
-    return choose_geometry(sources, encoder.fixed_size or side, budget.scan_pixels)
+    else:
+        side = budget.convolutional_side * (4 if encoder.strides[0] > 2 else 3) // 3
+        side = 16 * max(int(min(side, affordable)) // 16, 4)
+    return choose_geometry(sources, encoder.fixed_size or side, budget, network.forward_work, patch)
 
 
 def _with_decoder(network: Network, encoder: Encoder, side: int) -> Network:

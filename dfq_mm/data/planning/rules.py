@@ -195,9 +195,12 @@ def _class_weights(sources: Fingerprint) -> list[float] | None:
     return weights.round(3).tolist()
 
 
-def _averaged_axes(axes: tuple[int, ...], scan_work: float, budget: Budget) -> tuple[int, ...]:
+def _averaged_axes(
+    axes: tuple[int, ...], scan_work: float, cases: int, budget: Budget
+) -> tuple[int, ...]:
     """Each axis doubles the time of a prediction."""
-    return axes[: max(int(math.log2(budget.scan_work / scan_work)), 0)]
+    affordable = min(budget.scan_work, budget.scoring_work / cases)
+    return axes[: max(int(math.log2(affordable / scan_work)), 0)]
 
 
 def _schedule(
@@ -238,7 +241,8 @@ def make_plan(
     one_piece = is_segmentation and anatomy.is_one_piece(sources)
     size = geometry.settings["size"]
     scan_inputs = geometry.slices * len(origins(geometry.grid, size))
-    averaged = _averaged_axes(axes, scan_inputs * math.prod(size) * network.forward_work, budget)
+    scan_work = scan_inputs * math.prod(size) * network.forward_work
+    averaged = _averaged_axes(axes, scan_work, sources.case_count, budget)
 
     reasons = {
         "geometry": geometry.reason + slicing_reason,

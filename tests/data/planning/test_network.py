@@ -76,3 +76,22 @@ def test_a_scan_of_many_inputs_is_not_predicted_from_its_mirror_images_too(discs
     plans = [make_plan(sources, QUICK) for sources in (discs, deep)]
     assert [plan.mirror_axes for plan in plans] == [(-1, -2)] * 2
     assert [plan.averaged_axes for plan in plans] == [(-1, -2), ()]
+
+
+def test_many_scans_get_fewer_tiles_but_keep_their_lesions(tmp_path):
+    sources = fingerprint(load_cases(pictures(tmp_path, [disc(512, 12)] * 4)))
+    few, some, many = (make_plan(replace(sources, case_count=n), QUICK) for n in (4, 300, 10**5))
+    assert few.scan_inputs > 100 > some.scan_inputs > many.scan_inputs
+    work = 168**2 * some.network.forward_work * (some.scan_inputs << len(some.averaged_axes))
+    assert 0.5 < 300 * work / QUICK.scoring_work <= 1
+    assert many.preprocessing["long_side"] * 24 / 512 >= 6
+
+
+def test_a_scan_that_nearly_fits_an_input_is_seen_whole(tmp_path):
+    plan = make_plan(fingerprint(load_cases(pictures(tmp_path, [disc(200, 40)] * 4))), QUICK)
+    assert (plan.preprocessing["long_side"], plan.scan_inputs) == (168, 1)
+
+
+def test_many_scans_are_not_predicted_from_their_mirror_images_too(discs):
+    plans = [make_plan(replace(discs, case_count=n), QUICK) for n in (2000, 5000, 20000)]
+    assert [plan.averaged_axes for plan in plans] == [(-1, -2), (-1,), ()]
