@@ -61,7 +61,7 @@ def paired_difference(
     seed_parts: list[tuple[float, float]] = []
     for site in sites:
         columns, combine = _contrast(site)
-        estimates.append(float(combine(_defined_mean(columns, 0))))
+        estimates.append(float(combine(defined_mean(columns, 0))))
         if np.isnan(estimates[-1]):
             return None
         patient_parts.append(_patient_variance(columns, combine, site.patients, resamples, rng))
@@ -79,25 +79,25 @@ def paired_difference(
 def _contrast(site: PairedSite) -> tuple[np.ndarray, Combine]:
     """Values [cases, columns], and what makes the site's difference of the columns' means."""
     if not site.own_means:
-        differences = _defined_mean(site.method, 0) - _defined_mean(site.baseline, 0)
-        return differences, lambda means: _defined_mean(means, -1)
+        differences = defined_mean(site.method, 0) - defined_mean(site.baseline, 0)
+        return differences, lambda means: defined_mean(means, -1)
     runs, first = np.concatenate([site.method, site.baseline]), len(site.method)
 
     def combine(means: np.ndarray) -> np.ndarray:
-        by_run = _defined_mean(means.reshape(*means.shape[:-1], len(runs), -1), -1)
-        return _defined_mean(by_run[..., :first], -1) - _defined_mean(by_run[..., first:], -1)
+        by_run = defined_mean(means.reshape(*means.shape[:-1], len(runs), -1), -1)
+        return defined_mean(by_run[..., :first], -1) - defined_mean(by_run[..., first:], -1)
 
     return np.concatenate(list(runs), axis=1), combine
 
 
-def _defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
+def defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
     """np.nanmean without its warning where nothing is defined."""
     with np.errstate(invalid="ignore"):
         return np.nansum(values, axis) / (~np.isnan(values)).sum(axis)
 
 
 def _site_mean(scores: np.ndarray) -> np.ndarray:
-    return _defined_mean(_defined_mean(scores, -2), -1)
+    return defined_mean(defined_mean(scores, -2), -1)
 
 
 def _patient_variance(
@@ -118,13 +118,13 @@ def _patient_variance(
     np.add.at(cases, owner, ~np.isnan(columns))
     # A patient with many cases pulls the mean towards their own, and so seems to deviate less than
     # they do. This is Bell and McCaffrey's correction; it changes nothing if all have equally many.
-    expected = cases * np.nan_to_num(_defined_mean(columns, 0))
+    expected = cases * np.nan_to_num(defined_mean(columns, 0))
     others_share = 1 - cases / cases.sum(axis=0).clip(1)
     sums = expected + (sums - expected) * np.sqrt((1 - 1 / count) / others_share.clip(1e-9))
 
     # What rests on one patient has no fallback: that it comes and goes is all that shows its luck.
     patients_with = np.count_nonzero(cases, axis=0)
-    fallback = np.where(patients_with > 1, _defined_mean(columns, 0), np.nan)
+    fallback = np.where(patients_with > 1, defined_mean(columns, 0), np.nan)
     means = []
     step = max(1, _DRAWS_AT_ONCE // count)
     for done in range(0, resamples, step):
