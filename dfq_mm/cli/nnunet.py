@@ -189,11 +189,12 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from nnunet_plugin.models.export import export_model
+    from nnunet_plugin.models.export import export_model, lay_out_for_slicer
 
     for path in export_model(args.model, args.out):
         print(path)
     print("Predict with nnUNetv2_predict_from_modelfolder, giving that folder as -m.")
+    print(f"In 3D Slicer's nnUNet module, the model path is {lay_out_for_slicer(args.out)}")
 
 
 def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:

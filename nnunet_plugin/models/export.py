@@ -1,6 +1,8 @@
 """A copy of a trained model that stock nnU-Net predicts with, and that names no case or path."""
 
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -45,6 +47,38 @@ def export_model(model: Path, out: Path) -> list[Path]:
         raise InputError(f"{out} is not an empty folder. Choose another --out.")
     write_model(model, out, ((file.relative_to(model), _of_known_trainer(file)) for file in files))
     return [out / file.relative_to(model) for file in files]
+
+
+def lay_out_for_slicer(exported: Path) -> Path:
+    """The folder to give 3D Slicer's nnUNet extension, which is added to ``exported`` if need be.
+
+    The extension takes the first dataset.json below its folder, and reads the data set, trainer,
+    plans and configuration from the names above that. By default it runs the final checkpoint of
+    fold 0, and it takes only numbered folds.
+    """
+    exported, plans = exported.resolve(), read_json(exported / "plans.json")
+    folds = sorted(exported.glob("fold_*"))
+    weights = [next(fold / n for n in _CHECKPOINTS if (fold / n).is_file()) for fold in folds]
+    wanted = stock_folder(plans, load_checkpoint(weights[0]))
+    if exported.parts[-2:] == wanted.parts and weights[0] == exported / "fold_0" / _CHECKPOINTS[0]:
+        return exported
+    files = {Path(name): exported / name for name in ("dataset.json", "plans.json")}
+    files |= {Path(f"fold_{n}", _CHECKPOINTS[0]): file for n, file in enumerate(weights)}
+    with new_folder(exported / wanted) as folder:
+        for name, file in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            try:
+                os.link(file, folder / name)
+            except OSError:  # Some file systems have no hard links.
+                shutil.copyfile(file, folder / name)
+    return exported / wanted.parent
+
+
+def stock_folder(plans: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Path:
+    """Where stock nnU-Net looks for this model, within ``nnUNet_results``."""
+    names = plans["dataset_name"], plans["plans_name"], checkpoint["init_args"]["configuration"]
+    dataset, *parts = (re.sub(r"[\\/:]|^\.", "-", str(name)) for name in names)
+    return Path(dataset, "__".join([STOCK_TRAINER, *parts]))
 
 
 def write_model(

@@ -29,14 +29,13 @@ from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.names import fold
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.splits import Split
-from dfq_mm.data.storage.records import folder_name, read_record, write_record
+from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.inference.logits import logits_of
 from dfq_mm.inference.networks import weights_digest
 from dfq_mm.inference.sources import describe_sources
 from dfq_mm.inference.trained import Sources, TrainedModel
-from nnunet_plugin import STOCK_TRAINER
 from nnunet_plugin.channels import fitted_channels
-from nnunet_plugin.models.export import write_model
+from nnunet_plugin.models.export import stock_folder, write_model
 from nnunet_plugin.models.labels import FolderLabels
 from nnunet_plugin.models.orientations import REORIENTED, turn_to, usual_orientations
 from nnunet_plugin.models.records import RECORD, TrainingRecord
@@ -192,9 +191,7 @@ class TrainedFolder(TrainedModel):
     def save(self, work_dir: Path, tuned_on: CaseTable) -> Path:
         """As ``work_dir``/nnUNet_results/DATASET/nnUNetTrainer__PLANS__CONFIGURATION."""
         plans, first = self.predictor.plans_manager, next(iter(self.checkpoints.values()))
-        configuration = folder_name(first["init_args"]["configuration"])
-        name = f"{STOCK_TRAINER}__{plans.plans_name}__{configuration}"
-        out = work_dir / "nnUNet_results" / plans.dataset_name / name
+        out = work_dir / "nnUNet_results" / stock_folder(plans.plans, first)
         weights = [copy.deepcopy(network).cpu().state_dict() for network in self.networks]
         checkpoints = (
             (Path(folder.name, "checkpoint_final.pth"), {**rest, "network_weights": state})

@@ -1,6 +1,8 @@
 import json
 import zipfile
+from pathlib import Path
 
+import pytest
 import torch
 
 from dfq_mm.cli.main import main
@@ -39,3 +41,29 @@ def test_an_exported_model_names_no_patient_case_or_path(folders, tmp_path):
     assert list(description["labels"].items()) == list(trainer.dataset_json["labels"].items())
     assert description["dfq_mm"]["origin"]["labels"] == labels
     assert torch.load(out / "fold_0/checkpoint_final.pth")["init_args"]["configuration"] == "tiny"
+
+
+@pytest.mark.parametrize("fold", ["fold_0", "fold_all"])
+def test_3d_slicer_and_stock_nnunet_both_find_an_exported_model(folders, tmp_path, capsys, fold):
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    write_cases(folders, sites="AB")
+    trainer = build("DeepAll", {"max_iters": 1})
+    trainer.run_training()
+    Path(trainer.output_folder).rename(Path(trainer.output_folder_base, fold))
+    out = tmp_path / "out"
+    assert main(["nnunet", "export", trainer.output_folder_base, "--out", str(out)]) == 0
+
+    # What SlicerNNUnet does with its model path.
+    given = Path(capsys.readouterr().out.rpartition("the model path is ")[2].strip())
+    found = next(given.rglob("dataset.json")).parent
+    assert found.name.split("__") == ["nnUNetTrainer", trainer.plans_manager.plans_name, "tiny"]
+    assert found.parent.name == trainer.plans_manager.dataset_name
+    for folder, used in ((found, 0), (out, fold.removeprefix("fold_"))):
+        stock = nnUNetPredictor(device=torch.device("cpu"), perform_everything_on_device=False)
+        stock.initialize_from_trained_model_folder(str(folder), [used], "checkpoint_final.pth")
+        torch.testing.assert_close(stock.list_of_parameters[0], trainer.network.state_dict())
+
+    in_results = tmp_path / found.relative_to(out)
+    assert main(["nnunet", "export", trainer.output_folder_base, "--out", str(in_results)]) == 0
+    assert len(list(in_results.rglob("dataset.json"))) == (1 if fold == "fold_0" else 2)
