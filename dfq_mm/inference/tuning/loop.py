@@ -59,6 +59,11 @@ def tuned(
                     parameter.lerp_(start, anchor * multiplier)
         return network
 
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    # torch.manual_seed would also seed every other device, whose state is not put back.
+    device, on_cpu = model.device, model.device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        torch.default_generator.manual_seed(0)
+        if not on_cpu:
+            seeded = torch.Generator(device).manual_seed(0)
+            torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
         return replace(model, networks=[trained(copy.deepcopy(n).eval()) for n in model.networks])
