@@ -7,6 +7,7 @@ from typing import Any
 
 from dfq_mm.data.names import examples
 from dfq_mm.display import Block, Displayed
+from dfq_mm.metrics.few_cases import LEVEL
 from dfq_mm.metrics.results import SCORE_TITLES, SUMMARY, TASK_SCORES
 
 
@@ -87,9 +88,22 @@ class FineTuned(Displayed):
         before, after = ((self.summary[key] or {}).get(name) for key in ("before", "after"))
         texts = ["not measured" if x is None else f"{100 * x:.1f}" for x in (before, after)]
         yield f"{SCORE_TITLES[name]} before: {texts[0]}. After: {texts[1]}."
+        yield self._change()
         if self.summary["kept_first_weights"]:
-            yield "Fine-tuning did not help, so the weights are unchanged. Label more cases."
+            yield "The score after is lower, so the weights are unchanged. Label more cases."
         yield f"Checkpoint: {self.checkpoint}\nScores: {self.work_dir / SUMMARY}"
+
+    def _change(self) -> str:
+        if not (change := self.summary["change"]):
+            skipped = len(self.summary["cases"]) > 1 and not self.summary["folds"]
+            cause = "no patient was held out" if skipped else "too few cases to tell"
+            return f"The change was not measured: {cause}."
+        text = f"Change: {100 * change['mean']:+.1f}"
+        if change["interval"]:
+            low, high = change["interval"]
+            text += f" ({LEVEL:.0%} interval {100 * low:+.1f} to {100 * high:+.1f})"
+        patients = f"{change['patients']} patient{'s' * (change['patients'] > 1)}"
+        return f"{text} on {patients}: {change['verdict']}."
 
 
 @dataclass(frozen=True)

@@ -96,9 +96,8 @@ def change_interval(
 
     The added half patient changes by ``swing`` more, or less, than the mean does.
     """
-    scored = ~(np.isnan(before) & np.isnan(after)).all(axis=1)
-    changes = _case_values(after[scored]) - _case_values(before[scored])
+    changes = _case_values(after) - _case_values(before)
     mean = float(changes.mean())
     extremes = min(mean - swing, changes.min()), max(mean + swing, changes.max())
-    low, high = _interval(changes[:, None], np.asarray(patients)[scored].tolist(), extremes)
+    low, high = _interval(changes[:, None], patients, extremes)
     return max(low, -1.0), min(high, 1.0)

@@ -112,6 +112,8 @@ def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
     summary = finetune(root / "run/best.pth", root / "dark", tmp_path, **options).summary
     assert sorted(sum(summary["folds"], [])) == sorted(summary["cases"])  # noqa: RUF017
     assert summary["after"]["dice"] > summary["before"]["dice"] + 0.1
+    low, high = summary["change"]["interval"]
+    assert low < summary["after"]["dice"] - summary["before"]["dice"] < high
     assert summary["mixed_with_sources"] == (sources is None)
     for name in ("best.pth", "summary.json"):
         assert_names_nothing_local(tmp_path / name, root)

@@ -24,9 +24,10 @@ from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_re
 from dfq_mm.inference.trained import TrainedModel, as_trained
 from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.metrics.change import measured_change
 from dfq_mm.metrics.classification import scores_of_case
 from dfq_mm.metrics.protocols import score_structures
-from dfq_mm.metrics.results import SUMMARY, TASK_SCORES, CaseScore, scored_task, summarize
+from dfq_mm.metrics.results import SUMMARY, CaseScore, scored_task, summarize
 
 _RATE, _ANCHOR = 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
@@ -163,8 +164,8 @@ def finetune(
                 after += _scores(trained([case for case in cases if case not in held_out]), scored)
         means = [_means(model, rows) for rows in (before, after)]
         task = scored_task(model.task, model.labels)
-        old, new = ((of_model or {}).get(TASK_SCORES[task][0]) for of_model in means)
-        final, is_worse = model, old is not None and new is not None and new < old
+        change = measured_change(before, after, task)
+        final, is_worse = model, change is not None and change["mean"] < 0
         if not is_worse:
             log("Training on all the new cases")
             final = trained(cases)
@@ -181,6 +182,7 @@ def finetune(
             "mixed_with_sources": bool(split),
             "before": means[0],
             "after": means[1],
+            "change": change,
             "kept_first_weights": is_worse,
             "source_before": _means(model, _scores(model, validation)),
             "source_after": _means(model, _scores(final, validation)),
