@@ -13,8 +13,7 @@ from dfq_mm.metrics.results import TASK_SCORES, CaseScore, summarize
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "too few cases to tell"
 _LEAST_PATIENTS = 3
-# How far the change of a case that the sample missed may lie from the mean change. A class flips
-# between right and wrong.
+# How much a case that the sample missed may change. A class flips between right and wrong.
 _SWINGS = {"segmentation": 0.2, "classification": 1.0, MULTI_LABEL: 1.0}
 
 

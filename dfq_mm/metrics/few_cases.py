@@ -94,10 +94,10 @@ def change_interval(
 ) -> Interval:
     """Of the change in the mean, from two models' scores of the same cases.
 
-    The added half patient changes by ``swing`` more, or less, than the mean does.
+    The added half patient changes by ``swing`` beyond both the mean change and none.
     """
     changes = _case_values(after) - _case_values(before)
     mean = float(changes.mean())
-    extremes = min(mean - swing, changes.min()), max(mean + swing, changes.max())
+    extremes = min(min(mean, 0) - swing, changes.min()), max(max(mean, 0) + swing, changes.max())
     low, high = _interval(changes[:, None], patients, extremes)
     return max(low, -1.0), min(high, 1.0)
