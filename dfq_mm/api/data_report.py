@@ -87,7 +87,9 @@ def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
     has_spacing, has_masks = any(site["spacing"] for site in sites.values()), task == "segmentation"
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     titles = ["Site", "Cases", "Size", *["Spacing (mm)"] * has_spacing, "Intensity"]
-    for title in (*titles, "Mask values" if has_masks else "Classes"):
+    # Findings have a table of their own.
+    has_classes = not (has_masks or any("findings" in site for site in sites.values()))
+    for title in (*titles, *["Mask values"] * has_masks, *["Classes"] * has_classes):
         table.add_column(title, overflow="fold")
     for name, site in sites.items():
         patients = {"patients": site["patients"]} if site["patients"] < site["cases"] else {}
@@ -102,7 +104,8 @@ def _sites_table(sites: Mapping[str, Mapping[str, Any]], task: str) -> Table:
                 *site["pixel_types"],
                 *(f"{n} channels" for n in site["channels"] if n > 1),
             ],
-            [list_values(site["label_values"])] if has_masks else _counts(site["classes"]),
+            *[[list_values(site["label_values"])]] * has_masks,
+            *[_counts(site["classes"])] * has_classes,
         ]
         table.add_row(*map("\n".join, cells))
     return table

@@ -14,9 +14,9 @@ def class_scores(classes: Sequence[str], truth: str, probabilities: ArrayLike) -
     """What is recorded of one case: whether it is ``correct``, and each class's ``p_<class>``."""
     chances = np.asarray(probabilities, float)
     by_class = {f"p_{name}": p for name, p in zip(classes, chances.tolist(), strict=False)}
-    return {
-        "correct": float(dict(enumerate(classes)).get(int(chances.argmax())) == truth)
-    } | by_class
+    # A network may have more outputs than there are classes.
+    is_correct = truth in classes and classes.index(truth) == chances.argmax()
+    return {"correct": float(is_correct), **by_class}
 
 
 def scores_of_case(

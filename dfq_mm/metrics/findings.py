@@ -60,6 +60,15 @@ def choose_threshold(targets: np.ndarray, probabilities: np.ndarray, prevalence:
     return float(special.expit(cuts[best : best + 2].mean())) if best else prevalence
 
 
+def matching_threshold(threshold: float, before: ArrayLike, after: ArrayLike) -> float:
+    """The one that calls as many cases of the probabilities ``after`` as this did ``before``.
+
+    If it called all or none, it keeps its distance in log-odds from the nearest case.
+    """
+    old, new, cut = np.sort(_log_odds(before)), np.sort(_log_odds(after)), _log_odds(threshold)
+    return float(special.expit(cut + np.interp(cut, old, new - old)))
+
+
 def finding_scores(rows: Sequence[Row]) -> dict[str, Any]:
     """One finding's scores and counts. Without a positive and a negative case, each score is None.
 

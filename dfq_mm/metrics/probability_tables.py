@@ -8,13 +8,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from more_itertools import ilen, longest_common_prefix, map_reduce
+from more_itertools import duplicates_everseen, ilen, longest_common_prefix, map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.matching import Matches
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.names import bullets, examples, fold
+from dfq_mm.data.names import bullets, examples, fold, spelling
 from dfq_mm.data.storage.tables import read_sheet
 from dfq_mm.metrics.classification import scores_of_case
 from dfq_mm.metrics.findings import DEFAULT_THRESHOLD
@@ -36,18 +36,20 @@ def read_probabilities(path: Path) -> tuple[list[str], list[tuple[str, list[floa
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give the --out folder of `dfq-mm predict`.")
     sheet = read_sheet(path, {"input": ("input", "image", "path", "file")}, ["input"], _EXAMPLE)
-    places = {h[2:]: i for i, h in enumerate(sheet.header) if h.lower().startswith("p_")}
+    places = {i: h[2:] for i, h in enumerate(sheet.header) if h.lower().startswith(("p_", "p "))}
     if not places:
         raise InputError(f"{path} has no column of probabilities. {_EXAMPLE}")
+    if (twice := next(duplicates_everseen(places.values()), None)) is not None:
+        raise InputError(f"{path} has two columns called p_{twice}. Remove one.")
     rows, problems = [], []
     for line, cells in sheet.lines.items():
-        row = [_probability("".join(cells[i : i + 1])) for i in places.values()]
+        row = [_probability("".join(cells[i : i + 1])) for i in places]
         rows.append((sheet.named(cells)["input"], row))
         if not all(0 <= probability <= 1 for probability in row):
             problems.append(f"line {line} needs a number from 0 to 1 in each column p_NAME")
     if problems:
         raise InputError(f"{path} cannot be scored:{bullets(problems)}")
-    return list(places), rows
+    return list(places.values()), rows
 
 
 def _ending(path: object) -> list[str]:
@@ -84,6 +86,29 @@ def _match(
     return rows, [listed for row, listed in enumerate(inputs) if row not in used]
 
 
+def _as_in_table(names: Sequence[str], table: CaseTable) -> tuple[str, ...]:
+    """The columns' names, spelt as the data set spells them: ``p_mass`` is of its ``Mass``."""
+    unmatched = {spelling(name): name for name in table.class_names if name not in names}
+    return tuple(
+        name if name in table.class_names else unmatched.pop(spelling(name), name) for name in names
+    )
+
+
+def _check_classes(names: Sequence[str], cases: Sequence[Case], path: Path) -> list[str]:
+    """With one class a case. Returns the warnings."""
+    if unlabelled := [case for case in cases if not case.label]:
+        raise InputError(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
+    true = sorted({str(case.label) for case in cases})
+    lacking = [name for name in true if name not in names]
+    if len(names) < 2 or lacking == true:
+        raise InputError(
+            f"{path} has probabilities of {examples(names, 8)}, and the cases' classes are "
+            f"{examples(true, 8)}. Give it a column p_NAME for each class."
+        )
+    warning = f"With no probability, every case of these counts as wrong: {examples(lacking, 8)}."
+    return [warning] if lacking else []
+
+
 def score_probabilities(
     path: Path,
     table: CaseTable,
@@ -94,7 +119,8 @@ def score_probabilities(
     missing: str = "error",
 ) -> FolderScores:
     """As ``score_folder``. With ``thresholds``, the probabilities are those of findings."""
-    names, listed = read_probabilities(path)
+    headings, listed = read_probabilities(path)
+    names = _as_in_table(headings, table)
     sites = [table.find_site(site) for site in ([sites] if isinstance(sites, str) else sites)]
     row_of, strays = _match([name for name, _ in listed], table, sites)
     warnings = [f"Rows that match no case: {examples(strays)}."] if strays else []
@@ -107,17 +133,21 @@ def score_probabilities(
         if missing != "skip":
             raise InputError(f"{count} Add them, or give --missing skip to leave them out.")
         warnings.append(f"{count} They are left out of the scores.")
-    labels = LabelScheme(tuple(names), multi_label=thresholds is not None)
-    if thresholds is not None:
+    if thresholds is None:
+        warnings += _check_classes(names, cases, path)
+    else:
+        thresholds = {
+            name: thresholds[heading]
+            for name, heading in zip(names, headings, strict=True)
+            if heading in thresholds
+        }
         if not {*names} & {*table.class_names}:
             raise InputError(f"{table.root} has none of the findings {examples(names, 8)}.")
         if lacking := [name for name in table.class_names if name not in names]:
             warnings.append(f"With no probability, these are not scored: {examples(lacking, 8)}.")
         if unset := [name for name in names if name not in thresholds]:
             warnings.append(f"The threshold is {DEFAULT_THRESHOLD} for {examples(unset, 8)}.")
-    elif unlabelled := [case for case in cases if not case.label]:
-        raise InputError(f"Cases with no label: {examples(unlabelled)}. Give each a class.")
-    rows = []
+    labels, rows = LabelScheme(names, multi_label=thresholds is not None), []
     for case in (case for case in cases if case in row_of):
         scores = scores_of_case(case, labels, listed[row_of[case]][1], thresholds or {})
         rows += [CaseScore(case.site, case.name, *item, case.patient) for item in scores.items()]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rich import box
 from rich.table import Table
 from rich.text import Text
 
@@ -12,12 +13,6 @@ from dfq_mm.display import Block, Displayed
 from dfq_mm.metrics import detection
 from dfq_mm.metrics.lesions import FOUND, LESIONS
 from dfq_mm.metrics.results import SCORE_TITLES, format_score, results_table
-
-#: The matching rule, for the caption of a table.
-LESION_RULE = (
-    "A lesion is a connected piece, and is found if the prediction overlaps it. A false positive "
-    "is a predicted piece that overlaps none."
-)
 
 
 @dataclass(frozen=True)
@@ -45,10 +40,14 @@ class ResultDisplay(Displayed):
 
 def _lesion_table(sites: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Table:
     """A structure that is like a lesion at any site is given for all."""
-    table = Table(title="Lesions", caption=LESION_RULE)
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
     for heading in ("Site", "Structure"):
         table.add_column(heading, overflow="fold")
-    for heading in ("Found", "Sensitivity (%)", SCORE_TITLES[detection.FALSE_POSITIVE_RATE]):
+    for heading in (
+        "Lesions found",
+        "Sensitivity (%)",
+        SCORE_TITLES[detection.FALSE_POSITIVE_RATE],
+    ):
         table.add_column(heading, justify="right")
     entries = [(site, *entry) for site, structures in sites.items() for entry in structures.items()]
     shown = {name for _, name, means in entries if detection.is_lesion_like(means)}

@@ -264,7 +264,8 @@ def results_table(summary: Mapping[str, Any]) -> Table:
 
 
 def _findings_table(summary: Mapping[str, Any], title: str) -> Table:
-    table, unscored = Table(title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True), []
+    table = Table(title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
+    unscored = []
     for name in ("Site", "Finding"):
         table.add_column(name, overflow="fold")
     for name in ("Positive", "AUC (%)", "AP (%)", "Sens. (%)", "Spec. (%)"):
@@ -278,10 +279,10 @@ def _findings_table(summary: Mapping[str, Any], title: str) -> Table:
         for name, means in scores["structures"].items():
             add([site, name, f"{means['positives']} of {means['cases']}"], means)
             unscored += [f"{name} at {site}"] * (not 0 < means["positives"] < means["cases"])
-    table.add_section()
     add(["Mean", "", ""], summary["mean"], "bold")
-    left_out = f" Left out, with no positive or no negative case: {examples(unscored, 8)}."
-    table.caption = Text("AP is average precision." + left_out * bool(unscored))
+    if unscored:
+        left_out = f"Left out, with no positive or no negative case: {examples(unscored, 8)}."
+        table.caption = Text(left_out)
     return table
 
 

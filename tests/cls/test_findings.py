@@ -1,7 +1,10 @@
 """Several labels a case, from training to export."""
 
+import copy
 import csv
+import dataclasses
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -108,6 +111,21 @@ def test_a_tuned_and_an_adapted_model_still_tell_findings_apart(run, chests, tmp
     monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.STEPS", 3)
     dfq_mm.predict(tuned.checkpoint, chests / "C", out=tmp_path / "out", adapt=True)
     assert dfq_mm.score(tmp_path / "out", chests).summary["mean"]["auc"] > 0.9
+
+
+def test_an_adapted_model_calls_each_finding_as_often(run, chests, tmp_path, monkeypatch):
+    def shifted(model, *_):
+        (network,) = networks = copy.deepcopy(model.networks)
+        network.head.fc.bias.data -= 8
+        return dataclasses.replace(model, networks=networks)
+
+    def calls(**options):
+        out = tmp_path / str(len(options))
+        done = dfq_mm.predict(run.checkpoint, chests / "C", out=out, **options).done
+        return Counter(name for row in done for name in row.findings)
+
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.tuned", shifted)
+    assert calls(adapt=True) == calls() != {}
 
 
 def test_the_exported_model_has_a_sigmoid_and_a_threshold_for_each(run, tmp_path):

@@ -22,6 +22,19 @@ def test_another_tools_table_is_scored(tmp_path):
     assert score(tmp_path, ["x", "y", "y"], table)["mean"]["accuracy"] == pytest.approx(2 / 3)
 
 
+def test_columns_are_matched_to_classes_however_they_are_capitalised(tmp_path):
+    table = "Input,P_BENIGN,P Malignant\nA/0.png,0.9,0.1\nA/1.png,0.2,0.8\nA/2.png,0.2,0.8"
+    summary = score(tmp_path, ["benign", "malignant", "cyst"], table)
+    assert summary["mean"]["accuracy"] == pytest.approx(2 / 3)
+    assert "counts as wrong: cyst" in summary["warnings"][-1]
+
+
+@pytest.mark.parametrize("table", ["input,p_0,p_1\n{},1,0\n{},0,1", "input,p_y\n{},0\n{},1"])
+def test_a_table_without_the_classes_gets_no_accuracy(tmp_path, table):
+    with pytest.raises(InputError, match="a column p_NAME for each class"):
+        score(tmp_path, ["x", "y"], table.format("A/0.png", "A/1.png"))
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
@@ -29,6 +42,7 @@ def test_another_tools_table_is_scored(tmp_path):
         ("input,p_x,p_y\nA/0.png,1,0", "1 of 2 cases have no prediction"),
         ("input,p_x,p_y\nA/0.png,1,0\nA/0.png,0,1", "two predictions"),
         ("input,p_x,p_y\nA/0.png,2.5,0", "line 2 needs a number from 0 to 1"),
+        ("input,p_x,p_x\nA/0.png,1,0", "two columns called p_x"),
         ("input,p_u,p_v\nA/0.png,1,0\nA/1.png,1,0", "none of the findings"),
     ],
 )

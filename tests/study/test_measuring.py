@@ -63,7 +63,8 @@ def test_the_majority_mask_is_scored_as_a_method_and_is_no_rival(tmp_path, monke
     assert (new.cells[0].bold, reference.cells[0].bold) == (True, False)
     assert {contrast.method for contrast in section.comparison.contrasts} == {"new"}
     assert section.findings[0].endswith("new, 2.00.")
-    assert section.findings[1].endswith("No better than it: deepall, new.")
+    assert section.findings[1] == "Dice of new by structure: disc 2.00, cup 2.00."
+    assert section.findings[2].endswith("No better than it: deepall, new.")
 
     (cached,) = runs.glob(".report_cache/majority_*")
     assert [*json.loads(cached.read_text())["values"]] == [f"/{n}" for n in range(len(split.test))]

@@ -24,14 +24,15 @@ _STATES: dict[str, bool | None] = {
 }
 # A heading with one of these words is about the patient, the picture or the data set.
 _ORDINARY_WORD = re.compile(
-    r"age|sex|gender|male|female|race|ethnicity|smoker|smoking|view|projection|laterality|portable"
+    r"(?:patients?|subject|pt|is)?(?:age|sex|gender|male|female|race|ethnicity|smoker|smoking)"
+    r"|sexe|sexo|geschlecht|viewposition|view|projection|laterality|portable"
     r"|id|index|idx|unnamed|number|num|count|fold|split|train|training|val|valid|validation|test"
     r"|include|included|exclude|excluded|consent|reviewed|verified|checked|visit|followup"
 )
 # These say so only alone: "Left" is a side, and "Left effusion" a finding.
 _ORDINARY_HEADING = re.compile(
     r"(?:is|has)?(?:ap|pa|frontal|lateral|supine|erect|upright|left|right|side|position|contrast"
-    r"|inpatient|outpatient|icu|quality|followup|study|series|slice|frame|batch|scanner|reader)+"
+    r"|inpatient|outpatient|icu|quality|followup|study|series|slice|frame|batch|scanner|reader)+|mf|fm"
 )
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _BRACKETS = re.compile(r"""[\[({]\s*(?:["'].*["'],?)?\s*[\])}]""")
@@ -54,8 +55,9 @@ def _word(cell: str) -> str:
 
 
 def _is_ordinary(heading: str) -> bool:
-    words = re.split(r"[\W_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)))
-    has_word = any(map(_ORDINARY_WORD.fullmatch, words))
+    words = re.split(r"[\W_\d]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)))
+    # Age-related macular degeneration is a finding.
+    has_word = any(map(_ORDINARY_WORD.fullmatch, words)) and "related" not in words
     return has_word or not squeeze(heading) or bool(_ORDINARY_HEADING.fullmatch(squeeze(heading)))
 
 

@@ -32,7 +32,7 @@ _NOTICES = re.compile(
     "is skipped since its requires_grad"
 )
 _LONGEST_WARNING = 600
-_PLAIN_LINES = 10
+_PLAIN_LINES = 5
 _BAR: ContextVar[Progress] = ContextVar("progress bar")
 
 

@@ -16,6 +16,7 @@ from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.trained import TrainedModel, as_trained, draw_among
 from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.metrics.findings import matching_threshold
 
 STEPS, _RATE = 60, 1e-4
 _MOST_SCANS, _STATISTICS_BATCH = 256, 32
@@ -43,6 +44,12 @@ def _answer(predictor: Predictor, result: Result) -> np.ndarray:
     return np.where(called == (result.probabilities >= 0.5), called, IGNORE)
 
 
+def _probabilities(model: Model, scans: Iterable[Scan]) -> np.ndarray:
+    """``[findings, scans]``, of the scans that suit the model."""
+    results = (result for _, result in Predictor(model, review=False).each(scans))
+    return np.transpose([r.probabilities for r in results if not isinstance(r, InputError)])
+
+
 def adapted(
     model: Model, sample: Callable[[int], Iterable[Scan]], available: int, by: str
 ) -> TrainedModel:
@@ -50,12 +57,27 @@ def adapted(
 
     By ``"consistency"``, it learns to repeat on warped and altered views what it predicts for
     the more confident half of the scans themselves. By ``"statistics"``, BatchNorm takes theirs.
+
+    Consistency shifts the probabilities of findings, so each threshold then moves to call as many
+    scans as before. Statistics are meant to undo the site's shift, and keep the thresholds.
     """
     model = as_trained(model, "adapt")
-    count, random = min(available, _MOST_SCANS, model.most_cases), np.random.RandomState(0)
+    count = min(available, _MOST_SCANS, model.most_cases)
+    new = _with_new_weights(model, sample(count), count, by)
+    if by == "statistics" or not model.labels.multi_label:
+        return new
+    before, after = (_probabilities(one, sample(count)) for one in (model, new))
+    old = model.reference.thresholds_of(model.labels.classes)
+    moved = dict(zip(old, map(matching_threshold, old.values(), before, after), strict=True))
+    return replace(new, reference=replace(new.reference, thresholds=moved))
+
+
+def _with_new_weights(
+    model: TrainedModel, scans: Iterable[Scan], count: int, by: str
+) -> TrainedModel:
     by_class: dict[str | None, list[tuple[float, list[Sample]]]] = {}
-    predictor = Predictor(model)
-    for scan, result in predictor.each(sample(count)):
+    predictor, random = Predictor(model), np.random.RandomState(0)
+    for scan, result in predictor.each(scans):
         if not isinstance(result, InputError):
             answer = _answer(predictor, result)
             samples = model.prepare(scan).samples(answer, model.patches_per_scan(count), random)
@@ -63,8 +85,8 @@ def adapted(
     if not by_class:
         raise InputError("None of the scans suits this model, so it cannot adapt to them.")
     if by == "statistics":
-        scans = (samples for of_class in by_class.values() for _, samples in of_class)
-        return _by_statistics(model, [patch for samples in scans for patch in samples])
+        by_scan = (samples for of_class in by_class.values() for _, samples in of_class)
+        return _by_statistics(model, [patch for samples in by_scan for patch in samples])
     # Each predicted class keeps its more confident half, or the commonest would take over.
     pools = []
     for of_class in by_class.values():

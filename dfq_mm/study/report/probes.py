@@ -105,9 +105,8 @@ class Probe:
         origins = prepared.origins
         if self._model.task == "classification":
             truth = np.array(classes.index(str(case.label)) if case.label in classes else IGNORE)
-            truth = (
-                np.array(0) if self.labels.multi_label else truth
-            )  # Its cases have no one class.
+            if self.labels.multi_label:  # Its cases have no one class, so all count as alike.
+                truth = np.array(0)
             stages, embedding = self._model.features(prepared.patch(origins[len(origins) // 2]))
             return stages, embedding, truth
         mask = prepared.resampled(true_classes(case, scan, self.labels))

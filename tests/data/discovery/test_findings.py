@@ -57,6 +57,12 @@ def test_a_column_of_lists(tmp_path, heading, both):
     assert states(table, table.class_names) == expected
 
 
+def test_a_patients_sex_or_age_is_no_finding_however_it_is_headed(tmp_path):
+    headings = ("PATIENTSEX", "sex01", "M/F", "Geschlecht", "age65", "Age-related degeneration")
+    table = read(tmp_path, **dict.fromkeys(headings, ("0", "1")))
+    assert table.class_names == ("Age-related degeneration",)
+
+
 def test_a_label_column_wins_over_columns_of_yes_and_no(tmp_path):
     table = read(tmp_path, label=["benign", "malignant"], biopsy=["0", "1"])
     assert (table.multi_label, table.class_names) == (False, ("benign", "malignant"))

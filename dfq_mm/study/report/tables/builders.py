@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from dfq_mm.metrics.detection import FALSE_POSITIVE_RATE
 from dfq_mm.metrics.findings import MULTI_LABEL
-from dfq_mm.metrics.result_display import LESION_RULE
 from dfq_mm.metrics.results import SCORE_TITLES, display_scale
 from dfq_mm.metrics.statistics import Difference
 from dfq_mm.metrics.surface import DISTANCES
@@ -116,7 +115,9 @@ def lesion_table(comparison: Comparison, score: str) -> Table | None:
         comparison,
         name=score,
         title=f"{SCORE_TITLES[score]}{'' if is_count else ' (%)'} on the unseen site",
-        explanation=f"{LESION_RULE} {pooled} {_seeds_sentence(comparison)}",
+        explanation="A lesion is a connected piece, and is found if the prediction overlaps it. "
+        "A false positive is a predicted piece that overlaps none. "
+        f"{pooled} {_seeds_sentence(comparison)}",
         label_columns=("Structure", "Method"),
         summaries=("Mean",),
         rows=rows,
