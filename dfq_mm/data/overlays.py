@@ -59,9 +59,8 @@ def draw_contours(
     )
     panels = []
     for index in chosen:
-        panel = np.array(
-            _displayed(scan.array[index], scan).resize(size, Image.Resampling.BILINEAR)
-        )
+        shown = Image.fromarray(eight_bit(scan.array[index], scan)).convert("RGB")
+        panel = np.array(shown.resize(size, Image.Resampling.BILINEAR))
         for mask, dashed in zip(masks, (False, True), strict=False):
             for number, members in enumerate(structures.values()):
                 line = _outline(np.isin(mask[index], members), size, dashed)
@@ -141,17 +140,20 @@ def _errors(prediction: np.ndarray, truth: np.ndarray, members: Sequence[int]) -
     return np.asarray((missed if missed.any() else true != predicted).sum(axis=(1, 2)))
 
 
-def _displayed(plane: np.ndarray, scan: Scan) -> Image.Image:
-    if scan.is_volume or plane.dtype != np.uint8:
-        low, high = np.percentile(plane, (0.5, 99.5))
-        if low == high:
-            low, high = float(plane.min()), float(plane.max())
-        if scan.is_volume and low < -900 and high > 0:
-            # Air is -1000 in CT, where the whole range would leave the organs one grey.
-            low, high = -200, 300
-        scaled = (plane.astype(np.float32) - low) / ((high - low) or 1)
-        plane = np.rint(scaled.clip(0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(plane).convert("RGB")
+def eight_bit(values: np.ndarray, scan: Scan, mask: np.ndarray | None = None) -> np.ndarray:
+    """Some of a scan's values, for a screen. A ``mask`` that lies in a CT's air gets its window."""
+    if not scan.is_volume and values.dtype == np.uint8:
+        return values
+    sample = values.ravel()[:: 17 if values.size > 1 << 20 else 1]
+    low, high = np.percentile(sample, (0.5, 99.5))
+    if low == high:
+        low, high = float(values.min()), float(values.max())
+    if scan.is_volume and low < -900 and high > 0:
+        # Air is -1000 in CT, where the whole range would leave the organs one grey.
+        in_air = mask is not None and mask.any() and np.median(values[mask > 0]) < -200
+        low, high = -1000 if in_air else -200, 300
+    scaled = (values.astype(np.float32) - np.float32(low)) / np.float32((high - low) or 1)
+    return np.rint(scaled.clip(0, 1) * 255).astype(np.uint8)
 
 
 def _outline(region: np.ndarray, size: tuple[int, int], dashed: bool) -> np.ndarray:

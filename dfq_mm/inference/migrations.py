@@ -14,6 +14,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.formats import split_suffix
+from dfq_mm.inference.page.views import JPEG, View, with_picture
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.running_table import INPUT, REVIEW_TABLE, read_earlier_rows
 from dfq_mm.metrics.protocols import clean_classes
@@ -57,6 +58,21 @@ def earlier_masks(predictor: Predictor, mask: np.ndarray, scan: Scan) -> Iterato
         labels, protocol = predictor.labels, replace(predictor.protocol, largest_component=True)
         cleaned = clean_classes(mask, labels.structures, protocol)
         yield labels.encode(cleaned, picture=not scan.is_volume)
+
+
+def earlier_views(page: Path) -> dict[str, View]:
+    """By input, the pictures on a page that had one of each case, with its outlines drawn in."""
+    from bs4 import BeautifulSoup
+
+    views, text = {}, page.read_bytes() if page.is_file() else ""
+    for article in BeautifulSoup(text, "html.parser")("article"):
+        picture, asides = article.find("img"), article.select("p.aside")
+        if picture and asides and str(picture.get("src")).startswith(JPEG):
+            listed = asides[-1].get_text().rpartition(" ml · ")[2].strip()
+            with suppress(OSError, ValueError):
+                view = View(input=listed, name=str(picture.get("alt")))
+                views[listed] = with_picture(view, str(picture["src"]))
+    return views
 
 
 def _same_scan(first: str, second: str) -> bool:

@@ -126,7 +126,9 @@ def _predict_each(
     overlays: bool,
     dicom_seg: bool,
 ) -> Predictions:
-    review, page_builder = predictor.review, Review(predictor)
+    inputs = {entry.input for entry in folder.ledger.entries.values()}
+    inputs.update(str(path.absolute()) for path, _ in search.scans)
+    review, page_builder = predictor.review, Review(predictor, len(inputs))
     # Written at once, so that the folder is known to be ours even if the process is killed.
     about = _about(predictor, settings)
     folder.ledger.save(about | {"failed": [], "finished": False}, ())

@@ -28,6 +28,7 @@ from dfq_mm.inference.masks import MaskBuilder, MaskRules
 from dfq_mm.inference.models import Model, ScanStatistics, load_model
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import structure_measures
+from dfq_mm.inference.uncertainty import uncertainty_of
 from dfq_mm.metrics.findings import confidences
 from dfq_mm.metrics.protocols import clean_classes
 
@@ -44,6 +45,7 @@ class Result:
         volumes: of each structure in millilitres, for a volume with a spacing.
         features: the network's summary of the scan.
         findings: with several labels a case, those whose probabilities reach their thresholds.
+        uncertainty: for segmentation, uint8 from sure to undecided, over the scan on any grid.
     """
 
     mask: np.ndarray | None
@@ -54,6 +56,7 @@ class Result:
     volumes: Mapping[str, float] = field(default_factory=dict)
     features: np.ndarray | None = field(default=None, repr=False)
     findings: tuple[str, ...] = ()
+    uncertainty: np.ndarray | None = field(default=None, repr=False)
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -221,6 +224,7 @@ class Predictor:
         shape, regions = builder.slice_shape, self.model.regions
         maps = np.empty((len(self.outputs) if keep_maps else 0, *scan.shape), np.float32)
         expected = ExpectedDice(structures, regions, self.model.reference)
+        unsure = []
         aligned = (
             _recut(logits, scan, model.slicing(scan), slicing)
             for model, logits in zip(self.models, by_model, strict=True)
@@ -237,6 +241,7 @@ class Predictor:
                     slicing.apply(volume)[index if scan.is_volume else ...] = plane
             if self.review:
                 expected.add(logits, classes)
+                unsure.append(uncertainty_of(logits, regions, in_volume=scan.is_volume))
         if not builder.is_whole:
             return None
         uncleaned, mask = builder.masks()
@@ -248,7 +253,9 @@ class Predictor:
         if not self.review:
             return Result(mask, None, all_maps)
         removed = tuple(cleaning_flags(uncleaned, mask, structures))
-        return Result(mask, None, all_maps, expected.of(slicing.apply(mask)), removed)
+        confidence = expected.of(slicing.apply(mask))
+        uncertainty = slicing.undo(np.stack(unsure)) if scan.is_volume else unsure[0]
+        return Result(mask, None, all_maps, confidence, removed, uncertainty=uncertainty)
 
     def _reviewed(
         self, scan: Scan, result: Result | None, statistics: ScanStatistics | None

@@ -1,42 +1,41 @@
 """``review.csv`` and ``review.html``: the cases, least confident first."""
 
-import base64
-import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dfq_mm.data.names import printable
-from dfq_mm.data.overlays import COLOURS, draw_contours
+from dfq_mm.data.cases import FINDING_JOINT, NO_FINDING
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.names import printable, squeeze
+from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.scans import Scan
-from dfq_mm.data.storage.files import write_text
+from dfq_mm.inference.decisions import DECISIONS, VERDICT_OF_WORD, Decision, read_decisions
 from dfq_mm.inference.flags import unchecked
 from dfq_mm.inference.ledger import Entry
+from dfq_mm.inference.migrations import earlier_views
 from dfq_mm.inference.outputs import OutputFolder
+from dfq_mm.inference.page.document import read_views, share_of_page, write_page
+from dfq_mm.inference.page.views import View, with_scan
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.running_table import INPUT, REVIEW_PAGE, REVIEW_TABLE, Row, write_rows
 
 WORTH_LABELLING = 3
-_SIDE, _SLICES = 176, 3
-_JPEG = "data:image/jpeg;base64,"
 
 
 @dataclass(frozen=True, eq=False)
 class _Case:
-    """``input`` is its cell in the table, and ``picture`` the address of a JPEG within the page."""
+    """``input`` is its cell in the table."""
 
     input: str
-    name: str
     output: str
     confidence: float
     flags: Sequence[str]
     volumes: Mapping[str, float]
-    picture: str = field(repr=False)
-    features: np.ndarray | None = field(default=None, repr=False)
+    features: np.ndarray | None = field(repr=False)
 
 
 def worth_labelling(
@@ -55,24 +54,28 @@ def worth_labelling(
 
 
 class Review:
-    """Keeps a small picture and a few numbers of each result, and none of its arrays."""
+    """Keeps a compressed view and a few numbers of each result, and none of its arrays.
 
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
+    ``cases`` is how many the folder will hold, which share the size of its page.
+    """
+
+    def __init__(self, predictor: Predictor, cases: int) -> None:
+        self.predictor, self._view_size = predictor, share_of_page(cases)
         self.unchecked = unchecked(predictor.model.reference, predictor.model.task)
+        self._structures = predictor.labels.structures if predictor.segments else {}
+        self._output = "mask" if predictor.segments else "class"
         self._cases: list[_Case] = []
+        self._views: dict[str, View] = {}
 
     def add(self, scan: Scan, result: Result, entry: Entry) -> None:
-        structures = self.predictor.labels.structures if self.predictor.segments else {}
-        side = _SIDE if scan.is_volume else int(np.clip(max(scan.shape), 96, 1.5 * _SIDE))
-        drawn = draw_contours(
-            scan, structures, result.mask, side=side, slices=_SLICES, legend=False
-        )
-        drawn.save(encoded := io.BytesIO(), "JPEG", quality=75)
-        picture = _JPEG + base64.b64encode(encoded.getvalue()).decode()
-        names = entry.listed_as, printable(entry.name), printable(entry.mask or result.label)
-        known = result.confidence, result.flags, result.volumes
-        self._cases.append(_Case(*names, *known, picture, result.features))
+        view = View(input=entry.listed_as, name=printable(entry.name), prediction=entry.prediction)
+        if result.mask is None:
+            rounded = result.probabilities.round(3).tolist()
+            view.probabilities = dict(zip(self.predictor.outputs, rounded, strict=True))
+        view = with_scan(view, scan, result.mask, result.uncertainty, self._view_size)
+        self._views[view.input] = view
+        known = result.confidence, result.flags, result.volumes, result.features
+        self._cases.append(_Case(view.input, printable(entry.mask or result.label), *known))
 
     def _to_label(self, cases: Sequence[_Case]) -> list[_Case]:
         # A scan of another kind teaches the model nothing.
@@ -85,68 +88,88 @@ class Review:
 
     def write(self, folder: OutputFolder, failed: Mapping[Path, str]) -> Path:
         """Add this batch to the folder's review, and return the page."""
-        segments, labels = self.predictor.segments, self.predictor.labels
-        structures, output = (list(labels.structures), "mask") if segments else ([], "class")
+        self._write_page(folder, self._write_table(folder), failed)
+        return folder.root / REVIEW_PAGE
+
+    def _write_table(self, folder: OutputFolder) -> list[Row]:
+        output = self._output
         to_label = self._to_label(sorted(self._cases, key=lambda case: case.confidence))
         header = [INPUT, "confidence", "flags", output, "label_first"]
-        volumes = [f"{name}_ml" for name in structures]
-        new = {
+        volumes = [f"{name}_ml" for name in self._structures]
+        new = [
             Row(
                 {INPUT: case.input, "confidence": round(case.confidence, 6), output: case.output}
                 | {"flags": "; ".join(case.flags)}
                 | {"label_first": to_label.index(case) + 1 if case in to_label else ""}
                 | {f"{name}_ml": round(ml, 3) for name, ml in case.volumes.items()}
-            ): case
+            )
             for case in self._cases
-        }
-        rows = folder.with_earlier_rows(REVIEW_TABLE, header + volumes, list(new))
+        ]
+        rows = folder.with_earlier_rows(REVIEW_TABLE, header + volumes, new)
         rows.sort(key=lambda row: math.inf if (n := row.number("confidence")) is None else n)
-        shown = _shown_on(folder.root / REVIEW_PAGE) if len(rows) > len(new) else {}
-        cases = [new.get(row) or _earlier_case(row, output, structures, shown) for row in rows]
         header += [n for n in volumes if any(row.cells.get(n, "") != "" for row in rows)]
         with folder.rewriting(REVIEW_TABLE) as path:
             write_rows(path, header, rows, ["confidence", *volumes])
+        return rows
 
-        templates = Environment(
-            loader=PackageLoader("dfq_mm", "inference"), autoescape=True, undefined=StrictUndefined
-        )
-        text = templates.get_template("review.html.j2").render(
-            cases=[case for case in cases if case],
-            to_label=to_label,
-            segments=segments,
-            multi_label=labels.multi_label,
-            unchecked=self.unchecked,
-            failed=map(printable, failed.values()),
-            colours={name: COLOURS[n % len(COLOURS)] for n, name in enumerate(structures)},
-        )
+    def _write_page(
+        self, folder: OutputFolder, rows: Sequence[Row], failed: Mapping[Path, str]
+    ) -> None:
+        page, known = folder.root / REVIEW_PAGE, self._views
+        if len(rows) > len(known):
+            known = (read_views(page) or earlier_views(page)) | known
+        cautions = [f"Not predicted: {printable(message)}" for message in failed.values()]
+        if self.unchecked:
+            checks = ", ".join(self.unchecked)
+            cautions += [f"This model records too little of its training data to check {checks}."]
+        try:
+            decisions = read_decisions(folder.ledger)
+        except (InputError, OSError) as error:
+            decisions, cautions = {}, [printable(error), *cautions]
+        entries = {entry.listed_as: entry for entry in folder.ledger.entries.values()}
+        cases, views = [], []
+        for row in rows:
+            confidence, listed = row.number("confidence"), row.cells[INPUT]
+            if confidence is None or not 0 <= confidence <= 1:
+                continue  # The user added it.
+            entry, view = entries.get(listed, Entry("", "", "")), known.get(listed)
+            # A run with --no-review may have changed the result since.
+            if view is None or view.prediction not in (None, entry.prediction):
+                view = View(input=listed, name=printable(entry.name) or listed)
+            views.append(view)
+            cases.append(self._listed(row, view, entry, decisions.get(entry)))
         with folder.rewriting(REVIEW_PAGE) as path:
-            write_text(path, text)
-        return folder.root / REVIEW_PAGE
+            write_page(path, self._about() | {"cautions": cautions, "cases": cases}, views)
 
+    def _listed(
+        self, row: Row, view: View, entry: Entry, decision: Decision | None
+    ) -> dict[str, Any]:
+        """A case as the page's scripts take it."""
+        marks = {name: squeeze(row.text(name)) for name in ("label_first", "audit")}
+        decided = decision and asdict(decision) | ({"label": ""} if decision.accepted else {})
+        return {
+            **view.model_dump(include={"input", "name", "prediction"}),
+            **{name: mark not in ("", "0", "no", "false") for name, mark in marks.items()},
+            "output": entry.label or row.text(self._output),
+            "confidence": row.number("confidence"),
+            "flags": list(filter(None, row.text("flags").split("; "))),
+            "volumes": {n: ml for n in self._structures if (ml := row.number(f"{n}_ml"))},
+            "decided": decided,
+        }
 
-def _shown_on(page: Path) -> dict[str, tuple[str, str]]:
-    """Each input's name and picture on an earlier page, which is their only copy."""
-    from bs4 import BeautifulSoup
-
-    shown = {}
-    for article in BeautifulSoup(page.read_bytes() if page.is_file() else "", "html.parser")(
-        "article"
-    ):
-        picture, asides = article.find("img"), article.select("p.aside")
-        if picture and asides and str(picture.get("src")).startswith(_JPEG):
-            listed = asides[-1].get_text().rpartition(" ml · ")[2].strip()
-            shown[listed] = str(picture.get("alt")), str(picture["src"])
-    return shown
-
-
-def _earlier_case(
-    row: Row, output: str, structures: Sequence[str], shown: Mapping[str, tuple[str, str]]
-) -> _Case | None:
-    """None for a row that the user added."""
-    cells, confidence = row.cells, row.number("confidence")
-    if confidence is None or not 0 <= confidence <= 1:
-        return None
-    name, picture = shown.get(cells[INPUT], (cells[INPUT], ""))
-    flags = cells["flags"].split("; ") if cells["flags"] else ()
-    volumes = {structure: row.number(f"{structure}_ml") or 0 for structure in structures}
-    return _Case(cells[INPUT], name, cells[output], confidence, flags, volumes, picture)
+    def _about(self) -> dict[str, Any]:
+        """What the page's scripts know of the model, and of the table of decisions."""
+        predictor = self.predictor
+        return {
+            "structures": [
+                {"name": name, "members": list(members), "colour": COLOURS[n % len(COLOURS)]}
+                for n, (name, members) in enumerate(self._structures.items())
+            ],
+            "classes": [] if predictor.segments else predictor.outputs,
+            "multi_label": predictor.labels.multi_label,
+            "channels": list(predictor.model.channel_names),
+            "table": DECISIONS,
+            "verdict_of_word": VERDICT_OF_WORD,
+            "joint": FINDING_JOINT,
+            "no_finding": NO_FINDING,
+        }

@@ -38,7 +38,7 @@ def test_the_demo_ends_in_scores_contours_a_review_and_a_report(tmp_path, monkey
     )
     differing = [key for key, old, new in paired_settings(baseline, recipe) if old != new]
     assert sorted(differing) == ["method", "train_cfg.augmentations"]
-    assert (folder / "predictions" / "review.html").read_text("utf-8").count("<img") >= 6
+    assert (folder / "predictions" / "review.html").read_text("utf-8").count("image/jpeg") >= 6
     assert len(list((folder / "contours").glob("*.png"))) == 6
     assert "ynthetic" in (folder / "report.html").read_text(encoding="utf-8")
 

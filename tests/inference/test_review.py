@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import pytest
-from bs4 import BeautifulSoup
 from PIL import Image
 from scipy import special
 
@@ -21,6 +20,7 @@ from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference, feature_summary, structure_measures
 from dfq_mm.inference.review import worth_labelling
 from tests.data.scan_files import save_picture, save_series
+from tests.inference.page_contents import listed_on
 from tests.inference.stand_in import Brightness, spot
 
 
@@ -121,10 +121,8 @@ def test_the_review_lists_the_least_confident_first_and_names_stay_text():
     assert [Path(row["input"]).stem for row in rows] == ["dark", odd, "clear"]
     assert [row["flags"] for row in rows] == ["the mask is empty", "", ""]
     assert 0 == float(rows[0]["confidence"]) < float(rows[1]["confidence"]) < 0.8
-    page = BeautifulSoup(result.review.read_bytes(), "html.parser")
-    assert [case.img["alt"] for case in page("article")] == ["dark", odd, "clear"]
-    assert all(image["src"].startswith("data:") for image in page("img"))
-    assert not page("b")
+    assert [case["name"] for case in listed_on(result.review)] == ["dark", odd, "clear"]
+    assert odd not in result.review.read_text("utf-8")
     assert "intensities" in result.unchecked
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bs4 import BeautifulSoup
 from PIL import Image
 
 from dfq_mm.data.errors import InputError
@@ -21,6 +20,7 @@ from dfq_mm.inference.predict import predict
 from dfq_mm.inference.tuning.corrections import new_cases
 from dfq_mm.metrics.scoring import score_folder
 from tests.data.scan_files import save_picture, save_series, save_volume
+from tests.inference.page_contents import listed_on
 from tests.inference.stand_in import Brightness, spot
 
 CORRECTED = 6
@@ -236,8 +236,8 @@ def test_tables_keep_earlier_batches_and_their_notes(task, table, saved_as):
     assert len(read_own_csv(path)) == 3
     assert rows["leeds/a.png"] in before
     assert noted in kept()
-    page = BeautifulSoup(Path("out/review.html").read_bytes(), "html.parser")
-    assert sorted(case.img["alt"] for case in page("article")) == ["a", "a-2", "b"]
+    shown = [case["name"] for case in listed_on("out/review.html") if case["image"]]
+    assert sorted(shown) == ["a", "a-2", "b"]
 
 
 @pytest.mark.parametrize("table", [b"", b"PK\x03\x04 a workbook", None])

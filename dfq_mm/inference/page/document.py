@@ -1,0 +1,64 @@
+"""The page's file: a list of the cases, the scripts, and then each case's view on a line.
+
+A browser shows the first case while it still reads the others, and decodes a view only to show it.
+The page holds the only copy of the views, so a later batch reads them back from it.
+"""
+
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from dfq_mm.data.storage.files import atomic_path
+from dfq_mm.inference.page.views import View, shrunk
+
+#: The most characters that all the views take, and that one does.
+PAGE_SIZE, VIEW_SIZE = 100_000_000, 3_000_000
+_VIEW_LINE = re.compile(rb'<script type="application/json" id="view-\d+">(.*)</script>')
+
+
+def share_of_page(cases: int) -> int:
+    return min(PAGE_SIZE // max(cases, 1), VIEW_SIZE)
+
+
+def read_views(page: Path) -> dict[str, View]:
+    """By the case's cell in the table's ``input`` column."""
+    views = {}
+    with suppress(FileNotFoundError), page.open("rb") as lines:
+        for found in filter(None, map(_VIEW_LINE.match, lines)):
+            with suppress(ValueError):
+                view = View.model_validate_json(found[1])
+                views[view.input] = view
+    return views
+
+
+def _within_size(views: Sequence[View]) -> list[View]:
+    """The largest give way, until all fit. Each at least halves, so that this is seldom needed."""
+    views, share = list(views), share_of_page(len(views))
+    excess = sum(view.size for view in views) - PAGE_SIZE
+    for place, view in sorted(enumerate(views), key=lambda pair: -pair[1].size):
+        if excess > 0:
+            try:
+                views[place] = shrunk(view, min(view.size // 2, share))
+            except (OSError, ValueError, zlib.error):  # The earlier page was damaged.
+                views[place] = View(input=view.input, name=view.name)
+            excess -= view.size - views[place].size
+    return views
+
+
+def write_page(path: Path, review: Mapping[str, Any], views: Sequence[View]) -> None:
+    """``review`` is for the scripts, and has one of ``cases`` for each of the ``views``."""
+    templates = Environment(
+        loader=PackageLoader("dfq_mm.inference.page", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    dumped = (view.model_dump() for view in _within_size(views))
+    parts = templates.get_template("review.html.j2").generate(review=review, views=dumped)
+    with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(parts)
