@@ -13,7 +13,7 @@ from dfq_mm.data.cases import FINDING_JOINT, Findings, findings_text, means_no_f
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, spelling, squeeze
 from dfq_mm.data.storage.formats import WORKBOOK_SUFFIXES
-from dfq_mm.data.storage.tables import read_sheet
+from dfq_mm.data.storage.tables import NoHeaderError, read_sheet
 from dfq_mm.inference.ledger import PREDICTION_ID, Entry, Ledger
 
 DECISIONS = "decisions.csv"
@@ -79,7 +79,7 @@ def read_decisions(
     decisions: dict[str, Decision] = {}
     decided_at: dict[str, str] = {}
     problems, outdated = [], []
-    for place, row in _rows(ledger.root):
+    for place, row in _rows(ledger.root, log):
         key = row["prediction"].lower()
         try:
             decision = _decision(row, by_id.get(key), ledger)
@@ -113,9 +113,15 @@ def read_decisions(
     }
 
 
-def _rows(root: Path) -> Iterator[tuple[str, dict[str, str]]]:
+def _rows(root: Path, log: Callable[[str], object]) -> Iterator[tuple[str, dict[str, str]]]:
     for path in decision_tables(root):
-        sheet = read_sheet(path, _HEADINGS, ["decision", "prediction"], _SAVE_AGAIN)
+        try:
+            sheet = read_sheet(path, _HEADINGS, ["decision", "prediction"], _SAVE_AGAIN)
+        except NoHeaderError as error:
+            if path.name == DECISIONS:
+                raise
+            log(f"Not used: {error}")
+            continue
         for line, cells in sheet.lines.items():
             if list(map(squeeze, cells)) != list(map(squeeze, sheet.header)):
                 yield f"{path.name}, line {line}", sheet.named(cells)

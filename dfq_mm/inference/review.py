@@ -1,5 +1,6 @@
 """``review.csv`` and ``review.html``: the cases, least confident first."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -60,11 +61,12 @@ class Review:
     """
 
     def __init__(self, predictor: Predictor, cases: int) -> None:
-        self.predictor, self._view_size = predictor, share_of_page(cases)
+        self.predictor, self._count = predictor, cases
         self.unchecked = unchecked(predictor.model.reference, predictor.model.task)
         self._structures = predictor.labels.structures if predictor.segments else {}
         self._output = "mask" if predictor.segments else "class"
         self._cases: list[_Case] = []
+        self._confidences: list[float] = []
         self._views: dict[str, View] = {}
 
     def add(self, scan: Scan, result: Result, entry: Entry) -> None:
@@ -72,7 +74,11 @@ class Review:
         if result.mask is None:
             rounded = result.probabilities.round(3).tolist()
             view.probabilities = dict(zip(self.predictor.outputs, rounded, strict=True))
-        view = with_scan(view, scan, result.mask, result.uncertainty, self._view_size)
+        # Its place in the list so far. If it moves down, the page takes its larger share back.
+        place = bisect.bisect(self._confidences, result.confidence)
+        self._confidences.insert(place, result.confidence)
+        size = share_of_page(self._count, place)
+        view = with_scan(view, scan, result.mask, result.uncertainty, size)
         self._views[view.input] = view
         known = result.confidence, result.flags, result.volumes, result.features
         self._cases.append(_Case(view.input, printable(entry.mask or result.label), *known))

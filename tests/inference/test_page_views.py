@@ -45,9 +45,9 @@ def test_a_view_of_any_scan_fits_its_size_and_keeps_a_lesion_of_one_voxel(seed):
     shape = rng.choice([1, 9, 40, 150], 3 if seed % 2 else 2)
     values = rng.integers(0, 256, (*shape, rng.integers(2, 4)), np.uint8)
     scan = scan_from_array(values, rng.choice([0.5, 1, 6], len(shape)))
-    mask, lesion = np.zeros(shape, np.uint8), rng.integers(shape)
+    mask, lesion = np.full(shape, seed % 3 * 3, np.uint8), rng.integers(shape)
     mask[tuple(lesion)] = 2
-    view = with_scan(View(input="", name=""), scan, mask, 100 * mask, 8000)
+    view = with_scan(View(input="", name=""), scan, mask, 40 * mask, 8000)
     for each, size in ((view, 8000), (shrunk(view, 3000), 3000)):
         assert each.size <= size
         shown = np.moveaxis(mask_of(each), 0, each.axis) if scan.is_volume else mask_of(each)[0]
@@ -66,6 +66,19 @@ def test_batches_share_the_size_of_the_page(monkeypatch):
         assert 15_000 < sum(sizes) <= 40_000
         assert min(sizes) > 0
     assert len(cases) == 12
+
+
+def test_of_many_cases_the_least_confident_keep_most_detail(monkeypatch):
+    monkeypatch.setattr(document, "PAGE_SIZE", 60_000)
+    monkeypatch.setattr(document, "_DETAILED", 1)
+    noise = np.random.default_rng(0).integers(0, 100, (150, 200), np.uint8)
+    for number in range(10):
+        save_picture(Path(f"in/{number}.png"), noise + 150 - 7 * number)
+    cases = listed_on(predict(Brightness(), "in", "out").review)
+    first, *others = (View(**case).size for case in cases)
+    assert cases[0]["name"] == "9"
+    assert first > 2 * np.median(others)
+    assert first + sum(others) <= 60_000
 
 
 def test_the_pictures_of_a_page_without_a_viewer_are_kept():

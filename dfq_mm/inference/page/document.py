@@ -18,11 +18,18 @@ from dfq_mm.inference.page.views import View, shrunk
 
 #: The most characters that all the views take, and that one does.
 PAGE_SIZE, VIEW_SIZE = 100_000_000, 3_000_000
+# The least confident cases are looked at most closely. So many have a quarter of a full page.
+_DETAILED = 20
 _VIEW_LINE = re.compile(rb'<script type="application/json" id="view-\d+">(.*)</script>')
 
 
-def share_of_page(cases: int) -> int:
-    return min(PAGE_SIZE // max(cases, 1), VIEW_SIZE)
+def share_of_page(cases: int, place: int) -> int:
+    """The characters for the view at a ``place`` in the list, of so many ``cases``."""
+    equal, detailed = PAGE_SIZE // max(cases, 1), PAGE_SIZE // 4 // _DETAILED
+    if equal >= detailed:
+        return min(equal, VIEW_SIZE)
+    others = (PAGE_SIZE - _DETAILED * detailed) // (cases - _DETAILED)
+    return detailed if place < _DETAILED else others
 
 
 def read_views(page: Path) -> dict[str, View]:
@@ -37,13 +44,14 @@ def read_views(page: Path) -> dict[str, View]:
 
 
 def _within_size(views: Sequence[View]) -> list[View]:
-    """The largest give way, until all fit. Each at least halves, so that this is seldom needed."""
-    views, share = list(views), share_of_page(len(views))
+    """Those furthest over their share give way. Each at least halves, to leave room for more."""
+    views = list(views)
+    shares = [share_of_page(len(views), place) for place in range(len(views))]
     excess = sum(view.size for view in views) - PAGE_SIZE
-    for place, view in sorted(enumerate(views), key=lambda pair: -pair[1].size):
+    for place, view in sorted(enumerate(views), key=lambda pair: shares[pair[0]] - pair[1].size):
         if excess > 0:
             try:
-                views[place] = shrunk(view, min(view.size // 2, share))
+                views[place] = shrunk(view, min(view.size // 2, shares[place]))
             except (OSError, ValueError, zlib.error):  # The earlier page was damaged.
                 views[place] = View(input=view.input, name=view.name)
             excess -= view.size - views[place].size

@@ -22,8 +22,10 @@ JPEG = "data:image/jpeg;base64,"
 # Some browsers refuse a canvas of twice as many pixels.
 _MOST_VOXELS, _FEWEST_VOXELS = 8_000_000, 64
 # A first guess at the characters that a voxel takes. A view that is too large is made again.
-_CHARACTERS_A_VOXEL = 0.25
+_CHARACTERS_A_VOXEL = 0.15
 _QUALITY = 80
+# A JPEG's sides are limited. A reduced volume's slices may be this much thicker than its pixels.
+_LONGEST_SIDE, _THICKER = 16_000, 2
 
 
 class View(BaseModel):
@@ -121,14 +123,15 @@ def _fitted(view: View, layers: _Layers, size: int) -> View:
 
 def _grid(shape: Sequence[int], extent: Sequence[float], voxels: float) -> tuple[int, ...]:
     """With at most so many ``voxels``. The finest axes give way first, so thick slices stay."""
-    voxels = max(voxels, _FEWEST_VOXELS)
+    voxels, shape = max(voxels, _FEWEST_VOXELS), [min(side, _LONGEST_SIDE) for side in shape]
     if math.prod(shape) <= voxels:
         return tuple(shape)
+    lengths = np.divide(extent, (_THICKER, 1, 1))
 
     def sides(density: float) -> np.ndarray:
-        return np.clip(density * np.divide(extent, max(extent)), 1, shape)
+        return np.clip(density * lengths / lengths.max(), 1, shape)
 
-    densest = max(shape) * max(extent) / min(extent)
+    densest = 2 * max(shape) * lengths.max() / lengths.min()
     density = optimize.brentq(lambda density: sides(density).prod() - voxels, 0, densest)
     return tuple(sides(density).astype(int).tolist())
 
@@ -158,16 +161,21 @@ def _resized_mask(mask: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """By nearest neighbour, but a piece that would fall between the voxels still shows."""
     if mask.shape == tuple(shape):
         return mask
-    sampled, pooled = _nearest(mask, shape).copy(), mask
+    sampled = _nearest(mask, shape).copy()
+    # Each new voxel is pooled to the rarest class within it, so a lesion wins over its organ.
+    counts = np.bincount(sampled.ravel(), minlength=256)
+    kinds = np.array([0, *1 + np.argsort(-counts[1:])])
+    rarity = np.argsort(kinds).astype(np.uint8)
+    pooled = np.stack([np.take(rarity, plane) for plane in mask])
     for new in shape:
         edges = (2 * np.arange(new + 1) * len(pooled) + new) // (2 * new)
         pooled = np.stack([pooled[start:end].max(axis=0) for start, end in pairwise(edges)], -1)
-    for kind, box in enumerate(ndimage.find_objects(pooled), start=1):
+    for rank, box in enumerate(ndimage.find_objects(pooled), start=1):
         if box:
-            pieces, count = ndimage.label(pooled[box] == kind, np.ones((3, 3, 3)))
+            pieces, count = ndimage.label(pooled[box] == rank, np.ones((3, 3, 3)))
             lost = np.arange(count + 1) > 0
-            lost[pieces[sampled[box] == kind]] = False
-            sampled[box][lost[pieces]] = kind
+            lost[pieces[sampled[box] == kinds[rank]]] = False
+            sampled[box][lost[pieces]] = kinds[rank]
     return sampled
 
 
