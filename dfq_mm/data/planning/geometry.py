@@ -1,6 +1,7 @@
 """The resolution and the size of the network's input."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,6 +10,8 @@ import numpy as np
 from dfq_mm.data.consensus import lower_quartile, trimmed_deviation, upper_quartile
 from dfq_mm.data.planning.budget import Budget
 from dfq_mm.data.planning.fingerprint import Fingerprint, MeasuredCase
+from dfq_mm.data.planning.organs import is_organ
+from dfq_mm.data.planning.shapes import Shape
 from dfq_mm.data.tiles import origins
 
 # An input should span this many lengths of the largest structure.
@@ -78,6 +81,16 @@ def _factor(case: MeasuredCase, unit: Unit) -> float:
     return 1 / {"mm": 1, "long side": _field_of_view(case).max(), "pixel": _pixel_size(case)}[unit]
 
 
+def _least_thickness(
+    holders: Sequence[tuple[MeasuredCase, Shape]], cases: int, unit: Unit
+) -> float:
+    """Of a class, in a quarter of its cases. Small lesions count, but no islands of an organ."""
+    organ = is_organ([(c.site, s.thickness * _factor(c, unit)) for c, s in holders], cases)
+    return lower_quartile(
+        [(s.thickness if organ else s.small_thickness) * _factor(c, unit) for c, s in holders]
+    )
+
+
 def _resampling(unit: Unit, pixel: float, long_side: int) -> tuple[dict[str, Any], str]:
     """``Preprocessing``'s settings for pixels of that size, and the same in words."""
     if unit == "mm":
@@ -119,12 +132,12 @@ def choose_geometry(
     native = float(np.median([_pixel_size(case) * _factor(case, unit) for case in cases]))
     classes = replace(sources, cases=cases).established_shapes().values()
     lengths = [upper_quartile([s.extent * _factor(c, unit) for c, s in one]) for one in classes]
-    thicknesses = [[s.thickness * _factor(c, unit) for c, s in one] for one in classes]
-    widths = [np.median(values) for values in thicknesses]
+    widths = [np.median([s.thickness * _factor(c, unit) for c, s in one]) for one in classes]
+    thinnest = min((_least_thickness(one, len(cases), unit) for one in classes), default=math.inf)
 
     width, least_width = _VIT_WIDTHS if patch else (_WANTED_WIDTH, _LEAST_WIDTH)
     for_width = min(widths, default=math.inf) / width
-    for_least_width = min(map(lower_quartile, thicknesses), default=math.inf) / least_width
+    for_least_width = thinnest / least_width
 
     # The size of a pixel. Each line overrules those before it.
     view = min(_CONTEXT * max(lengths, default=math.inf), field.max())

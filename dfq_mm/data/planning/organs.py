@@ -12,7 +12,7 @@ _ORGAN_VARIATION = 0.4
 _LEAST_CASES = 4
 
 
-def _is_organ(widths: Sequence[tuple[str, float]], cases: int) -> bool:
+def is_organ(widths: Sequence[tuple[str, float]], cases: int) -> bool:
     """From the site and the width of each case that has the class."""
     if len(widths) < max(_LEAST_CASES, 0.75 * cases):
         return False
@@ -30,5 +30,5 @@ def are_organs(voxels: Sequence[Mapping[int, int]], sites: Sequence[str]) -> boo
     for counts, site in zip(voxels, sites, strict=True):
         for kind, count in counts.items():
             widths[kind].append((site, count ** (1 / 3)))
-    organs = sum(_is_organ(of_class, len(voxels)) for of_class in widths.values())
+    organs = sum(is_organ(of_class, len(voxels)) for of_class in widths.values())
     return organs > 0.75 * len(widths)

@@ -316,3 +316,21 @@ def test_sagittal_volumes_are_measured_in_their_plane_and_not_mirrored(tmp_path,
     plan = planned(write(tmp_path, [(ct(ORGAN, rng), ORGAN, sagittal) for _ in range(4)]), "none")
     assert (plan.preprocessing["slice_distance"], plan.preprocessing["size"]) == (4, (48, 48))
     assert (plan.preprocessing["slice_planes"], plan.mirror_axes) == (["sagittal"], ())
+
+
+@pytest.mark.parametrize(
+    ("radii", "small", "is_kept"),
+    [((14, 20, 28), 4, True), ((14, 20, 28), 1.5, False), ((20, 21, 22), 4, False)],
+    ids=["lesions", "specks", "islands of an organ"],
+)
+def test_a_small_lesion_beside_a_large_one_keeps_its_pixels(tmp_path, rng, radii, small, is_kept):
+    def shrinkage(name, radius):
+        masks = [disc(r, 0.2, 0.2, 320) | disc(radius, 0.8, 0.8, 320) for r in radii * 4]
+        for mask in masks:
+            mask[-1, -1] = 1  # So that the class spans as much with and without.
+        settings = planned(pictures(tmp_path / name, masks, rng), "none").preprocessing
+        return 320 / settings["long_side"]
+
+    with_small, without = shrinkage("with", small), shrinkage("without", 0)
+    assert without > 4
+    assert with_small < 3 if is_kept else with_small == pytest.approx(without, rel=0.1)
