@@ -129,7 +129,7 @@ def _rows(root: Path, log: Callable[[str], object]) -> Iterator[tuple[str, dict[
 
 def _decision(row: Mapping[str, str], entry: Entry | None, ledger: Ledger) -> Decision:
     word, label, note = row["decision"], row.get("label", ""), row.get("note", "")
-    verdict = VERDICT_OF_WORD.get(squeeze(word), "")
+    verdict = VERDICT_OF_WORD.get(spelling(word), "")
     if not verdict and word.strip("-–— "):
         raise InputError(
             f"the decision is {word!r}. Write {ACCEPT} or {REJECT}, or leave it empty."

@@ -4,7 +4,7 @@ const COLUMNS = ["input", "decision", "label", "note", "prediction"];
 // As in the other tables, an apostrophe keeps a spreadsheet from taking text for a formula.
 const FORMULA = /^'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])/;
 
-const squeeze = text => text.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "");
+const squeeze = text => text.normalize("NFKC").toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "");
 
 class Decisions {
   // False once the browser has refused to store one.
@@ -68,7 +68,8 @@ class Decisions {
     const rows = (await readTable(file)).filter(row => row.decision || row.label || row.note);
     const changes = rows.filter(row => byId.has(row.prediction.toLowerCase())).map(row => {
       const item = byId.get(row.prediction.toLowerCase()), word = squeeze(row.decision);
-      if (word && !this.verdictOfWord.has(word)) throw Error(`"${row.decision}" is no decision.`);
+      const isBlank = /^[-–— ]*$/.test(row.decision);
+      if (!isBlank && !this.verdictOfWord.has(word)) throw Error(`"${row.decision}" is no decision.`);
       const label = row.label && knownLabel(row.label), differs = label && label !== item.output;
       const verdict = this.verdictOfWord.get(word) ?? (differs ? "reject" : label && "accept");
       if (verdict === "accept" && differs) throw Error(`${item.name} is accepted, but has another label.`);

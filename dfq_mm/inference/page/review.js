@@ -105,7 +105,7 @@ function showLabels({ label }) {
   $("labels").replaceChildren(...review.classes.map(name => element(
     "label", {}, element("input", { type, name: "label", value: name, checked: chosen.includes(name) }),
     ` ${name} `, element("span", { className: "aside" }, probabilities[name]?.toFixed(2) ?? ""))));
-  if (review.classes.length) $("labels").prepend(element("b", {}, `Predicted: ${current.output}. Right:`));
+  if (review.classes.length) $("labels").prepend(element("b", {}, `Predicted: ${current.output}. Correct:`));
 }
 
 function showDecision() {
