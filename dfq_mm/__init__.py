@@ -1,8 +1,9 @@
 """Domain generalisation for medical images: DFQ and ETTA-SE.
 
-``check``, ``train``, ``predict``, ``score``, ``finetune`` and ``export`` are the commands of those
-names. Importing this package has no side effects: each name is imported when it is first used.
-``dfq_mm.seg`` and ``dfq_mm.cls`` register the parts with mmsegmentation and mmpretrain.
+``check``, ``train``, ``predict``, ``score``, ``audit``, ``finetune`` and ``export`` are the
+commands of those names. Importing this package has no side effects: each name is imported when it
+is first used. ``dfq_mm.seg`` and ``dfq_mm.cls`` register the parts with mmsegmentation and
+mmpretrain.
 """
 
 import lazy_loader

@@ -1,3 +1,4 @@
+from .api.auditing import audit as audit
 from .api.checking import check as check
 from .api.scoring import score as score
 from .api.trained_models import export as export

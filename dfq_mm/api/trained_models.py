@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from dfq_mm.api.arguments import api_function
 from dfq_mm.data.errors import InputError
@@ -26,8 +26,8 @@ def predict(
     *,
     others: Sequence[str | Path] = (),
     adapt: bool = False,
-    adapt_by: Literal["consistency", "statistics"] | None = None,
     dicom_seg: bool = False,
+    seg_nrrd: bool = False,
     review: bool = True,
     probabilities: bool = False,
     overlays: bool = False,
@@ -45,8 +45,8 @@ def predict(
         out: the folder for the results
         others: further models to average with
         adapt: first adapt to these scans, without labels
-        adapt_by: consistency between views (default), or the scans' own BatchNorm statistics
         dicom_seg: also write a DICOM SEG for each DICOM series
+        seg_nrrd: also write each mask for 3D Slicer, with the structures' names and colours
         review: write confidence, flags and the review page (default: yes)
         probabilities: also write probability maps
         overlays: also draw the contours on each scan
@@ -60,8 +60,8 @@ def predict(
     Raises:
         FailedInputsError: An input could not be used. It is raised once the others are written.
     """
-    options = {**locals(), "adapt": adapt_by or ("consistency" if adapt else None)}
-    del options["model"], options["adapt_by"]
+    options = dict(locals())
+    del options["model"]
     from dfq_mm.inference.predict import predict as predict_files
 
     with progress_bar("Predicting") as progress:

@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "train on the source sites and score the unseen one",
     "test": "score a checkpoint on a site",
     "predict": "write masks or classes for new scans",
+    "audit": "estimate the mean score at a new site from a few labelled predictions",
     "finetune": "improve a model on a few labelled cases of a new site",
     "export": "write a model as ONNX",
     "score": "score masks from any tool against a data set",
@@ -29,7 +30,7 @@ COMMANDS = {
     "nnunet": "install the nnU-Net trainers, prepare data for them, export a model",
 }
 _MODULES = dict.fromkeys(("predict", "finetune", "export"), "trained_models")
-_MODULES["gpu-check"] = "gpu_check"
+_MODULES |= {"gpu-check": "gpu_check", "audit": "score"}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

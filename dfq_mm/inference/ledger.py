@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
@@ -27,7 +28,11 @@ from dfq_mm.data.storage.shelf import PREVIOUS, Shelf
 from dfq_mm.inference.migrations import upgraded_record
 
 RECORD, JOURNAL = "predictions.json", ".written.jsonl"
-FILE_KINDS = ("mask", "probability_map", "overlay", "dicom_seg")
+#: Holds each mask as it was predicted.
+ORIGINALS = ".audit"
+#: The site of a folder's scans as cases.
+SITE = "corrected"
+FILE_KINDS = ("mask", "probability_map", "overlay", "dicom_seg", "seg_nrrd")
 #: What ``prediction_id`` gives. Its letter keeps a spreadsheet from taking it for a number.
 PREDICTION_ID = "p[0-9a-f]{16}"
 # 3D Slicer saves over a mask, or beside it under one of these.
@@ -67,6 +72,10 @@ class Entry:
         shared_with: another scan whose mask had the same name.
         prediction: the ``prediction_id`` of its result, by which a decision names that.
         label: a classifier's result.
+        confidence, patient: as the review found them.
+        audit_key: its place in the audit's random order, from 0 to 1.
+        drawn: whether it has been put forward for the audit.
+        seen: whether the model has learnt from its patient.
     """
 
     input: str
@@ -79,21 +88,33 @@ class Entry:
     probability_map: str | None = None
     overlay: str | None = None
     dicom_seg: str | None = None
+    seg_nrrd: str | None = None
     shared_with: str | None = None
     prediction: str | None = None
     label: str | None = None
+    confidence: float | None = None
+    patient: str = ""
+    audit_key: float | None = None
+    drawn: bool = False
+    seen: bool = False
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Entry":
         return cls(**{key.name: row[key.name] for key in fields(cls) if key.name in row})
 
     def to_row(self) -> dict[str, Any]:
-        always = ("channels", *FILE_KINDS) if self.mask else ()
+        always: tuple[str, ...] = ("channels", *FILE_KINDS) if self.mask else ()
+        always += ("confidence",) if self.confidence == 0 else ()
         return {key: value for key, value in vars(self).items() if value or key in always}
 
     @property
     def files(self) -> list[str]:
         return [name for kind in FILE_KINDS if (name := getattr(self, kind))]
+
+    def as_case(self, name: str = "", **label: Any) -> Case:
+        """Its scan, with a ``mask``, a ``label`` or ``findings``."""
+        channels = tuple(map(Path, self.channels))
+        return Case(SITE, name or self.name, Path(self.input), channels=channels, **label)
 
     def read_digest(self) -> str | None:
         """Of the scan that lies at ``input`` now, if there is one."""
@@ -109,6 +130,7 @@ class Ledger:
         model: the digest of the model whose predictions the folder holds.
         classes, multi_label, mask_values: its classes, whether they are findings, and what a
             ``picture``'s or a ``volume``'s mask stores for each.
+        labels: the settings of its ``LabelScheme``.
         entries: by name, the latest last.
         corrections: those of predictions that have since been replaced. Each is a ``mask``.
         digests: of each file as it was written, or None if that is not known.
@@ -116,7 +138,7 @@ class Ledger:
 
     def __init__(self, root: Path) -> None:
         self.root, self.shelf = root, Shelf(root)
-        for link in filter(Path.is_symlink, (root / JOURNAL, root / PREVIOUS)):
+        for link in filter(Path.is_symlink, (root / JOURNAL, root / PREVIOUS, root / ORIGINALS)):
             raise InputError(f"{link} is a link, which could lead files elsewhere. Remove it.")
         record, events = read_record(root / RECORD), self._read_journal()
         self.entries: dict[str, Entry] = {}
@@ -140,6 +162,7 @@ class Ledger:
 
     def _note_model(self, about: Mapping[str, Any]) -> None:
         self.classes: list[str] = list(about.get("classes", ()))
+        self.labels: dict[str, Any] = dict(about.get("labels", {}))
         self.multi_label = "thresholds" in about
         self.mask_values: dict[str, list[int]] = dict(about.get("mask_values", {}))
 
@@ -206,7 +229,9 @@ class Ledger:
 
     def note_correction(self, entry: Entry, path: Path, *, beside: bool = False) -> None:
         """One that was saved ``beside`` a mask is as uncertain as that mask's name."""
-        correction = replace(entry, probability_map=None, overlay=None, dicom_seg=None)
+        correction = replace(
+            entry, probability_map=None, overlay=None, dicom_seg=None, seg_nrrd=None
+        )
         correction.mask = self.name_of(path)
         correction.shared_with = entry.shared_with if beside else None
         self.corrections.append(correction)
@@ -224,18 +249,19 @@ class Ledger:
             return content_digest(path) == written
         return False
 
-    def edited_mask(self, entry: Entry) -> Path | None:
-        path = self.root / (entry.mask or "")
+    def edited_mask(self, entry: Entry, kind: str = "mask") -> Path | None:
+        path = self.root / (getattr(entry, kind) or "")
         return path if path.is_file() and self.is_as_written(path) is False else None
 
     def saved_beside(self, entry: Entry) -> list[Path]:
-        """The corrections that lie beside an entry's mask."""
+        """The corrections that lie beside an entry's mask, or were saved over its ``seg_nrrd``."""
         if not entry.mask:
             return []
         mask = self.root / entry.mask
         stems = (mask.name, split_suffix(mask)[0])
         paths = (mask.with_name(stem + end) for end in _SLICER_ENDINGS for stem in stems)
-        return [p for p in paths if os.path.isfile(p) and self.name_of(p) not in self.digests]
+        saved = [p for p in paths if os.path.isfile(p) and self.name_of(p) not in self.digests]
+        return [*saved, *filter(None, [self.edited_mask(entry, "seg_nrrd")])]
 
     def shelve(self, path: Path) -> Path | None:
         """Move a file under ``previous``, with any detached voxels, and return its new path."""

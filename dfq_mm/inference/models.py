@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan
@@ -86,6 +87,10 @@ class Model(ABC):
     def mismatches(self, scan: Scan) -> list[str]:
         """In plain words, how the model's preprocessing spoils this scan."""
         return []
+
+    def seen_cases(self, table: CaseTable) -> Sequence[Case]:
+        """Those that it is known to have learnt from, and all others of their patients."""
+        return ()
 
     def pooled_features(self, patches: np.ndarray) -> np.ndarray | None:
         """``[N, D]``: the mean of each channel of the encoder's feature maps."""

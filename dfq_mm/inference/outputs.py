@@ -40,7 +40,7 @@ from dfq_mm.inference.running_table import (
     read_earlier_rows,
 )
 
-_PROBABILITIES, _OVERLAYS, _DICOM = "probabilities", "overlays", "dicom-seg"
+_PROBABILITIES, _OVERLAYS, _DICOM, _SLICER = "probabilities", "overlays", "dicom-seg", "slicer"
 _OVERLAY_SLICES = 3
 # Of the foreground: another device's rounding changes less of a mask than this.
 _ROUNDING_SHARE = 0.02
@@ -48,7 +48,7 @@ _ROUNDING_SHARE = 0.02
 
 def output_folders(out: Path) -> list[Path]:
     """The folders that a search for inputs must not enter, or it would find earlier outputs."""
-    return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, PREVIOUS))]
+    return [out, *(out / name for name in (_PROBABILITIES, _OVERLAYS, _DICOM, _SLICER, PREVIOUS))]
 
 
 def check_writable(root: Path) -> None:
@@ -136,7 +136,7 @@ class OutputFolder:
         """Move a scan's files aside, and note where its corrections are."""
         edited, beside = self.ledger.edited_mask(entry), self.ledger.saved_beside(entry)
         moved = {self.root / name: self._shelve(self.root / name) for name in entry.files}
-        moved |= {path: self._shelve(path) for path in beside if free_name}
+        moved |= {path: self._shelve(path) for path in beside if free_name and path not in moved}
         if edited:
             self.ledger.note_correction(entry, moved[edited] or edited)
         if beside:
@@ -257,6 +257,18 @@ class OutputFolder:
     ) -> Path:
         with self._extra(entry, "dicom_seg", _DICOM, ".dcm") as path:
             write_dicom_seg(path, classes, scan, labels.classes, labels.codes)
+        return path
+
+    def write_seg_nrrd(
+        self, entry: Entry, scan: Scan, classes: np.ndarray, labels: LabelScheme
+    ) -> Path:
+        from dfq_mm.data.slicer import write_seg_nrrd
+
+        edited = self.ledger.edited_mask(entry, "seg_nrrd")
+        if edited and (moved := self._shelve(edited)):
+            self.ledger.note_correction(entry, moved)
+        with self._extra(entry, "seg_nrrd", _SLICER, ".seg.nrrd") as path:
+            write_seg_nrrd(path, classes, scan, labels)
         return path
 
     def write_probabilities(self, entry: Entry, scan: Scan, maps: np.ndarray) -> Path:

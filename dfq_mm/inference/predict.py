@@ -12,11 +12,12 @@ import numpy as np
 
 from dfq_mm import __version__
 from dfq_mm.data.discovery.inputs import FoundScans, find_scans
-from dfq_mm.data.errors import InputError, check_choice
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
+from dfq_mm.inference.audit_sample import keep_mask
 from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.migrations import earlier_masks
@@ -28,7 +29,6 @@ from dfq_mm.inference.review import Review
 from dfq_mm.inference.running_table import CLASS_TABLE, INPUT, Row, write_rows
 
 FORMAT_VERSION = 1
-ADAPTATIONS = ("consistency", "statistics")
 
 
 def predict(
@@ -45,8 +45,9 @@ def predict(
     device: str | None = None,
     progress: Callable[[int, int], None] | None = None,
     others: Sequence[str | Path | Model] = (),
-    adapt: str | None = None,
+    adapt: bool = False,
     dicom_seg: bool = False,
+    seg_nrrd: bool = False,
     review: bool = True,
 ) -> Predictions:
     """Predict on files, DICOM folders and folders of either, and write the results under ``out``.
@@ -61,8 +62,9 @@ def predict(
         device: such as ``"cpu"`` or ``"cuda:1"``; by default a GPU if there is one.
         progress: called with the number of inputs dealt with, and the number in all.
         others: further models to average with.
-        adapt: ``"consistency"`` or ``"statistics"``, to adapt to these scans first.
+        adapt: adapt to these scans first.
         dicom_seg: also write each mask of a DICOM series as a DICOM SEG.
+        seg_nrrd: also write each mask as a segmentation of 3D Slicer.
         review: also write ``review.csv`` and ``review.html``.
 
     Raises:
@@ -77,17 +79,17 @@ def predict(
     options |= {"flips": flips, "batch_size": batch_size, "review": review}
     predictor = Predictor(*models, **options)
     search = _search(paths, out, predictor.model.channel_names)
-    if not predictor.segments and (overlays or largest_component or fill_holes or dicom_seg):
+    of_masks = {"overlays": overlays, "dicom_seg": dicom_seg, "seg_nrrd": seg_nrrd}
+    if not predictor.segments and (any(of_masks.values()) or largest_component or fill_holes):
         raise InputError(
             "This checkpoint classifies, so there are no masks to draw or clean. "
-            "Leave out --overlays, --dicom-seg, --largest-component and --fill-holes."
+            "Leave out --overlays, --dicom-seg, --seg-nrrd, --largest-component and --fill-holes."
         )
     if adapt:
         from dfq_mm.inference.tuning.adaptation import adapted  # It needs torch.
 
-        check_choice("The adaptation", adapt, ADAPTATIONS)
         sample = partial(_sample, search)
-        models = [adapted(model, sample, len(search.scans), adapt) for model in models]
+        models = [adapted(model, sample, len(search.scans)) for model in models]
         predictor = Predictor(*models, **options)
     identity = _identity(predictor)
     settings = {
@@ -95,12 +97,12 @@ def predict(
         "with": [printable(other) for other in others if not isinstance(other, Model)],
         "model": identity,
         "flips": flips,
-        "adapt": adapt,
+        "adapt": "consistency" if adapt else None,
     }
     check_writable(Path(out))
     with locked_folder(out, "--out"):
         folder = OutputFolder(Path(out), search, identity)
-        extras = {"probabilities": probabilities, "overlays": overlays, "dicom_seg": dicom_seg}
+        extras = {"probabilities": probabilities, **of_masks}
         return _predict_each(predictor, search, folder, settings, progress, **extras)
 
 
@@ -125,6 +127,7 @@ def _predict_each(
     probabilities: bool,
     overlays: bool,
     dicom_seg: bool,
+    seg_nrrd: bool,
 ) -> Predictions:
     inputs = {entry.input for entry in folder.ledger.entries.values()}
     inputs.update(str(path.absolute()) for path, _ in search.scans)
@@ -164,6 +167,8 @@ def _predict_each(
             row["mask"] = folder.write_mask(
                 entry, scan, stored, earlier_masks(predictor, mask, scan)
             )
+            if review:
+                keep_mask(folder.ledger, entry, mask)
             if probabilities:
                 maps = result.probabilities
                 row["probability_map"] = folder.write_probabilities(entry, scan, maps)
@@ -171,6 +176,8 @@ def _predict_each(
                 row["overlay"] = folder.write_overlay(entry, scan, mask, labels.structures)
             if dicom_seg:
                 row["dicom_seg"] = folder.write_dicom_seg(entry, scan, mask, labels)
+            if seg_nrrd:
+                row["seg_nrrd"] = folder.write_seg_nrrd(entry, scan, mask, labels)
         if review:
             page_builder.add(scan, result, entry)
         done[entry] = Prediction(scan.path, channels=channels, **row)
@@ -211,6 +218,7 @@ def _predict_each(
         folder.ledger.shelf.folder,
         [*notes, *predictor.model.notes],
         folder.root,
+        tuple(Path(entry.input) for entry in page_builder.drawn),
     )
 
 
@@ -248,7 +256,7 @@ def _about(predictor: Predictor, settings: Mapping[str, object]) -> dict[str, An
     """What the record says of the model."""
     model, labels, protocol = predictor.model, predictor.labels, predictor.protocol
     record = {"format_version": FORMAT_VERSION, "dfq_mm": __version__, "task": model.task}
-    record |= {**settings, "classes": list(labels.classes)}
+    record |= {**settings, "classes": list(labels.classes), "labels": labels.to_dict()}
     if model.task == "classification":
         thresholds = {"thresholds": predictor.thresholds} if labels.multi_label else {}
         return record | {"table": CLASS_TABLE} | thresholds

@@ -27,6 +27,7 @@ class Prediction:
     flags: tuple[str, ...] = ()
     #: With several labels a case, those that ``label`` joins.
     findings: tuple[str, ...] = ()
+    seg_nrrd: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Predictions(Displayed):
         shelf: where earlier files were moved to: another model's, or those that were edited.
         notes: what was passed over, and what the readers had to decide.
         out: the folder of the results.
+        audit: the folder's scans that are drawn for an audit, in the order in which to label them.
     """
 
     done: tuple[Prediction, ...]
@@ -54,6 +56,7 @@ class Predictions(Displayed):
     shelf: Path | None = None
     notes: Sequence[str] = ()
     out: Path | None = None
+    audit: tuple[Path, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Predictions: {len(self.done)} done, {len(self.failed)} failed, in {self.out}>"
@@ -70,6 +73,11 @@ class Predictions(Displayed):
         if self.review:
             flagged = sum(bool(row.flags) for row in self.done)
             yield f"Flagged {flagged} of {done} as unlike the training data: {self.review}"
+        if self.audit:
+            yield (
+                "To measure the model here, label the cases that review.csv numbers under audit, "
+                f"and run `dfq-mm audit` on {self.out}"
+            )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable, squeeze
 from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.scans import Scan
+from dfq_mm.inference.audit_sample import draw_sample
 from dfq_mm.inference.decisions import DECISIONS, VERDICT_OF_WORD, Decision, read_decisions
 from dfq_mm.inference.flags import unchecked
 from dfq_mm.inference.ledger import Entry
@@ -68,6 +69,8 @@ class Review:
         self._cases: list[_Case] = []
         self._confidences: list[float] = []
         self._views: dict[str, View] = {}
+        #: Once the review is written: the folder's cases for an audit, with their places.
+        self.drawn: dict[Entry, int] = {}
 
     def add(self, scan: Scan, result: Result, entry: Entry) -> None:
         view = View(input=entry.listed_as, name=printable(entry.name), prediction=entry.prediction)
@@ -79,7 +82,7 @@ class Review:
         self._confidences.insert(place, result.confidence)
         size = share_of_page(self._count, place)
         view = with_scan(view, scan, result.mask, result.uncertainty, size)
-        self._views[view.input] = view
+        self._views[view.input], entry.confidence = view, result.confidence
         known = result.confidence, result.flags, result.volumes, result.features
         self._cases.append(_Case(view.input, printable(entry.mask or result.label), *known))
 
@@ -94,13 +97,16 @@ class Review:
 
     def write(self, folder: OutputFolder, failed: Mapping[Path, str]) -> Path:
         """Add this batch to the folder's review, and return the page."""
+        self.drawn = draw_sample(folder.ledger, self.predictor.models)
         self._write_page(folder, self._write_table(folder), failed)
         return folder.root / REVIEW_PAGE
 
     def _write_table(self, folder: OutputFolder) -> list[Row]:
-        output = self._output
-        to_label = self._to_label(sorted(self._cases, key=lambda case: case.confidence))
-        header = [INPUT, "confidence", "flags", output, "label_first"]
+        output, places = self._output, {entry.listed_as: n for entry, n in self.drawn.items()}
+        has_others = len(folder.ledger.entries) - len(places) >= WORTH_LABELLING
+        candidates = [case for case in self._cases if not (has_others and case.input in places)]
+        to_label = self._to_label(sorted(candidates, key=lambda case: case.confidence))
+        header = [INPUT, "confidence", "flags", output, "label_first", "audit"]
         volumes = [f"{name}_ml" for name in self._structures]
         new = [
             Row(
@@ -112,6 +118,8 @@ class Review:
             for case in self._cases
         ]
         rows = folder.with_earlier_rows(REVIEW_TABLE, header + volumes, new)
+        for row in rows:
+            row.cells["audit"] = places.get(row.cells[INPUT], "")
         rows.sort(key=lambda row: math.inf if (n := row.number("confidence")) is None else n)
         header += [n for n in volumes if any(row.cells.get(n, "") != "" for row in rows)]
         with folder.rewriting(REVIEW_TABLE) as path:

@@ -16,7 +16,7 @@ from dfq_mm.metrics import protocols, scoring
 from tests.data.site_files import picture_sites, save, square
 from tests.runs import python
 
-FUNCTIONS = ("check", "train", "predict", "score", "finetune", "export")
+FUNCTIONS = ("check", "train", "predict", "score", "audit", "finetune", "export")
 
 
 class Page(HTMLParser):

@@ -97,12 +97,10 @@ def test_the_checkpoint_knows_its_sources_and_names_no_patient(root, capsys):
 def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
     before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
     scans = list(map(read_case, load_cases(root / "noisy").cases))
-    changed = adapted(model, lambda count: scans, len(scans), "consistency")
+    changed = adapted(model, lambda count: scans, len(scans))
     assert changed.identity != model.identity
     assert dice_of(changed, root / "noisy").mean() > dice_of(model, root / "noisy").mean() - 0.03
     assert_same_weights(model.network.state_dict(), weights(root / "run/best.pth"))
-    command = ["predict", root / "run/best.pth", root / "noisy/images", "--out", root / "adapted"]
-    assert dfq_mm(*command, "--adapt-by", "statistics") == 2
     assert (root / "run/best.pth").read_bytes() == before
 
 

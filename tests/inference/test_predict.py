@@ -158,6 +158,7 @@ def test_a_bad_file_loses_nothing_else_and_sets_the_exit_status(monkeypatch, cap
     assert main(["predict", "model.pth", "in", "missing.nii", "--out", "out"]) == 2
 
     assert sorted(os.listdir("out")) == [
+        ".audit",
         ".written.jsonl",
         "a.png",
         "c.png",

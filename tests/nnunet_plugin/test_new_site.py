@@ -125,10 +125,10 @@ def test_a_stock_3d_model_is_reviewed_adapted_fine_tuned_and_exported(
     files, scan = list(every_byte(folder)), next((usual / "images").iterdir())
     plain, adapted = (
         read_scan(predict(folder, scan, tmp_path / str(by), adapt=by).done[0].mask).array
-        for by in (None, "consistency")
+        for by in (False, True)
     )
     assert np.sum(plain != adapted) < 0.2 * plain.sum()
-    records = [tmp_path / name / "predictions.json" for name in ("None", "consistency")]
+    records = [tmp_path / name / "predictions.json" for name in ("False", "True")]
     assert len({json.loads(path.read_text())["model"] for path in records}) == 2
 
     for mask in (noisy / "masks").iterdir():

@@ -84,7 +84,7 @@ def _of_predict(record: Any, folder: Path, table: CaseTable) -> Manifest:
             listed |= _among_namesakes(moved, [c for n in names for c in unplaced.get(n, ())])
     failed = frozenset(case for row in record["failed"] for case in cases_of(row))
     cases = {folder / mask: owners for mask, owners in listed.items()}
-    return Manifest(cases, failed, ("overlays", "probabilities", PREVIOUS), "stored")
+    return Manifest(cases, failed, ("overlays", "probabilities", "slicer", PREVIOUS), "stored")
 
 
 def read_manifest(folder: Path, files: list[Path], table: CaseTable) -> Manifest:

@@ -77,7 +77,8 @@ def classes_of_values(labels: Labels, segments: Segments, source: Path) -> dict[
     unknown = [name for name in names if name not in class_of]
     if not labels.segments:
         as_numbered = all(class_of.get(cover[0], v) == v for v, cover in segments.names.items())
-        if segments.stored and (labels.label_map is not None or (unknown and as_numbered)):
+        # Where every name and number agree on a class, a label map has nothing to settle.
+        if segments.stored and (bool(unknown) if as_numbered else labels.label_map is not None):
             return None
         # Among several, one is often the body's outline.
         takes_any = labels.label_map == "binary" or labels.classes[1:] == ("foreground",)

@@ -154,6 +154,8 @@ class LabelScheme:
         """
         if self.site_label_maps:
             raise TypeError("These labels differ by site: decode with labels.for_site(site).")
+        if segments and segments.stored and not (segments.names or np.any(stored)):
+            return np.zeros(np.shape(stored), np.uint8)  # Whatever class the label map gives to 0.
         if segments and segments.names and (named := classes_of_values(self, segments, source)):
             lookup = np.zeros(max(named) + 1, np.uint8)
             lookup[list(named)] = list(named.values())

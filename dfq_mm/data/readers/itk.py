@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -142,22 +142,26 @@ def _in_millimetres(grid: Grid, path: Path) -> Grid:
 
 
 def as_image(stored: np.ndarray, grid: Grid) -> sitk.Image:
-    """A stored array ``[k, j, i]`` as a 3D image with the grid's geometry."""
+    """A stored array ``[k, j, i]`` or ``[k, j, i, layers]`` as a 3D image on the grid."""
     stored = stored.astype(np.uint8) if stored.dtype == bool else stored
-    image = sitk.GetImageFromArray(np.ascontiguousarray(stored), isVector=False)
+    image = sitk.GetImageFromArray(np.ascontiguousarray(stored), isVector=stored.ndim == 4)
     image.SetSpacing(grid.voxel_size.tolist())
     image.SetOrigin(grid.affine[:3, 3].tolist())
     image.SetDirection((grid.affine[:3, :3] / grid.voxel_size).ravel().tolist())
     return image
 
 
-def write_itk(path: Path, stored: np.ndarray, grid: Grid) -> None:
-    """Write atomically; a detached header appears only after its voxels."""
+def write_itk(
+    path: Path, stored: np.ndarray, grid: Grid, fields: Mapping[str, str] | None = None
+) -> None:
+    """Write atomically, with further header ``fields``. A detached header follows its voxels."""
     stem, suffix = split_suffix(path)
     # Viewers pass over the units too, so a mask lies on its image only if it has the same ones.
     is_nrrd = ITK_READERS[suffix] == "NrrdImageIO"
     units = grid.units if is_nrrd or {*grid.units} in ({"um"}, {"cm"}) else ()
     image = as_image(stored, replace(grid, affine=grid.other_affines[0]) if units else grid)
+    for key, text in (fields or {}).items():
+        image.SetMetaData(key, text)
     with tempfile.TemporaryDirectory() as folder:
         header = Path(folder, f"voxels{suffix}")
         sitk.WriteImage(image[:, :, 0] if grid.flat else image, str(header), useCompression=True)

@@ -253,6 +253,8 @@ def _slicer_segments(
     array: np.ndarray, volume: StoredVolume, path: Path
 ) -> tuple[np.ndarray, Segments]:
     """3D Slicer puts segments that overlap in further layers."""
+    if not array.any():
+        return np.zeros(array.shape[:3], np.uint8), Segments(stored=True)
     if array.ndim == 4:
         canvas = Canvas(array.shape[:3], path)
         for number, (name, layer, value) in enumerate(volume.segments, 1):

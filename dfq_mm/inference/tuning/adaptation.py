@@ -1,12 +1,9 @@
 """Adapting a model to a new site's scans, without labels. Its files are never changed."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.optim.swa_utils import update_bn
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
@@ -19,19 +16,7 @@ from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.findings import matching_threshold
 
 STEPS, _RATE = 60, 1e-4
-_MOST_SCANS, _STATISTICS_BATCH = 256, 32
-
-
-def _by_statistics(model: TrainedModel, samples: list[Sample]) -> TrainedModel:
-    if not any(isinstance(module, _BatchNorm) for module in model.network.modules()):
-        raise InputError("This model has no BatchNorm to take statistics. Adapt by consistency.")
-    order = np.random.RandomState(0).permutation(len(samples))
-    batches = np.array_split(order, len(samples) // _STATISTICS_BATCH or 1)
-    networks = copy.deepcopy(model.networks)
-    for network in networks:
-        patches = (np.stack([samples[n].patch for n in batch]) for batch in batches)
-        update_bn(map(model.inputs, patches), network)
-    return replace(model, networks=networks)
+_MOST_SCANS = 256
 
 
 def _answer(predictor: Predictor, result: Result) -> np.ndarray:
@@ -50,21 +35,17 @@ def _probabilities(model: Model, scans: Iterable[Scan]) -> np.ndarray:
     return np.transpose([r.probabilities for r in results if not isinstance(r, InputError)])
 
 
-def adapted(
-    model: Model, sample: Callable[[int], Iterable[Scan]], available: int, by: str
-) -> TrainedModel:
+def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: int) -> TrainedModel:
     """A copy of ``model`` for a site. ``sample`` reads so many of its ``available`` scans.
 
-    By ``"consistency"``, it learns to repeat on warped and altered views what it predicts for
-    the more confident half of the scans themselves. By ``"statistics"``, BatchNorm takes theirs.
-
-    Consistency shifts the probabilities of findings, so each threshold then moves to call as many
-    scans as before. Statistics are meant to undo the site's shift, and keep the thresholds.
+    It learns to repeat on warped and altered views what it predicts for the more confident half
+    of the scans themselves. That shifts the probabilities of findings, so each threshold then
+    moves to call as many scans as before.
     """
     model = as_trained(model, "adapt")
     count = min(available, _MOST_SCANS, model.most_cases)
-    new = _with_new_weights(model, sample(count), count, by)
-    if by == "statistics" or not model.labels.multi_label:
+    new = _with_new_weights(model, sample(count), count)
+    if not model.labels.multi_label:
         return new
     before, after = (_probabilities(one, sample(count)) for one in (model, new))
     old = model.reference.thresholds_of(model.labels.classes)
@@ -72,9 +53,7 @@ def adapted(
     return replace(new, reference=replace(new.reference, thresholds=moved))
 
 
-def _with_new_weights(
-    model: TrainedModel, scans: Iterable[Scan], count: int, by: str
-) -> TrainedModel:
+def _with_new_weights(model: TrainedModel, scans: Iterable[Scan], count: int) -> TrainedModel:
     by_class: dict[str | None, list[tuple[float, list[Sample]]]] = {}
     predictor, random = Predictor(model), np.random.RandomState(0)
     for scan, result in predictor.each(scans):
@@ -84,9 +63,6 @@ def _with_new_weights(
             by_class.setdefault(result.label, []).append((result.confidence, samples))
     if not by_class:
         raise InputError("None of the scans suits this model, so it cannot adapt to them.")
-    if by == "statistics":
-        by_scan = (samples for of_class in by_class.values() for _, samples in of_class)
-        return _by_statistics(model, [patch for samples in by_scan for patch in samples])
     # Each predicted class keeps its more confident half, or the commonest would take over.
     pools = []
     for of_class in by_class.values():

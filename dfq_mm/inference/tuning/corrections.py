@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
@@ -22,7 +21,6 @@ from dfq_mm.inference.decisions import (
 )
 from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, prediction_id
 
-SITE = "corrected"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
 
 
@@ -92,20 +90,14 @@ def _raise_doubts(doubts: list[str | None]) -> None:
         raise InputError(f"Some labels cannot be paired with their scans:{bullets(problems)}")
 
 
-def _case(entry: Entry, names: Names, **label: Any) -> Case:
-    channels = tuple(map(Path, entry.channels))
-    return Case(SITE, names.claim(entry.name), Path(entry.input), channels=channels, **label)
-
-
-def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
-    """Each scan's latest correction: beside its mask, over it, or of an earlier prediction.
-
-    A scan with none has its predicted mask, if that was accepted.
+def saved_corrections(
+    ledger: Ledger, decisions: Mapping[Entry, Decision], log: Callable[[str], object]
+) -> dict[str, tuple[Entry, Path]]:
+    """By scan, the latest correction: beside its mask, over it, or of an earlier prediction.
 
     Raises:
-        InputError: there is none, or one that is in place has lost its scan.
+        InputError: one that is in place has lost its scan.
     """
-    decisions = read_decisions(ledger, log)
     latest: dict[str, tuple[Entry, Path]] = {}
 
     def use(entry: Entry, mask: Path) -> None:
@@ -128,11 +120,23 @@ def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
             correction = max(saved, key=lambda path: path.stat().st_mtime_ns)
             doubts.append(_doubt(entry, correction, beside=correction in beside))
             use(entry, correction)
-    corrected = len(latest)
+    _raise_doubts(doubts)
+    return latest
+
+
+def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
+    """Each scan with its correction, or else with its predicted mask if that was accepted.
+
+    Raises:
+        InputError: there is none, or one that is in place has lost its scan.
+    """
+    decisions = read_decisions(ledger, log)
+    latest = saved_corrections(ledger, decisions, log)
+    corrected, doubts = len(latest), []
     for entry, mask in _accepted_masks(ledger, decisions, log):
         if (entry.input_digest or entry.input) not in latest:
             doubts.append(_doubt(entry, mask, beside=False))
-            use(entry, mask)
+            latest[entry.input_digest or entry.input] = entry, mask
     _raise_doubts(doubts)
     _note_unknown_masks(ledger, log)
     if not latest:
@@ -144,7 +148,7 @@ def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
     if decisions:
         log(f"Corrected masks: {corrected}. Accepted masks: {len(latest) - corrected}.")
     names, pairs = Names(), sorted(latest.values(), key=lambda pair: pair[0].name)
-    cases = (_case(entry, names, mask=mask) for entry, mask in pairs)
+    cases = (entry.as_case(names.claim(entry.name), mask=mask) for entry, mask in pairs)
     return CaseTable(ledger.root, "predictions", tuple(cases))
 
 
@@ -160,7 +164,7 @@ def decided_classes(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
         )
     names = Names()
     cases = (
-        _case(entry, names, label=labels[entry], findings=findings_of(labels[entry], ledger))
-        for entry in sorted(labels, key=lambda entry: entry.name)
+        entry.as_case(names.claim(entry.name), label=label, findings=findings_of(label, ledger))
+        for entry, label in sorted(labels.items(), key=lambda pair: pair[0].name)
     )
     return CaseTable(ledger.root, "predictions", tuple(cases))
