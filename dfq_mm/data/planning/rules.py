@@ -26,6 +26,8 @@ from dfq_mm.data.tiles import origins
 _PHOTOGRAPH_SHARE = 0.75
 # The share of an organ's inputs that get another contrast. More costs accuracy in the same one.
 _CONTRAST_SHARE = 0.4
+# Augmenting a pixel of each channel beyond three takes as long as this many multiply-adds.
+_CHANNEL_WORK = 20_000
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,9 @@ def _schedule(
     pixels = math.prod(geometry.settings["size"])
     inputs = sources.case_count * geometry.slices * max(math.prod(geometry.grid) / pixels, 1)
     outputs = max(len(sources.labels.classes) - 1, 1)
-    steps, is_cut = budget.steps(inputs, outputs, network.batch, network.step_work * pixels)
+    further = max(_channels(sources, geometry)["channels"] - 3, 0)
+    step_work = pixels * (network.step_work + network.batch * further * _CHANNEL_WORK)
+    steps, is_cut = budget.steps(inputs, outputs, network.batch, step_work)
     why = "as many as the budget allows" if is_cut else "which suit this amount of data"
     return steps, f"{steps:,} steps of {network.batch}, {why}, with AdamW in one cycle."
 

@@ -34,7 +34,7 @@ class Planned:
 
     ``scored_inputs`` is about how many the network takes in validation and scoring.
     ``warnings`` are ``check``'s of the sources. ``weights`` is as ``plan_config`` takes it, but
-    ``"none"`` if the hub's could not be had.
+    ``"none"`` if the hub's could not be had. ``encoder`` names the one that the plan took.
     """
 
     text: str
@@ -42,6 +42,7 @@ class Planned:
     scored_inputs: int
     warnings: tuple[str, ...] = ()
     weights: str = "hub"
+    encoder: str | None = None
 
 
 def _why_no_weights(encoder: Encoder) -> str | None:
@@ -109,4 +110,5 @@ def plan_config(
     scored_cases = VALIDATIONS * min(sample, len(split.val)) + 2 * len(split.val) + len(split.test)
     text = config_text(plan, settings, sources.sites, budget, sample)
     lines = (heading, *reasons, *notes)
-    return Planned(text, lines, inputs_per_case * scored_cases, report.warnings, weights)
+    taken = plan.network.encoder.name if plan.network.encoder else None
+    return Planned(text, lines, inputs_per_case * scored_cases, report.warnings, weights, taken)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.augment.base import Augmented
+from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.labels import LabelScheme
@@ -150,7 +151,9 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
 
     def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
         task = Task.of(network)
-        return task.total_loss(network.loss(task.normalize(patches), task.samples(targets)))["loss"]
+        with torch.autocast("cpu", enabled=bool(self.meta.get(BF16)) and bf16_on_cpu(self.device)):
+            losses = network.loss(task.normalize(patches), task.samples(targets))
+        return task.total_loss(losses)["loss"]
 
     def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
         return _FromPatches(self.network, self.flip_axes), {

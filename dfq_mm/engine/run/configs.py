@@ -176,8 +176,8 @@ def _plan_record(plan: Planned, options: RunOptions) -> dict[str, str]:
         for option in options.cfg_options
         if option.startswith(_SHAPING) and not option.startswith("randomness.seed=")
     )
-    named = {} if options.encoder is None else {"encoder": Path(full_name(options.encoder)).name}
-    return named | {
+    encoder = {"encoder": Path(plan.encoder).name} if plan.encoder else {}
+    return encoder | {
         "rules": dfq_mm.__version__,
         "budget": options.budget or "quick",
         "weights": plan.weights,

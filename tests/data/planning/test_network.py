@@ -95,3 +95,12 @@ def test_a_scan_that_nearly_fits_an_input_is_seen_whole(tmp_path):
 def test_many_scans_are_not_predicted_from_their_mirror_images_too(discs):
     plans = [make_plan(replace(discs, case_count=n), QUICK) for n in (2000, 5000, 20000)]
     assert [plan.averaged_axes for plan in plans] == [(-1, -2), (-1,), ()]
+
+
+def test_further_sequences_take_time_to_augment_and_so_leave_fewer_steps(discs):
+    def steps(sequences):
+        cases = [replace(c, units=c.units * sequences, is_volume=True) for c in discs.cases]
+        sources = replace(discs, cases=tuple(cases), case_count=10**4)
+        return make_plan(sources, QUICK, encoder=RESNET18).steps
+
+    assert steps(1) > steps(2) > steps(4) > 1000

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from dfq_mm.data.planning.encoders import DINOV2, RESNET18
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
@@ -35,16 +36,20 @@ def test_a_heads_reduction_counts_whether_it_was_stated_or_left_to_the_version(
     assert run_settings(run.checkpoint)["shared"] == now
 
 
-@pytest.mark.parametrize(("online", "weights"), [(True, "hub"), (False, "none")])
-def test_a_plan_records_whether_it_got_its_weights(
-    tiny_sites, tmp_path, monkeypatch, online, weights
+@pytest.mark.parametrize(
+    ("at_hand", "weights", "encoder"),
+    [("timm", "hub", DINOV2), ("resnet18", "hub", RESNET18), ("nothing", "none", RESNET18)],
+)
+def test_a_plan_records_which_weights_it_got(
+    tiny_sites, tmp_path, monkeypatch, at_hand, weights, encoder
 ):
-    def download(*_, **__):
-        if not online:
+    def download(repository, *_, **__):
+        if at_hand not in repository:
             raise ConnectionError("no route")
         return tmp_path / "model.safetensors"
 
     save_file({"conv1.weight": torch.ones(1)}, tmp_path / "model.safetensors")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     options = RunOptions(tiny_sites("histology"), cfg_options=["data.preprocessing.size=32"])
-    assert load_config("auto", options).plan.weights == weights
+    plan = load_config("auto", options).plan
+    assert (plan.weights, plan.encoder) == (weights, encoder.name)
