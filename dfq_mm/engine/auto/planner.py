@@ -62,7 +62,8 @@ def _first_to_be_had(encoders: Sequence[Encoder]) -> tuple[Encoder | None, list[
     instead = f"takes {found.name}" if found else "trains from scratch"
     return found, [
         f"warning: The pretrained {best.name} cannot be had ({why}), so the run {instead}. "
-        "Expect a weaker model. Download its folder elsewhere, and pass --encoder FOLDER."
+        f"Expect a weaker model. Download timm/{best.name} from the Hugging Face hub elsewhere, "
+        "and pass --encoder FOLDER."
     ]
 
 

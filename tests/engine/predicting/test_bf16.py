@@ -19,12 +19,16 @@ def native(monkeypatch):
 
 
 def predicted(checkpoint):
-    """The logits of some images, and the precision that the classifier worked in."""
+    """The logits of some images, and the precision that the classifier predicts and tunes in."""
     model, seen = load_trained(checkpoint, "cpu"), []
     model.network.decode_head.conv_seg.register_forward_hook(
         lambda *call: seen.append(call[2].dtype)
     )
-    return model.logits(np.random.default_rng(0).random((2, 3, 48, 48))), seen[0]
+    images = np.random.default_rng(0).random((2, 3, 48, 48), np.float32)
+    model.loss(model.network, torch.from_numpy(images), torch.zeros(2, 48, 48).long()).backward()
+    logits = model.logits(images)
+    (precision,) = set(seen)
+    return logits, precision
 
 
 def test_what_was_trained_in_bf16_predicts_in_it_unless_that_is_off(native, tiny_sites, tmp_path):
