@@ -10,6 +10,7 @@ from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
 _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
+    "torch": "mm",
     "nnunetv2": "nnunet",
     **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
     "transformers": "hf",

@@ -9,6 +9,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, printable
 from dfq_mm.display import progress_bar, say, warn
 from dfq_mm.inference.defaults import BATCH_SIZE, FINETUNE_FOLDS, FINETUNE_STEPS
+from dfq_mm.inference.models import refuse_onnx_files
 from dfq_mm.inference.results import Exported, FineTuned, Predictions
 
 
@@ -40,7 +41,7 @@ def predict(
     """Write masks or classes for new scans, and a page on which to review them.
 
     Args:
-        model: a checkpoint, a run's folder, or a folder that nnU-Net trained
+        model: a checkpoint, a run's folder, a folder that nnU-Net trained, or an exported .onnx
         inputs: pictures, volumes, DICOM folders, or folders to search for them
         out: the folder for the results
         others: further models to average with
@@ -98,6 +99,7 @@ def finetune(
         folds: the parts in which the cases are held out for the score after; 0 skips that score
         device: such as cpu or cuda:1 (default: a GPU if there is one)
     """
+    refuse_onnx_files([model], "fine-tune")
     from dfq_mm.inference.tuning.finetune import finetune as tune
 
     options: dict[str, Any] = dict(sources=sources, steps=max_iters, folds=folds, device=device)
@@ -105,13 +107,15 @@ def finetune(
 
 
 @api_function
-def export(model: str | Path, out: str | Path) -> Exported:
-    """Write a model as ONNX, and beside it a JSON file that says how to prepare its input.
+def export(model: str | Path, out: str | Path, *, flips: bool | None = None) -> Exported:
+    """Write a model as one ONNX file that `predict` runs without torch, and its model card.
 
     Args:
         model: a checkpoint, a run's folder, or a folder that nnU-Net trained
         out: the file to write, whose name ends in .onnx
+        flips: average over each input's mirror images (default: as the model was scored)
     """
+    refuse_onnx_files([model], "export again")
     from dfq_mm.inference.export import export as write_onnx
 
-    return write_onnx(model, out)
+    return write_onnx(model, out, flips)

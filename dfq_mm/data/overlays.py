@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
@@ -86,6 +85,8 @@ def _colour(number: int) -> str:
 
 
 def _font() -> ImageFont.FreeTypeFont:
+    from matplotlib import get_data_path  # Slow to import, and only text needs it.
+
     # Pillow's own font has no accents.
     return ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", _TEXT_SIZE)
 

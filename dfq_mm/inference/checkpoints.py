@@ -25,6 +25,10 @@ NUMPY_GLOBALS: list[Any] = [
 
 def load_checkpoint(path: str | Path, map_location: Any = "cpu") -> Any:
     """Tensors, plain data and numpy's values. A file with anything else is refused."""
+    if torch.__version__ < "2.6":
+        raise InputError(
+            f"torch {torch.__version__} cannot open {path} safely. Run: pip install 'torch>=2.6'"
+        )
     # Leaving safe_globals withdraws its entries, even those that someone else had allowed.
     allowed = [kind for kind in NUMPY_GLOBALS if kind not in torch.serialization.get_safe_globals()]
     try:

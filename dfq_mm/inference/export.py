@@ -1,5 +1,6 @@
-"""A trained model as ONNX, with its preprocessing stated beside it."""
+"""A trained model as an ONNX file that holds all that prediction needs, with a model card."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.shelf import Shelf
+from dfq_mm.inference.logits import output_probabilities
+from dfq_mm.inference.model_card import model_card
 from dfq_mm.inference.models import Model, load_model
+from dfq_mm.inference.onnx_file import INPUT, METADATA_KEY, OUTPUTS, ExportedSettings, OnnxFile
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.results import Exported
-from dfq_mm.inference.trained import as_trained
+from dfq_mm.inference.trained import Exportable, TrainedModel, as_trained
 from dfq_mm.metrics.strays import STRAYS_IN_WORDS
 
 _TOLERANCE = 1e-3
@@ -21,16 +25,17 @@ _LARGEST_ONNX_FILE = 2 << 30
 
 
 class _Calibrated(nn.Module):
-    """A network's probabilities and logits, at the model's temperature."""
+    """A network's probabilities and logits at the model's temperature, and its features."""
 
     def __init__(self, network: nn.Module, model: Model) -> None:
         super().__init__()
         self.network, self.regions = network, model.regions
         self.temperature = model.reference.temperature
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.network(images) / self.temperature
-        return logits.sigmoid() if self.regions else logits.softmax(1), logits
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, features = self.network(images)
+        logits = logits / self.temperature
+        return logits.sigmoid() if self.regions else logits.softmax(1), logits, features
 
 
 def _last_steps(model: Model) -> list[str]:
@@ -57,10 +62,15 @@ def _remove_annotations(message: Any) -> None:
 
 
 @torch.no_grad()
-def _write_onnx(network: nn.Module, input_shape: tuple[int, ...], path: Path) -> None:
-    """Write the file, and check that ONNX Runtime gives torch's probabilities."""
+def _write_onnx(
+    network: nn.Module,
+    input_shape: tuple[int, ...],
+    settings: ExportedSettings,
+    card: str,
+    path: Path,
+) -> None:
+    """Write the file, and check that it opens, and that ONNX Runtime gives torch's results."""
     import onnx
-    import onnxruntime
 
     if sum(weights.nbytes for weights in network.parameters()) >= _LARGEST_ONNX_FILE:
         raise InputError("these weights exceed the 2 GB of an ONNX file. Export a single fold.")
@@ -69,8 +79,8 @@ def _write_onnx(network: nn.Module, input_shape: tuple[int, ...], path: Path) ->
         program: Any = torch.onnx.export(
             network,
             (images[:2],),
-            input_names=["images"],
-            output_names=["probabilities", "logits"],
+            input_names=[INPUT],
+            output_names=list(OUTPUTS),
             dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
             dynamo=True,
             verbose=False,
@@ -79,38 +89,73 @@ def _write_onnx(network: nn.Module, input_shape: tuple[int, ...], path: Path) ->
         cause = str(error.__cause__ or error).strip()[:400]
         raise InputError(f"torch cannot export this network to ONNX: {cause}") from None
     _remove_annotations(graph := program.model_proto)
+    graph.doc_string = card
+    graph.metadata_props.add(key=METADATA_KEY, value=settings.to_json())
     onnx.save(graph, path)
     # The check takes another batch size than the export did. One 3D patch needs memory enough.
     images = images if len(input_shape) == 3 else images[:1]
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (probabilities,) = session.run(["probabilities"], {"images": images.numpy()})
-    if not (off := np.abs(probabilities - network(images)[0].numpy()).max()) <= _TOLERANCE:
-        raise InputError(f"the exported model's probabilities are off by {off:.2g}.")
+    logits, features = OnnxFile(path, "cpu").run(images.numpy())
+    logits = logits.swapaxes(0, 1) / settings.reference.temperature
+    probabilities = output_probabilities(logits, settings.regions).swapaxes(0, 1)
+    expected, _, expected_features = (output.numpy() for output in network(images))
+    differences = {
+        "probabilities": probabilities - expected,
+        "features": (features - expected_features) / max(np.abs(expected_features).max(), 1),
+    }
+    for name, difference in differences.items():
+        if not (off := np.abs(difference).max()) <= _TOLERANCE:
+            raise InputError(f"the exported model's {name} are off by {off:.2g}.")
 
 
-def export(checkpoint: str | Path | Model, out: str | Path) -> Exported:
-    """Write ``out`` and ``out``.json. Neither names a path, and earlier files are moved aside."""
-    out = Path(out)
-    if out.suffix != ".onnx":
-        raise InputError(f"--out {out} must end in .onnx.")
-    model, shelf = as_trained(load_model(checkpoint, "cpu"), "export"), Shelf(out.parent)
-    network, about = model.exportable()
-    with shelf.replacing(out) as temporary:
-        _write_onnx(_Calibrated(network, model).cpu().eval(), model.input_shape, temporary)
+def _description(model: TrainedModel, exportable: Exportable) -> dict[str, Any]:
+    """For those who run the file in a program of their own."""
     record = {
         "task": model.task,
-        "input": {"name": "images", "shape": ["N", *model.input_shape], "range": about["range"]},
+        "input": {
+            "name": INPUT,
+            "shape": ["N", *model.input_shape],
+            "range": exportable.value_range,
+        },
         "outputs": Predictor(model).outputs,
         "activation": "sigmoid" if model.regions else "softmax",
-        "preprocessing": about["preprocessing"],
-        "steps": [*about["steps"], *_last_steps(model)],
+        "preprocessing": exportable.preprocessing,
+        "steps": [*exportable.steps, *_last_steps(model)],
         "labels": model.labels.to_dict(),
-        "flips_included": about["flips_included"],
+        "flips_included": list(exportable.flip_axes),
         "remove_strays": list(model.cleaned),
         **{k: getattr(model.protocol, k) for k in ("threshold", "largest_component", "fill_holes")},
     }
     if model.labels.multi_label:
         record["thresholds"] = Predictor(model).thresholds
+    return record
+
+
+def export(checkpoint: str | Path | Model, out: str | Path, flips: bool | None = None) -> Exported:
+    """Write ``out``, ``out``.json and the card ``out``.md. Earlier files are moved aside."""
+    out = Path(out)
+    if out.suffix != ".onnx":
+        raise InputError(f"--out {out} must end in .onnx.")
+    model, shelf = as_trained(load_model(checkpoint, "cpu"), "export"), Shelf(out.parent)
+    # These name the sites, and only serve to read their masks.
+    model = replace(model, labels=replace(model.labels, site_label_maps={}))
+    exportable, provenance = model.exportable(flips), model.provenance()
+    if flips is not None:
+        views = "with" if flips else "without"
+        changed = f"It was exported {views} mirror images. Its scores are as its run was set."
+        provenance = replace(provenance, limits=(*provenance.limits, changed))
+    card = model_card(model, provenance)
+    shared = ("task", "labels", "protocol", "regions", "reference", "cleaned")
+    settings = ExportedSettings(
+        **{name: getattr(model, name) for name in shared},
+        host=exportable.host,
+        preprocessing=exportable.host_settings or exportable.preprocessing,
+        flip_axes=exportable.flip_axes,
+    )
+    network = _Calibrated(exportable.network, model).cpu().eval()
+    with shelf.replacing(out) as temporary:
+        _write_onnx(network, model.input_shape, settings, card, temporary)
     with shelf.replacing(description := out.with_name(f"{out.name}.json")) as temporary:
-        write_record(temporary, record)
-    return Exported(out, description, shelf.folder)
+        write_record(temporary, _description(model, exportable))
+    with shelf.replacing(card_file := out.with_name(f"{out.name}.md")) as temporary:
+        temporary.write_text(card, encoding="utf-8")
+    return Exported(out, description, shelf.folder, card_file)

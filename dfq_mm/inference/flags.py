@@ -29,13 +29,15 @@ class _Rule:
     def _number(self, value: float) -> str:
         return f"{float(f'{value * self.scale:.3g}'):,g}"
 
+    def span(self, trained_range: Sequence[float]) -> str:
+        return " to ".join(dict.fromkeys(map(self._number, trained_range))) + self.unit
+
     def flag(self, subject: str, value: float, trained_range: Sequence[float]) -> str | None:
         low, high = trained_range
         if low / self.factor - self.margin <= value <= high * self.factor + self.margin:
             return None
-        usual = " to ".join(dict.fromkeys(self._number(end) for end in (low, high)))
-        measured = self._number(value) + self.unit
-        return f"{self.words.format(subject)} is {measured}, and training saw {usual}{self.unit}"
+        measured, usual = self._number(value) + self.unit, self.span(trained_range)
+        return f"{self.words.format(subject)} is {measured}, and training saw {usual}"
 
 
 _RULES = {
@@ -123,6 +125,16 @@ def cleaning_flags(
         for name, share in shares.items()
         if share >= _REMOVED_SHARE
     ]
+
+
+def ranges_in_words(reference: Reference) -> dict[str, str]:
+    """By measure, what training saw."""
+    return {
+        rule.words.format(name.partition(":")[2]).removeprefix("the "): rule.span(ends)
+        for kind, rule in _RULES.items()
+        for name, ends in reference.ranges.items()
+        if name.partition(":")[0] == kind
+    }
 
 
 def unchecked(reference: Reference, task: str) -> list[str]:

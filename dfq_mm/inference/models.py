@@ -1,12 +1,13 @@
 """What the predictor needs of a model, and opening one through its host's entry point."""
 
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from dfq_mm.metrics.protocols import Protocol
 
 #: The entry points of the loaders. Each has the name of the extra that installs its host.
 LOADERS = "dfq_mm.models"
+# Named and not imported, like the hosts' loaders, since it builds on this module.
+_ONNX_LOADER = "dfq_mm.inference.exported:load_exported"
 #: The checkpoint that stands for a run's folder.
 BEST = "best.pth"
 #: The most that one pass's logits may take, and the scans that wait for their batch to fill.
@@ -80,6 +83,9 @@ class Model(ABC):
     ) -> Iterator[np.ndarray]:
         """The logits of each picture or slice in turn: ``[K]``, or ``[K, h, w]`` of any size."""
 
+    def check_flips(self, flips: bool | None) -> None:  # noqa: B027
+        """Refuse a setting for mirror images that ``slices`` cannot follow."""
+
     def slicing(self, scan: Scan) -> Slicing:
         """How ``slices`` cuts this scan."""
         return Slicing()
@@ -110,22 +116,57 @@ class Model(ABC):
         ]
 
 
+def _is_onnx_file(path: str | Path | Model) -> bool:
+    return (
+        not isinstance(path, Model)
+        and Path(path).suffix.lower() == ".onnx"
+        and not Path(path).is_dir()
+    )
+
+
+def refuse_onnx_files(paths: Iterable[str | Path | Model], purpose: str) -> None:
+    """To be called before torch is imported, which those who only predict do not have."""
+    for path in filter(_is_onnx_file, paths):
+        raise InputError(
+            f"{path} is an exported model, which only predicts. To {purpose}, give the checkpoint "
+            "or the nnU-Net folder that it was exported from, and have its extra installed."
+        )
+
+
 def load_model(path: str | Path | Model, device: str | None = None) -> Model:
-    """A checkpoint of ``dfq-mm train``, its run's folder, or a folder that nnU-Net trained.
+    """A checkpoint, its run's folder, a folder that nnU-Net trained, or an exported ONNX file.
 
     Only that model's host is imported. A model that is loaded already is returned as it is.
     """
     if isinstance(path, Model):
         return path
     path = Path(path, BEST) if Path(path, BEST).is_file() else Path(path)
-    extra = "nnunet" if path.is_dir() else "mm"
+    if _is_onnx_file(path):
+        return pkgutil.resolve_name(_ONNX_LOADER)(path, device)
+    taken_as = f", which holds no {BEST}, as an nnU-Net folder" if path.is_dir() else ""
+    with host_loader("nnunet" if path.is_dir() else "mm", f"{path}{taken_as}") as load:
+        return load(path, device)
+
+
+@contextmanager
+def host_loader(extra: str, source: object, name: str = "") -> Iterator[Callable[..., Model]]:
+    """A context with a host's entry point, or with the function ``name`` of the same module."""
+    from unittest import mock  # It is slow to import, and most ONNX files need no host.
+
     # nnunetv2 2.8.1 switches matplotlib to Agg as it is imported, which hides a notebook's plots.
     with mock.patch("matplotlib.use"):
-        try:
-            load = metadata.entry_points(group=LOADERS)[extra].load()
-        except (KeyError, ModuleNotFoundError) as error:
-            missing = getattr(error, "name", None) or "a loader that this installation lacks"
-            remedy = f"In the dfq-mm checkout, run: pip install '.[{extra}]'"
-            taken_as = f", which holds no {BEST}, as an nnU-Net folder" if path.is_dir() else ""
-            raise InputError(f"opening {path}{taken_as} needs {missing}. {remedy}") from error
-        return load(path, device)
+        with needing_extra(extra, source):
+            point = metadata.entry_points(group=LOADERS)[extra]
+            load = pkgutil.resolve_name(f"{point.module}:{name or point.attr}")
+        yield load
+
+
+@contextmanager
+def needing_extra(extra: str, source: object) -> Iterator[None]:
+    """A context in which a missing package or entry point is the user's to install."""
+    try:
+        yield
+    except (KeyError, ModuleNotFoundError) as error:
+        missing = getattr(error, "name", None) or "a loader that this installation lacks"
+        remedy = f"In the dfq-mm checkout, run: pip install '.[{extra}]'"
+        raise InputError(f"opening {source} needs {missing}. {remedy}") from error

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
+from typing import Any
 
 import torch
 
+from dfq_mm.core.contract.stages import feature_maps
 from dfq_mm.data.errors import InputError, first_line
 
 
@@ -64,6 +66,27 @@ def load_all_weights(
             f"{wrong[0]}. {remedy}"
         )
     network.load_state_dict(weights)
+
+
+def channel_means(encoded: Any) -> torch.Tensor:
+    """``[N, D]``: the mean of each channel of each feature map in an encoder's output."""
+    return torch.cat([stage.flatten(2).mean(2) for stage in feature_maps(encoded)], 1)
+
+
+def logits_and_features(
+    forward: Callable[[torch.Tensor], torch.Tensor], encoder: torch.nn.Module, inputs: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits of ``forward``, and the ``channel_means`` of the first pass of its ``encoder``."""
+    passes = []
+
+    def record(_encoder: torch.nn.Module, arguments: Any, encoded: Any) -> None:
+        passes.append((arguments[0].shape[1:], channel_means(encoded)))
+
+    with encoder.register_forward_hook(record):
+        logits = forward(inputs)
+    shape, features = passes[0]
+    # A network that slides over its input has encoded only parts of it.
+    return logits, features if shape == inputs.shape[1:] else channel_means(encoder(inputs))
 
 
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:

@@ -21,7 +21,7 @@ from dfq_mm.inference.audit_sample import keep_mask
 from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.migrations import earlier_masks
-from dfq_mm.inference.models import Model, load_model
+from dfq_mm.inference.models import Model, load_model, refuse_onnx_files
 from dfq_mm.inference.outputs import OutputFolder, check_writable, output_folders
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.results import Prediction, Predictions
@@ -55,7 +55,7 @@ def predict(
     An input that cannot be used does not stop the others: look at the result's ``failed``.
 
     Args:
-        checkpoint: a file that training wrote, a folder that nnU-Net trained, or a loaded model.
+        checkpoint: whatever ``load_model`` takes.
         probabilities: also write each class's probability map.
         overlays: also draw each mask's contours on its scan.
         flips, largest_component, fill_holes, batch_size: as in ``Predictor``.
@@ -74,6 +74,8 @@ def predict(
     # A mistyped input is named before a model has taken seconds to load.
     if not any(map(os.path.exists, paths)):
         _search(paths, out, ())
+    if adapt:
+        refuse_onnx_files([checkpoint, *others], "adapt")
     models = [load_model(model, device) for model in (checkpoint, *others)]
     options: dict[str, Any] = {"largest_component": largest_component, "fill_holes": fill_holes}
     options |= {"flips": flips, "batch_size": batch_size, "review": review}

@@ -96,6 +96,8 @@ class Predictor:
             raise InputError(f"The batch size is {batch_size}. Make it 1 or more.")
         for other in others:
             _check_same_outputs(model, other)
+        for each in (model, *others):
+            each.check_flips(flips)
         self.model, self.models, self.labels = model, (model, *others), model.labels
         self.flips, self.batch_size, self.review = flips, batch_size, review
         self.segments = model.task == "segmentation"
@@ -108,7 +110,7 @@ class Predictor:
     def load(
         cls, checkpoint: str | Path, *others: str | Path, device: str | None = None, **options: Any
     ) -> "Predictor":
-        """Of checkpoints, or of folders that nnU-Net trained. It uses a GPU if there is one."""
+        """Of checkpoints, nnU-Net folders or exported ONNX files. It uses a GPU if it can."""
         return cls(*(load_model(path, device) for path in (checkpoint, *others)), **options)
 
     @property

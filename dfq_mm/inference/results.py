@@ -116,13 +116,15 @@ class FineTuned(Displayed):
 
 @dataclass(frozen=True)
 class Exported(Displayed):
-    """The ONNX file, the JSON file that describes it, and where earlier ones were moved to."""
+    """The ONNX file, the JSON file that describes it, where earlier ones went, and the card."""
 
     model: Path
     description: Path
     shelf: Path | None
+    card: Path
 
     def blocks(self) -> Iterator[Block]:
         if self.shelf:
             yield f"Earlier files of these names: {self.shelf}"
-        yield f"Model: {self.model}\nHow to prepare its input: {self.description}"
+        yield f"Model: {self.model}\nModel card: {self.card}"
+        yield f"How to prepare its input in another program: {self.description}"

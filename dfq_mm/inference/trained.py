@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from dfq_mm.core.augment.base import Augmented
-from dfq_mm.core.contract.stages import feature_maps
 from dfq_mm.core.episodes.embeddings import watching
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.splits import Split, spread_over_sites
+from dfq_mm.inference.model_card import Provenance
 from dfq_mm.inference.models import Model
-from dfq_mm.inference.networks import weights_digest
+from dfq_mm.inference.networks import channel_means, weights_digest
 from dfq_mm.inference.patches import Sample, foreground_size
 from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.protocols import Protocol
@@ -41,6 +41,28 @@ class Sources(NamedTuple):
 
     root: str
     split: Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exportable:
+    """A model's network and its preprocessing, as plain data that names no case or path.
+
+    Attributes:
+        network: from patches to their logits and pooled features. Its weights are copies.
+        value_range: of the patches, if they have one.
+        preprocessing, steps: the settings and the words for those who prepare patches themselves.
+        flip_axes: those that ``network`` averages over.
+        host, host_settings: if the host's own preprocessing is needed, its extra, and what its
+            loader will find as the file's ``preprocessing``.
+    """
+
+    network: nn.Module
+    value_range: Sequence[float] | None
+    preprocessing: Mapping[str, Any]
+    steps: Sequence[str]
+    flip_axes: tuple[int, ...] = ()
+    host: str | None = None
+    host_settings: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -83,9 +105,12 @@ class TrainedModel(Model):
         """The host's loss for one of the networks. ``targets`` are class indices or ``IGNORE``."""
 
     @abstractmethod
-    def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
-        """A module from patches to logits, which shares no weights with this model, and its
-        description: ``range``, ``preprocessing``, ``steps`` and ``flips_included``."""
+    def exportable(self, flips: bool | None) -> Exportable:
+        """What ``export`` writes. ``flips`` is as in ``Predictor``."""
+
+    @abstractmethod
+    def provenance(self) -> Provenance:
+        """What its model card says of its making."""
 
     @abstractmethod
     def source_roots(self) -> list[str]:
@@ -128,8 +153,7 @@ class TrainedModel(Model):
     def pooled_features(self, patches: np.ndarray) -> np.ndarray:
         encoder, _ = self.encoder_and_classifier()
         batches = np.array_split(patches, math.ceil(len(patches) / self.tuning_batch))
-        stages = (feature_maps(encoder(self.inputs(batch))) for batch in batches)
-        means = [torch.cat([stage.flatten(2).mean(2) for stage in maps], 1) for maps in stages]
+        means = [channel_means(encoder(self.inputs(batch))) for batch in batches]
         return torch.cat(means).cpu().numpy()
 
     @torch.inference_mode()

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csgraph, csr_matrix
+import scipy  # It imports `sparse` at its first use, so prediction does not pay for that.
 
 #: A case's true lesions, those of them that were found, and its predicted ones that touch none.
 LESIONS, FOUND, FALSE_POSITIVES = "lesions", "lesions_found", "false_positives"
@@ -62,11 +62,12 @@ class Runs:
         if not len(runs):
             return np.zeros(0), np.zeros(0, bool)
         starts, ends = self._starts[runs], self._ends[runs]
-        _, piece = csgraph.connected_components(self._touching(starts, ends), directed=False)
+        graph = self._touching(starts, ends)
+        _, piece = scipy.sparse.csgraph.connected_components(graph, directed=False)
         overlaps = np.isin(self._classes[1 - side][runs], members)
         return np.bincount(piece, ends - starts), np.bincount(piece, overlaps) > 0
 
-    def _touching(self, starts: np.ndarray, ends: np.ndarray) -> csr_matrix:
+    def _touching(self, starts: np.ndarray, ends: np.ndarray) -> "scipy.sparse.csr_matrix":
         """The graph that links each run with those that touch it."""
         offsets, reaches = np.transpose(self._rows)[:, :, None]
         first = np.searchsorted(ends, starts + offsets - reaches, side="right").T.ravel()
@@ -74,4 +75,4 @@ class Runs:
         edges = np.append(0, counts.cumsum())
         others = np.arange(edges[-1]) + np.repeat(first - edges[:-1], counts)
         links = np.ones(len(others)), others, edges[:: len(self._rows)]
-        return csr_matrix(links, shape=(len(starts),) * 2)
+        return scipy.sparse.csr_matrix(links, shape=(len(starts),) * 2)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial import KDTree
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
@@ -131,6 +130,8 @@ class _Grid:
             if not len(points):
                 break
         else:
+            from scipy.spatial import KDTree  # Slow to import, and prediction needs none.
+
             tree = KDTree(self._places(others), 32, compact_nodes=False, balanced_tree=False)
             distances.append(tree.query(self._places(points))[0])
         self._marked[others] = False

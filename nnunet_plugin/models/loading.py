@@ -1,15 +1,12 @@
-"""Opening a folder that nnU-Net trained."""
+"""Opening a folder that nnU-Net trained, or the ONNX file that was exported from one."""
 
-import contextlib
 import copy
-import io
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from more_itertools import first
-from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
@@ -17,22 +14,25 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets
 from dfq_mm.inference.checkpoints import load_checkpoint
 from dfq_mm.inference.networks import chosen_device, load_all_weights, weights_digest
+from dfq_mm.inference.onnx_file import OnnxFile, reading_settings
 from dfq_mm.metrics.protocols import get_protocol
-from nnunet_plugin import STOCK_TRAINER
 from nnunet_plugin.models.export import without_training_state
+from nnunet_plugin.models.exported import ExportedFolder
 from nnunet_plugin.models.labels import folder_labels
 from nnunet_plugin.models.plans import read_checked
 from nnunet_plugin.models.records import TrainingRecord, planned_reference
+from nnunet_plugin.models.sliding import new_predictor, reads_pictures
 from nnunet_plugin.models.trained import TrainedFolder
 
 # nnU-Net's resampling takes up to a minute for a volume.
 _MOST_VOLUMES = 48
 # The masks that are read for their orientation, each time that a model without a record opens.
 _MASKS_LOOKED_AT = 12
-_UNKNOWN_ORIENTATION = (
-    "The orientation of this model's training volumes is unknown, so each scan is taken as it is "
-    "stored. The mask of one that is stored otherwise is wrong."
-)
+
+
+def load_exported(file: OnnxFile) -> ExportedFolder:
+    with reading_settings(file.path):
+        return ExportedFolder(file)
 
 
 def load_folder(path: str | Path, device: str | None = None) -> TrainedFolder:
@@ -62,8 +62,7 @@ def _oriented(model: TrainedFolder) -> TrainedFolder:
     ending = model.predictor.dataset_json["file_ending"]
     masks = first(filter(None, (sorted(folder.glob(f"*{ending}")) for folder in folders)), [])
     model = model.oriented_like(masks[:: len(masks) // _MASKS_LOOKED_AT + 1])
-    unknown = () if model.orientations else (_UNKNOWN_ORIENTATION,)
-    return replace(model, notes=(*unknown, *model.notes))
+    return replace(model, notes=(*model.orientation_notes, *model.notes))
 
 
 def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> TrainedFolder:
@@ -87,18 +86,10 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
     for member, checkpoint, file in zip(networks, saved, files, strict=True):
         remedy = "Its trainer builds another network than the plans state. Use nnUNetv2_predict."
         load_all_weights(member, checkpoint.pop("network_weights"), file, remedy)
-    # It prints notices that are meant for nnU-Net's own commands.
-    with contextlib.redirect_stdout(io.StringIO()):
-        predictor = nnUNetPredictor(device=device, allow_tqdm=False)
     mirror_axes = saved[0]["inference_allowed_mirroring_axes"]
-    predictor.manual_initialization(
-        network, plans, configuration, None, description, STOCK_TRAINER, mirror_axes
-    )
+    predictor = new_predictor(network, plans, configuration, description, mirror_axes, device)
 
-    pictures, labels = (
-        "2D" in plans.plans["image_reader_writer"],
-        folder_labels(description, manager),
-    )
+    pictures, labels = reads_pictures(plans), folder_labels(description, manager)
     weights = weights_digest(networks[0].state_dict())
     record = TrainingRecord.read(files[0].parent, weights)
     is_recorded = record and record.weights == weights and "brightness" in record.reference.ranges
@@ -121,7 +112,6 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
         predictor=predictor,
         checkpoints={file.parent: rest for file, rest in zip(files, saved, strict=True)},
         folder_labels=labels,
-        takes_pictures=pictures,
         marks=record.marks if record else (),
         orientations=record.orientations if record else (),
     )

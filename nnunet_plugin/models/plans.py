@@ -37,7 +37,11 @@ _FILE_NAME_KEYS = (
 
 def read_checked(path: Path) -> Any:
     """A plans file or a dataset.json that names nothing but nnU-Net's own parts."""
-    content = read_json(path)
+    return checked(read_json(path), path)
+
+
+def checked(content: Any, path: Path) -> Any:
+    """As ``read_checked``, for what has been read from ``path``."""
     try:
         sections = (content, *content.get("configurations", {}).values())
         foreign = [name for section in sections for name in _foreign_names(section)]

@@ -2,14 +2,13 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from nnunetv2.training.loss.compound_losses import DC_and_BCE_loss, DC_and_CE_loss
 from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
@@ -22,28 +21,26 @@ from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.patients import find_patients
 from dfq_mm.data.case_facts.seen import among_marks, marks_of
 from dfq_mm.data.cases import Case, CaseTable
-from dfq_mm.data.discovery.channels import numbered_channels
 from dfq_mm.data.discovery.nnunet_raw import raw_description, read_raw_dataset
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
-from dfq_mm.data.names import fold
-from dfq_mm.data.scans import Scan
 from dfq_mm.data.splits import Split
-from dfq_mm.data.storage.records import read_record, write_record
-from dfq_mm.inference.logits import logits_of
-from dfq_mm.inference.networks import weights_digest
+from dfq_mm.data.storage.records import load_object, read_record, write_record
+from dfq_mm.inference.model_card import Provenance, is_of_fine_tuning
+from dfq_mm.inference.networks import logits_and_features, weights_digest
 from dfq_mm.inference.sources import describe_sources
-from dfq_mm.inference.trained import Sources, TrainedModel
-from nnunet_plugin.channels import fitted_channels
+from dfq_mm.inference.trained import Exportable, Sources, TrainedModel
+from dfq_mm.metrics.results import SUMMARY
 from nnunet_plugin.models.export import stock_folder, write_model
+from nnunet_plugin.models.exported import exported_plans
 from nnunet_plugin.models.labels import FolderLabels
-from nnunet_plugin.models.orientations import REORIENTED, turn_to, usual_orientations
+from nnunet_plugin.models.orientations import REORIENTED, usual_orientations
 from nnunet_plugin.models.records import RECORD, TrainingRecord
-from nnunet_plugin.models.scans import STEPS_IN_WORDS, PreprocessedScan
+from nnunet_plugin.models.scans import STEPS_IN_WORDS
+from nnunet_plugin.models.sliding import SlidingWindowModel
 
 # In a fine-tuning's work directory, outside the model's folder: where its sources are.
 _SOURCES_NOTE = ".sources.json"
-_COLOURS = (["r", "g", "b"], ["red", "green", "blue"])
 # About as strong as nnU-Net's own, which work on one patch at a time and on the CPU.
 _AUGMENTATIONS = (Warp(), Intensity(gamma=1.5, contrast=1.25, colour=1), Sharpness(), Noise())
 _EXPORTED_PLANS = (
@@ -53,66 +50,29 @@ _EXPORTED_PLANS = (
 
 
 class _MeanOfFolds(nn.ModuleList):
-    def forward(self, patches: Tensor) -> Tensor:
-        return torch.stack([network(patches) for network in self]).mean(0)
+    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        first, *others = self
+        logits, features = logits_and_features(first, cast(nn.Module, first.encoder), patches)
+        return torch.stack([logits, *(network(patches) for network in others)]).mean(0), features
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class TrainedFolder(TrainedModel):
+class TrainedFolder(SlidingWindowModel, TrainedModel):
     """The mean of a folder's folds, through nnU-Net's own preprocessing and sliding window.
 
     Attributes:
-        predictor: an ``nnUNetPredictor``, into whose network each fold's weights go in turn.
         checkpoints: by fold's folder, its checkpoint without the weights.
         marks: of the images that it has learnt from, if it has a record of them.
-        orientations: in which its network saw volumes, as far as that is known.
     """
 
     predictor: Any
     checkpoints: Mapping[Path, Mapping[str, Any]]
     folder_labels: FolderLabels
-    takes_pictures: bool
     marks: Sequence[str] = ()
     orientations: Sequence[str] = ()
 
-    @property
-    def _stated_channels(self) -> list[str]:
-        names = self.predictor.dataset_json["channel_names"]
-        return [str(names[number]) for number in sorted(names, key=int)]
-
-    @property
-    def _is_colour(self) -> bool:
-        return self.takes_pictures and list(map(fold, self._stated_channels)) in _COLOURS
-
-    @property
-    def channel_names(self) -> Sequence[str]:
-        names = self._stated_channels
-        are_distinct = len(set(map(fold, names))) == len(names) > 1 and not self._is_colour
-        return names if are_distinct else numbered_channels(len(names))
-
-    def prepare(self, scan: Scan) -> PreprocessedScan:
-        count, channels = self.input_shape[0], [scan.array, *scan.others]
-        if not scan.is_volume and (self._is_colour or scan.array.ndim == 3):
-            files = fitted_channels(scan, count)
-            channels = [plane for file in files for plane in np.atleast_3d(file).transpose(2, 0, 1)]
-        if scan.is_volume == self.takes_pictures or len(channels) != count:
-            kinds = {False: "a picture", True: "a volume"}
-            raise InputError(
-                f"The model takes {kinds[not self.takes_pictures]} of {count} channels, and "
-                f"{scan.path} is {kinds[scan.is_volume]} of {len(channels)}."
-            )
-        return PreprocessedScan(scan, channels, self.predictor, turn_to(self.orientations, scan))
-
-    def slices(
-        self, prepared: Sequence[PreprocessedScan], batch_size: int, flips: bool | None
-    ) -> Iterator[np.ndarray]:
-        for scan in prepared:
-            # Tuned copies of this model share the predictor.
-            self.predictor.list_of_parameters = [network.state_dict() for network in self.networks]
-            self.predictor.use_mirroring = flips is not False
-            logits = self.predictor.predict_logits_from_preprocessed_data(torch.tensor(scan.data))
-            for planes in zip(*scan.probabilities(logits), strict=True):
-                yield logits_of(np.array(planes, np.float32), self.regions)
+    def fold_weights(self) -> list[Mapping[str, Tensor]]:
+        return [network.state_dict() for network in self.networks]
 
     def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
         return self.network.encoder, self.network.decoder.seg_layers[-1]
@@ -142,20 +102,43 @@ class TrainedFolder(TrainedModel):
         regions = torch.stack([torch.isin(targets, classes) for classes in members], 1)
         return DC_and_BCE_loss({}, dice, use_ignore_label=True)(logits, regions)
 
-    def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
+    def exportable(self, flips: bool | None) -> Exportable:
         """Mirroring is left to the caller: eight views of five folds would be forty networks."""
         predictor = self.predictor
         plans = predictor.plans_manager.plans | predictor.configuration_manager.configuration
-        settings = {key: plans.get(key) for key in _EXPORTED_PLANS}
-        settings["mirror_axes"] = list(predictor.allowed_mirroring_axes or ())
-        settings["orientations"] = list(self.orientations)
-        about = {"range": None, "preprocessing": settings, "steps": STEPS_IN_WORDS}
-        return _MeanOfFolds(copy.deepcopy(self.networks)), about | {"flips_included": []}
+        mirror_axes = () if flips is False else predictor.allowed_mirroring_axes or ()
+        views = {"mirror_axes": list(mirror_axes), "orientations": list(self.orientations)}
+        return Exportable(
+            network=_MeanOfFolds(copy.deepcopy(self.networks)),
+            value_range=None,
+            preprocessing={key: plans.get(key) for key in _EXPORTED_PLANS} | views,
+            steps=STEPS_IN_WORDS,
+            host="nnunet",
+            host_settings=exported_plans(predictor) | views,
+        )
+
+    def provenance(self) -> Provenance:
+        summary = load_object(self._work_dir / SUMMARY)
+        scored = (self._work_dir / summary.get("checkpoint", "")).parent
+        if not (is_of_fine_tuning(summary) or [scored] == list(self.checkpoints)):
+            summary = {}
+        folds = f", as the mean of {len(self.networks)} folds" * (len(self.networks) > 1)
+        return Provenance(
+            network=f"nnU-Net's {len(self.input_shape) - 1}D {type(self.network).__name__}{folds}",
+            cases=self.predictor.dataset_json.get("numTraining", 0),
+            sites=len(summary.get("source_sites", ())),
+            summary=summary,
+            limits=self.orientation_notes,
+        )
+
+    @property
+    def _work_dir(self) -> Path:
+        """Where its nnUNet_results lies."""
+        return Path(os.path.abspath(self.path / "../../.."))
 
     def source_roots(self) -> list[str]:
         """The raw data set beside its nnUNet_results, a fine-tuning's, or that of nnUNet_raw."""
-        name = self.predictor.plans_manager.dataset_name
-        work_dir = Path(os.path.abspath(self.path / "../../.."))
+        name, work_dir = self.predictor.plans_manager.dataset_name, self._work_dir
         roots = [work_dir / "nnUNet_raw" / name, read_record(work_dir / _SOURCES_NOTE).get("root")]
         roots += [Path(raw, name)] if (raw := os.environ.get("nnUNet_raw")) else []  # noqa: SIM112
         return [str(root) for root in roots if root and os.path.isdir(root)]

@@ -26,6 +26,7 @@ from dfq_mm.inference.tuning import adaptation
 from dfq_mm.inference.tuning.finetune import finetune
 from nnunet_plugin.models.labels import folder_labels
 from nnunet_plugin.models.trained import TrainedFolder
+from tests.exported import assert_same_results
 from tests.nnunet_plugin import tiny
 from tests.nnunet_plugin.test_handing_on import every_byte
 from tests.processes import dfq_mm, nnunet_here
@@ -159,6 +160,11 @@ def test_a_stock_3d_model_is_reviewed_adapted_fine_tuned_and_exported(
     patches = model.prepare(read_scan(scan)).typical_patches()
     (logits,) = onnxruntime.InferenceSession(exported.model).run(["logits"], {"images": patches})
     np.testing.assert_allclose(logits, model.network(torch.tensor(patches)).detach(), atol=1e-3)
+    for flips in (None, False):
+        assert_same_results(model, exported.model, [scan], flips=flips)
+    for file in (exported.model, exported.card):
+        assert [word for word in private if word in file.read_bytes()] == []
+    assert f"{100 * tuned.summary['after']['dice']:.2f}" in exported.card.read_text()
 
 
 @pytest.mark.parametrize("reader", ["SimpleITKIO", "SimpleITKIOWithReorient", "NaturalImage2DIO"])
@@ -274,6 +280,12 @@ def test_each_fold_of_a_2d_model_of_regions_is_fine_tuned_and_exported(folders, 
     (chances,) = onnxruntime.InferenceSession(exported.model).run(None, {"images": patches})[:1]
     mean = sum(network(torch.tensor(patches)) for network in after.networks) / 2
     np.testing.assert_allclose(chances, mean.sigmoid().detach(), atol=1e-4)
+    assert_same_results(after, exported.model, [site / "images/patientN0.png"])
+
+    foreign = exported.model.read_bytes().replace(b"DefaultPreprocessor", b"ForeignPreprocessor")
+    exported.model.write_bytes(foreign)
+    with pytest.raises(InputError, match=r"ForeignPreprocessor.*not one of nnU-Net's own"):
+        load_model(exported.model)
 
 
 @pytest.mark.parametrize("painted", [[3, 1], [2, 4]])

@@ -26,7 +26,7 @@ from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.files import atomic_path
-from dfq_mm.data.storage.records import check_version
+from dfq_mm.data.storage.records import check_version, load_object
 from dfq_mm.engine.backbones.encoder import PretrainedEncoder
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import data_roots, remove_local_paths, training_data
@@ -44,13 +44,15 @@ from dfq_mm.engine.datasets.data_block import case_metric, site_datasets
 from dfq_mm.engine.datasets.mirroring import augmentations_in
 from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, without_file_loaders
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
+from dfq_mm.inference.model_card import Provenance, is_of_fine_tuning
 from dfq_mm.inference.models import BEST
-from dfq_mm.inference.networks import chosen_device, load_all_weights
+from dfq_mm.inference.networks import chosen_device, load_all_weights, logits_and_features
 from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.tiled import TiledModel
-from dfq_mm.inference.trained import Draw, TrainedModel
+from dfq_mm.inference.trained import Draw, Exportable, TrainedModel
 from dfq_mm.metrics.protocols import get_protocol
+from dfq_mm.metrics.results import SUMMARY
 
 #: ``CaseMetric``'s settings. As ``VALIDATED``, the first leaves the second to source validation,
 #: whose choice is the checkpoint's entry of that name.
@@ -63,7 +65,7 @@ _CPU_PIXELS = 4 * 256 * 256
 
 
 class _FromPatches(nn.Module):
-    """A copy of a network behind its normalisation, averaged over flips along ``axes``."""
+    """A copy of a network behind its normalisation, with logits averaged over flips on ``axes``."""
 
     def __init__(self, network: Any, axes: Sequence[int]) -> None:
         super().__init__()
@@ -73,10 +75,10 @@ class _FromPatches(nn.Module):
             if getattr(module, "norm_name", None) == "in":
                 module.norm_name, module.instance_norm = "instance_norm", module._modules.pop("in")
 
-    def forward(self, patches: Tensor) -> Tensor:
+    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         task = Task.of(self.network)
         with task.averaging_flips(self.axes) if self.axes else nullcontext():
-            return task.logits(task.normalize(patches))
+            return logits_and_features(task.logits, self.network.backbone, task.normalize(patches))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -100,6 +102,10 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         layout = torch.channels_last if self.task == "segmentation" else torch.contiguous_format
         return inputs.contiguous(memory_format=layout)
 
+    def _mirrored_axes(self, flips: bool | None) -> tuple[int, ...]:
+        axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
+        return mirrorable(axes, self.preprocessing.slice_planes)
+
     @torch.inference_mode()
     def logits(
         self, images: np.ndarray, batch_size: int = 16, flips: bool | None = None
@@ -108,8 +114,7 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         task, bf16 = Task.of(self.network), bool(self.meta.get(BF16))
         if self.device.type == "cpu":
             batch_size = min(batch_size, max(_CPU_PIXELS // math.prod(images.shape[2:]), 1))
-        axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
-        axes = mirrorable(axes, self.preprocessing.slice_planes)
+        axes = self._mirrored_axes(flips)
         flipping = task.averaging_flips(axes) if axes else nullcontext()
         with task.fast_modules(fused_attention=True), task.predicting_in(bf16=bf16), flipping:
             parts = [
@@ -155,13 +160,40 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
             losses = network.loss(task.normalize(patches), task.samples(targets))
         return task.total_loss(losses)["loss"]
 
-    def exportable(self) -> tuple[nn.Module, Mapping[str, Any]]:
-        return _FromPatches(self.network, self.flip_axes), {
-            "range": [0, 1],
-            "preprocessing": self.preprocessing.to_dict(),
-            "steps": self.steps_in_words(),
-            "flips_included": list(self.flip_axes),
-        }
+    def exportable(self, flips: bool | None) -> Exportable:
+        return Exportable(
+            network=_FromPatches(self.network, axes := self._mirrored_axes(flips)),
+            value_range=(0, 1),
+            preprocessing=self.preprocessing.to_dict(),
+            steps=self.steps_in_words(),
+            flip_axes=axes,
+        )
+
+    def provenance(self) -> Provenance:
+        sites = dataset_block(self.meta).get("source_sites", [])
+        records = (self.meta.get(DATA_RECORD, {}).get(site, {}) for site in sites)
+        backbone = self.network.backbone
+        # Not the name in its config, which may be that of a local folder.
+        encoder = backbone.encoder.model if isinstance(backbone, PretrainedEncoder) else backbone
+        described = getattr(getattr(backbone, "encoder", None), "architecture", {})
+        name = described.get("architecture", type(encoder).__name__)
+        return Provenance(
+            network=f"an {type(self.network).__name__} with the encoder {name}",
+            cases=sum(record.get("cases", 0) for record in records),
+            sites=len(sites),
+            further_sites=len({*sites_seen(self.meta)} - {*sites}),
+            summary=self._summary(sites),
+        )
+
+    def _summary(self, sites: Sequence[str]) -> Mapping[str, Any]:
+        """The one beside the checkpoint, unless that is of other weights."""
+        summary = load_object(self.path.with_name(SUMMARY))
+        # Fine-tuning keeps the iteration and the seed, and counts the sources as earlier sites.
+        if {*sites} <= {*self.meta.get(STARTED_FROM, ())}:
+            return summary if is_of_fine_tuning(summary) and self.path.name == BEST else {}
+        facts = {"checkpoint": self.path.name, "iteration": self.meta.get("iter")}
+        facts |= {"seed": self.meta.get("seed"), "source_sites": list(sites)}
+        return summary if all(summary.get(key) == facts[key] for key in facts) else {}
 
     @property
     def data(self) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""An exported ONNX file as a ``Model``, which predicts without torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from more_itertools import chunked
+
+from dfq_mm.data.errors import InputError
+from dfq_mm.data.preprocessing import Preprocessing
+from dfq_mm.data.slicing import mirrorable
+from dfq_mm.data.storage.cache import content_digest
+from dfq_mm.inference.models import SLAB_BYTES, Model, host_loader
+from dfq_mm.inference.onnx_file import OnnxFile, reading_settings
+from dfq_mm.inference.tiled import TiledModel
+
+# ONNX Runtime on a CPU is no faster for a larger pass, and takes more memory.
+_CPU_PIXELS = 128 * 128
+
+
+class ExportedModel(Model):
+    """What the file's settings say, whichever preprocessing it needs."""
+
+    def __init__(self, file: OnnxFile) -> None:
+        self.file, self.input_shape, settings = file, file.input_shape, file.settings
+        self.task, self.labels, self.regions = settings.task, settings.labels, settings.regions
+        self.protocol, self.reference = settings.protocol, settings.reference
+        self.cleaned = settings.cleaned
+
+    @cached_property
+    def identity(self) -> str:
+        return content_digest(self.file.path)
+
+    def _run_each(self, patches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The logits and the features of each patch."""
+        pixels = _CPU_PIXELS if self.file.on_cpu else 64 * _CPU_PIXELS
+        for batch in chunked(patches, max(pixels // math.prod(self.input_shape[1:]), 1)):
+            yield from zip(*self.file.run(np.stack(batch)), strict=True)
+
+    def pooled_features(self, patches: np.ndarray) -> np.ndarray:
+        return np.stack([features for _, features in self._run_each(list(patches))])
+
+
+class ExportedTiledModel(ExportedModel, TiledModel):
+    """Behind our own preprocessing.
+
+    The graph runs whole even for its features. The patches that give those are mostly tiles that
+    are predicted next, so their logits are kept until then.
+    """
+
+    def __init__(self, file: OnnxFile) -> None:
+        super().__init__(file)
+        self.preprocessing = Preprocessing.from_dict(file.settings.preprocessing)
+        if (shape := (self.preprocessing.channels, *self.preprocessing.size)) != self.input_shape:
+            raise ValueError(f"patches of {shape} for a network that takes {self.input_shape}")
+        self._kept_logits: dict[bytes, np.ndarray] = {}
+
+    def pooled_features(self, patches: np.ndarray) -> np.ndarray:
+        self._kept_logits, pooled = {}, []
+        for patch, (logits, features) in zip(patches, self._run_each(list(patches)), strict=True):
+            pooled.append(features)
+            if len(pooled) * (patch.nbytes + logits.nbytes) <= SLAB_BYTES:
+                self._kept_logits[patch.tobytes()] = logits
+        return np.stack(pooled)
+
+    def check_flips(self, flips: bool | None) -> None:
+        are_included = bool(self.file.settings.flip_axes)
+        could_flip = are_included or mirrorable((-1,), self.preprocessing.slice_planes)
+        if flips not in (None, are_included) and could_flip:
+            option = "--flips" if flips else "--no-flips"
+            raise InputError(
+                f"{self.file.path} {'always' if are_included else 'never'} averages over mirror "
+                f"images, since that is part of its network. Leave out {option} here, or make "
+                f"another file with `dfq-mm export {option}`."
+            )
+
+    def logits(self, images: np.ndarray, batch_size: int, flips: bool | None) -> np.ndarray:
+        kept = [self._kept_logits.get(image.tobytes()) for image in images]
+        new = self._run_each([i for i, logits in zip(images, kept, strict=True) if logits is None])
+        return np.stack([next(new)[0] if logits is None else logits for logits in kept])
+
+
+def load_exported(path: Path, device: str | None = None) -> Model:
+    """A host is imported only if the model needs that host's own preprocessing."""
+    file = OnnxFile(path.absolute(), device)
+    if file.settings.host:
+        with host_loader(file.settings.host, path, "load_exported") as load:
+            return load(file)
+    with reading_settings(file.path):
+        return ExportedTiledModel(file)
