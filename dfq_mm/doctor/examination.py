@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation"),
-    *("mmpretrain", "timm", "transformers", "nnunetv2", "pydicom", "SimpleITK"),
+    *("mmpretrain", "timm", "transformers", "nnunetv2", "onnxruntime", "pydicom", "SimpleITK"),
 )
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DFQ_MM_BF16", "nnUNet_n_proc_DA")
 # Each host's package, our adapter for it, and the extra that installs it.
@@ -85,6 +85,8 @@ def _nvidia_smi_gpus() -> list[str]:
 
 
 def _device() -> str:
+    if not installed("torch"):
+        return "not tested: without torch, only exported ONNX files can predict"
     import torch
 
     from dfq_mm.inference.networks import assigned_gpus, chosen_device, why_no_cuda
@@ -131,7 +133,7 @@ def examine() -> Iterator[Finding]:
         yield device
     hosts = {name: _run_check(name, partial(_host, *host)) for name, host in _HOSTS.items()}
     yield from hosts.values()
-    if not device.failed:
+    if installed("torch") and not device.failed:
         from dfq_mm.inference.networks import chosen_device
 
         can_train = installed("mmseg") and not hosts["mmsegmentation"].failed

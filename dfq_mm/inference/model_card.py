@@ -76,8 +76,8 @@ def model_card(model: Model, provenance: Provenance) -> str:
     summary, predictor = provenance.summary, Predictor(model)
     every_name = TASK_SCORES[scored_task(model.task, model.labels)]
     scores = list(_score_rows(summary, every_name))
-    names = [name for name in every_name if any(name in means for *_, means in scores)]
-    units = {n: summary.get("distance_unit") if n in DISTANCES else "%" for n in names}
+    units = {n: summary.get("distance_unit") if n in DISTANCES else "%" for n in every_name}
+    names = [name for name in every_name if units[name]]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         trim_blocks=True,
@@ -92,7 +92,7 @@ def model_card(model: Model, provenance: Provenance) -> str:
         thresholds=predictor.thresholds,
         ranges=ranges_in_words(model.reference),
         unchecked=unchecked(model.reference, model.task),
-        titles=[SCORE_TITLES[n] + (f" ({units[n]})" if units[n] else "") for n in names],
+        titles=[f"{SCORE_TITLES[name]} ({units[name]})" for name in names],
         rows=[[*row, *(format_score(n, means.get(n)) for n in names)] for *row, means in scores],
         is_fine_tuned=is_of_fine_tuning(summary),
         has_unseen_score=_target_was_unseen(summary),

@@ -17,6 +17,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.engine.auto.planner import plan_config
 from dfq_mm.engine.run.training import build_runner, train
 from tests.chests import FINDINGS, make_chests
+from tests.exported import assert_same_results, assert_same_review_without_torch
 from tests.runs import tiny_config, without_validation
 
 SMALL = (
@@ -128,11 +129,14 @@ def test_an_adapted_model_calls_each_finding_as_often(run, chests, tmp_path, mon
     assert calls(adapt=True) == calls() != {}
 
 
-def test_the_exported_model_has_a_sigmoid_and_a_threshold_for_each(run, tmp_path):
+def test_the_exported_model_has_a_sigmoid_and_a_threshold_for_each(run, chests, tmp_path):
     exported = dfq_mm.export(run.checkpoint, out=tmp_path / "model.onnx")
     about = json.loads(exported.description.read_text())
     assert (about["outputs"], about["activation"]) == ([*FINDINGS], "sigmoid")
     assert about["thresholds"] == run.summary["thresholds"]
+    assert_same_results(run.checkpoint, exported.model, sorted((chests / "C").iterdir())[:8])
+    assert_same_review_without_torch(run.checkpoint, exported.model, chests / "C", tmp_path)
+    assert f"| {100 * run.summary['mean']['auc']:.2f} |" in exported.card.read_text()
 
 
 @pytest.mark.parametrize(
