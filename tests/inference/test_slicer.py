@@ -74,6 +74,7 @@ def test_nested_structures_have_their_names_colours_and_the_scans_geometry():
     scan = turned_volume()
     write_seg_nrrd(path := Path("mask.seg.nrrd"), (scan.array % 3).astype(np.uint8), scan, FUNDUS)
     header, segments = read_plainly(path)
+    assert header["kinds"] == "list domain domain domain"
     stored = np.arange(120).reshape(4, 5, 6) % 3
     np.testing.assert_equal(segments, {"disc": stored > 0, "cup": stored == 2})
     colours = [np.array(header[f"Segment{n}_Color"].split(), float) for n in (0, 1)]

@@ -165,6 +165,8 @@ def write_itk(
     with tempfile.TemporaryDirectory() as folder:
         header = Path(folder, f"voxels{suffix}")
         sitk.WriteImage(image[:, :, 0] if grid.flat else image, str(header), useCompression=True)
+        if stored.ndim == 4:  # ITK calls the layers a vector, and 3D Slicer's tools want a list.
+            header.write_bytes(header.read_bytes().replace(b"kinds: vector", b"kinds: list", 1))
         if units:
             quoted = " ".join(f'"{unit}"' for unit in units[: 3 - grid.flat])
             line = f"space units: {quoted}" if is_nrrd else f"DistanceUnits = {units[0]}"
