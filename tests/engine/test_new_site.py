@@ -16,11 +16,12 @@ from PIL import Image
 
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case
-from dfq_mm.data.storage.tables import read_own_csv
+from dfq_mm.data.storage.tables import read_own_csv, write_csv
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.predicting.trained import REFERENCE, load_trained
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
+from dfq_mm.inference.ledger import Ledger
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
@@ -146,6 +147,21 @@ def test_corrected_predictions_go_straight_in(root, tmp_path):
     again = finetune(tmp_path / "best.pth", out, tmp_path / "again", steps=1).summary
     assert (again["cases"], again["scored"]) == ([1, 2, 3], [3])
     assert read_own_csv(tmp_path / "again/finetune_cases.csv")[2]["case"] == "patientnoisy0"
+
+
+def test_an_accepted_mask_is_trained_on_but_not_scored(root, tmp_path):
+    predict(root / "run/best.pth", root / "noisy/images", out := tmp_path / "masks")
+    accepted = [["accept", entry.prediction] for entry in Ledger(out).entries.values()][:2]
+    write_csv(out / "decisions.csv", ["decision", "prediction"], accepted)
+    options = dict(sources="none", steps=1)
+    summary = finetune(root / "run/best.pth", out, tmp_path / "accepted", **options).summary
+    assert (summary["cases"], summary["before"]) == ([1, 2], None)
+    assert not summary["kept_first_weights"]
+    Image.open(root / "noisy/masks/patientnoisy2.png").save(
+        out / "patientnoisy2.png", compress_level=0
+    )
+    summary = finetune(root / "run/best.pth", out, tmp_path / "both", **options).summary
+    assert (summary["cases"], summary["scored"]) == ([1, 2, 3], [3])
 
 
 def test_the_slices_of_a_corrected_patient_are_held_out_together(root, tmp_path):

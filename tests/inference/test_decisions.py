@@ -120,6 +120,8 @@ def test_a_row_that_cannot_be_understood_is_named(row, message):
 
 def test_a_classifiers_labels_are_the_accepted_and_the_replaced():
     predict(Brightness("classification"), "in", "out")
+    with pytest.raises(InputError, match="No prediction in out is accepted"):
+        new_cases(Path("out"))
     decide(a="accept", b="reject:Bright", c="reject")
     labels = {case.name: case.label for case in new_cases(Path("out")).cases}
     assert labels == {"a": "dark", "b": "bright"}

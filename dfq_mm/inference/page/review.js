@@ -178,9 +178,7 @@ function showView(view, volume) {
   $("planes").hidden = !volume?.isVolume;
   $("outlines").parentNode.hidden = !view.mask;
   $("uncertainty").parentNode.hidden = !view.uncertainty;
-  const present = new Uint8Array(256);
-  volume?.mask?.forEach(value => (present[value] = 1));
-  const found = review.structures.filter(({ members }) => members.some(member => present[member]));
+  const found = review.structures.filter(({ members }) => members.some(member => volume?.present[member]));
   $("legend").replaceChildren(...found.map(({ name, colour, members }) => element(
     "button", { title: "Go to it", onclick: () => viewer.goTo(members) },
     element("i", { style: `background: ${colour}` }),

@@ -17,8 +17,9 @@ function newCanvas(width, height) {
 
 async function inflated(text) {
   if (!text) return null;
-  const bytes = new Blob([Uint8Array.from(atob(text), letter => letter.charCodeAt(0))]);
-  const stream = bytes.stream().pipeThrough(new DecompressionStream("deflate"));
+  const letters = atob(text), bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = letters.charCodeAt(at);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
@@ -35,10 +36,11 @@ async function decoded(view) {
     const left = (slice % view.columns) * width, top = Math.floor(slice / view.columns) * height;
     pixels.set(mosaic.getImageData(left, top, width, height).data, 4 * slice * height * width);
   }
-  const axis = view.axis ?? 0;
+  const axis = view.axis ?? 0, present = new Uint8Array(256);
+  for (let index = 0; mask && index < mask.length; index++) present[mask[index]] = 1;
   const canonical = ([first, ...others]) => [...others.slice(0, axis), first, ...others.slice(axis)];
   return {
-    pixels, mask, uncertainty, axis,
+    pixels, mask, present, uncertainty, axis,
     isVolume: view.axis !== null && view.scan_shape[0] > 1,
     voxels: depth * height * width,
     shape: canonical(view.shape),
@@ -82,7 +84,7 @@ class Viewer {
     const wanted = new Uint8Array(256), place = (index, a) => Math.floor(index / strides[a]) % shape[a];
     for (const member of members) wanted[member] = 1;
     let found = [];
-    mask?.forEach((value, index) => wanted[value] && found.push(index));
+    for (let index = 0; mask && index < mask.length; index++) if (wanted[mask[index]]) found.push(index);
     for (const axis of found.length ? [this.main, free[0]] : []) {
       const counts = new Uint32Array(shape[axis]);
       for (const index of found) counts[place(index, axis)]++;

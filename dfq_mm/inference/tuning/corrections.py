@@ -1,15 +1,15 @@
 """The labels in a folder of predictions: what was corrected or accepted, each with its scan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.layouts import UnknownLayoutError, load_cases
 from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.inference.decisions import (
@@ -21,6 +21,7 @@ from dfq_mm.inference.decisions import (
 )
 from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, prediction_id
 
+_LAYOUT = "predictions"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
 
 
@@ -30,9 +31,19 @@ def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> C
         ledger = Ledger(root)
         if ledger.corrections or any(entry.mask for entry in ledger.entries.values()):
             return corrected_cases(ledger, log)
-        if decision_tables(root):
-            return decided_classes(ledger, log)
+        if not decision_tables(root):
+            with suppress(UnknownLayoutError):  # A classifier's results may lie in a data set.
+                return load_cases(root)
+        return decided_classes(ledger, log)
     return load_cases(root)
+
+
+def without_accepted_masks(table: CaseTable, cases: Sequence[Case]) -> list[Case]:
+    """Of the cases of ``new_cases``, those on which a model is not scored against itself."""
+    if table.layout != _LAYOUT:
+        return list(cases)
+    ledger = Ledger(table.root)
+    return [case for case in cases if not (case.mask and ledger.is_as_written(case.mask))]
 
 
 def _doubt(entry: Entry, mask: Path | str, *, beside: bool) -> str | None:
@@ -146,10 +157,11 @@ def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
             f"review.html, and move the {DECISIONS} that it saves into this folder."
         )
     if decisions:
-        log(f"Corrected masks: {corrected}. Accepted masks: {len(latest) - corrected}.")
+        accepted = len(latest) - corrected
+        log(f"Corrected masks: {corrected}. Accepted, to train on but not to score: {accepted}.")
     names, pairs = Names(), sorted(latest.values(), key=lambda pair: pair[0].name)
     cases = (entry.as_case(names.claim(entry.name), mask=mask) for entry, mask in pairs)
-    return CaseTable(ledger.root, "predictions", tuple(cases))
+    return CaseTable(ledger.root, _LAYOUT, tuple(cases))
 
 
 def decided_classes(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
@@ -167,4 +179,4 @@ def decided_classes(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
         entry.as_case(names.claim(entry.name), label=label, findings=findings_of(label, ledger))
         for entry, label in sorted(labels.items(), key=lambda pair: pair[0].name)
     )
-    return CaseTable(ledger.root, "predictions", tuple(cases))
+    return CaseTable(ledger.root, _LAYOUT, tuple(cases))
