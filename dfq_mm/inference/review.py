@@ -11,7 +11,7 @@ import numpy as np
 
 from dfq_mm.data.cases import FINDING_JOINT, NO_FINDING
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import printable, squeeze
+from dfq_mm.data.names import printable
 from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.scans import Scan
 from dfq_mm.inference.audit_sample import draw_sample
@@ -159,14 +159,12 @@ class Review:
         self, row: Row, view: View, entry: Entry, decision: Decision | None
     ) -> dict[str, Any]:
         """A case as the page's scripts take it."""
-        marks = {name: squeeze(row.text(name)) for name in ("label_first", "audit")}
         decided = decision and asdict(decision) | ({"label": ""} if decision.accepted else {})
         return {
             **view.model_dump(include={"input", "name", "prediction"}),
-            **{name: mark not in ("", "0", "no", "false") for name, mark in marks.items()},
-            "output": entry.label or row.text(self._output),
-            "confidence": row.number("confidence"),
-            "flags": list(filter(None, row.text("flags").split("; "))),
+            **{name: row.number(name) for name in ("confidence", "label_first", "audit")},
+            "output": entry.label or row.cells[self._output],
+            "flags": list(filter(None, row.cells["flags"].split("; "))),
             "volumes": {n: ml for n in self._structures if (ml := row.number(f"{n}_ml"))},
             "decided": decided,
         }

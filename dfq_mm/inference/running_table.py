@@ -25,13 +25,6 @@ class Row:
     cells: dict[str, Any]
     notes: dict[_Column, str] = field(default_factory=dict)
 
-    def text(self, heading: str) -> str:
-        """The cell under a heading of ours, or else of the user's."""
-        notes = (
-            note for (_, name), note in self.notes.items() if squeeze(name) == squeeze(heading)
-        )
-        return str(self.cells[heading]) if heading in self.cells else next(notes, "")
-
     def number(self, heading: str) -> float | None:
         """Our numbers have no thousands separator, so a comma is a spreadsheet's decimal mark."""
         with suppress(ValueError):

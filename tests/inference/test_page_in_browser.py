@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.preprocessing import Preprocessing
-from dfq_mm.data.storage.tables import read_own_csv, write_csv
+from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.inference.decisions import Decision, read_decisions
 from dfq_mm.inference.ledger import Ledger
 from dfq_mm.inference.predict import predict
@@ -185,17 +185,14 @@ def test_a_classifiers_label_is_corrected_on_the_page_or_in_a_spreadsheet(page, 
     assert save(page) == saved | {"dark": Decision("reject")}
 
 
-def test_the_audits_sample_is_marked_and_can_be_shown_alone(page):
-    three_pictures(Brightness())
-    rows = [
-        row | {"audit": 1 if "clear" in row["input"] else ""}
-        for row in read_own_csv("out/review.csv")
-    ]
-    write_csv("out/review.csv", list(rows[0]), [row.values() for row in rows])
-    predict(Brightness(), "in/dark.png", "out")
+def test_the_audits_sample_is_marked_and_can_be_shown_alone_in_its_order(page):
+    for number in range(9):
+        save_picture(Path(f"in/scan{number}.png"), spot() // 255 * (140 + 10 * number))
+    predict(Brightness(), "in", "out")
     visit(page)
-    marked = [Path(row["input"]).stem for row in read_own_csv("out/review.csv") if row["audit"]]
-    assert "clear" in marked
-    expect(page.locator("#cases li.audit .name")).to_have_text(marked)
+    rows = read_own_csv("out/review.csv")
+    places = {Path(row["input"]).stem: int(row["audit"]) for row in rows if row["audit"]}
+    assert 1 < len(places) < len(rows)
+    expect(page.locator("#cases li.audit .name")).to_have_text(list(places))
     page.get_by_label("Which cases").select_option("Audit sample")
-    expect(page.locator("#cases .name")).to_have_text(marked)
+    expect(page.locator("#cases .name")).to_have_text(sorted(places, key=places.get))

@@ -39,7 +39,7 @@ function confidenceBadge({ confidence }, words = "") {
 
 function tags(item, short) {
   return [
-    item.audit && ["audit", "audit sample", "audit"],
+    item.audit && ["audit", `audit sample, case ${item.audit}`, `audit ${item.audit}`],
     item.label_first && ["", "worth labelling", "label"],
     item.flags.length && ["flagged", "flagged", "⚑"],
   ].filter(Boolean).map(([kind, title, brief]) =>
@@ -51,7 +51,8 @@ function listRow(item) {
   const row = element(
     "li", { className: item.audit ? "audit" : "", title: item.input, onclick: () => select(item) },
     element("span", { className: `verdict ${verdict}` }, mark),
-    element("span", { className: "name" }, item.name), ...tags(item, true), confidenceBadge(item));
+    element("span", { className: "name" }, element("bdi", {}, item.name)),
+    ...tags(item, true), confidenceBadge(item));
   row.setAttribute("aria-current", item === current);
   return row;
 }
@@ -69,6 +70,7 @@ function applyFilter() {
   const words = $("words").value.toLowerCase(), passes = FILTERS[$("filter").value];
   const text = item => [item.name, item.input, item.output, ...item.flags, decisions.of(item).note].join("\n");
   listed = cases.filter(item => passes(item) && text(item).toLowerCase().includes(words));
+  if (passes === FILTERS["Audit sample"]) listed.sort((one, other) => one.audit - other.audit);
   $("cases").replaceChildren();
   select(listed.includes(current) ? current : listed[0]);
   showTally();
@@ -126,7 +128,8 @@ function decide(changes) {
 
 function advice(item) {
   if (!item.prediction) return "Predict this scan into the folder again, to look through it and decide on it.";
-  if (item.audit) return "Drawn at random for the audit. Label it, whether it looks good or bad.";
+  const task = review.structures.length ? "Correct its mask in an editor, however good it looks" : "Accept or reject it";
+  if (item.audit) return `Drawn at random for the audit. ${task}.`;
   if (item.label_first) return "One of the least confident cases, and worth correcting for fine-tuning.";
   return "";
 }
