@@ -55,6 +55,7 @@ nav:
       - Several labels a case: findings.md
       - Training runs: runs.md
       - At a new hospital: predict.md
+      - Reviewing predictions: review.md
       - Handing a model over: export.md
       - From Python: python.md
       - nnU-Net: nnunet.md
