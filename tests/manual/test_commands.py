@@ -67,8 +67,8 @@ def for_a_new_hospital():
     short_form.run("dfq-mm train auto --data-root data --target-site Site4 --work-dir run", None)
 
 
-def correct_two_masks():
-    for truth in sorted(Path("data/Site4/masks").iterdir())[:2]:
+def correct_masks():
+    for truth in Path("data/Site4/masks").iterdir():
         shutil.copy(truth, "masks")
 
 
@@ -134,8 +134,8 @@ def test_the_commands_run(page, checkout, monkeypatch):
     GIVEN.get(page_name(page), benchmarks)()
     lines = RUN_BEFORE.get(page_name(page), []) + to_run(page)
     for line in lines:
-        if line.startswith("dfq-mm finetune"):
-            correct_two_masks()
+        if line.startswith(("dfq-mm audit", "dfq-mm finetune")):
+            correct_masks()
         short_form.run(line, monkeypatch)
     assert Path("bin/submitted").exists() == any("--executor slurm" in line for line in lines)
     if page.name == "tutorial.md":
