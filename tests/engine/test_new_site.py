@@ -21,6 +21,7 @@ from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.predicting.trained import REFERENCE, load_trained
 from dfq_mm.engine.run.configs import RunOptions, load_config
 from dfq_mm.engine.run.training import train
+from dfq_mm.inference.export import export
 from dfq_mm.inference.ledger import Ledger
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
@@ -28,6 +29,7 @@ from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.sources import describe_sources
 from dfq_mm.inference.tuning.adaptation import adapted
 from dfq_mm.inference.tuning.finetune import finetune
+from tests.exported import assert_same_results, assert_same_review_without_torch
 from tests.processes import dfq_mm
 from tests.runs import QUIET, assert_same_weights, weights
 
@@ -215,10 +217,27 @@ def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):
     expected = Predictor.load(root / "run/best.pth")(picture).probabilities
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
-    for name in ("model.onnx", "model.onnx.json"):
+    models = root / "run/best.pth", tmp_path / "model.onnx"
+    scans = [*(root / "noisy/images").iterdir(), root / "data/A/images/patientA0.png"]
+    assert any("features" in flag for flag in assert_same_results(*models, scans))
+    assert_same_review_without_torch(*models, root / "noisy/images", tmp_path)
+
+    card = (tmp_path / "model.onnx.md").read_text()
+    dice = json.loads((root / "run/summary.json").read_text())["source"]["mean"]["dice"]
+    assert all(words in card for words in (f"{100 * dice:.2f}", ": 40.", "No score at an unseen"))
+    for name in ("model.onnx", "model.onnx.json", "model.onnx.md"):
         assert_names_nothing_local(tmp_path / name, root)
     (shelf,) = (tmp_path / "previous").iterdir()
     assert (shelf / "model.onnx").read_text() == "another model"
+
+
+def test_the_card_takes_no_scores_of_other_weights(root, tmp_path):
+    tuned = finetune(root / "run/best.pth", root / "dark", tmp_path, steps=1, folds=0)
+    assert load_trained(tuned.checkpoint).provenance().summary["before"] == tuned.summary["before"]
+    shutil.copy(root / "run/summary.json", tmp_path)
+    shutil.copy(root / "run/best.pth", tmp_path / "another.pth")
+    for name in ("best.pth", "another.pth"):
+        assert not load_trained(tmp_path / name).provenance().summary
 
 
 def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
@@ -238,3 +257,8 @@ def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
     )
     assert cool.confidence == max(cool.probabilities.values()) < 0.65 < 0.99 < hot.confidence
     assert read_own_csv(tmp_path / "out/review.csv")[0]["class"] == cool.label
+
+    assert cooled.reference.temperature > 2
+    exported = export(cooled, tmp_path / "model.onnx", flips=False).model
+    assert_same_results(cooled, exported, [case.image for case in split.test[:3]], flips=False)
+    assert_same_review_without_torch(cooled, exported, split.test[0].image, tmp_path)
