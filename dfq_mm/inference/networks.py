@@ -78,15 +78,8 @@ def logits_and_features(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits of ``forward``, and the ``channel_means`` of the first pass of its ``encoder``."""
     passes = []
-
-    def record(_encoder: torch.nn.Module, arguments: Any, encoded: Any) -> None:
-        passes.append((arguments[0].shape[1:], channel_means(encoded)))
-
-    with encoder.register_forward_hook(record):
-        logits = forward(inputs)
-    shape, features = passes[0]
-    # A network that slides over its input has encoded only parts of it.
-    return logits, features if shape == inputs.shape[1:] else channel_means(encoder(inputs))
+    with encoder.register_forward_hook(lambda *call: passes.append(channel_means(call[-1]))):
+        return forward(inputs), passes[0]
 
 
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:
