@@ -225,7 +225,8 @@ const CLICKS = {
   "open": () => $("table").click(),
   "save": () => {
     decisions.save(review.table);
-    say(`Move the downloaded ${review.table} into this page's folder, in place of any earlier one.`);
+    say(`Move the downloaded ${review.table} into this page's folder. It holds only the decisions shown here. ` +
+      "If the folder has a table with others, keep both, or open that table and save again.");
     showTally();
   },
 };
