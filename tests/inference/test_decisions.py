@@ -8,12 +8,14 @@ import openpyxl
 import pytest
 
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.labels import LabelScheme
+from dfq_mm.data.labels import FUNDUS, LabelScheme
+from dfq_mm.data.scans import read_scan
+from dfq_mm.data.slicer import write_seg_nrrd
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.inference.decisions import Decision, read_decisions
 from dfq_mm.inference.ledger import Ledger
 from dfq_mm.inference.predict import predict
-from dfq_mm.inference.tuning.corrections import new_cases
+from dfq_mm.inference.tuning.corrections import cases_to_score, new_cases
 from tests.data.scan_files import save_picture
 from tests.inference.stand_in import Brightness, spot
 from tests.inference.test_used_folder import CORRECTED, corrections, put, put_beside
@@ -64,6 +66,50 @@ def test_a_rejected_mask_that_was_only_saved_again_is_no_label(predicts_again):
     if predicts_again:
         predict(Brightness(), "in", "out")
     assert corrections() == [(1, 1)]
+
+
+def scored(log=print):
+    table = new_cases(Path("out"))
+    return [case.name for case in cases_to_score(table, table.cases, log)]
+
+
+@pytest.mark.parametrize("predicts_again", [False, True])
+def test_a_mask_that_was_only_saved_again_is_trained_on_but_not_scored(predicts_again):
+    predict(model := Brightness(), "in", "out", seg_nrrd=True)
+    save_picture(Path("out/a.png"), spot(1), compress_level=0)
+    # 3D Slicer saves a header of its own.
+    saved = Path("out/slicer/b.seg.nrrd")
+    saved.write_bytes(saved.read_bytes().replace(b"inprogress", b"completed"))
+    scan, edited = read_scan("in/c.png"), Path("out/slicer/c.seg.nrrd")
+    write_seg_nrrd(edited, spot(CORRECTED) // 255, scan, model.labels)
+    if predicts_again:
+        predict(model, "in", "out", seg_nrrd=True)
+    assert len(new_cases(Path("out")).cases) == 3
+    assert scored() == ["c"]
+
+
+def test_a_rejected_segmentation_in_layers_that_was_only_saved_again_is_no_label():
+    class Nested(Brightness):
+        def logits(self, images, *options):
+            dark, bright = super().logits(images, *options).swapaxes(0, 1)
+            rim = np.roll(bright, 1, axis=-1) - 1
+            return np.stack([dark, rim, bright], axis=1)
+
+    predict(Nested(labels=FUNDUS), "in", "out", seg_nrrd=True)
+    decide(a="accept", b="reject")
+    saved = Path("out/slicer/b.seg.nrrd")
+    assert b"kinds: list" in saved.read_bytes()
+    saved.write_bytes(saved.read_bytes().replace(b"inprogress", b"completed"))
+    assert [case.name for case in new_cases(Path("out")).cases] == ["a"]
+
+
+def test_a_classifier_is_not_scored_without_the_cases_that_it_got_wrong():
+    predict(Brightness("classification"), "in", "out")
+    decide(a="accept", b="accept", c="reject")
+    assert scored((said := []).append) == []
+    assert "c were rejected with no correct class" in said[0]
+    decide(a="accept", b="accept", c="reject:bright")
+    assert scored() == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("review", [True, False])

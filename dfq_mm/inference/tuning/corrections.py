@@ -5,10 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.inputs import Names
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases
 from dfq_mm.data.names import bullets, examples
 from dfq_mm.data.scans import read_mask, read_scan
@@ -38,12 +40,30 @@ def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> C
     return load_cases(root)
 
 
-def without_accepted_masks(table: CaseTable, cases: Sequence[Case]) -> list[Case]:
-    """Of the cases of ``new_cases``, those on which a model is not scored against itself."""
+def cases_to_score(
+    table: CaseTable, cases: Sequence[Case], log: Callable[[str], object]
+) -> list[Case]:
+    """Of the cases of ``new_cases``, those whose scores would not flatter the model."""
     if table.layout != _LAYOUT:
         return list(cases)
     ledger = Ledger(table.root)
-    return [case for case in cases if not (case.mask and ledger.is_as_written(case.mask))]
+    if not any(case.mask for case in cases):
+        decisions = read_decisions(ledger).items()
+        if wrong := [e.name for e, said in decisions if said.rejected and not said.label]:
+            log(
+                f"Nothing is scored, since {examples(wrong)} were rejected with no correct class, "
+                "and the rest alone would flatter the model. Choose their classes in review.html."
+            )
+        return [] if wrong else list(cases)
+    entries = (*ledger.corrections, *ledger.entries.values())
+    of_scan = map_reduce((e for e in entries if e.prediction), lambda entry: Path(entry.input))
+    return [
+        case
+        for case in cases
+        if case.mask
+        and not ledger.is_as_written(case.mask)
+        and not any(_is_the_prediction(ledger, e, case.mask) for e in of_scan.get(case.image, ()))
+    ]
 
 
 def _doubt(entry: Entry, mask: Path | str, *, beside: bool) -> str | None:
@@ -71,7 +91,7 @@ def _note_unknown_masks(ledger: Ledger, log: Callable[[str], object]) -> None:
 
 
 def _is_the_prediction(ledger: Ledger, entry: Entry, mask: Path) -> bool:
-    """Whether a mask was only saved again. 3D Slicer numbers its segments from 1."""
+    """Whether a mask was only saved again. 3D Slicer numbers segments from 1, or layers them."""
     with suppress(InputError):
         scan = read_scan(entry.input, entry.channels)
         saved = read_mask(mask, scan)
@@ -79,7 +99,13 @@ def _is_the_prediction(ledger: Ledger, entry: Entry, mask: Path) -> bool:
             return True
         if mask.name.endswith(".seg.nrrd"):
             values = ledger.mask_values.get("volume" if scan.is_volume else "picture", [0])
-            return prediction_id(entry, np.take(values, saved, mode="clip")) == entry.prediction
+            if prediction_id(entry, np.take(values, saved, mode="clip")) == entry.prediction:
+                return True
+        labels = LabelScheme.from_dict(ledger.labels)
+        stored = labels.encode(
+            labels.read(entry.as_case(mask=mask), scan), picture=not scan.is_volume
+        )
+        return prediction_id(entry, stored) == entry.prediction
     return False
 
 

@@ -22,7 +22,7 @@ from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.results import FineTuned
 from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_reference
 from dfq_mm.inference.trained import TrainedModel, as_trained
-from dfq_mm.inference.tuning.corrections import new_cases, without_accepted_masks
+from dfq_mm.inference.tuning.corrections import cases_to_score, new_cases
 from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.change import measured_change
 from dfq_mm.metrics.classification import scores_of_case
@@ -145,7 +145,7 @@ def finetune(
     check_cases(table, labels, task=model.task, min_max=False).raise_errors()
     check_channel_order(model.channel_names, table.channel_names, table.root)
     model, table = _with_sources(model, sources, log), find_patients(table).table
-    cases, unseen = table.cases, without_accepted_masks(table, _unseen_cases(model, table))
+    cases, unseen = table.cases, cases_to_score(table, _unseen_cases(model, table), log)
     split = model.sources.split if model.sources else None
     source_draws = [model.draw_from(model.sample_of(split.train))] if split else []
     log(f"New cases: {len(cases)}, " + ("mixed with the sources." if split else "on their own."))
