@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dfq_mm.data.case_facts.seen import digests_among
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.shelf import Shelf
@@ -150,6 +151,7 @@ def export(checkpoint: str | Path | Model, out: str | Path, flips: bool | None =
         host=exportable.host,
         preprocessing=exportable.host_settings or exportable.preprocessing,
         flip_axes=exportable.flip_axes,
+        seen=digests_among(exportable.marks),
     )
     network = _Calibrated(exportable.network, model).cpu().eval()
     with shelf.replacing(out) as temporary:

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from more_itertools import chunked
 
+from dfq_mm.data.case_facts.seen import of_marked_patients
+from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.slicing import mirrorable
@@ -32,6 +34,9 @@ class ExportedModel(Model):
     @cached_property
     def identity(self) -> str:
         return content_digest(self.file.path)
+
+    def seen_cases(self, table: CaseTable) -> Sequence[Case]:
+        return of_marked_patients(table, self.file.settings.seen)
 
     def _run_each(self, patches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The logits and the features of each patch."""

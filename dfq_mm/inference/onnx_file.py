@@ -39,6 +39,7 @@ class ExportedSettings:
     Attributes:
         host: the extra whose own ``preprocessing`` the model needs, or None for ours.
         flip_axes: those that the graph averages over.
+        seen: a digest of each image that it has learnt from, so that an audit leaves those out.
     """
 
     task: Literal["segmentation", "classification"]
@@ -50,6 +51,7 @@ class ExportedSettings:
     host: str | None
     preprocessing: Mapping[str, Any]
     flip_axes: tuple[int, ...]
+    seen: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         parts = {"labels": self.labels.to_dict(), "reference": self.reference.to_dict()}

@@ -5,7 +5,7 @@ A host supplies a loader, which returns its subclass of ``TrainedModel``, and th
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +51,7 @@ class Exportable:
         network: from patches to their logits and pooled features. Its weights are copies.
         value_range: of the patches, if they have one.
         preprocessing, steps: the settings and the words for those who prepare patches themselves.
+        marks: of the images that it has learnt from.
         flip_axes: those that ``network`` averages over.
         host, host_settings: if the host's own preprocessing is needed, its extra, and what its
             loader will find as the file's ``preprocessing``.
@@ -60,6 +61,7 @@ class Exportable:
     value_range: Sequence[float] | None
     preprocessing: Mapping[str, Any]
     steps: Sequence[str]
+    marks: Collection[str]
     flip_axes: tuple[int, ...] = ()
     host: str | None = None
     host_settings: Mapping[str, Any] | None = None

@@ -19,7 +19,7 @@ from dfq_mm.core.augment.base import Augmented
 from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.case_facts.facts import read_facts
 from dfq_mm.data.case_facts.patients import find_patients
-from dfq_mm.data.case_facts.seen import among_marks, marks_of
+from dfq_mm.data.case_facts.seen import marks_of, of_marked_patients
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.nnunet_raw import raw_description, read_raw_dataset
 from dfq_mm.data.errors import InputError
@@ -113,6 +113,7 @@ class TrainedFolder(SlidingWindowModel, TrainedModel):
             value_range=None,
             preprocessing={key: plans.get(key) for key in _EXPORTED_PLANS} | views,
             steps=STEPS_IN_WORDS,
+            marks=self._all_marks,
             host="nnunet",
             host_settings=exported_plans(predictor) | views,
         )
@@ -167,9 +168,7 @@ class TrainedFolder(SlidingWindowModel, TrainedModel):
         return {*self.marks, *(_marks_of(sources) if sources else ())}
 
     def seen_cases(self, table: CaseTable) -> Sequence[Case]:
-        patients = find_patients(table)
-        people = set(map(patients.person, among_marks(patients.facts, self._all_marks)))
-        return [case for case in patients.table.cases if patients.person(case) in people]
+        return of_marked_patients(table, self._all_marks)
 
     def save(self, work_dir: Path, tuned_on: CaseTable) -> Path:
         """As ``work_dir``/nnUNet_results/DATASET/nnUNetTrainer__PLANS__CONFIGURATION."""

@@ -221,6 +221,9 @@ def test_onnx_runtime_gives_the_predictors_probabilities(root, tmp_path):
     scans = [*(root / "noisy/images").iterdir(), root / "data/A/images/patientA0.png"]
     assert any("features" in flag for flag in assert_same_results(*models, scans))
     assert_same_review_without_torch(*models, root / "noisy/images", tmp_path)
+    # An audit of the file leaves out what it was trained on, under any name.
+    learnt = shutil.copy(scans[-1], tmp_path / "renamed.png")
+    assert predict(models[1], [learnt, scans[0]], tmp_path / "audited").audit == (scans[0],)
 
     card = (tmp_path / "model.onnx.md").read_text()
     dice = json.loads((root / "run/summary.json").read_text())["source"]["mean"]["dice"]

@@ -166,6 +166,7 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
             value_range=(0, 1),
             preprocessing=self.preprocessing.to_dict(),
             steps=self.steps_in_words(),
+            marks=seen_marks(self.meta),
             flip_axes=axes,
         )
 
