@@ -89,13 +89,12 @@ def test_a_mask_that_was_only_saved_again_is_trained_on_but_not_scored(predicts_
 
 
 def test_a_rejected_segmentation_in_layers_that_was_only_saved_again_is_no_label():
-    class Nested(Brightness):
+    class AllCup(Brightness):
         def logits(self, images, *options):
             dark, bright = super().logits(images, *options).swapaxes(0, 1)
-            rim = np.roll(bright, 1, axis=-1) - 1
-            return np.stack([dark, rim, bright], axis=1)
+            return np.stack([dark, dark - 1, bright], axis=1)
 
-    predict(Nested(labels=FUNDUS), "in", "out", seg_nrrd=True)
+    predict(AllCup(labels=FUNDUS), "in", "out", seg_nrrd=True)
     decide(a="accept", b="reject")
     saved = Path("out/slicer/b.seg.nrrd")
     assert b"kinds: list" in saved.read_bytes()

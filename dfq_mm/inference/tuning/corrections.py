@@ -91,21 +91,18 @@ def _note_unknown_masks(ledger: Ledger, log: Callable[[str], object]) -> None:
 
 
 def _is_the_prediction(ledger: Ledger, entry: Entry, mask: Path) -> bool:
-    """Whether a mask was only saved again. 3D Slicer numbers segments from 1, or layers them."""
+    """Whether a mask was only saved again. 3D Slicer names its segments, or numbers them from 1."""
     with suppress(InputError):
-        scan = read_scan(entry.input, entry.channels)
-        saved = read_mask(mask, scan)
-        if prediction_id(entry, saved) == entry.prediction:
-            return True
+        scan, labels = read_scan(entry.input, entry.channels), LabelScheme.from_dict(ledger.labels)
+        with suppress(InputError):
+            classes = labels.read(entry.as_case(mask=mask), scan)
+            stored = labels.encode(classes, picture=not scan.is_volume)
+            if prediction_id(entry, stored) == entry.prediction:
+                return True
         if mask.name.endswith(".seg.nrrd"):
             values = ledger.mask_values.get("volume" if scan.is_volume else "picture", [0])
-            if prediction_id(entry, np.take(values, saved, mode="clip")) == entry.prediction:
-                return True
-        labels = LabelScheme.from_dict(ledger.labels)
-        stored = labels.encode(
-            labels.read(entry.as_case(mask=mask), scan), picture=not scan.is_volume
-        )
-        return prediction_id(entry, stored) == entry.prediction
+            stored = np.take(values, read_mask(mask, scan), mode="clip")
+            return prediction_id(entry, stored) == entry.prediction
     return False
 
 
