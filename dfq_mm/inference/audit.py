@@ -123,7 +123,8 @@ def audit(root: Path, data_root: Path | None = None) -> Audit:
     ledger = Ledger(root)
     order, notes = in_random_order(ledger), list(_left_out(ledger))
     if not order:
-        raise InputError(f"{root} holds no case to audit.{bullets(notes)}")
+        why = bullets(notes) if notes else " Predict into it again, with the review."
+        raise InputError(f"{root} holds no case to audit.{why}")
     labels = Labels(ledger, data_root, notes.append)
     sample = _labelled_sample(order, labels)
     rest = order[len(sample) :]

@@ -243,3 +243,7 @@ def test_a_folder_that_cannot_be_audited_says_why():
     predict(Brightness(), "site/images", "out", review=False)
     with pytest.raises(InputError, match="predicted again with the review"):
         dfq_mm.audit("out")
+    # As earlier versions wrote it for a classifier.
+    Path("out/predictions.json").write_text('{"dfq_mm": "0.1.0", "table": "predictions.csv"}')
+    with pytest.raises(InputError, match="Predict into it again"):
+        dfq_mm.audit("out")
