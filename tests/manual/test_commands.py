@@ -68,7 +68,7 @@ def for_a_new_hospital():
 
 
 def correct_masks():
-    for truth in Path("data/Site4/masks").iterdir():
+    for truth in Path().glob("data/Site4/masks/*"):
         shutil.copy(truth, "masks")
 
 
