@@ -13,6 +13,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["DFQ_MM_BF16"] = "0"
 # Tests compare bit for bit, which a GPU's kernels do not allow. `make gpu-check` tests a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# No test may need a download, or weights that this machine happens to have.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(Path(__file__).with_name("no_models")))
 # Each worker of the compiler would import torch anew.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 

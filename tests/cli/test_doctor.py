@@ -28,7 +28,7 @@ def doctor(capsys, monkeypatch):
 
 @pytest.fixture
 def _without_hosts(monkeypatch):
-    monkeypatch.setattr(examination, "find_spec", lambda package: None)
+    monkeypatch.setattr(examination, "installed", lambda package: package == "torch")
 
 
 def test_a_healthy_cpu_machine(doctor):

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from mmpretrain.registry import MODELS
+from mmpretrain.models import CrossEntropyLoss
 from torch.nn import functional as F
 
-import dfq_mm.cls  # noqa: F401
 from dfq_mm.engine.loop.class_weights import class_weights_on_device
 from dfq_mm.engine.loop.sync_probe import SyncProbe
 
@@ -12,7 +11,7 @@ LABELS = torch.tensor([0, 1, 2, 2, 1])
 
 
 def test_the_loss_is_the_weighted_one_and_follows_a_change_of_the_weights():
-    loss = MODELS.build(dict(type="CrossEntropyLoss", class_weight=[1.0, 1.0, 3.0]))
+    loss = CrossEntropyLoss(class_weight=[1.0, 1.0, 3.0])
     with class_weights_on_device(loss):
         for weight in (0.5, 2.0):
             loss.class_weight[0] = weight
@@ -23,7 +22,7 @@ def test_the_loss_is_the_weighted_one_and_follows_a_change_of_the_weights():
 
 def test_both_weights_of_a_sigmoid_loss_are_sent_once():
     weights = dict(class_weight=[1.0, 2.0, 3.0], pos_weight=[4.0, 1.0, 0.5])
-    loss = MODELS.build(dict(type="CrossEntropyLoss", use_sigmoid=True, **weights))
+    loss = CrossEntropyLoss(use_sigmoid=True, **weights)
     truth = F.one_hot(LABELS)
     with SyncProbe(LOGITS.device) as stock:
         expected = loss(LOGITS, truth)

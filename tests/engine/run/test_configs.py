@@ -28,7 +28,8 @@ def test_every_shipped_config_builds_and_fits_its_classes(name):
         task = Task.of(MODELS.build(cfg.model).eval())
     with torch.no_grad():
         outputs = task.logits(task.normalize(torch.rand(1, 3, 64, 64))).shape[1]
-    assert outputs + task.sigmoid == len(cfg.data.labels.classes)
+    has_background = task.sigmoid and not cfg.data.labels.get("multi_label")
+    assert outputs + has_background == len(cfg.data.labels.classes)
 
 
 def test_the_papers_settings():

@@ -10,6 +10,7 @@ import timm
 import torch
 
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.backbones.sources import Source
 from dfq_mm.engine.checkpoints.files import read_checkpoint
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run import configs, evaluation, training
@@ -133,6 +134,7 @@ def test_no_checkpoint_falls_within_an_accumulation(resumed, folder):
 SMALL = (
     *(*QUIET, "train_dataloader.batch_size=4", "data.preprocessing.size=32"),
     *("model.backbone.model_name=test_resnet", "model.head.in_channels=96"),
+    *("model.backbone.out_indices=[4]", "model.backbone.frozen_stages=0"),
     "train_cfg.val_interval=600",
 )
 
@@ -140,10 +142,10 @@ SMALL = (
 @pytest.fixture(scope="module")
 def auto_run(tiny_sites, tmp_path_factory):
     """In its default folder, planned while the hub had weights."""
-    root, create = tmp_path_factory.mktemp("auto"), timm.create_model
+    root = tmp_path_factory.mktemp("auto")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
-        patch.setattr(timm, "create_model", lambda *a, pretrained, **k: create(*a, **k))
+        patch.setattr(Source, "weights", lambda _: timm.create_model("test_resnet").state_dict())
         options = RunOptions(tiny_sites("histology"), "site4", max_iters=2, cfg_options=SMALL)
         train(load_config("auto", options))
     return root
