@@ -120,7 +120,9 @@ def _shows_organs(sources: Fingerprint) -> bool:
     return are_organs(voxels, [case.site for case in sources.cases])
 
 
-def _augmentations(sources: Fingerprint, axes: tuple[int, ...]) -> tuple[list[dict[str, Any]], str]:
+def _augmentations(
+    sources: Fingerprint, axes: tuple[int, ...], pretrained: bool
+) -> tuple[list[dict[str, Any]], str]:
     first = sources.cases[0]
     colour = first.channels == 1 and not nearly_all(not case.colour for case in sources.cases)
     steps: list[dict[str, Any]] = [{"type": "Flip", "axes": list(axes)}] if axes else []
@@ -132,7 +134,7 @@ def _augmentations(sources: Fingerprint, axes: tuple[int, ...]) -> tuple[list[di
         steps.append({"type": "BiasField"})
         words += " It also adds a coil's bias field."
     steps.append({"type": "BigAug", "colour": colour})
-    if first.is_volume and _shows_organs(sources):
+    if pretrained and first.is_volume and _shows_organs(sources):
         steps.append({"type": "GIN", "prob": _CONTRAST_SHARE, "mix_channels": False})
         words += " Organs keep their shape in any sequence, so some inputs get a random contrast."
     return steps, words
@@ -240,7 +242,9 @@ def make_plan(
     scaling, scaling_reason = _intensities(sources)
     slicing, slicing_reason = _slicing(sources)
     axes = mirror_axes(sources)
-    augmentations, augmentation_reason = _augmentations(sources, axes)
+    # Random contrasts and episodes slow a network that has everything to learn.
+    pretrained = weights != "none"
+    augmentations, augmentation_reason = _augmentations(sources, axes, pretrained)
     regions, class_weights = anatomy.nested_regions(sources), _class_weights(sources)
     one_piece = is_segmentation and anatomy.is_one_piece(sources)
     size = geometry.settings["size"]
@@ -266,8 +270,8 @@ def make_plan(
     reasons["mirroring"] = _mirror_reason(sources, axes, bool(averaged))
     if oversampling := plan_oversampling(sources):
         reasons["sampling"] = oversampling.reason
-    # It did not help a classifier, and slows a network that has everything to learn.
-    if methods := ["ETTA"] if is_segmentation and encoder and weights != "none" else []:
+    methods = ["ETTA"] if is_segmentation and pretrained else []
+    if methods:
         reasons["method"] = "ETTA-SE trains in episodes, whose meta-test is a synthesised site."
     if one_piece:
         reasons["cleaning"] = (
