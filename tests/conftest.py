@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,14 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DFQ_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_earlier_runner():
+    """mmengine keeps the last runner's scope and messages, which would tie a file to its place."""
+    if mmengine := sys.modules.get("mmengine"):
+        for manager in (mmengine.DefaultScope, mmengine.MessageHub):
+            manager._instance_dict.clear()
 
 
 @pytest.fixture(scope="session")
