@@ -2,13 +2,14 @@
 
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from dfq_mm.benchmark.commands.children import MAXRSS_BYTES
 
 
 class Stopwatch:
@@ -59,8 +60,7 @@ def peak_process_bytes() -> int:
         return torch.cuda.max_memory_reserved()
     import resource
 
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return MAXRSS_BYTES * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def peak_tensor_bytes(step: Callable[[], object], optimizer: torch.optim.Optimizer) -> int:

@@ -16,7 +16,7 @@ from dfq_mm.metrics.results import summarize
 from dfq_mm.metrics.scoring import score_folder
 
 SHAPE = (300, 512, 512)
-_EXTENT_MM = np.array([450.0, 410.0, 410.0])
+EXTENT_MM = np.array([450.0, 410.0, 410.0])
 # How many organs there are of each kind, and their half-axes in millimetres: lobes and the liver;
 # muscles and bowel; glands and vertebrae; ribs; vessels.
 _ORGANS = (
@@ -31,7 +31,7 @@ _STRAYS_PER_ORGAN = 3
 
 def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """A prediction and its truth. Each organ is off by millimetres, and has far stray pieces."""
-    rng, spacing = np.random.default_rng(0), _EXTENT_MM / shape
+    rng, spacing = np.random.default_rng(0), EXTENT_MM / shape
     prediction, truth = np.zeros((2, *shape), np.uint8)
 
     def draw_ellipsoid(
@@ -45,20 +45,20 @@ def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
 
     sizes = [np.array(radii, float) for count, radii in _ORGANS for _ in range(count)]
     for organ, radii in enumerate(sizes, start=1):
-        centre = rng.uniform(radii + 20, _EXTENT_MM - radii - 20)
+        centre = rng.uniform(radii + 20, EXTENT_MM - radii - 20)
         draw_ellipsoid(truth, centre, radii, organ)
         draw_ellipsoid(
             prediction, centre + rng.normal(0, 1.5, 3), radii * rng.normal(1, 0.04, 3), organ
         )
         for _ in range(_STRAYS_PER_ORGAN):
-            draw_ellipsoid(prediction, rng.uniform(0, _EXTENT_MM), np.full(3, 3.0), organ)
+            draw_ellipsoid(prediction, rng.uniform(0, EXTENT_MM), np.full(3, 3.0), organ)
     return prediction, truth
 
 
 def time_scoring(shape: Sequence[int] = SHAPE) -> dict[str, Any]:
     """The time that scoring takes from arrays and from ``.nii.gz`` files, and that of cleaning."""
     prediction, truth = phantom(shape)
-    spacing, organs = tuple(_EXTENT_MM / shape), sum(count for count, _ in _ORGANS)
+    spacing, organs = tuple(EXTENT_MM / shape), sum(count for count, _ in _ORGANS)
     labels = LabelScheme(("background", *(f"organ{n}" for n in range(1, organs + 1))))
     strict, cleaning = get_protocol(), get_protocol(largest_component=True)
     times = {}

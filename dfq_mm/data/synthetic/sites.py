@@ -59,8 +59,8 @@ def make_sites(
             _save_picture(folder / "mask" / f"{name}.png", FUNDUS.encode(classes, picture=True))
         elif kind == "ct":
             image, mask, spacing = images.ct(site, size, rng)
-            _save_volume(folder / "images" / f"{name}.nii.gz", image, spacing)
-            _save_volume(folder / "masks" / f"{name}.nii.gz", mask, spacing)
+            save_volume(folder / "images" / f"{name}.nii.gz", image, spacing)
+            save_volume(folder / "masks" / f"{name}.nii.gz", mask, spacing)
         else:
             image = images.histology(site, size, rng, epithelium=index % 2 == 0)
             _save_picture(folder / ("epithelium", "stroma")[index % 2] / f"{name}.png", image)
@@ -91,7 +91,7 @@ def _save_picture(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(temporary, compress_level=1)
 
 
-def _save_volume(path: Path, array: np.ndarray, spacing: tuple[float, ...]) -> None:
+def save_volume(path: Path, array: np.ndarray, spacing: tuple[float, ...]) -> None:
     import SimpleITK as sitk
 
     volume = sitk.GetImageFromArray(array)

@@ -1,0 +1,1 @@
+"""Timing whole commands on synthetic inputs, beside another checkout and nnU-Net."""
