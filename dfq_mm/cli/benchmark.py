@@ -106,12 +106,11 @@ def _time_commands(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _time_training(args: argparse.Namespace) -> dict[str, Any]:
-    import torch
-
+    from dfq_mm.inference.networks import chosen_device
     from dfq_mm.seg.benchmark.contenders import Workload
     from dfq_mm.seg.benchmark.run import run_benchmark
 
-    gpu = torch.cuda.is_available()
+    gpu = chosen_device(None).type == "cuda"
     settings = ({} if gpu else ON_CPU) | (QUICK if args.quick else {})
     chosen = {name: getattr(args, name) for name in ("backbone", "size", "batch_size")}
     settings |= {name: value for name, value in chosen.items() if value is not None}

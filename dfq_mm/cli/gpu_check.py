@@ -42,12 +42,13 @@ def run(args: argparse.Namespace) -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # mmengine takes any GPU that it sees.
     import torch
 
-    from dfq_mm.inference.networks import why_no_cuda
+    from dfq_mm.inference.networks import chosen_device, why_no_cuda
 
     if not (args.cpu or torch.cuda.is_available()):
         print(f"There is no usable GPU: {why_no_cuda()}", file=sys.stderr)
         print("`dfq-mm doctor` says more, and --cpu runs a tiny form.", file=sys.stderr)
         return 1
+    device, sizes = chosen_device("cpu" if args.cpu else None), TINY if args.cpu else FULL
     log_path, verdicts = Path(args.log).expanduser(), Counter[str]()
     log_path.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -57,8 +58,7 @@ def run(args: argparse.Namespace) -> int:
         print(*(f"- {fact.subject}: {fact.text}" for fact in describe_machine()), "", sep="\n")
         _print_row("Check", "Result", "Seconds", "Measured")
         _print_row("---", "---", "---:", "---")
-        device, sizes = ("cpu", TINY) if args.cpu else ("cuda", FULL)
-        setting = Setting(Path(folder), torch.device(device), sizes, args.compile)
+        setting = Setting(Path(folder), device, sizes, args.compile)
         for outcome in run_rows(rows, setting, log):
             _print_row(outcome.row.name, outcome.verdict, f"{outcome.seconds:.0f}", outcome.text)
             verdicts[outcome.verdict] += 1

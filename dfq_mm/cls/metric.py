@@ -30,7 +30,7 @@ class CaseMetric(BaseCaseMetric):
         for sample in data_samples:
             name = sample.get("case") or sample.get("img_path") or sample["sample_idx"]
             case = sample.get("site", "all"), str(name), sample.get("patient", "")
-            probabilities = sample["pred_score"].double().cpu().numpy()
+            probabilities = sample["pred_score"].cpu().double().numpy()
             place = sample.get("slice_index"), sample.get("tile_origin")
             if self.task == MULTI_LABEL:
                 label: Any = tuple(sample["gt_score"].nan_to_num(IGNORE).tolist())

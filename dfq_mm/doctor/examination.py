@@ -3,8 +3,6 @@
 import importlib
 import os
 import platform
-import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from dfq_mm import __version__
 from dfq_mm.data.errors import InputError, first_line
+from dfq_mm.data.gpus import assigned_gpus, listed_gpu
 from dfq_mm.metrics.run_records import installed_versions
 
 if TYPE_CHECKING:
@@ -75,36 +74,25 @@ def _host(package: str, adapter: str, extra: str) -> str:
     return "loads with dfq-mm"
 
 
-def _nvidia_smi_gpus() -> list[str]:
-    """The GPUs that the driver lists, whatever torch makes of them."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    query = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    return query.stdout.replace(", ", " with driver ").splitlines() if query.returncode == 0 else []
-
-
 def _device() -> str:
     if not installed("torch"):
         return "not tested: without torch, only exported ONNX files can predict"
     import torch
 
-    from dfq_mm.inference.networks import assigned_gpus, chosen_device, why_no_cuda
+    from dfq_mm.inference.networks import chosen_device, unused_gpu
 
+    if assigned_gpus() is None and (fault := unused_gpu()):
+        raise InputError(fault)
     if (device := chosen_device(None)).type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        driver = next(iter(_nvidia_smi_gpus()), "").rpartition(" ")[2] or "unknown"
+        driver = listed.driver if (listed := listed_gpu()) else "unknown"
         return (
             f"cuda, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability "
             f"{gpu.major}.{gpu.minor}, driver {driver}, CUDA {torch.version.cuda}, "
             f"cuDNN {torch.backends.cudnn.version()}"
         )
-    if assigned_gpus() is None and (gpus := _nvidia_smi_gpus()):
-        raise InputError(
-            f"this machine has {gpus[0]}, but runs would use the CPU: {why_no_cuda()}\n"
-            "Install a torch that suits the driver, or set CUDA_VISIBLE_DEVICES=-1."
-        )
-    return f"cpu, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+    cpu = f"cpu, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+    return f"{cpu}; Apple's GPU is not used" if torch.backends.mps.is_available() else cpu
 
 
 def _self_tests(device: "torch.device", can_train: bool) -> Iterator[Finding]:

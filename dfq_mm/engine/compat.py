@@ -1,22 +1,24 @@
-"""Fixes that let the OpenMMLab packages run on current PyTorch, each guarded by its condition."""
+"""Fixes that let the OpenMMLab packages run on current Python and PyTorch, where needed."""
 
 import glob
 import importlib.machinery
-import importlib.util
 import itertools
 import os
 import pickle
+import pkgutil
 import re
 import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.error import URLError
 from urllib.parse import urlparse
 
+import mmengine.device.utils
 import mmengine.runner.checkpoint
 import torch
 from filelock import FileLock
@@ -49,9 +51,20 @@ class _MissingOps(types.ModuleType):
 
 def _stand_in_for_compiled_ops() -> None:
     """mmsegmentation 1.2.2 imports ``mmcv._ext`` with its models, and mmcv-lite has none."""
-    if "mmcv._ext" not in sys.modules and importlib.util.find_spec("mmcv._ext") is None:
+    if "mmcv._ext" not in sys.modules and find_spec("mmcv._ext") is None:
         module = sys.modules["mmcv._ext"] = _MissingOps("mmcv._ext")
         module.__spec__ = importlib.machinery.ModuleSpec("mmcv._ext", None)
+
+
+def _restore_find_loader() -> None:
+    """mmengine up to 0.10.7 calls ``pkgutil.find_loader``, which Python 3.14 has dropped."""
+    if not hasattr(pkgutil, "find_loader"):
+        vars(pkgutil)["find_loader"] = lambda name: getattr(find_spec(name), "loader", None)
+
+
+def set_host_device(device: torch.device) -> None:
+    """mmengine picks its device as it is imported, MPS on a Mac, and has no setting for it."""
+    mmengine.device.utils.DEVICE = device.type
 
 
 def _history_statistic(owner: object, name: str) -> Any:
@@ -138,6 +151,10 @@ def _seek_on_resume() -> None:
 def apply() -> None:
     """Install the fixes. ``dfq_mm.engine`` does so once, when it is imported."""
     _stand_in_for_compiled_ops()
+    _restore_find_loader()
+    # For mmengine's own Runner, with our parts in it. SiteRunner sets the device itself.
+    if mmengine.device.get_device() == "mps":
+        set_host_device(torch.device("cpu"))
     _allow_log_history()
     # These two are for every version: no checkpoint may run code.
     CheckpointLoader.register_scheme("", _load_file, force=True)

@@ -1,50 +1,106 @@
 """What both hosts' trained networks need of torch."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
-from itertools import takewhile
+from functools import cache
 from typing import Any
 
 import torch
 
 from dfq_mm.core.contract.stages import feature_maps
 from dfq_mm.data.errors import InputError, first_line
+from dfq_mm.data.gpus import assigned_gpus, listed_gpu
+from dfq_mm.display import warn
 
-
-def assigned_gpus() -> list[str] | None:
-    """The GPUs that a scheduler or the user has given this process, if either has said."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return None
-    names = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    # A GPU is a number or a UUID. Anything else, such as -1, ends the list.
-    return list(takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
-
-
-def why_no_cuda() -> str:
-    """What torch says when it is made to start CUDA."""
-    try:
-        torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
-        return first_line(error)
-    return "torch finds no CUDA device"
+_TO_USE_CPU = "To choose the CPU, set CUDA_VISIBLE_DEVICES=-1."
 
 
 def chosen_device(name: str | None) -> torch.device:
-    """The named device, or a GPU if there is one. One that was assigned has to be usable."""
+    """The device of every command and host: the named one, or else CUDA's, or else the CPU.
+
+    Apple's MPS is never taken unasked, since nothing has been tested on it. A GPU that torch
+    cannot use is an error if it was asked for or torch would take it, and otherwise a warning.
+    """
     if name:
-        try:
-            return torch.empty(0, device=name).device
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"cannot use the device {name}: {first_line(error)}") from None
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    if gpus := assigned_gpus():
+        device = _named_device(name)
+    elif torch.cuda.is_available():
+        device = torch.device("cuda")
+    elif gpus := assigned_gpus():
         raise InputError(
             f"CUDA_VISIBLE_DEVICES assigns GPU {', '.join(gpus)}, but torch {torch.__version__} "
-            f"cannot use it: {why_no_cuda()}\nTo run on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+            f"cannot use it: {why_no_cuda()}\n{_TO_USE_CPU}"
         )
-    return torch.device("cpu")
+    else:
+        device = torch.device("cpu")
+        if gpus is None:
+            _warn_of_unused_gpu()
+    if device.type == "cuda":
+        _check_kernels(device)
+    return device
+
+
+def _named_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        has_no_cuda = name.startswith("cuda") and not torch.cuda.is_available()
+        cause = why_no_cuda() if has_no_cuda else first_line(error)
+        raise InputError(f"cannot use the device {name}: {cause}") from None
+
+
+def _check_kernels(device: torch.device) -> None:
+    """torch calls a GPU available even if the build has no kernels for it."""
+    major, minor = torch.cuda.get_device_capability(device)
+    # A kernel is tried only in doubt: that holds GPU memory, also in a process that only waits.
+    if any(f"sm_{major}{older}" in torch.cuda.get_arch_list() for older in range(minor + 1)):
+        return
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        raise InputError(
+            f"torch {torch.__version__} cannot run on the {torch.cuda.get_device_name(device)}: "
+            f"{first_line(error)}{_remedy()}\n{_TO_USE_CPU}"
+        ) from None
+
+
+def _remedy() -> str:
+    """Further lines, on how to make torch use the GPU that the driver lists, if it lists one."""
+    if (gpu := listed_gpu()) is None:
+        return ""
+    built_for = torch.version.cuda
+    if built_for and int(float(built_for)) <= gpu.newest_cuda and not torch.cuda.is_available():
+        return f"\nThe driver is new enough for CUDA {built_for}. Try restarting the machine."
+    return (
+        f"\nInstall the torch for a {gpu}:\n  pip uninstall -y torch torchvision\n  pip install "
+        f"torch torchvision --index-url https://download.pytorch.org/whl/{gpu.torch_build}"
+    )
+
+
+def why_no_cuda() -> str:
+    """What torch says when it is made to start CUDA, and the remedy."""
+    cause = "torch finds no CUDA device"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        # Its advice, which follows on the same line, is vaguer than ours.
+        cause = first_line(error).partition(" Please ")[0]
+    return cause + _remedy()
+
+
+def unused_gpu() -> str | None:
+    """What to tell the user if the driver lists a GPU that torch does not find."""
+    if torch.cuda.is_available() or (gpu := listed_gpu()) is None:
+        return None
+    return (
+        f"this machine has a {gpu}, but runs use the CPU, and `auto` plans for it. "
+        f"torch {torch.__version__} says: {why_no_cuda()}\n{_TO_USE_CPU}"
+    )
+
+
+@cache
+def _warn_of_unused_gpu() -> None:
+    if message := unused_gpu():
+        warn([message])
 
 
 def device_facts(device: torch.device) -> dict[str, str | None]:

@@ -18,8 +18,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError, first_line
+from dfq_mm.data.gpus import assigned_gpus, listed_gpu
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.storage.records import check_version
+from dfq_mm.display import warn
 from dfq_mm.inference.models import needing_extra
 from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.protocols import Protocol
@@ -129,10 +131,22 @@ def _providers(device: str | None, available: Collection[str]) -> list[Any]:
     gpu = re.fullmatch(r"cuda(?::(\d+))?", device or "cuda")
     if device != "cpu" and not gpu:
         raise InputError(f"cannot use the device {device}: an ONNX file runs on cpu or cuda.")
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not gpu or is_hidden or _CUDA not in available:
+    if not gpu or assigned_gpus() == [] or _CUDA not in available:
         return [_CPU]
     return [(_CUDA, {"device_id": int(gpu[1] or 0)}), _CPU]
+
+
+def _report_cpu(device: str | None, available: Collection[str]) -> None:
+    """A session is on the CPU: refuse it if a GPU was named, and warn if the driver lists one."""
+    if _CUDA in available:
+        remedy = "It needs the CUDA and cuDNN that it was built for, and a driver that runs them:"
+    else:
+        remedy = "It needs its build for CUDA:\n  pip uninstall -y onnxruntime"
+    remedy += '\n  pip install "onnxruntime-gpu[cuda,cudnn]"\nTo choose the CPU, pass --device cpu.'
+    if device:
+        raise InputError(f"cannot use the device {device}: ONNX Runtime finds no GPU. {remedy}")
+    if gpu := listed_gpu():
+        warn([f"ONNX Runtime uses the CPU, and not the {gpu}. {remedy}"])
 
 
 def _open_session(path: Path, device: str | None) -> Any:
@@ -142,7 +156,11 @@ def _open_session(path: Path, device: str | None) -> Any:
         import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    providers = _providers(device, onnxruntime.get_available_providers())
+    available = onnxruntime.get_available_providers()
+    providers = _providers(device, available)
+    if providers != [_CPU] and hasattr(onnxruntime, "preload_dlls"):
+        # From 1.21 on, this finds the CUDA and cuDNN that pip has installed.
+        onnxruntime.preload_dlls()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
     # By itself it takes every core of the machine, and its idle threads spin.
@@ -155,9 +173,6 @@ def _open_session(path: Path, device: str | None) -> Any:
         raise InputError(
             f"ONNX Runtime {onnxruntime.__version__} cannot open {path}: {first_line(error)}"
         ) from None
-    if device not in (None, "cpu") and _CUDA not in session.get_providers():
-        raise InputError(
-            f"cannot use the device {device}: ONNX Runtime finds no GPU. It needs the package "
-            "onnxruntime-gpu in place of onnxruntime."
-        )
+    if device != "cpu" and _CUDA not in session.get_providers():
+        _report_cpu(device, available)
     return session

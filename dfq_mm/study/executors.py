@@ -17,6 +17,7 @@ from submitit.core.utils import FailedJobError
 
 from dfq_mm.data.cores import usable_cores
 from dfq_mm.data.errors import InputError
+from dfq_mm.data.gpus import assigned_gpus
 from dfq_mm.data.processes import HARMLESS_FOLDER, in_harmless_folder
 from dfq_mm.data.storage.records import read_record, write_record
 from dfq_mm.study.job import Job, is_busy, tail
@@ -203,12 +204,14 @@ class Dispatcher:
 
 
 def _visible_gpus() -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        names = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-        return [name for name in names if name not in ("", "-1")]
+    if (gpus := assigned_gpus()) is not None:
+        return gpus
     import torch
 
-    return [str(index) for index in range(torch.cuda.device_count())]
+    from dfq_mm.inference.networks import chosen_device
+
+    count = torch.cuda.device_count() if chosen_device(None).type == "cuda" else 0
+    return [str(index) for index in range(count)]
 
 
 def _check_positive(option: str, value: int | None) -> None:

@@ -54,17 +54,22 @@ def run_command(
         )
 
 
-def _interrupt_when_caller_ends() -> None:
+def _interrupt_when_caller_ends(pipe: int) -> None:
     # The pipe closes however the caller ends, SIGKILL included. Left running, this process would
     # write over the checkpoints of the call that continues it.
-    os.read(0, 1)
+    os.read(pipe, 1)
     _thread.interrupt_main()
 
 
 def _main() -> None:
     # Background jobs start with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=_interrupt_when_caller_ends, daemon=True).start()
+    # On Windows, a read that waits on standard input hangs whatever else touches it, such as
+    # importing NumPy or starting a worker.
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_interrupt_when_caller_ends, args=[pipe], daemon=True).start()
     sys.argv = sys.argv[1:]
     try:
         distribution("nnunetv2").entry_points[sys.argv[0]].load()()

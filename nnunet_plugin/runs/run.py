@@ -116,7 +116,7 @@ class _Job:
         if "methods" in block and self.trainer != "nnUNetTrainerDG":
             raise InputError(f"{self.trainer} has its own methods. Use --trainer nnUNetTrainerDG.")
         self.labels = options.labels or known_labels(self.table, begun)
-        self.device = options.device or chosen_device(None).type
+        self.device = chosen_device(options.device).type
         # Stored with the state, since a run may be scored on another machine than it trained on.
         self.trained_on: dict[str, str | None] = {}
         self.folder = options.work_dir.resolve()

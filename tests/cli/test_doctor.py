@@ -64,7 +64,7 @@ def test_a_gpu_that_torch_cannot_use_is_a_fault_unless_hidden(doctor, monkeypatc
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert "assigns GPU 0" in doctor(1)["device"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert "Tesla T4 with driver 470.57, but runs would use the CPU" in doctor(1)["device"]
+    assert "Tesla T4 with driver 470.57, but runs use the CPU" in doctor(1)["device"]
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16"])

@@ -1,5 +1,6 @@
 """The cells of an Excel or OpenDocument workbook as text. No formula or macro is run."""
 
+import inspect
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -63,7 +64,10 @@ def read_workbook(path: Path, most_bytes: int, most_rows: int) -> dict[str, list
             book.sheets_metadata, key=lambda s: s.visible != SheetVisibleEnum.Visible
         ):
             is_excel = path.suffix.lower() != ".ods"
-            sheet = book.get_sheet_by_name(about.name, load_merged_cells=is_excel)
+            # The releases for Python 3.10 lack this option, and always load them.
+            has_option = "load_merged_cells" in inspect.signature(book.get_sheet_by_name).parameters
+            options = {"load_merged_cells": is_excel} if has_option else {}
+            sheet = book.get_sheet_by_name(about.name, **options)
             if sheet.end is not None:
                 height, width = (index + 1 for index in sheet.end)
                 if height > most_rows or height * width > MAX_CELLS:

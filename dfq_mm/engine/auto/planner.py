@@ -21,6 +21,7 @@ from dfq_mm.engine.auto.config_text import VALIDATIONS, config_text
 from dfq_mm.engine.backbones.encoder import describe_encoder
 from dfq_mm.engine.backbones.sources import find_source
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
+from dfq_mm.inference.networks import chosen_device
 
 AUTO = "auto"
 # The learning curve's share of the network's work in training, and the most cases in its sample.
@@ -78,7 +79,8 @@ def plan_config(
         encoder: the user's choice. If it cannot be had, that is an error.
     """
     named = None if encoder is None else describe_encoder(encoder, pretrained=weights == "hub")
-    gpu = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+    device = chosen_device(None)
+    gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     resources, settings = named_budget(budget, gpu), SplitSettings.among(data)
     table = load_cases(settings.data_root)
     if table.sites == (settings.target_site,) and not settings.intra_site:

@@ -33,6 +33,7 @@ from dfq_mm.engine.checkpoints.files import latest_checkpoint
 from dfq_mm.engine.checkpoints.local_paths import remove_local_paths
 from dfq_mm.engine.checkpoints.saved_config import SEEN, STARTED_FROM, sites_seen
 from dfq_mm.engine.checkpoints.seen_cases import seen_marks
+from dfq_mm.engine.compat import set_host_device
 from dfq_mm.engine.datasets.data_block import (
     case_metric,
     data_settings,
@@ -149,8 +150,7 @@ class SiteRunner(Runner):
         if self.launcher == "pytorch" and not torch.cuda.is_available() and not is_distributed():
             torch.distributed.init_process_group("gloo")
         super().setup_env(env_cfg)
-        # mmengine would take the CPU in place of an assigned GPU that does not work.
-        chosen_device(None)
+        set_host_device(chosen_device(None))
 
     def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
         # mmengine up to 0.10.7 always gives DDP device_ids, which a model on the CPU refuses.
