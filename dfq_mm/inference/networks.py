@@ -132,10 +132,19 @@ def channel_means(encoded: Any) -> torch.Tensor:
 def logits_and_features(
     forward: Callable[[torch.Tensor], torch.Tensor], encoder: torch.nn.Module, inputs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The logits of ``forward``, and the ``channel_means`` of the first pass of its ``encoder``."""
+    """The logits of ``forward``, and the ``channel_means`` of its ``encoder`` on the inputs.
+
+    Its first pass gives those, unless that is on a part of the inputs, as under a sliding window.
+    """
     passes = []
-    with encoder.register_forward_hook(lambda *call: passes.append(channel_means(call[-1]))):
-        return forward(inputs), passes[0]
+
+    def note(_encoder: torch.nn.Module, arguments: Any, encoded: Any) -> None:
+        if not passes and arguments[0].shape[2:] == inputs.shape[2:]:
+            passes.append(channel_means(encoded))
+
+    with encoder.register_forward_hook(note):
+        logits = forward(inputs)
+    return logits, passes[0] if passes else channel_means(encoder(inputs))
 
 
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:

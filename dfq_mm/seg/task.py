@@ -1,8 +1,9 @@
 """How the engine handles mmsegmentation's models."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,11 +12,35 @@ from mmseg.models import EncoderDecoder
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dfq_mm.engine.host.tasks import Task, mean_over_flips, overriding
 from dfq_mm.seg.fast_mit import fast_forward
 from dfq_mm.seg.losses import head_losses
 from dfq_mm.seg.regions import region_logits, region_targets
+
+
+def _slide_inference(model: Any, inputs: Tensor, metas: list[dict[str, Any]]) -> Tensor:
+    """The mean logits of the model's windows.
+
+    mmsegmentation 1.2's own method asserts on a tensor's value, which no export can follow.
+    """
+    shape, settings = inputs.shape[2:], model.test_cfg
+    crop = [min(sides) for sides in zip(settings.crop_size, shape, strict=True)]
+    starts = (
+        [*range(0, side - window, stride), side - window]
+        for side, window, stride in zip(shape, crop, settings.stride, strict=True)
+    )
+    metas = [meta | {"img_shape": torch.Size(crop)} for meta in metas]
+    sums = counts = inputs.new_zeros(())
+    for top, left in product(*starts):
+        bottom, right = top + crop[0], left + crop[1]
+        margins = (left, shape[1] - right, top, shape[0] - bottom)
+        sums = sums + F.pad(
+            model.encode_decode(inputs[..., top:bottom, left:right], metas), margins
+        )
+        counts = counts + F.pad(inputs.new_ones(crop), margins)
+    return sums / counts
 
 
 class SegmentationTask(Task):
@@ -82,6 +107,11 @@ class SegmentationTask(Task):
             )
 
         return overriding(self.model, "inference", inference)
+
+    def exporting(self) -> AbstractContextManager[None]:
+        if type(self.model).slide_inference is not EncoderDecoder.slide_inference:
+            return nullcontext()
+        return overriding(self.model, "slide_inference", partial(_slide_inference, self.model))
 
     @contextmanager
     def fast_modules(self, *, fused_attention: bool) -> Iterator[None]:

@@ -120,6 +120,10 @@ class Task(ABC):
         """A context in which the host's modules give the same results with less waiting."""
         yield
 
+    def exporting(self) -> AbstractContextManager[None]:
+        """A context in which ``logits`` gives the same results and reads no tensor's value."""
+        return nullcontext()
+
     @property
     @abstractmethod
     def network_pass(self) -> tuple[object, str]:

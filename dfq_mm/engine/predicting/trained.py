@@ -77,7 +77,7 @@ class _FromPatches(nn.Module):
 
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         task = Task.of(self.network)
-        with task.averaging_flips(self.axes) if self.axes else nullcontext():
+        with task.exporting(), task.averaging_flips(self.axes) if self.axes else nullcontext():
             return logits_and_features(task.logits, self.network.backbone, task.normalize(patches))
 
 

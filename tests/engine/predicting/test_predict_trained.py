@@ -11,7 +11,9 @@ from dfq_mm.data.scans import read_mask, read_scan
 from dfq_mm.data.storage.tables import read_own_csv
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.inference.export import export
 from dfq_mm.inference.predict import predict
+from tests.exported import assert_same_results
 
 
 def train(tmp_path, config, kind, *options):
@@ -49,3 +51,12 @@ def test_classes_of_tiles(tmp_path):
     for case, row in zip(cases, read_own_csv(result.table), strict=True):
         expected = special.expit(special.logit(float(scores[case.name]["p_stroma"])) / temperature)
         assert float(row["p_stroma"]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_that_slides_a_window_exports_with_the_same_results(tmp_path):
+    options = "model.backbone.base_channels=4", "model.decode_head.in_channels=4"
+    options += "model.decode_head.channels=4", "model.test_cfg.mode=slide"
+    options += "model.test_cfg.crop_size=[48,32]", "model.test_cfg.stride=[48,20]"
+    checkpoint, cases, _ = train(tmp_path, "deepall_unet_liver", "ct", *options)
+    export(checkpoint, exported := tmp_path / "model.onnx")
+    assert_same_results(checkpoint, exported, [cases[0].image])
