@@ -246,8 +246,8 @@ def _write_table(
     header = [INPUT, "class", *columns]
     new = []
     for entry, row in done.items():
-        rounded = (round(probability, 6) for probability in row.probabilities.values())
-        new.append(Row(dict(zip(header, (entry.listed_as, row.label, *rounded), strict=True))))
+        cells = (entry.listed_as, row.label, *row.probabilities.values())
+        new.append(Row(dict(zip(header, cells, strict=True))))
     rows = folder.with_earlier_rows(CLASS_TABLE, header, new)
     with folder.rewriting(CLASS_TABLE) as path:
         write_rows(path, header, rows, columns)

@@ -218,3 +218,16 @@ def test_an_interrupted_classification_keeps_the_rows_so_far():
         predict(Brightness("classification"), "in", "out", batch_size=1, progress=interrupt)
     assert len(read_own_csv("out/predictions.csv")) == 2
     assert not json.loads(Path("out/predictions.json").read_text())["finished"]
+
+
+def test_the_table_keeps_probabilities_near_0_and_1_apart():
+    class Certain(Brightness):
+        def logits(self, images, batch_size, flips):
+            return 3.2 * super().logits(images, batch_size, flips)
+
+    for value in (0, 2, 4, 245, 255):
+        save_picture(Path(f"in/{value}.png"), np.full((6, 8), value, np.uint8))
+    result = predict(Certain("classification"), "in", "out")
+    written = [float(row["p_bright"]) for row in read_own_csv(result.table)]
+    assert written == [row.probabilities["bright"] for row in result.done]
+    assert len(set(written)) == 5
