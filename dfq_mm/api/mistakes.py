@@ -10,7 +10,6 @@ from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
 _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
-    "torch": "mm",
     "nnunetv2": "nnunet",
     **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
     "transformers": "hf",
@@ -23,8 +22,11 @@ _HOST_NOTICES = (
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Run a command so that an unusable path, a missing extra or a full disk is an InputError."""
+def plain_errors(host: str | None = None) -> Iterator[None]:
+    """Run a command so that an unusable path, a missing extra or a full disk is an InputError.
+
+    Each host's extra brings torch. ``host`` is the one that the command is for, if that is known.
+    """
     try:
         with warnings.catch_warnings(), logs_quiet_when_full(), safe_path_for_children():
             warnings.filterwarnings("ignore", _HOST_NOTICES)
@@ -34,11 +36,15 @@ def plain_errors() -> Iterator[None]:
     except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise InputError(f"{error}. Choose another path.") from error
     except ModuleNotFoundError as error:
-        if not (extra := _EXTRA_OF_PACKAGE.get((error.name or "").partition(".")[0])):
+        package = (error.name or "").partition(".")[0]
+        if not (extra := (host or "mm") if package == "torch" else _EXTRA_OF_PACKAGE.get(package)):
             raise
+        could_be_nnunet = package == "torch" and host is None
         raise InputError(
             f"this command needs {error.name}. In the dfq-mm checkout, run: "
             f"pip install '.[{extra}]'"
+            + "\nOr, for an nnU-Net model: pip install '.[nnunet]'"
+            * could_be_nnunet
         ) from error
     except Exception as error:
         if (full := lack_of_room(error)) is None:

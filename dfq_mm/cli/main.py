@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake that the user can put right."""
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        with plain_errors():
+        with plain_errors("nnunet" if args.command == "nnunet" else None):
             return int(args.run_command(args))
     except InputError as error:
         # The output may itself go to a full disk, and the status must still tell.

@@ -11,6 +11,7 @@ import pytest
 import dfq_mm
 from dfq_mm.data.errors import InputError
 from dfq_mm.inference import models
+from tests.runs import python
 
 HOSTS_MODULE = re.compile(
     r"nnunet_plugin|dfq_mm\.(engine|seg|cls)\b"
@@ -43,3 +44,12 @@ def test_a_missing_host_or_a_stale_install_names_the_remedy(
     monkeypatch.setattr(metadata, "entry_points", lambda group: metadata.EntryPoints(points))
     with pytest.raises(InputError, match=rf"no best.pth.*{message}.*pip install '\.\[nnunet\]'"):
         models.load_model(tmp_path)
+
+
+def test_without_torch_a_command_names_the_extra_of_the_models_host(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from dfq_mm.cli.main import main; "
+    script += "main(sys.argv[1:]); main(sys.argv[2:])"
+    done = python("-c", script, "nnunet", "export", tmp_path, "--out", tmp_path / "model.onnx")
+    of_nnunet, of_either = done.stderr.split("\n", 1)
+    assert of_nnunet.endswith("run: pip install '.[nnunet]'")
+    assert all(f"pip install '.[{extra}]'" in of_either for extra in ("mm", "nnunet"))
