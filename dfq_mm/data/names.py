@@ -24,6 +24,12 @@ def squeeze(text: str) -> str:
     return re.sub(r"[\W_]+", "", fold(text))
 
 
+def as_spelt_in(known: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    """``names``, but each that only differs from a ``known`` one in its spelling becomes that."""
+    unmatched = {spelling(name): name for name in known if name not in names}
+    return tuple(name if name in known else unmatched.pop(spelling(name), name) for name in names)
+
+
 def spelling(text: str) -> str:
     """What is left of a name without its case, width, accents, punctuation and leading zeros.
 

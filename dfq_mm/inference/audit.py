@@ -42,6 +42,7 @@ class Audit(Displayed):
         sample: the labelled cases that were used, in their random order.
         label_next: the inputs whose labels would enlarge the sample.
         notes: which cases or labels were left out.
+        failed: the inputs that could not be predicted, for which the mean does not speak.
     """
 
     score: str
@@ -53,6 +54,7 @@ class Audit(Displayed):
     sample: tuple[AuditedCase, ...]
     label_next: tuple[str, ...]
     notes: tuple[str, ...]
+    failed: tuple[str, ...]
 
     def __repr__(self) -> str:
         return f"<Audit: {self._headline()}>"
@@ -79,6 +81,13 @@ class Audit(Displayed):
             f"alone score {100 * self.sample_mean:.1f}, and the site's mean confidence is "
             f"{100 * self.mean_confidence:.1f}."
         )
+        if self.failed:
+            inputs = self.cases + len(self.failed)
+            yield (
+                f"The mean leaves out {len(self.failed)} of {inputs} inputs, which could not be "
+                f"predicted: {examples(self.failed)}. With a score of 0 for each, it would be "
+                f"{100 * self.mean * self.cases / inputs:.1f}."
+            )
         if self.label_next:
             yield f"To narrow the interval, label all of:{bullets(self.label_next, ROUND)}"
 
@@ -152,4 +161,5 @@ def audit(root: Path, data_root: Path | None = None) -> Audit:
         tuple(map(AuditedCase, (e.listed_as for e in sample), confidences.tolist(), by_case)),
         tuple(entry.listed_as for entry in rest[:ROUND] if labels.lack(entry)),
         tuple(notes),
+        tuple(map(printable, ledger.unpredicted)),
     )

@@ -11,7 +11,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.names import examples, fold
+from dfq_mm.data.names import as_spelt_in, examples
 from dfq_mm.data.scans import read_case
 from dfq_mm.inference.audit_sample import kept_mask
 from dfq_mm.inference.decisions import DECISIONS, Decision, findings_of, read_decisions
@@ -68,6 +68,9 @@ class Labels:
             # nnU-Net's raw data sets number the classes in their own way.
             if tuple((table.stated_labels or {}).get("classes", ())) == self._scheme.classes:
                 self._truth_scheme = LabelScheme.from_dict(table.stated_labels or {})
+            if self._scheme.multi_label:
+                findings = as_spelt_in(table.class_names, self._scheme.classes)
+                self._truth_scheme = replace(self._scheme, classes=findings)
         elif self.segments:
             corrections = saved_corrections(ledger, self._decisions, log).items()
             self._cases = {key: entry.as_case(mask=mask) for key, (entry, mask) in corrections}
@@ -113,10 +116,8 @@ class Labels:
             return _UNLABELLED
         classes = self._scheme.classes
         if not self._scheme.multi_label:
-            label = str(case.label)
-            same = [label] if label in classes else [c for c in classes if fold(c) == fold(label)]
-            return [float(same == [entry.label])]
-        truth = self._scheme.target(case)
+            return [float(as_spelt_in(classes, [str(case.label)]) == (entry.label,))]
+        truth = self._truth_scheme.target(case)
         if unknown := [name for name, state in zip(classes, truth, strict=True) if state == IGNORE]:
             return f"its label does not say whether it has {examples(unknown)}"
         called = replace(case, findings=findings_of(str(entry.label), self._ledger))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import InputError
@@ -76,6 +77,7 @@ class Entry:
         audit_key: its place in the audit's random order, from 0 to 1.
         drawn: whether it has been put forward for the audit.
         seen: whether the model has learnt from its patient.
+        superseded: the digests of its scan's corrections that were saved before the latest.
     """
 
     input: str
@@ -97,6 +99,7 @@ class Entry:
     audit_key: float | None = None
     drawn: bool = False
     seen: bool = False
+    superseded: Sequence[str] = ()
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Entry":
@@ -110,6 +113,16 @@ class Entry:
     @property
     def files(self) -> list[str]:
         return [name for kind in FILE_KINDS if (name := getattr(self, kind))]
+
+    @property
+    def scan(self) -> str:
+        """What tells its scan from others."""
+        return self.input_digest or self.input
+
+    def supersedes(self, correction: Path) -> bool:
+        with suppress(InputError):
+            return bool(self.superseded) and content_digest(correction) in self.superseded
+        return False
 
     def as_case(self, name: str = "", **label: Any) -> Case:
         """Its scan, with a ``mask``, a ``label`` or ``findings``."""
@@ -134,6 +147,7 @@ class Ledger:
         entries: by name, the latest last.
         corrections: those of predictions that have since been replaced. Each is a ``mask``.
         digests: of each file as it was written, or None if that is not known.
+        unpredicted: the inputs that failed in any of this model's runs, and have no result since.
     """
 
     def __init__(self, root: Path) -> None:
@@ -154,6 +168,7 @@ class Ledger:
             self._apply({**record, "entries": rows})
             for event in (event for event in events if isinstance(event, dict)):
                 self._apply(event)
+            self.unpredicted = list(map(os.fspath, record.get("unpredicted", ())))
             self._follow_move(record.get("folder"))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(
@@ -203,6 +218,7 @@ class Ledger:
 
         for entry in (*self.entries.values(), *self.corrections):
             entry.input, entry.channels = moved(entry.input), list(map(moved, entry.channels))
+        self.unpredicted = list(map(moved, self.unpredicted))
 
     def _log(self, **event: Any) -> None:
         with (self.root / JOURNAL).open("a") as file:
@@ -254,14 +270,32 @@ class Ledger:
         return path if path.is_file() and self.is_as_written(path) is False else None
 
     def saved_beside(self, entry: Entry) -> list[Path]:
-        """The corrections that lie beside an entry's mask, or were saved over its ``seg_nrrd``."""
+        """The corrections beside an entry's mask or over its ``seg_nrrd``, the latest first."""
         if not entry.mask:
             return []
         mask = self.root / entry.mask
         stems = (mask.name, split_suffix(mask)[0])
         paths = (mask.with_name(stem + end) for end in _SLICER_ENDINGS for stem in stems)
         saved = [p for p in paths if os.path.isfile(p) and self.name_of(p) not in self.digests]
-        return [*saved, *filter(None, [self.edited_mask(entry, "seg_nrrd")])]
+        saved += filter(None, [self.edited_mask(entry, "seg_nrrd")])
+        return sorted(saved, key=os.path.getmtime, reverse=True)
+
+    def saved_in_place(self) -> list[tuple[Entry, Path]]:
+        """The corrections over and beside the entries' masks, in the order of their saving."""
+        saved = (
+            (entry, path)
+            for entry in self.entries.values()
+            for path in filter(None, [self.edited_mask(entry), *self.saved_beside(entry)[::-1]])
+        )
+        return sorted(saved, key=lambda pair: os.path.getmtime(pair[1]))
+
+    def note_order_of_corrections(self) -> None:
+        """Called before any is moved aside, after which one that stays would seem the latest."""
+        for saved in map_reduce(self.saved_in_place(), lambda pair: pair[0].scan).values():
+            with suppress(InputError):
+                superseded = [content_digest(path) for _, path in saved[:-1]]
+                for entry, _ in saved:
+                    entry.superseded = superseded
 
     def shelve(self, path: Path) -> Path | None:
         """Move a file under ``previous``, with any detached voxels, and return its new path."""
@@ -271,9 +305,17 @@ class Ledger:
         self.digests.pop(self.name_of(path), None)
         return moved[path]
 
+    def _note_failures(self, failed: Iterable[Mapping[str, str]]) -> None:
+        """A mistyped path is no case, and an input that has failed may have been mended."""
+        inputs = [*self.unpredicted, *filter(os.path.exists, (row["input"] for row in failed))]
+        done = {os.path.realpath(e.input) for e in self.entries.values() if e.prediction}
+        by_file = {os.path.realpath(path): path for path in inputs}
+        self.unpredicted = [path for file, path in by_file.items() if file not in done]
+
     def save(self, about: Mapping[str, Any], latest: Iterable[Entry]) -> None:
         """Write the record: ``about`` the run, whose own results are the ``latest``."""
         self._note_model(about)
+        self._note_failures(about.get("failed", ()))
         outputs = dict.fromkeys(latest)
         record = {
             **about,
@@ -281,6 +323,7 @@ class Ledger:
             "earlier_outputs": [e.to_row() for e in self.entries.values() if e not in outputs],
             "outputs": [entry.to_row() for entry in outputs],
             "corrections": [correction.to_row() for correction in self.corrections],
+            "unpredicted": self.unpredicted,
             "digests": self.digests,
         }
         write_json(self.root / RECORD, _map_text(record, printable))

@@ -87,6 +87,7 @@ class OutputFolder:
         if not (root / RECORD).exists():
             self._refuse_to_mix_with_others_masks()
         self._pin_corrected_scans()
+        self.ledger.note_order_of_corrections()
         self._continues = self.ledger.model == model
         if not self._continues:
             self._shelve_other_model()
@@ -131,6 +132,7 @@ class OutputFolder:
             ledger.shelve(self.root / JOURNAL)
         ledger.entries.clear()
         ledger.digests.clear()
+        ledger.unpredicted.clear()
 
     def _retire(self, entry: Entry, *, free_name: bool) -> None:
         """Move a scan's files aside, and note where its corrections are."""

@@ -14,7 +14,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.matching import Matches
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.names import bullets, examples, fold, spelling
+from dfq_mm.data.names import as_spelt_in, bullets, examples, fold
 from dfq_mm.data.storage.tables import read_sheet
 from dfq_mm.metrics.classification import scores_of_case
 from dfq_mm.metrics.findings import DEFAULT_THRESHOLD
@@ -86,14 +86,6 @@ def _match(
     return rows, [listed for row, listed in enumerate(inputs) if row not in used]
 
 
-def _as_in_table(names: Sequence[str], table: CaseTable) -> tuple[str, ...]:
-    """The columns' names, spelt as the data set spells them: ``p_mass`` is of its ``Mass``."""
-    unmatched = {spelling(name): name for name in table.class_names if name not in names}
-    return tuple(
-        name if name in table.class_names else unmatched.pop(spelling(name), name) for name in names
-    )
-
-
 def _check_classes(names: Sequence[str], cases: Sequence[Case], path: Path) -> list[str]:
     """With one class a case. Returns the warnings."""
     if unlabelled := [case for case in cases if not case.label]:
@@ -120,7 +112,7 @@ def score_probabilities(
 ) -> FolderScores:
     """As ``score_folder``. With ``thresholds``, the probabilities are those of findings."""
     headings, listed = read_probabilities(path)
-    names = _as_in_table(headings, table)
+    names = as_spelt_in(table.class_names, headings)
     sites = [table.find_site(site) for site in ([sites] if isinstance(sites, str) else sites)]
     row_of, strays = _match([name for name, _ in listed], table, sites)
     warnings = [f"Rows that match no case: {examples(strays)}."] if strays else []

@@ -236,6 +236,32 @@ def test_a_classifier_is_audited_by_decisions_or_by_a_table(multi_label):
     assert dfq_mm.audit("out", data_root="labels") == found
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_table_may_spell_the_classes_otherwise(multi_label):
+    add_scans(names(5))
+    labels = LabelScheme(("too dark", "too bright"), multi_label=multi_label)
+    done = predict(Brightness("classification", labels=labels), "site/images", "out").done
+    rows = (["N", row.input.absolute(), row.label.title().replace(" ", "_")] for row in done)
+    write_csv(Path("labels/cases.csv"), ["site", "image", "label"], rows)
+    assert dfq_mm.audit("out", data_root="labels").sample_mean == 1
+
+
+def test_inputs_that_failed_in_any_batch_are_counted_until_they_are_predicted(capsys):
+    add_scans(names(6))
+    Path("site/images/scan00.png").write_bytes(b"damaged")
+    assert len(predict(Brightness(), ["site/images", "mistyped"], "out").failed) == 2
+    predict(Brightness(), "site/images/scan01.png", "out")
+    correct(names(5, 1))
+    assert main(["audit", "out"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "leaves out 1 of 6 inputs" in shown
+    assert f"be {100 * dfq_mm.audit('out').mean * 5 / 6:.1f}" in shown
+    add_scans(names(1))
+    predict(Brightness(), "site/images/scan00.png", "out")
+    correct(names(1))
+    assert dfq_mm.audit("out").failed == ()
+
+
 def test_a_folder_that_cannot_be_audited_says_why():
     add_scans(names(6))
     with pytest.raises(InputError, match=r"has no predictions\.json"):

@@ -112,12 +112,34 @@ def test_a_mask_drawn_beforehand_is_not_paired_with_a_later_scan_of_its_name():
     assert corrections() == [(2, CORRECTED)]
 
 
-@pytest.mark.parametrize(("last", "column"), [("a.png", CORRECTED), ("a.seg.nrrd", 5)])
-def test_of_two_corrections_of_a_scan_the_one_saved_last_is_used(last, column):
-    predict(Brightness(), put("in/a.png", 1), "out")
-    put("out/a.png", CORRECTED), put_beside("out/a.seg.nrrd", 5)
-    os.utime(f"out/{last}", (2**32, 2**32))
-    assert corrections() == [(1, column)]
+PLACES = ("a.png", "a.seg.nrrd", "a-label.nrrd", "slicer/a.seg.nrrd", "twin.png")
+
+
+@pytest.mark.parametrize("model", [Brightness, Retrained])
+@pytest.mark.parametrize("last", PLACES)
+def test_of_several_corrections_of_a_scan_the_one_saved_last_is_used(last, model):
+    put("in/a.png", 1), put("in/twin.png", 1)
+    predict(Brightness(), "in", "out", seg_nrrd=True)
+    for column, name in enumerate([*(place for place in PLACES if place != last), last], start=2):
+        (put if name.endswith(".png") else put_beside)(f"out/{name}", column)
+        os.utime(f"out/{name}", (column, column))
+    assert corrections() == [(1, CORRECTED)]
+    for _ in range(2):
+        predict(model(), "in", "out", seg_nrrd=True)
+        assert corrections() == [(1, CORRECTED)]
+    put_beside("out/a.seg.nrrd", 0)
+    assert corrections() == [(1, 0)]
+
+
+def test_the_later_correction_counts_in_a_copy_until_it_is_deleted():
+    predict(Brightness(), put("in/a.png", 1), "first")
+    os.utime(put_beside("first/a.seg.nrrd", 5), (1, 1))
+    put("first/a.png", CORRECTED)
+    predict(Brightness(), "in", "first")
+    copy_visible("first", "out")
+    assert corrections() == [(1, CORRECTED)]
+    shutil.rmtree("out/previous")
+    assert corrections() == [(1, 5)]
 
 
 @pytest.mark.parametrize("model", [Brightness, Retrained])

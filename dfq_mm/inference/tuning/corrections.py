@@ -138,8 +138,8 @@ def saved_corrections(
         rejected = entry in decisions and decisions[entry].rejected
         if rejected and _is_the_prediction(ledger, entry, mask):
             log(f"Not used: {mask} is still the mask that was rejected.")
-        else:
-            latest[entry.input_digest or entry.input] = entry, mask
+        elif entry.scan not in latest or not latest[entry.scan][0].supersedes(mask):
+            latest[entry.scan] = entry, mask
 
     for entry in ledger.corrections:
         if (mask := ledger.root / str(entry.mask)).is_file():
@@ -147,14 +147,15 @@ def saved_corrections(
                 log(f"Not used: {doubt}")
             else:
                 use(entry, mask)
-    doubts = []
-    for entry in ledger.entries.values():
-        beside = ledger.saved_beside(entry)
-        if saved := list(filter(None, [*beside, ledger.edited_mask(entry)])):
-            correction = max(saved, key=lambda path: path.stat().st_mtime_ns)
-            doubts.append(_doubt(entry, correction, beside=correction in beside))
-            use(entry, correction)
-    _raise_doubts(doubts)
+    in_place = ledger.saved_in_place()
+    _raise_doubts(
+        [
+            _doubt(e, mask, beside=mask in ledger.saved_beside(e))
+            for e, mask in dict(in_place).items()
+        ]
+    )
+    for entry, mask in in_place:
+        use(entry, mask)
     return latest
 
 
@@ -168,9 +169,9 @@ def corrected_cases(ledger: Ledger, log: Callable[[str], object]) -> CaseTable:
     latest = saved_corrections(ledger, decisions, log)
     corrected, doubts = len(latest), []
     for entry, mask in _accepted_masks(ledger, decisions, log):
-        if (entry.input_digest or entry.input) not in latest:
+        if entry.scan not in latest:
             doubts.append(_doubt(entry, mask, beside=False))
-            latest[entry.input_digest or entry.input] = entry, mask
+            latest[entry.scan] = entry, mask
     _raise_doubts(doubts)
     _note_unknown_masks(ledger, log)
     if not latest:
