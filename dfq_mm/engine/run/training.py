@@ -16,6 +16,7 @@ from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
 from dfq_mm.engine.checkpoints.migrations import upgrade_config
 from dfq_mm.engine.checkpoints.seen_cases import DataRecord, describe_data
 from dfq_mm.engine.datasets.data_block import data_settings, fill_test_pipeline, site_datasets
+from dfq_mm.engine.datasets.mirroring import mirrored_sides
 from dfq_mm.engine.run.earlier_run import continue_run
 from dfq_mm.engine.run.evaluation import score_run
 from dfq_mm.engine.run.resuming import DataRecordHook
@@ -95,6 +96,7 @@ def train(cfg: Config) -> FinishedRun:
     check_work_dir(work_dir := Path(cfg.work_dir), table)
     with holding(work_dir, cfg.get("launcher")):
         settings.check_data(table, split)
+        warn(mirrored_sides(cfg.to_dict(), settings.labels.classes))
         selection = _plan_selection(cfg, split)
         started = time.monotonic()
         runner = _build_and_train(cfg, to_save, resumed, describe_data(table, split))

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
+from dfq_mm.engine.datasets.mirroring import mirrored_sides
 from dfq_mm.engine.run.training import train
 from tests.runs import ROOT, assert_same_weights, tiny_config, weights
 
@@ -195,3 +196,38 @@ def test_tensorboard_gets_the_losses(tiny_sites, tmp_path):
 def test_divergence_stops_the_run(tiny_sites, tmp_path):
     with pytest.raises(InputError, match="diverged"):
         train(tiny_config(tiny_sites("fundus"), tmp_path, "optim_wrapper.optimizer.lr=1e30"))
+
+
+RANDOM_FLIP = dict(type="RandomFlip", prob=0.5)
+
+
+@pytest.mark.parametrize(
+    ("classes", "change", "named"),
+    [
+        (["left eye", "right eye"], dict(pipeline=[RANDOM_FLIP]), "RandomFlip"),
+        (["eye_L", "eye_R"], dict(pipeline=[dict(transforms=[RANDOM_FLIP])]), "RandomFlip"),
+        (["left eye", "cup"], dict(augmentations=["Warp", "Flip"]), "Flip"),
+        (["left eye", "cup"], dict(hooks=[dict(type="FlipAveragingHook")]), "FlipAveragingHook"),
+        (["left eye", "cup"], dict(augmentations=[dict(type="Flip", axes=[-2])]), None),
+        (["left eye", "cup"], dict(pipeline=[RANDOM_FLIP | dict(direction="vertical")]), None),
+        (["eye_L", "eye_R"], dict(pipeline=[RANDOM_FLIP | dict(swap_seg_labels=[(1, 2)])]), None),
+        (["disc", "cup"], dict(pipeline=[RANDOM_FLIP], augmentations="Flip"), None),
+    ],
+)
+def test_mirroring_a_class_that_has_a_side_is_named(classes, change, named):
+    cfg = dict(
+        train_dataloader=dict(dataset=dict(pipeline=change.get("pipeline"))),
+        train_cfg=dict(augmentations=change.get("augmentations")),
+        custom_hooks=change.get("hooks"),
+    )
+    warnings = mirrored_sides(cfg, ["background", *classes])
+    assert [warning.split()[0] for warning in warnings] == [named] * bool(named)
+
+
+def test_a_run_warns_of_mirrored_sides(tiny_sites, tmp_path, capsys):
+    cfg = tiny_config(tiny_sites("fundus"), tmp_path, iterations=1)
+    cfg.data.labels = dict(classes=["background", "left eye"], label_map="binary")
+    cfg.model.decode_head.update(num_classes=2, regions=[[1]])
+    cfg.train_dataloader.dataset.pipeline = [RANDOM_FLIP, dict(type="PackSegInputs")]
+    train(cfg)
+    assert "RandomFlip mirrors left and right, but left eye" in capsys.readouterr().err
