@@ -1,6 +1,7 @@
 """Which network a plan trains, on how large an input, and how much of it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,13 +66,20 @@ class Network:
         return self.batch * self.forward_work * (1 + 2 * trained)
 
 
-def default_encoders(sources: Fingerprint) -> list[Encoder]:
-    """Those that suit the task, best first.
+def default_encoder(
+    sources: Fingerprint, weights: str, has_weights: Callable[[Encoder], bool]
+) -> tuple[Encoder | None, str]:
+    """The best that can be had, or None for a U-Net's own, and where its weights come from.
 
     A ViT's first layer is frozen, or learns slowly, so it would see only the mean of several
     sequences.
     """
-    return [RESNET18] if sources.cases[0].channels > 1 else [DINOV2, RESNET18]
+    if weights == "hub":
+        best_first = [RESNET18] if sources.cases[0].channels > 1 else [DINOV2, RESNET18]
+        if found := next(filter(has_weights, best_first), None):
+            return found, weights
+        weights = "none"
+    return None if weights == "none" and sources.task == "segmentation" else RESNET18, weights
 
 
 def _unet(sources: Fingerprint, budget: Budget) -> tuple[Network, Geometry]:

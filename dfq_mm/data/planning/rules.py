@@ -1,7 +1,7 @@
 """From a fingerprint and a budget to a plan. No rule knows a data set."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,11 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples
 from dfq_mm.data.planning import anatomy, findings
 from dfq_mm.data.planning.budget import Budget
-from dfq_mm.data.planning.encoders import RESNET18, Encoder
+from dfq_mm.data.planning.encoders import Encoder
 from dfq_mm.data.planning.fingerprint import Fingerprint
 from dfq_mm.data.planning.geometry import Geometry
 from dfq_mm.data.planning.mirroring import mirror_axes
-from dfq_mm.data.planning.network import Network, choose_network, default_encoders, network_reason
+from dfq_mm.data.planning.network import Network, choose_network, default_encoder, network_reason
 from dfq_mm.data.planning.organs import are_organs
 from dfq_mm.data.planning.rarity import Oversampling, plan_oversampling
 from dfq_mm.data.tiles import origins
@@ -208,12 +208,12 @@ def _averaged_axes(
 
 
 def _schedule(
-    sources: Fingerprint, budget: Budget, network: Network, geometry: Geometry
+    sources: Fingerprint, budget: Budget, network: Network, geometry: Geometry, channels: int
 ) -> tuple[int, str]:
     pixels = math.prod(geometry.settings["size"])
     inputs = sources.case_count * geometry.slices * max(math.prod(geometry.grid) / pixels, 1)
     outputs = max(len(sources.labels.classes) - 1, 1)
-    further = max(_channels(sources, geometry)["channels"] - 3, 0)
+    further = max(channels - 3, 0)
     step_work = pixels * (network.step_work + network.batch * further * _CHANNEL_WORK)
     steps, is_cut = budget.steps(inputs, outputs, network.batch, step_work)
     why = "as many as the budget allows" if is_cut else "which suit this amount of data"
@@ -225,10 +225,9 @@ def make_plan(
     budget: Budget,
     weights: str = "hub",
     encoder: Encoder | None = None,
-    *,
-    named: bool = False,
+    has_weights: Callable[[Encoder], bool] = lambda encoder: True,
 ) -> Plan:
-    """Plan around ``encoder``, which the user may have ``named``, or else around the default one.
+    """Plan around the user's ``encoder``, or else around the best default one that ``has_weights``.
 
     ``weights`` says where the encoder's can be had: "hub", "file" or "none". A file is for the
     ResNet-18, unless another encoder is named.
@@ -236,8 +235,8 @@ def make_plan(
     is_segmentation = sources.task == "segmentation"
     if is_segmentation and not sources.shapes():
         raise InputError("The source sites' masks hold no structure. Check them and the labels.")
-    if encoder is None and not (weights == "none" and is_segmentation):
-        encoder = default_encoders(sources)[0] if weights == "hub" else RESNET18
+    if not (named := encoder is not None):
+        encoder, weights = default_encoder(sources, weights, has_weights)
     network, geometry = choose_network(sources, budget, encoder, weights)
     scaling, scaling_reason = _intensities(sources)
     slicing, slicing_reason = _slicing(sources)
@@ -278,11 +277,12 @@ def make_plan(
             "Each source structure is one piece, so small or doubtful stray pieces are removed "
             "where that clearly helps on source validation."
         )
-    steps, reasons["schedule"] = _schedule(sources, budget, network, geometry)
+    inputs = _channels(sources, geometry)
+    steps, reasons["schedule"] = _schedule(sources, budget, network, geometry, inputs["channels"])
     return Plan(
         task=sources.task,
         labels=sources.labels,
-        preprocessing=geometry.settings | _channels(sources, geometry) | scaling | slicing,
+        preprocessing=geometry.settings | inputs | scaling | slicing,
         network=network,
         regions=regions,
         shares=_shares(sources) if is_segmentation else [],

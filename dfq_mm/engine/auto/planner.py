@@ -1,8 +1,8 @@
 """Planning for this machine: its device, and the pretrained weights that it can get."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.planning.budget import named_budget
 from dfq_mm.data.planning.encoders import Encoder
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
-from dfq_mm.data.planning.network import default_encoders
+from dfq_mm.data.planning.network import Network
 from dfq_mm.data.planning.rules import make_plan
 from dfq_mm.engine.auto.config_text import VALIDATIONS, config_text
 from dfq_mm.engine.backbones.encoder import describe_encoder
+from dfq_mm.engine.backbones.pretrained import WeightsError
 from dfq_mm.engine.backbones.sources import find_source
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.inference.networks import chosen_device
@@ -46,26 +47,29 @@ class Planned:
     encoder: str | None = None
 
 
-def _why_no_weights(encoder: Encoder) -> str | None:
-    try:
-        find_source(encoder.name).weights()
-    except InputError as error:
-        return first_line(error).partition(". ")[0].partition(": ")[2] or first_line(error)
-    return None
+@dataclass
+class _Downloads:
+    """Tries encoders' weights, and keeps by name the cause of each failure."""
 
+    causes: dict[str, str] = field(default_factory=dict)
 
-def _first_to_be_had(encoders: Sequence[Encoder]) -> tuple[Encoder | None, list[str]]:
-    """The first whose weights are in the cache or download, and a warning unless it is the best."""
-    best, *others = encoders
-    if (why := _why_no_weights(best)) is None:
-        return best, []
-    found = next((encoder for encoder in others if _why_no_weights(encoder) is None), None)
-    instead = f"takes {found.name}" if found else "trains from scratch"
-    return found, [
-        f"warning: The pretrained {best.name} cannot be had ({why}), so the run {instead}. "
-        f"Expect a weaker model. Download timm/{best.name} from the Hugging Face hub elsewhere, "
-        "and pass --encoder FOLDER."
-    ]
+    def has_weights(self, encoder: Encoder) -> bool:
+        try:
+            find_source(encoder.name).fetch()
+        except InputError as error:
+            cause = error.cause if isinstance(error, WeightsError) else first_line(error)
+            self.causes[encoder.name] = cause
+        return encoder.name not in self.causes
+
+    def warning(self, network: Network) -> str:
+        best, cause = next(iter(self.causes.items()))
+        taken = network.encoder if network.pretrained else None
+        instead = f"takes {taken.name}" if taken else "trains from scratch"
+        return (
+            f"warning: The pretrained {best} cannot be had ({cause}), so the run {instead}. "
+            f"Expect a weaker model. Download timm/{best} from the Hugging Face hub elsewhere, "
+            "and pass --encoder FOLDER."
+        )
 
 
 def plan_config(
@@ -93,12 +97,11 @@ def plan_config(
     labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
     report = check_cases(sources, labels, min_max=False)
     report.raise_errors()
-    measured = fingerprint(sources, labels)
-    chosen, notes = named, list[str]()
-    if named is None and weights == "hub":
-        chosen, notes = _first_to_be_had(default_encoders(measured))
-        weights = "hub" if chosen else "none"
-    plan = make_plan(measured, resources, weights, chosen, named=named is not None)
+    downloads, notes = _Downloads(), []
+    plan = make_plan(fingerprint(sources, labels), resources, weights, named, downloads.has_weights)
+    if downloads.causes:
+        weights = "hub" if plan.network.pretrained else "none"
+        notes.append(downloads.warning(plan.network))
     if split.target_site is None:
         notes.append("Every site is trained on, so no unseen score exists.")
     root = os.path.abspath(os.path.expanduser(settings.data_root))

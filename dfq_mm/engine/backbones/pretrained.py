@@ -2,7 +2,8 @@
 
 import http.client
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,14 @@ _FILE_PREFIXES = ("", "backbone.", "module.", "module.backbone.")
 _WRAPPERS = ("timm_model.", "hub_model.", "encoder.model.")
 #: The share of a backbone's parameters that a file of weights must hold.
 LEAST_COVERAGE = 0.9
+
+
+class WeightsError(InputError):
+    """Weights cannot be had. ``cause`` says why, without the file's name or the remedy."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause or message
 
 
 def is_hub_backbone(backbone: Mapping[str, Any]) -> bool:
@@ -53,6 +62,18 @@ def take_pretrained(model: Any) -> dict[str, Any] | None:
     return None
 
 
+@contextmanager
+def opened_safetensors(source: str) -> Iterator[Any]:
+    """Opening reads only the header, and checks the file's length against it."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(source, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise WeightsError(f"{source} is damaged: {error}", f"it is damaged: {error}") from None
+
+
 def read_weights(source: str) -> Any:
     if os.path.isdir(source):
         raise InputError(
@@ -61,13 +82,9 @@ def read_weights(source: str) -> Any:
         )
     try:
         if source.endswith(".safetensors") and "://" not in source:
-            from safetensors import SafetensorError
-            from safetensors.torch import load_file
-
-            try:
-                return load_file(source)
-            except SafetensorError as error:
-                raise InputError(f"{source} is damaged: {error}") from None
+            with opened_safetensors(source) as file:
+                names = file.keys()
+                return {name: file.get_tensor(name) for name in names}
         return CheckpointLoader.load_checkpoint(source, "cpu")
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"cannot get the pretrained weights {source}: {error}\n{REMEDY}") from None

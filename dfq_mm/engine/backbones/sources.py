@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,12 @@ from typing import Any
 from torch import Tensor
 
 from dfq_mm.data.errors import InputError, first_line
-from dfq_mm.engine.backbones.pretrained import read_weights, tensors_in
+from dfq_mm.engine.backbones.pretrained import (
+    WeightsError,
+    opened_safetensors,
+    read_weights,
+    tensors_in,
+)
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -45,14 +50,14 @@ class Source:
     location: str | None
     files: Sequence[str] = _WEIGHTS_FILES
 
-    def weights(self) -> Mapping[str, Tensor]:
+    def fetch(self) -> list[str]:
+        """The files of its weights, downloaded from the hub but not read, or else their URL."""
         if not self.location:
-            raise InputError(
-                f"timm has no pretrained weights for {self.name}. Pass --pretrained PATH, or "
-                "--pretrained none to train it from scratch."
-            )
+            cause = f"timm has no pretrained weights for {self.name}"
+            remedy = "Pass --pretrained PATH, or --pretrained none to train it from scratch."
+            raise WeightsError(f"{cause}. {remedy}", cause)
         if "://" in self.location:
-            return tensors_in(read_weights(self.location))
+            return [self.location]
         for file in self.files:
             if file == _SHARD_INDEX:
                 parts = sorted({*_json(self.location, file).get("weight_map", {}).values()})
@@ -60,9 +65,18 @@ class Source:
                 parts = [file]
             paths = [_fetch(self.location, part) for part in parts]
             if paths and all(paths):
-                shards = (tensors_in(read_weights(str(path))) for path in paths)
-                return {name: tensor for shard in shards for name, tensor in shard.items()}
-        raise InputError(f"{self.name} holds no weights: it lacks {self.files[0]}.")
+                return [_unless_damaged(str(path)) for path in paths]
+        cause = f"it lacks {self.files[0]}"
+        raise WeightsError(f"{self.name} holds no weights: {cause}.", cause)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        shards = (tensors_in(read_weights(file)) for file in self.fetch())
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def _unless_damaged(file: str) -> str:
+    with opened_safetensors(file) if file.endswith(".safetensors") else nullcontext():
+        return file
 
 
 def _fetch(location: str, file: str) -> Path | None:
@@ -79,17 +93,18 @@ def _fetch(location: str, file: str) -> Path | None:
         with suppress(ValueError):
             cached = try_to_load_from_cache(repository, file, revision=revision or None)
         # Offline, only the cache knows that a model lacks this file.
-        if cached is not _CACHED_NO_EXIST and (cause := _cause(error)):
-            raise InputError(f"cannot get {location}: {cause}") from None
+        if cached is not _CACHED_NO_EXIST and (explained := _cause_and_remedy(error)):
+            cause, remedy = explained
+            raise WeightsError(f"cannot get {location}: {cause}. {remedy}", cause) from None
         return None
 
 
-def _cause(error: Exception) -> str | None:
-    """Why the hub gave no file, with the remedy. None if the model only lacks that file."""
+def _cause_and_remedy(error: Exception) -> tuple[str, str] | None:
+    """Why the hub gave no file. None if the model only lacks that file."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its terms on huggingface.co, and run `hf auth login`."
+        return "it is gated", "Accept its terms on huggingface.co, and run `hf auth login`."
     reason = error.__cause__ or error
     status = getattr(getattr(reason, "response", None), "status_code", None)
     is_local = isinstance(error, errors.LocalEntryNotFoundError)
@@ -97,18 +112,18 @@ def _cause(error: Exception) -> str | None:
     # A mirror of the hub may give only the status.
     if is_unknown or (is_local and status == 404):
         return (
-            "there is no such folder, and no such model on the Hugging Face hub. Check the name. "
-            "For a private model, run `hf auth login`."
+            "there is no such folder, and no such model on the Hugging Face hub",
+            "Check the name. For a private model, run `hf auth login`.",
         )
     if is_local and status:
-        return f"the hub refuses it (HTTP {status}). Check the name. {_ELSEWHERE}"
+        return f"the hub refuses it (HTTP {status})", f"Check the name. {_ELSEWHERE}"
     if is_local:
         offline = isinstance(reason, errors.OfflineModeIsEnabled)
         why = "HF_HUB_OFFLINE is set" if offline else first_line(reason)
-        return f"the hub cannot be reached ({why}), and it is not in the cache. {_ELSEWHERE}"
+        return f"the hub cannot be reached ({why}), and it is not in the cache", _ELSEWHERE
     if isinstance(error, errors.EntryNotFoundError):
         return None
-    return f"{first_line(error).rstrip('.')}. {_ELSEWHERE}"
+    return first_line(error).rstrip("."), _ELSEWHERE
 
 
 def _json(location: str, file: str) -> dict[str, Any]:

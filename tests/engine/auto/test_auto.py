@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_mask, scan_from_array, write_mask, write_volume
+from dfq_mm.engine.backbones import sources
 from dfq_mm.engine.run.configs import RunOptions, load_config, planned
 from dfq_mm.engine.run.training import train
 from dfq_mm.inference.predictor import Predictor
@@ -153,15 +154,20 @@ def test_a_pretrained_stem_is_adapted_to_the_channels(run, two_channels, tmp_pat
     torch.testing.assert_close(stem.sum(1), source["conv1.weight"].sum(1))
 
 
-def test_offline_a_cached_resnet_stands_in_for_dinov2(tiny_sites, tmp_path, monkeypatch, capsys):
-    save_file(timm.create_model("resnet18").state_dict(), tmp_path / "model.safetensors")
+@pytest.mark.parametrize("cause", ["no route. Try later", "it is damaged"])
+def test_a_cached_resnet_stands_in_for_dinov2(cause, tiny_sites, tmp_path, monkeypatch, capsys):
+    save_file({"weight": torch.zeros(9)}, whole := tmp_path / "model.safetensors")
+    (cut := tmp_path / "cut.safetensors").write_bytes(whole.read_bytes()[:-1])
 
     def cache(repository, *_, **__):
-        if "resnet18" not in repository:
-            raise LocalEntryNotFoundError("no route")
-        return tmp_path / "model.safetensors"
+        if "resnet18" not in repository and "route" in cause:
+            raise LocalEntryNotFoundError(cause)
+        return whole if "resnet18" in repository else cut
 
+    monkeypatch.setattr(sources, "read_weights", lambda _: pytest.fail("it read the tensors"))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", cache)
     backbone = load_config("auto", RunOptions(tiny_sites("ct"))).model.backbone
     assert (backbone.model_name, backbone.pretrained) == ("resnet18.a1_in1k", True)
-    assert "so the run takes resnet18.a1_in1k" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"({cause}" in printed
+    assert "so the run takes resnet18.a1_in1k" in printed

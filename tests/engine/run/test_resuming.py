@@ -145,6 +145,7 @@ def auto_run(tiny_sites, tmp_path_factory):
     root = tmp_path_factory.mktemp("auto")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
+        patch.setattr(Source, "fetch", lambda _: [])
         patch.setattr(Source, "weights", lambda _: timm.create_model("test_resnet").state_dict())
         options = RunOptions(tiny_sites("histology"), "site4", max_iters=2, cfg_options=SMALL)
         train(load_config("auto", options))
