@@ -136,7 +136,7 @@ def logits_and_features(
 
     Its first pass gives those, unless that is on a part of the inputs, as under a sliding window.
     """
-    passes = []
+    passes: list[torch.Tensor] = []
 
     def note(_encoder: torch.nn.Module, arguments: Any, encoded: Any) -> None:
         if not passes and arguments[0].shape[2:] == inputs.shape[2:]:
