@@ -99,13 +99,16 @@ class MaskBuilder:
             for tile in arrived.values():
                 self.add_tile(tile)
 
-    def masks(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the scan's shape: as the network gave it, and without stray pieces."""
+    def masks(self, only: Collection[str] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Of the scan's shape: as the network gave it, and without stray pieces.
+
+        ``only`` cleans fewer structures than the rules name.
+        """
         rules, slices = self._rules, [self._slices[index] for index in sorted(self._slices)]
         raw = np.stack([plane.classes for plane in slices]).reshape(self._shape)
         probabilities = {
             name: np.concatenate([plane.probabilities[name] for plane in slices])
-            for name in rules.cleaned
+            for name in (rules.cleaned if only is None else only)
         }
         cleaned = without_strays(raw, rules.structures, probabilities, self._spacing)
         on_scan = np.ascontiguousarray(self._slicing.undo(raw))

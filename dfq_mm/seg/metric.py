@@ -1,6 +1,8 @@
 """Per-case segmentation scores on each case's original grid."""
 
 import math
+import pickle
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,15 +21,25 @@ from dfq_mm.engine.predicting.metric import BaseCaseMetric
 from dfq_mm.inference.masks import MaskBuilder, MaskRules, Tile
 from dfq_mm.metrics.protocols import get_protocol, score_structures
 from dfq_mm.metrics.results import CaseScore
-from dfq_mm.metrics.strays import without_strays
+from dfq_mm.metrics.strays import clear_gains, without_strays
 from dfq_mm.metrics.surface import DISTANCES
 from dfq_mm.seg.regions import region_logits
 
 
 @dataclass(frozen=True)
+class _Trial:
+    """A case that cleaning changes: its cleaned ``rows``, and its compressed ``MaskBuilder``."""
+
+    rows: list[CaseScore]
+    builder: bytes
+
+
+@dataclass(frozen=True)
 class _Scored:
+    case: Case
     rows: list[CaseScore]
     distance_unit: str
+    trial: _Trial | None = None
 
 
 def _logits(sample: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
@@ -58,6 +70,8 @@ class CaseMetric(BaseCaseMetric):
         absent: for a structure in neither mask, ``"skip"`` or ``"perfect"``; ``None`` keeps the
             protocol's rule.
         remove_strays: the structures whose small or doubtful separate pieces are removed.
+        try_strays: structures with which to choose ``remove_strays``, in one pass over a multi-site
+            dataset. Those that clearly gain are chosen, and the scores have them cleaned.
     """
 
     task = "segmentation"
@@ -71,6 +85,7 @@ class CaseMetric(BaseCaseMetric):
         prefix: str | None = None,
         absent: str | None = None,
         remove_strays: Sequence[str] = (),
+        try_strays: Sequence[str] = (),
     ) -> None:
         super().__init__(prefix)
         largest = None if isinstance(largest_component, str) else largest_component
@@ -79,6 +94,7 @@ class CaseMetric(BaseCaseMetric):
         )
         self.structures = structures
         self.remove_strays = [remove_strays] if isinstance(remove_strays, str) else remove_strays
+        self.try_strays = [] if self.protocol.largest_component else list(try_strays)
         self.distance_unit: str | None = None
         self._unfinished: dict[Case, MaskBuilder] = {}
         self._latest: Scan | None = None
@@ -95,11 +111,11 @@ class CaseMetric(BaseCaseMetric):
         """The structures that lose their stray pieces: none if only the largest is kept anyway."""
         return [] if self.protocol.largest_component else list(self.remove_strays)
 
-    def _rules(self) -> MaskRules:
+    def _rules(self, cleaned: Sequence[str]) -> MaskRules:
         structures = self._labels().structures
-        for name in self.cleaned:
+        for name in cleaned:
             check_choice("Each of remove_strays", name, structures)
-        return MaskRules(self.protocol, structures, self.cleaned)
+        return MaskRules(self.protocol, structures, cleaned)
 
     def _preprocessing(self) -> Preprocessing:
         return Preprocessing.from_dict(self.dataset_meta["dfq_mm"]["preprocessing"])
@@ -114,7 +130,7 @@ class CaseMetric(BaseCaseMetric):
             CaseScore(case.site, case.name, name, values, case.patient)
             for name, values in scores.items()
         ]
-        return _Scored(rows, self.protocol.distance_unit(spacing))
+        return _Scored(case, rows, self.protocol.distance_unit(spacing))
 
     def _scan(self, case: Case) -> Scan:
         if self._latest is None or self._latest.path != case.image:
@@ -123,19 +139,46 @@ class CaseMetric(BaseCaseMetric):
 
     def _builder(self, case: Case) -> MaskBuilder:
         if case not in self._unfinished:
-            scan = self._scan(case)
+            scan, rules = self._scan(case), self._rules(self.try_strays or self.cleaned)
             slicing = self._preprocessing().slicing(scan)
-            self._unfinished[case] = MaskBuilder(self._rules(), scan, slicing)
+            self._unfinished[case] = MaskBuilder(rules, scan, slicing)
         return self._unfinished[case]
 
     def _score_if_whole(self, case: Case) -> list[_Scored]:
         if not self._unfinished[case].is_whole:
             return []
-        (_, prediction), scan = self._unfinished.pop(case).masks(), self._scan(case)
+        builder, scan = self._unfinished.pop(case), self._scan(case)
         if not self._warned and (mismatches := self._preprocessing().mismatches(scan)):
             self._warned = True
             print_log(f"Expect a poor score for {case}: {'; '.join(mismatches)}.", "current", 30)
-        return [self._score(case, prediction, self._labels().read(case, scan), scan.spacing)]
+        (raw, cleaned), truth = builder.masks(), self._labels().read(case, scan)
+        scored = self._score(case, cleaned, truth, scan.spacing)
+        if not self.try_strays or np.array_equal(raw, cleaned):
+            return [scored]
+        trial = _Trial(scored.rows, zlib.compress(pickle.dumps(builder), 1))
+        return [replace(self._score(case, raw, truth, scan.spacing), trial=trial)]
+
+    def _as_chosen(self, scored: _Scored) -> _Scored:
+        """A tried case's scores, with just ``remove_strays`` cleaned."""
+        if scored.trial is None or not self.remove_strays:
+            return scored
+        if self.remove_strays == self.try_strays:
+            return replace(scored, rows=scored.trial.rows)
+        # Structures may overlap, so one's score can depend on which others are cleaned.
+        builder, scan = pickle.loads(zlib.decompress(scored.trial.builder)), self._scan(scored.case)
+        _, cleaned = builder.masks(only=self.remove_strays)
+        truth = self._labels().read(scored.case, scan)
+        return self._score(scored.case, cleaned, truth, scan.spacing)
+
+    def _choose_cleaning(self, scored: Sequence[_Scored]) -> list[_Scored]:
+        # A distributed sampler's repeats must not count as further cases.
+        unique = {each.case: each for each in scored}.values()
+        gains = clear_gains(
+            (row for each in unique for row in each.rows),
+            (row for each in unique for row in (each.trial or each).rows),
+        )
+        self.remove_strays = [name for name in self.try_strays if name in gains]
+        return [self._as_chosen(each) for each in unique]
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
@@ -149,7 +192,7 @@ class CaseMetric(BaseCaseMetric):
                 self._builder(case).add_tile(Tile(*place, logits, regions))
                 self.results += self._score_if_whole(case)
             else:
-                case, rules = Case(site, str(sample["img_path"]), image), self._rules()
+                case, rules = Case(site, str(sample["img_path"]), image), self._rules(self.cleaned)
                 raw = rules.slice(logits, logits.shape[1:], regions=regions)
                 prediction = without_strays(raw.classes, rules.structures, raw.probabilities)
                 truth = sample["gt_sem_seg"]["data"][0].cpu().numpy()
@@ -166,6 +209,8 @@ class CaseMetric(BaseCaseMetric):
         for case, part in (result for result in results if not isinstance(result, _Scored)):
             self._builder(case).merge(part)
             scored += self._score_if_whole(case)
+        if self.try_strays:
+            scored = self._choose_cleaning(scored)
         # What is still unfinished is the distributed sampler's padding.
         self._unfinished, self._latest = {}, None
         # Pixels cannot be averaged with millimetres, so beside those they are left out.

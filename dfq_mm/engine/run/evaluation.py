@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,6 @@ from dfq_mm.metrics.findings import finding_row
 from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.results import CaseScore, scored_task, write_results
 from dfq_mm.metrics.run_records import RunFacts
-from dfq_mm.metrics.strays import clear_gains
 
 _PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation", "mmpretrain")
 
@@ -59,22 +57,17 @@ def _score_part(runner: Any, part: str, **metric_settings: Any) -> BaseCaseMetri
 def _decide_cleaning(
     runner: Any, checkpoint: Path, structures: Sequence[str]
 ) -> tuple[list[str], BaseCaseMetric]:
-    """Score source validation with and without stray pieces, and clean what clearly gains.
+    """Score source validation, cleaning the structures that clearly gain by losing stray pieces.
 
-    Returns those structures, which the checkpoint records too, and the scores with them cleaned.
+    Returns those structures, which the checkpoint records too, and the scores.
     """
-
-    @cache
-    def scored(*cleaned: str) -> BaseCaseMetric:
-        return _score_part(runner, "val", **{STRAYS: list(cleaned)})
-
-    gains = clear_gains(scored().rows, scored(*structures).rows)
-    chosen = [name for name in structures if name in gains]
+    metric: Any = _score_part(runner, "val", **{STRAYS: []}, try_strays=structures)
+    chosen = metric.cleaned
     if chosen:
         print(f"Stray pieces of {', '.join(chosen)} are removed, which helps on validation.")
     if is_main_process():
         amend_checkpoint(checkpoint, {STRAYS: chosen})
-    return chosen, scored(*chosen)
+    return chosen, metric
 
 
 def _describe_training_data(checkpoint: Path, split: Split) -> Reference:
