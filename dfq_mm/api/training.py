@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from dfq_mm.api.arguments import api_function
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.metrics.finished_run import FinishedRun
 
 
@@ -60,7 +61,7 @@ def train(
     from dfq_mm.engine.run import configs, training
     from dfq_mm.engine.run.terminal import terminal_output
 
-    with _restoring_process_settings(), terminal_output(verbose, launcher):
+    with _restoring_process_settings(), terminal_output(verbose, launcher), reading_once():
         return training.train(configs.load_config(config, configs.RunOptions(**options)))
 
 

@@ -19,6 +19,7 @@ from dfq_mm.data.discovery.pairing import pair_masks, without_image_affix
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
 from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
+from dfq_mm.data.storage.once import kept
 from dfq_mm.data.storage.tables import NoHeaderError
 
 LAYOUTS = """\
@@ -275,7 +276,13 @@ def load_cases(data: str | Path) -> CaseTable:
     Raises:
         InputError: ``data`` is missing, is in no known layout, or is ambiguous.
     """
-    path = Path(os.path.abspath(os.path.expanduser(data)))
+    path, tables = Path(os.path.abspath(os.path.expanduser(data))), kept("tables")
+    if path not in tables:
+        tables[path] = _find_cases(path)
+    return tables[path]
+
+
+def _find_cases(path: Path) -> CaseTable:
     if not path.exists():
         raise InputError(
             f"{path} does not exist. Give a folder in one of these layouts:\n{LAYOUTS}"

@@ -23,6 +23,7 @@ from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
 from dfq_mm.data.storage.cache import FileMemo
 from dfq_mm.data.storage.formats import is_dicom_file, slice_files
+from dfq_mm.data.storage.once import kept
 
 #: Wraps a loop over cases, for example in a progress bar.
 Progress = Callable[[Sequence[Case]], Iterable[Case]]
@@ -175,21 +176,25 @@ def _facts_of_case(case: Case, mask: Path | None) -> dict[str, Any]:
         raise _UnreadableError(facts | {"errors": errors}) from error
 
 
+def _remembered_facts(memo: FileMemo, case: Case, masks: bool) -> Facts:
+    mask = case.mask if masks else None
+    paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
+    try:
+        read, settings = partial(_facts_of_case, case, mask), [_FACTS_VERSION, masks]
+        facts = memo.get(paths, read, settings)
+        if mask and facts["turned_in_place"]:
+            facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
+    except _UnreadableError as unreadable:
+        facts = unreadable.args[0]
+    return Facts(**facts | {"hashes": ImageHashes(**facts.get("hashes", {}))})
+
+
 def read_facts(
     root: Path, cases: Sequence[Case], *, masks: bool = True, progress: Progress = iter
 ) -> dict[Case, Facts]:
     """The facts of each case. Files that are unchanged since the last call are not opened."""
-    by_case = {}
-    with FileMemo("surveys", root) as memo:
-        for case in progress(cases):
-            mask = case.mask if masks else None
-            paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
-            try:
-                read, settings = partial(_facts_of_case, case, mask), [_FACTS_VERSION, masks]
-                facts = memo.get(paths, read, settings)
-                if mask and facts["turned_in_place"]:
-                    facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
-            except _UnreadableError as unreadable:
-                facts = unreadable.args[0]
-            by_case[case] = Facts(**facts | {"hashes": ImageHashes(**facts.get("hashes", {}))})
-    return by_case
+    known = kept("facts with masks" if masks else "facts")
+    if unread := [case for case in cases if case not in known]:
+        with FileMemo("surveys", root) as memo:
+            known |= {case: _remembered_facts(memo, case, masks) for case in progress(unread)}
+    return {case: known[case] for case in cases}

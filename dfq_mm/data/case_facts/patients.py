@@ -22,6 +22,7 @@ from dfq_mm.data.case_facts.lookalikes import (
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.names import natural_key, spelling
 from dfq_mm.data.storage.formats import split_suffix
+from dfq_mm.data.storage.once import kept
 
 #: Fewer prefixes or folders than this in a site are more likely diagnoses or batches than patients.
 _MANY = 5
@@ -190,8 +191,14 @@ def find_patients(table: CaseTable) -> Patients:
 
     The groups within a site depend on that site's cases alone.
     """
-    if not table.cases:
-        return Patients(table)
+    # Equal tables may differ in their patients. Keeping the table keeps its id unique.
+    found = kept("patients")
+    if id(table) not in found:
+        found[id(table)] = table, _group_by_person(table) if table.cases else Patients(table)
+    return found[id(table)][1]
+
+
+def _group_by_person(table: CaseTable) -> Patients:
     facts = read_facts(table.root, table.cases, masks=table.task == "segmentation")
     ordered = sorted(table.cases, key=lambda case: (case.site, natural_key(case.name)))
     sites = map_reduce(ordered, lambda case: case.site)

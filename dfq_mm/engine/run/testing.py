@@ -8,6 +8,7 @@ from mmengine import Config
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.splits import Split
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.display import warn
 from dfq_mm.engine.auto.planner import AUTO
@@ -47,6 +48,7 @@ def _check_same_network(cfg: Config, meta: Any, stated: set[str], checkpoint: Pa
         )
 
 
+@reading_once()
 def score_checkpoint(
     config: str | Path,
     checkpoint: str | Path,

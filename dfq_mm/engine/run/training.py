@@ -10,6 +10,7 @@ from mmengine import Config
 
 from dfq_mm.data.splits import Split
 from dfq_mm.data.storage.literals import config_source
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.data.storage.records import folder_name
 from dfq_mm.display import warn
 from dfq_mm.engine.checkpoints.files import latest_checkpoint, read_checkpoint
@@ -77,6 +78,7 @@ def _build_and_train(cfg: Config, to_save: Config, resumed: Path | None, data: D
     return runner
 
 
+@reading_once()
 def train(cfg: Config) -> FinishedRun:
     """Run a config from ``load_config``, and leave ``cases.csv`` and ``summary.json``."""
     cfg, to_save = copy.deepcopy(cfg), copy.deepcopy(cfg)
