@@ -284,7 +284,7 @@ def resize_plane(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 def nearest(planes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The last two axes at another size: the value under the centre of each new pixel."""
     rows, columns = _nearest_places(planes.shape[-2:], shape)
-    return planes[..., rows, columns]
+    return planes.take(rows.ravel(), axis=-2).take(columns.ravel(), axis=-1)
 
 
 def _nearest_places(shape: Sequence[int], new_shape: Sequence[int]) -> tuple[np.ndarray, ...]:

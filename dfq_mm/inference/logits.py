@@ -1,6 +1,7 @@
 """From a network's logits ``[K, ...]`` to probabilities. With ``regions`` they are sigmoids'."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from scipy import special
@@ -8,7 +9,11 @@ from scipy import special
 
 def output_probabilities(logits: np.ndarray, regions: bool) -> np.ndarray:
     """Of each class, or of each region."""
-    return special.expit(logits) if regions else special.softmax(logits, axis=0)
+    if not regions:
+        return special.softmax(logits, axis=0)
+    # SciPy's expit takes four times as long.
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits))
 
 
 def class_probabilities(logits: np.ndarray, regions: bool) -> np.ndarray:
@@ -17,8 +22,9 @@ def class_probabilities(logits: np.ndarray, regions: bool) -> np.ndarray:
     if not regions:
         return probabilities
     # A class is its region without the later ones, which are painted over it.
-    with_later = np.maximum.accumulate(probabilities[::-1])[::-1]
-    return -np.diff(with_later, axis=0, prepend=1, append=0)
+    # Plane by plane, since NumPy accumulates one pixel at a time.
+    with_later = [*accumulate(probabilities[::-1], np.maximum, initial=0), 1]
+    return np.stack([outer - inner for inner, outer in pairwise(with_later)][::-1])
 
 
 def logits_of(probabilities: np.ndarray, regions: bool) -> np.ndarray:

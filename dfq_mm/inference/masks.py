@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dfq_mm.data import tiles
-from dfq_mm.data.preprocessing import resize_plane
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference.logits import class_probabilities
-from dfq_mm.metrics.protocols import Protocol, Structures, classes_from_logits
+from dfq_mm.inference.resizing import Resizing
+from dfq_mm.metrics.cleaning import among
+from dfq_mm.metrics.protocols import Protocol, Structures
 from dfq_mm.metrics.strays import without_strays
 
 
@@ -33,16 +34,16 @@ class MaskRules:
 
     def slice(self, logits: np.ndarray, shape: Sequence[int], *, regions: bool) -> SliceMask:
         """One slice's logits ``[K, h, w]``, on the scan's own ``shape``."""
-        outputs = (resize_plane(output, shape) for output in logits)
-        classes = classes_from_logits(outputs, self.protocol, regions=regions)
+        resizing = Resizing(logits.shape[1:], shape)
+        classes = resizing.classes(logits, self.protocol, regions=regions)
         inside = {name: np.empty(0, np.float16) for name in self.cleaned}
         if self.cleaned and classes.any():
-            by_class, counts = class_probabilities(logits, regions), np.bincount(classes.ravel())
+            by_class = class_probabilities(logits, regions)
             for name in self.cleaned:
                 members = list(self.structures[name])
-                if any(counts[member] for member in members if member < len(counts)):
-                    on_scan = resize_plane(by_class[members].sum(axis=0), shape)
-                    inside[name] = on_scan[np.isin(classes, members)].astype(np.float16)
+                if len(pixels := np.flatnonzero(among(classes, members))):
+                    of_structure = by_class[members].sum(axis=0)
+                    inside[name] = resizing.values(of_structure, pixels).astype(np.float16)
         return SliceMask(classes, inside)
 
 

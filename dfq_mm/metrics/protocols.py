@@ -52,6 +52,10 @@ class Protocol:
     def __post_init__(self) -> None:
         check_choice("absent", self.absent, ABSENT)
 
+    @property
+    def threshold_logit(self) -> float:
+        return special.logit(self.threshold)
+
     def distance_unit(self, spacing: Sequence[float] | None) -> str:
         """The unit, "mm" or "px", of the distances of a case with this spacing."""
         return "mm" if self.use_spacing and spacing is not None else "px"
@@ -96,9 +100,10 @@ def classes_from_logits(
     wherever its sigmoid exceeds the threshold, so an inner region is listed after its outer one.
     """
     classes = np.zeros((), np.uint8)
-    to_beat = special.logit(protocol.threshold) if regions else -np.inf
+    to_beat = protocol.threshold_logit if regions else -np.inf
     for index, output in enumerate(logits, start=int(regions)):
-        classes = np.where(output > to_beat, np.uint8(index), classes)
+        # Indices only rise, so this equals np.where, which is several times slower.
+        classes = np.maximum(classes, (output > to_beat) * np.uint8(index))
         to_beat = to_beat if regions else np.maximum(to_beat, output)
     return classes
 
