@@ -19,13 +19,14 @@ SHAPE = (300, 512, 512)
 EXTENT_MM = np.array([450.0, 410.0, 410.0])
 # How many organs there are of each kind, and their half-axes in millimetres: lobes and the liver;
 # muscles and bowel; glands and vertebrae; ribs; vessels.
-_ORGANS = (
+_KINDS = (
     (6, (70, 65, 55)),
     (18, (70, 28, 28)),
     (44, (16, 24, 24)),
     (24, (9, 85, 12)),
     (12, (110, 9, 9)),
 )
+ORGANS = sum(count for count, _ in _KINDS)
 _STRAYS_PER_ORGAN = 3
 
 
@@ -43,7 +44,7 @@ def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         squared = sum((((at * s - c) / r) ** 2).astype(np.float32) for at, s, c, r in axes)
         volume[box][squared < 1] = organ
 
-    sizes = [np.array(radii, float) for count, radii in _ORGANS for _ in range(count)]
+    sizes = [np.array(radii, float) for count, radii in _KINDS for _ in range(count)]
     for organ, radii in enumerate(sizes, start=1):
         centre = rng.uniform(radii + 20, EXTENT_MM - radii - 20)
         draw_ellipsoid(truth, centre, radii, organ)
@@ -58,8 +59,8 @@ def phantom(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
 def time_scoring(shape: Sequence[int] = SHAPE) -> dict[str, Any]:
     """The time that scoring takes from arrays and from ``.nii.gz`` files, and that of cleaning."""
     prediction, truth = phantom(shape)
-    spacing, organs = tuple(EXTENT_MM / shape), sum(count for count, _ in _ORGANS)
-    labels = LabelScheme(("background", *(f"organ{n}" for n in range(1, organs + 1))))
+    spacing = tuple(EXTENT_MM / shape)
+    labels = LabelScheme(("background", *(f"organ{n}" for n in range(1, ORGANS + 1))))
     strict, cleaning = get_protocol(), get_protocol(largest_component=True)
     times = {}
 
@@ -87,7 +88,7 @@ def time_scoring(shape: Sequence[int] = SHAPE) -> dict[str, Any]:
         )
     return {
         "shape": list(shape),
-        "organs": organs,
+        "organs": ORGANS,
         "foreground_share": np.count_nonzero(truth) / truth.size,
         "mean": summarize(scored.rows, "segmentation")["mean"],
         "times": times,

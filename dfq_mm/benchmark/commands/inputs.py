@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dfq_mm.benchmark.commands.children import THIS_CHECKOUT, run_python
-from dfq_mm.benchmark.scoring import EXTENT_MM, SHAPE, phantom
+from dfq_mm.benchmark.scoring import EXTENT_MM, ORGANS, SHAPE, phantom
 from dfq_mm.data.storage.records import digest
 from dfq_mm.data.synthetic import images, make_sites
 from dfq_mm.data.synthetic.sites import SITES, save_volume
@@ -64,8 +64,8 @@ class Inputs:
         name = f"{name}-{digest(str(self.trainer), 8)}"
         return self._made(name, lambda path: run_python(arguments, checkout, path))
 
-    def _trained(self, sites: Path, target: str) -> Path:
-        arguments = training("auto", sites, target, self.sizes.steps, "run")
+    def _trained(self, sites: Path, target: str, config: str = "auto", *options: str) -> Path:
+        arguments = [*training(config, sites, target, self.sizes.steps, "run"), *options]
         return self._output(f"{sites.name}-run", arguments, self.trainer) / "run"
 
     def _sites(self, kind: str, count: int, size: int) -> Path:
@@ -114,12 +114,13 @@ class Inputs:
         return self._output("onnx", arguments) / "model.onnx"
 
     def liver_nnunet(self) -> Path:
-        """One fold of stock nnU-Net in 3D."""
-        options = ("--trainer", "nnUNetTrainer", "--configuration", "3d_fullres")
+        """One fold in 3D, as stock nnU-Net opens it."""
+        options = ("--trainer", "nnUNetTrainerDeepAll", "--configuration", "3d_fullres")
         options += ("--target-site", LAST_SITE, "--work-dir", "run")
         arguments = command("nnunet", "run", self.livers(), *options)
         folder = self._output("nnunet", [*arguments, "--max-iters", self.sizes.steps])
-        return next(folder.glob("run/nnUNet_results/*/*/plans.json")).parent
+        model = next(folder.glob("run/nnUNet_results/*/*/plans.json")).parent
+        return self._output("stock", command("nnunet", "export", model, "--out", "model")) / "model"
 
     def wide_livers(self) -> Path:
         """Two scans, named for nnU-Net, each of four abdomens so that they take several patches."""
@@ -138,17 +139,23 @@ class Inputs:
         return self._made("body", lambda path: _save_body(path, 0, self.sizes.volume)) / "images"
 
     def body_checkpoint(self) -> Path:
+        """MiT-B0 with a class for each of those organs."""
+
         def make(path: Path) -> None:
             for seed in range(2 * SITES):
                 shape = (24, self.sizes.pixels, self.sizes.pixels)
                 _save_body(path / f"Site{seed % SITES + 1}", seed + 1, shape)
 
-        return self._trained(self._made("bodies", make), LAST_SITE) / "best.pth"
+        classes = ["background", *(f"organ{n}" for n in range(1, ORGANS + 1))]
+        options = (f"data.labels.classes=[{','.join(classes)}]", "data.labels.label_map=None")
+        options += (f"model.decode_head.num_classes={len(classes)}", "train_cfg.val_interval=1000")
+        config = ("deepall_mit-b0_prostate-128", "--cfg-options", *options)
+        return self._trained(self._made("bodies", make), LAST_SITE, *config) / "best.pth"
 
 
 def _save_body(folder: Path, seed: int, shape: tuple[int, ...]) -> None:
     organs, spacing = phantom(shape)[1], tuple(EXTENT_MM / shape)
-    hounsfield = np.arange(256, dtype=np.int16) * 37 % 105 * 8 - 100
+    hounsfield = np.arange(256, dtype=np.int16) * 37 % (ORGANS + 1) * 8 - 100
     noise = np.random.default_rng(seed).integers(-4, 4, shape, np.int16)
     save_volume(folder / "images" / f"body{seed}.nii.gz", hounsfield[organs] + noise, spacing)
     save_volume(folder / "masks" / f"body{seed}.nii.gz", organs, spacing)
