@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+from dfq_mm.data.errors import InputError
 from dfq_mm.inference.exported import ExportedModel
 from dfq_mm.inference.onnx_file import OnnxFile
 from nnunet_plugin.models.plans import checked
@@ -58,6 +59,13 @@ class ExportedFolder(ExportedModel, SlidingWindowModel):
         )
         self.orientations = settings["orientations"]
         self.notes = self.orientation_notes
+
+    def check_flips(self, flips: bool | None) -> None:
+        if flips and not self.predictor.allowed_mirroring_axes:
+            raise InputError(
+                f"{self.file.path} has no axes to mirror. Leave out --flips here. If its model was "
+                "trained with mirroring, make another file with `dfq-mm export --flips`."
+            )
 
     def fold_weights(self) -> list[Mapping[str, torch.Tensor]]:
         """The graph holds the mean of the folds, so there is one pass, with nothing to load."""

@@ -16,6 +16,7 @@ from dfq_mm.inference.checkpoints import load_checkpoint
 from dfq_mm.inference.networks import chosen_device, load_all_weights, weights_digest
 from dfq_mm.inference.onnx_file import OnnxFile, reading_settings
 from dfq_mm.metrics.protocols import get_protocol
+from nnunet_plugin.models.bf16 import for_predicting
 from nnunet_plugin.models.export import without_training_state
 from nnunet_plugin.models.exported import ExportedFolder
 from nnunet_plugin.models.labels import folder_labels
@@ -87,6 +88,7 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
         remedy = "Its trainer builds another network than the plans state. Use nnUNetv2_predict."
         load_all_weights(member, checkpoint.pop("network_weights"), file, remedy)
     mirror_axes = saved[0]["inference_allowed_mirroring_axes"]
+    network = for_predicting(network, device)
     predictor = new_predictor(network, plans, configuration, description, mirror_axes, device)
 
     pictures, labels = reads_pictures(plans), folder_labels(description, manager)

@@ -1,18 +1,18 @@
-"""A scan through nnU-Net's own preprocessing, and its probabilities back on the scan's grid."""
+"""A scan through nnU-Net's own preprocessing, and its logits back on the scan's grid."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from nnunetv2.inference.export_prediction import (
-    convert_predicted_logits_to_segmentation_with_correct_shape,
-)
 from torch import Tensor
 
 from dfq_mm.data import tiles
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing, slicing_of
+from dfq_mm.inference.logits import logits_of
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import appearance, geometry
+from nnunet_plugin.models.resampling import placed, planned_spacing, slices_at
 
 #: From a scan to its logits, for someone who runs the exported network.
 STEPS_IN_WORDS = (
@@ -52,12 +52,33 @@ class PreprocessedScan(PreparedScan):
         """An array of the scan's shape, as ``[Z, Y, X]`` from the plans' reader."""
         return self._turn.apply(array) if self.scan.is_volume else array[None]
 
-    def probabilities(self, logits: Tensor) -> list[np.ndarray]:
-        """Of each output, ``[slices, H, W]`` on the scan's grid, from logits on the model's."""
-        _, maps = convert_predicted_logits_to_segmentation_with_correct_shape(
-            logits, self._plans, self._configuration, self._labels, self._properties, True
+    def slices(self, logits: Tensor) -> Iterator[np.ndarray]:
+        """The logits of each of the scan's slices, from those on the model's grid."""
+        axes, known = self._plans.transpose_forward, self._properties
+        cropped = known["shape_after_cropping_and_before_resampling"]
+        logits, inside = placed(logits, cropped, self._spacing, self._configuration)
+        sides = zip(
+            inside, known["bbox_used_for_cropping"], known["shape_before_cropping"], strict=True
         )
-        return list(map(self._turn.undo, maps))
+        places = [
+            np.pad(at, (low, side - high), constant_values=np.nan)
+            for at, (low, high), side in sides
+        ]
+        places = [
+            at[::-1] if axis in self._turn.reverse else at
+            for at, axis in zip(places, axes, strict=True)
+        ]
+        order = np.argsort([self._turn.order[axis] for axis in axes])
+        regions = self._labels.has_regions
+        background = logits_of(np.eye(len(logits))[0] * (not regions), regions)
+        return slices_at(
+            logits.permute(0, *(order + 1).tolist()), [places[axis] for axis in order], background
+        )
+
+    @property
+    def _spacing(self) -> list[float]:
+        """The scan's, along the model's axes."""
+        return [self._properties["spacing"][axis] for axis in self._plans.transpose_forward]
 
     def patch(self, origin: tiles.Origin) -> np.ndarray:
         patch = tiles.cut(self.data, origin, self.box, 0)
@@ -67,10 +88,9 @@ class PreprocessedScan(PreparedScan):
         axes = self._plans.transpose_forward
         crop = tuple(slice(*ends) for ends in self._properties["bbox_used_for_cropping"])
         mask = self._as_read(classes).transpose(axes)[crop].astype(np.int16)
-        spacing = [self._properties["spacing"][axis] for axis in axes]
-        planned = [spacing[0], *self._configuration.spacing][-3:]
+        planned = planned_spacing(self._configuration, self._spacing)
         resample = self._configuration.resampling_fn_seg
-        return np.asarray(resample(mask[None], self.grid, spacing, planned)[0], np.uint8)
+        return np.asarray(resample(mask[None], self.grid, self._spacing, planned)[0], np.uint8)
 
     def measures(self) -> dict[str, float]:
         def scaled(sample: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from dfq_mm.data.discovery.channels import numbered_channels
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import fold
 from dfq_mm.data.scans import Scan
-from dfq_mm.inference.logits import logits_of
 from dfq_mm.inference.models import Model
 from nnunet_plugin import STOCK_TRAINER
 from nnunet_plugin.channels import fitted_channels
@@ -112,5 +111,4 @@ class SlidingWindowModel(Model):
             self.predictor.list_of_parameters = self.fold_weights()
             self.predictor.use_mirroring = flips is not False
             logits = self.predictor.predict_logits_from_preprocessed_data(torch.tensor(scan.data))
-            for planes in zip(*scan.probabilities(logits), strict=True):
-                yield logits_of(np.array(planes, np.float32), self.regions)
+            yield from scan.slices(logits)

@@ -162,6 +162,9 @@ def test_a_stock_3d_model_is_reviewed_adapted_fine_tuned_and_exported(
     np.testing.assert_allclose(logits, model.network(torch.tensor(patches)).detach(), atol=1e-3)
     for flips in (None, False):
         assert_same_results(model, exported.model, [scan], flips=flips)
+    unmirrored = export(tuned.checkpoint, tmp_path / "unmirrored.onnx", flips=False).model
+    with pytest.raises(InputError, match="no axes to mirror"):
+        Predictor.load(unmirrored, flips=True)
     for file in (exported.model, exported.card):
         assert [word for word in private if word in file.read_bytes()] == []
     assert f"{100 * tuned.summary['after']['dice']:.2f}" in exported.card.read_text()
