@@ -28,6 +28,8 @@ docs: .venv/.ready
 	$(BIN)/mkdocs build --strict
 
 .venv/.ready: pyproject.toml setup.py
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info < (3, 15) \
+		else f"This needs Python 3.10 to 3.14, not {sys.version.split()[0]}. Name one: make PYTHON=python3.13 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install -e '.[dev]'

@@ -1,19 +1,27 @@
 """Machines that are not here, by faking what torch, mmengine and the driver report."""
 
+import io
 import pkgutil
+import platform
+import shutil
+import sys
+from pathlib import Path
 
 import mmengine.device.utils
+import numpy as np
 import onnxruntime
 import pytest
+import SimpleITK as sitk
 import torch
 from mmengine.utils.dl_utils import mmcv_full_available
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.gpus import listed_gpu
+from dfq_mm.data.scans import read_scan
 from dfq_mm.engine import compat
 from dfq_mm.engine.run.training import train
 from dfq_mm.inference import networks, onnx_file
-from dfq_mm.study.executors import _visible_gpus
+from dfq_mm.study.executors import Dispatcher, Local, _visible_gpus
 from tests.inference.test_exported import write_file
 from tests.processes import dfq_mm, stand_in_programs
 from tests.runs import tiny_config
@@ -146,3 +154,28 @@ def test_onnx_runtime_tells_of_a_gpu_that_it_leaves_idle(driver, monkeypatch, ca
     assert not capsys.readouterr().err
     assert onnx_file.OnnxFile(path).on_cpu
     assert 'pip install "onnxruntime-gpu' in capsys.readouterr().err
+
+
+def test_windows_is_told_that_it_cannot_run_a_study(monkeypatch, tmp_path):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    with pytest.raises(InputError, match="WSL"):
+        Dispatcher(Local(), tmp_path)
+
+
+def test_a_name_that_itk_refuses_is_read_without_links(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise OSError("A required privilege is not held by the client")
+
+    voxels = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
+    sitk.WriteImage(sitk.GetImageFromArray(voxels), tmp_path / "a.mhd")
+    expected = read_scan(tmp_path / "a.mhd").array
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    renamed = (tmp_path / "a.mhd").rename(tmp_path / "b.MHD")
+    np.testing.assert_array_equal(read_scan(renamed).array, expected)
+
+
+def test_output_in_a_code_page_takes_any_name(monkeypatch, tiny_sites, tmp_path):
+    data = shutil.copytree(tiny_sites("fundus") / "Domain1", tmp_path / "data" / "Łódź").parent
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert dfq_mm("check", data) == 0
+    assert rb"\u0141" in sys.stdout.buffer.getvalue()

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -58,6 +59,10 @@ def peak_process_bytes() -> int:
     """The peak so far of the GPU's allocator, with any graph's pool, or else of this process."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_reserved()
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return MAXRSS_BYTES * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -13,8 +13,9 @@ def run(args: argparse.Namespace) -> int:
     failed = []
     for finding in examine():
         mark = "FAILED: " if finding.failed else ""
+        text = finding.text.replace("\n", "\n" + " " * 16)
         # At once, so that a crash in the driver shows how far it got.
-        print(f"{finding.subject:<16}{mark}{finding.text}", flush=True)
+        print(f"{finding.subject:<16}{mark}{text}", flush=True)
         failed += [finding.subject] if finding.failed else []
-    print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo fault found.")
+    print(f"\nFailed: {', '.join(dict.fromkeys(failed))}." if failed else "\nNo fault found.")
     return 1 if failed else 0

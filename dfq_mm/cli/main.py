@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -51,6 +52,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake that the user can put right."""
+    # Output to a file on Windows has a code page, which lacks the letters of many names.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with plain_errors("nnunet" if args.command == "nnunet" else None):

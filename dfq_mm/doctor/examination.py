@@ -3,10 +3,11 @@
 import importlib
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from dfq_mm import __version__
@@ -17,9 +18,17 @@ from dfq_mm.metrics.run_records import installed_versions
 if TYPE_CHECKING:
     import torch
 
+# The packages of one group install the same modules, each over the other's files.
+_ALTERNATIVES = (
+    ("mmengine", "onedl-mmengine"),
+    ("mmcv", "mmcv-lite", "onedl-mmcv"),
+    ("mmsegmentation", "onedl-mmsegmentation"),
+    ("mmpretrain", "onedl-mmpretrain"),
+    ("onnxruntime", "onnxruntime-gpu"),
+)
 _PACKAGES = (
-    *("torch", "torchvision", "triton", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation"),
-    *("mmpretrain", "timm", "transformers", "nnunetv2", "onnxruntime", "pydicom", "SimpleITK"),
+    *("torch", "torchvision", "triton", "numpy", *chain(*_ALTERNATIVES)),
+    *("timm", "transformers", "nnunetv2", "pydicom", "SimpleITK"),
 )
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "DFQ_MM_BF16", "nnUNet_n_proc_DA")
 # Each host's package, our adapter for it, and the extra that installs it.
@@ -40,9 +49,9 @@ class Finding:
 
 
 def cause_of(error: Exception) -> str:
-    """On one line."""
+    """All of a message that was written for the user, and the first line of any other."""
     if isinstance(error, InputError):
-        return " ".join(str(error).splitlines())
+        return str(error)
     return f"{type(error).__name__}: {first_line(error)}"
 
 
@@ -53,11 +62,24 @@ def _run_check(subject: str, check: Callable[[], str]) -> Finding:
         return Finding(subject, cause_of(error), failed=True)
 
 
+def _overwritten(versions: Mapping[str, str]) -> Iterator[Finding]:
+    """Alternatives of different versions, whose files are now a mixture."""
+    for group in _ALTERNATIVES:
+        present = [name for name in group if name in versions]
+        if len({versions[name] for name in present}) > 1:
+            text = (
+                f"{' and '.join(present)} have overwritten each other's files. "
+                f"Run `pip uninstall {' '.join(present)}`, and install one of them again."
+            )
+            yield Finding("conflict", text, failed=True)
+
+
 def _versions() -> Iterator[Finding]:
     yield Finding("dfq-mm", __version__)
     yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
     versions = installed_versions(_PACKAGES)
     yield Finding("packages", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    yield from _overwritten(versions)
     settings = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     yield Finding("variables", " ".join(settings) or "none set")
 

@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ import mmengine.device.utils
 import mmengine.runner.checkpoint
 import torch
 from filelock import FileLock
+from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.dataset import InfiniteSampler
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader, IterBasedTrainLoop
@@ -33,6 +35,7 @@ from dfq_mm.data.storage.records import digest
 from dfq_mm.engine.backbones.pretrained import REMEDY
 from dfq_mm.engine.checkpoints.migrations import upgrade
 from dfq_mm.inference.checkpoints import NUMPY_GLOBALS, load_checkpoint
+from dfq_mm.metrics.run_records import installed_versions
 
 
 class _MissingOps(types.ModuleType):
@@ -42,8 +45,8 @@ class _MissingOps(types.ModuleType):
 
         def missing(*_args: object, **_kwargs: object) -> None:
             raise InputError(
-                f"this model calls mmcv's compiled operator {name}, which mmcv-lite lacks. "
-                "Uninstall mmcv-lite and install a full mmcv 2.1."
+                f"this model calls mmcv's compiled operator {name}, which this mmcv lacks. "
+                "Replace mmcv-lite by a full mmcv 2.1, or onedl-mmcv by a compiled build."
             )
 
         return missing
@@ -128,7 +131,9 @@ def _load_url(url: str, map_location: Any = None, model_dir: str | None = None) 
 def _seek_on_resume() -> None:
     """Up to mmengine 0.10.7, ``IterBasedTrainLoop`` resumes by loading every past batch."""
     stock_run = IterBasedTrainLoop.run
-    if not any("Advance dataloader" in str(constant) for constant in stock_run.__code__.co_consts):
+    advances = any("Advance dataloader" in str(text) for text in stock_run.__code__.co_consts)
+    # onedl-mmengine skips them by itself.
+    if not advances or hasattr(_InfiniteDataloaderIterator, "skip_iter"):
         return
 
     def run(loop: Any) -> Any:
@@ -148,6 +153,16 @@ def _seek_on_resume() -> None:
     IterBasedTrainLoop.run = run
 
 
+def _suit_onedl() -> None:
+    """Two faults of onedl-mmengine 0.10.12."""
+    # It looks for a "mmseg::" base under the original's name, and failing that as a module.
+    if installed_versions(["onedl-mmsegmentation"]):
+        MODULE2PACKAGE["mmseg"] = "mmseg"
+    # What it cannot read as data from an object store, it runs.
+    if hasattr(loaders := mmengine.runner.checkpoint, "_safe_torch_load"):
+        loaders._safe_torch_load = partial(loaders._safe_torch_load, weights_only=True)
+
+
 def apply() -> None:
     """Install the fixes. ``dfq_mm.engine`` does so once, when it is imported."""
     _stand_in_for_compiled_ops()
@@ -162,3 +177,4 @@ def apply() -> None:
     # Its loaders of torchvision://, open-mmlab:// and mmcls:// call this directly.
     mmengine.runner.checkpoint.load_from_http = _load_url
     _seek_on_resume()
+    _suit_onedl()

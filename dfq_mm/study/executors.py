@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -80,6 +81,12 @@ class Dispatcher:
     """Starts jobs, and knows which are alive, those of an earlier, killed study included."""
 
     def __init__(self, executor: Local | Slurm, logs: Path) -> None:
+        if platform.system() == "Windows":
+            raise InputError(
+                "A study, and so the demo, starts its jobs through submitit, which needs Linux or "
+                "macOS. Run it under WSL, or run `dfq-mm train` for each site and `dfq-mm report` "
+                "on the folder of those runs."
+            )
         if isinstance(executor, Slurm) and not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
             raise InputError(
                 "Slurm's sbatch, srun and squeue are not on PATH. Run this on a login node, "

@@ -67,6 +67,19 @@ def test_a_gpu_that_torch_cannot_use_is_a_fault_unless_hidden(doctor, monkeypatc
     assert "Tesla T4 with driver 470.57, but runs use the CPU" in doctor(1)["device"]
 
 
+@pytest.mark.usefixtures("_without_hosts")
+def test_the_forks_are_listed_and_must_not_lie_over_the_originals(doctor, monkeypatch):
+    present = {"onedl-mmengine": "0.10.12", "onedl-mmcv": "2.3.6"}
+
+    def versions(names):
+        return {name: present[name] for name in names if name in present}
+
+    monkeypatch.setattr(examination, "installed_versions", versions)
+    assert doctor(0)["packages"] == "onedl-mmengine 0.10.12, onedl-mmcv 2.3.6"
+    present["mmcv-lite"] = "2.1.0"
+    assert "pip uninstall mmcv-lite onedl-mmcv" in doctor(1)["conflict"]
+
+
 @pytest.mark.parametrize("name", ["fp32", "bf16"])
 def test_a_wrong_kernel_fails_the_test_of_precision(name, monkeypatch):
     assert "within" in precision.check(CPU, name)

@@ -191,6 +191,13 @@ def _detached_stem(stem: str) -> str:
     return f"{plain}-{zlib.crc32(stem.encode('utf-8', 'surrogateescape')):08x}"
 
 
+def _link_or_copy(file: Path, link: Path) -> None:
+    try:
+        link.symlink_to(file.absolute())
+    except OSError:  # Windows keeps links from ordinary users.
+        shutil.copyfile(file, link)
+
+
 @contextmanager
 def _plain_name(path: Path) -> Iterator[str]:
     """ITK takes only UTF-8 names, and MetaIO only lower-case suffixes. Link to any other."""
@@ -200,9 +207,9 @@ def _plain_name(path: Path) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         link = Path(folder, f"linked-header{suffix}")
-        link.symlink_to(path.absolute())
+        _link_or_copy(path, link)
         for file in source_files(path)[1:]:
-            Path(folder, file.name).symlink_to(file.absolute())
+            _link_or_copy(file, Path(folder, file.name))
         yield str(link)
 
 

@@ -28,7 +28,8 @@ from dfq_mm.metrics.finished_run import FinishedRun
 from dfq_mm.metrics.results import CaseScore, scored_task, write_results
 from dfq_mm.metrics.run_records import RunFacts
 
-_PACKAGES = ("torch", "numpy", "mmengine", "mmcv", "mmcv-lite", "mmsegmentation", "mmpretrain")
+_HOSTS = ("mmengine", "mmcv", "mmsegmentation", "mmpretrain")
+_PACKAGES = ("torch", "numpy", *_HOSTS, "mmcv-lite", *(f"onedl-{name}" for name in _HOSTS))
 
 
 def _load_weights(runner: Any, path: Path) -> dict[str, Any]:
