@@ -1,6 +1,8 @@
 """The entry point. Each command is a module with ``add_arguments(parser)`` and ``run(args)``."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -50,11 +52,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _collect_garbage_rarely() -> None:
+    """Python would search the hosts' million objects many times as they load, and again at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # Young garbage goes as soon as before.
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake that the user can put right."""
     # Output to a file on Windows has a code page, which lacks the letters of many names.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:
+        _collect_garbage_rarely()
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with plain_errors("nnunet" if args.command == "nnunet" else None):
