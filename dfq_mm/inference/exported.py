@@ -31,6 +31,10 @@ class ExportedModel(Model):
         self.protocol, self.reference = settings.protocol, settings.reference
         self.cleaned = settings.cleaned
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.file.on_cpu
+
     @cached_property
     def identity(self) -> str:
         return content_digest(self.file.path)
@@ -40,7 +44,7 @@ class ExportedModel(Model):
 
     def _run_each(self, patches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The logits and the features of each patch."""
-        pixels = _CPU_PIXELS if self.file.on_cpu else 64 * _CPU_PIXELS
+        pixels = _CPU_PIXELS if self.on_cpu else 64 * _CPU_PIXELS
         for batch in chunked(patches, max(pixels // math.prod(self.input_shape[1:]), 1)):
             yield from zip(*self.file.run(np.stack(batch)), strict=True)
 

@@ -28,12 +28,17 @@ _ONNX_LOADER = "dfq_mm.inference.exported:load_exported"
 BEST = "best.pth"
 #: The most that one pass's logits may take, and the scans that wait for their batch to fill.
 SLAB_BYTES = 256 << 20
+# A larger block comes from the system anew for each pass, which can take longer than the network.
+_CPU_SLAB_BYTES = 30 << 20
 
 
-def slab_size(batch_size: int, input_size: Sequence[int], classes: int) -> int:
+def slab_size(
+    batch_size: int, input_size: Sequence[int], classes: int, *, on_cpu: bool = False
+) -> int:
     """How many slices a segmentor takes at once: ``batch_size``, or fewer if they are large."""
     height, width = input_size
-    return max(min(batch_size, SLAB_BYTES // (4 * classes * height * width)), 1)
+    most = min(SLAB_BYTES, _CPU_SLAB_BYTES) if on_cpu else SLAB_BYTES
+    return max(min(batch_size, most // (4 * classes * height * width)), 1)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,10 @@ class Model(ABC):
     def identity(self) -> str:
         """The same for the same weights."""
         return ""
+
+    @property
+    def on_cpu(self) -> bool:
+        return True
 
     @property
     @abstractmethod

@@ -66,7 +66,7 @@ class TiledModel(Model):
     ) -> Iterator[np.ndarray]:
         size, segments = self.preprocessing.size, self.task == "segmentation"
         if segments:
-            batch_size = slab_size(batch_size, size, len(self.labels.classes))
+            batch_size = slab_size(batch_size, size, len(self.labels.classes), on_cpu=self.on_cpu)
         batches = chunked((scan.patch(at) for scan in prepared for at in scan.origins), batch_size)
         logits = (row for b in batches for row in self.logits(np.stack(b), batch_size, flips))
         for depth, *plane in (scan.grid for scan in prepared):

@@ -140,6 +140,10 @@ class TrainedModel(Model):
         return next(self.network.parameters()).device
 
     @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
     def identity(self) -> str:
         return weights_digest(*(network.state_dict() for network in self.networks))
 

@@ -143,5 +143,9 @@ class FusionHead(BaseDecodeHead):
 
     def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
         # With few channels, resizing is far slower in the channels-last layout.
-        logits = super().predict_by_feat(at_least_fp32(seg_logits).contiguous(), batch_img_metas)
+        logits, meta = at_least_fp32(seg_logits).contiguous(), batch_img_metas[0]
+        # torch takes as long to resize to the same size as to any other.
+        sizes = meta["img_shape"], meta.get("pad_shape", meta["img_shape"])
+        if any(tuple(size[:2]) != logits.shape[2:] for size in sizes):
+            logits = super().predict_by_feat(logits, batch_img_metas)
         return class_scores(logits) if self.regions else logits
