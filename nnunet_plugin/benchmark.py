@@ -4,7 +4,7 @@ import gc
 import io
 import os
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -13,6 +13,7 @@ from unittest import mock
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from dfq_mm.benchmark.measuring import median_milliseconds, peak_tensor_bytes
+from dfq_mm.core.memory import keeping_freed_memory
 from dfq_mm.data.errors import InputError
 from dfq_mm.inference.networks import chosen_device
 from nnunet_plugin import STOCK_TRAINER, trainers
@@ -63,7 +64,9 @@ def step_costs(
             trainer = trainer_class({**plans}, configuration, 0, description, chosen_device(device))
             trainer.initialize()
             step = partial(trainer.train_step, next(trainer.get_dataloaders()[0]))
-            milliseconds = median_milliseconds(step, max(steps, 1))
+            # As in each trainer's own run_training.
+            with nullcontext() if name == STOCK_TRAINER else keeping_freed_memory(trainer.device):
+                milliseconds = median_milliseconds(step, max(steps, 1))
             costs.append(StepCost(name, milliseconds, peak_tensor_bytes(step, trainer.optimizer)))
         del trainer, step
         gc.collect()

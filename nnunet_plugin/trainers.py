@@ -12,6 +12,7 @@ from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.contract.combined import Methods, as_list
 from dfq_mm.core.contract.earlier_defaults import upgraded_record
 from dfq_mm.core.contract.method import Terms
+from dfq_mm.core.memory import keeping_freed_memory
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.inference.checkpoints import load_checkpoint
 from nnunet_plugin import BASELINE_TRAINER
@@ -161,6 +162,10 @@ class nnUNetTrainerDG(BlockTrainer):
             self.print_to_log_file(self.methods.describe())
         if unused := ", ".join(self.block.unused_by(self.shipped_name)):
             self.print_to_log_file(f"WARNING: {self.shipped_name} does not read {unused}.")
+
+    def run_training(self) -> None:
+        with keeping_freed_memory(self.device):
+            super().run_training()
 
     def mixed_precision(self) -> AbstractContextManager:
         if self.recipe.precision(self.device) == "bf16":

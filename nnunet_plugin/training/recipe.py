@@ -99,7 +99,9 @@ class WarmedPolyLR(PolyLRScheduler):
 
 def adamw(network: nn.Module, schedule: Schedule) -> tuple[torch.optim.AdamW, WarmedPolyLR]:
     """The optimiser of a short run, and its schedule."""
-    optimizer = torch.optim.AdamW(network.parameters(), _ADAMW_RATE, (0.9, 0.99), foreach=True)
+    # On a CPU, foreach is only a loop, which passes over each weight many times.
+    kernel: Any = {"fused" if next(network.parameters()).is_cpu else "foreach": True}
+    optimizer = torch.optim.AdamW(network.parameters(), _ADAMW_RATE, (0.9, 0.99), **kernel)
     return optimizer, WarmedPolyLR(optimizer, schedule)
 
 
