@@ -5,6 +5,7 @@ import pkgutil
 import platform
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import mmengine.device.utils
@@ -48,7 +49,7 @@ def driver(monkeypatch, tmp_path):
 
 @pytest.fixture
 def _mac(monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", cache(lambda: True))  # As torch's is.
     monkeypatch.setattr(mmengine.device.utils, "DEVICE", "mps")
 
 
