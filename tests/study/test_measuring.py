@@ -91,7 +91,9 @@ def test_a_classifier_meets_the_training_majority_and_is_ranked_by_what_it_store
 
     labels = LabelScheme(table.class_names)
     write_scored(tmp_path / "run", table, split, labels, monkeypatch, scores_of)
-    accuracy, _, risk = section_of(tmp_path / "run").headline
+    section = section_of(tmp_path / "run")
+    assert "Site4 no better than chance" in section.findings[-1]
+    accuracy, _, risk = section.headline
     assert accuracy.rows[-1].cells[0].figure == "33.33"
     areas = [(0 + 1 / 2 + 1 / 3) / 3] * 2 + [1 / 3, (0 + 0 + 1 / 3) / 3]
     assert [cell.value / 100 for cell in risk.rows[0].cells] == pytest.approx(areas)

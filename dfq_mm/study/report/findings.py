@@ -12,6 +12,7 @@ from dfq_mm.metrics.detection import was_never_found
 from dfq_mm.metrics.findings import MULTI_LABEL
 from dfq_mm.metrics.protocols import PERFECT
 from dfq_mm.metrics.results import SCORE_TITLES, format_score
+from dfq_mm.metrics.risk import beats_chance
 from dfq_mm.study.report.comparison import Comparison, Contrast, saw_target
 from dfq_mm.study.report.tables.table import Cell, Row, Table
 
@@ -51,7 +52,23 @@ def findings(comparison: Comparison, main: Table) -> list[str]:
         sentences += _never_found(comparison)
     sentences += _against_majority(main, complete, title)
     contrasts = [c for c in comparison.contrasts if c.score == score]
-    return sentences + [_verdict(comparison, contrast, title) for contrast in contrasts]
+    sentences += [_verdict(comparison, contrast, title) for contrast in contrasts]
+    return sentences + _confidence_at_chance(comparison)
+
+
+def _confidence_at_chance(comparison: Comparison) -> list[str]:
+    """A site whose cases all score the same has nothing to rank."""
+    by_site = map_reduce(comparison.risks.items(), lambda item: item[0][:2], lambda item: item[1])
+    at_chance = (
+        (method, site)
+        for (method, site), curves in by_site.items()
+        if any(curve.chance for curve in curves) and not beats_chance(curves)
+    )
+    return [
+        f"The confidence of {method} ranks the cases of {', '.join(sites)} no better than chance "
+        "could. Do not rely on it there to pick the cases to review."
+        for method, sites in map_reduce(at_chance, lambda at: at[0], lambda at: at[1]).items()
+    ]
 
 
 def _by_structure(comparison: Comparison, method: str) -> list[str]:
