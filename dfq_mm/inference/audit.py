@@ -43,6 +43,7 @@ class Audit(Displayed):
         label_next: the inputs whose labels would enlarge the sample.
         notes: which cases or labels were left out.
         failed: the inputs that could not be predicted, for which the mean does not speak.
+        calibrated: whether the confidences are expected scores, and not only a ranking.
     """
 
     score: str
@@ -55,6 +56,7 @@ class Audit(Displayed):
     label_next: tuple[str, ...]
     notes: tuple[str, ...]
     failed: tuple[str, ...]
+    calibrated: bool
 
     def __repr__(self) -> str:
         return f"<Audit: {self._headline()}>"
@@ -70,16 +72,19 @@ class Audit(Displayed):
         return f"{mean} ({LEVEL:.0%} interval {low} to {high})"
 
     def blocks(self) -> Iterator[Block]:
-        table = Table("Audit", "Input", "Confidence", SCORE_TITLES[self.score])
+        expected = ["Confidence"] * self.calibrated
+        table = Table("Audit", "Input", *expected, SCORE_TITLES[self.score])
         table.columns[1].overflow = "fold"
         for place, case in enumerate(self.sample, start=1):
-            score = "n/a" if case.score is None else f"{100 * case.score:.1f}"
-            table.add_row(str(place), Text(case.input), f"{100 * case.confidence:.1f}", score)
+            numbers = [case.confidence] * self.calibrated + [case.score]
+            cells = ("n/a" if number is None else f"{100 * number:.1f}" for number in numbers)
+            table.add_row(str(place), Text(case.input), *cells)
         yield table
         yield (
             f"{self._headline()}, from {len(self.sample)} labelled cases of {self.cases}. Those "
-            f"alone score {100 * self.sample_mean:.1f}, and the site's mean confidence is "
-            f"{100 * self.mean_confidence:.1f}."
+            f"alone score {100 * self.sample_mean:.1f}."
+            + f" The site's mean confidence is {100 * self.mean_confidence:.1f}."
+            * self.calibrated
         )
         if self.failed:
             inputs = self.cases + len(self.failed)
@@ -162,4 +167,5 @@ def audit(root: Path, data_root: Path | None = None) -> Audit:
         tuple(entry.listed_as for entry in rest[:ROUND] if labels.lack(entry)),
         tuple(notes),
         tuple(map(printable, ledger.unpredicted)),
+        ledger.calibrated,
     )

@@ -1,5 +1,7 @@
-"""Saying in plain words how a scan or its mask lies outside what training saw."""
+"""Saying in plain words how a scan, its mask or a whole site lies outside what training saw."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,12 @@ from dfq_mm.inference.models import Model, ScanStatistics
 from dfq_mm.inference.reference import Reference, kind_of
 
 _FEATURE_MARGIN = 1.25
+_ANOTHER_KIND = "it is {}, and each training case was {}"
+# How far a site's mean features may always lie, since one or two source sites show no spread.
+_LEAST_SITE_DISTANCE = 0.4
+# A site's mean passes within this many deviations of a case, plus this many standard errors.
+_SITE_DEVIATIONS, _STANDARD_ERRORS = 0.5, 3.0
+_LEAST_DEVIATION = 0.02
 # Of a structure: less than this is specks, whose removal needs no second look.
 _REMOVED_SHARE = 0.01
 
@@ -66,7 +74,7 @@ def flags(
 ) -> list[str]:
     """``measures`` are those of ``dfq_mm.inference.reference``."""
     if reference.kinds and kind not in reference.kinds:
-        return [f"it is {kind}, and each training case was {' or '.join(reference.kinds)}"]
+        return [_ANOTHER_KIND.format(kind, " or ".join(reference.kinds))]
     pieces = {name: count for name, count in measures.items() if name.startswith("pieces:")}
     is_empty = bool(pieces) and not any(pieces.values())
     reasons: list[str | None] = ["the mask is empty"] * (is_empty and not reference.may_be_empty)
@@ -87,6 +95,36 @@ def flags(
                 f"the network's features are {times:.1f} times as unusual as any in training"
             )
     return list(filter(None, reasons))
+
+
+def is_of_another_kind(scan_flags: Sequence[str]) -> bool:
+    return any(re.fullmatch(_ANOTHER_KIND.format(".+", ".+"), flag) for flag in scan_flags)
+
+
+def site_flags(
+    reference: Reference, measures: Sequence[Mapping[str, float]], features: Sequence[np.ndarray]
+) -> list[str]:
+    """How the means of a site's scans lie outside those of the source sites."""
+    reasons = []
+    for name, (low, high, deviation) in reference.site_ranges.items():
+        if len(values := [scan[name] for scan in measures if name in scan]) > 1:
+            error = max(deviation, float(np.std(values, ddof=1))) / math.sqrt(len(values))
+            margin = _SITE_DEVIATIONS * max(deviation, _LEAST_DEVIATION) + _STANDARD_ERRORS * error
+            if not low - margin <= (mean := float(np.mean(values))) <= high + margin:
+                kind, _, subject = name.partition(":")
+                rule = _RULES[kind]
+                reasons.append(
+                    f"{rule.words.format(subject)} averages {rule.span([mean])}, against "
+                    f"{rule.span([low, high])} at the training sites"
+                )
+    if reference.feature_distance and reference.site_ranges and len(features) > 1:
+        usual = max(reference.site_distance, _LEAST_SITE_DISTANCE)
+        if (
+            reference.distance_of_site(np.array(features), _STANDARD_ERRORS)
+            > _FEATURE_MARGIN * usual
+        ):
+            reasons.append("the network's features lie further out than any training site's")
+    return reasons
 
 
 def scan_flags(

@@ -144,6 +144,7 @@ class Ledger:
         classes, multi_label, mask_values: its classes, whether they are findings, and what a
             ``picture``'s or a ``volume``'s mask stores for each.
         labels: the settings of its ``LabelScheme``.
+        calibrated: whether its confidences are expected scores, and not only a ranking.
         entries: by name, the latest last.
         corrections: those of predictions that have since been replaced. Each is a ``mask``.
         digests: of each file as it was written, or None if that is not known.
@@ -178,7 +179,7 @@ class Ledger:
     def _note_model(self, about: Mapping[str, Any]) -> None:
         self.classes: list[str] = list(about.get("classes", ()))
         self.labels: dict[str, Any] = dict(about.get("labels", {}))
-        self.multi_label = "thresholds" in about
+        self.multi_label, self.calibrated = "thresholds" in about, bool(about.get("calibrated"))
         self.mask_values: dict[str, list[int]] = dict(about.get("mask_values", {}))
 
     def _read_journal(self) -> list[Any]:

@@ -1,7 +1,7 @@
 """A preprocessed scan, from which a 2D or 3D network's patches are cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,10 @@ class PreparedScan(ABC):
     @abstractmethod
     def measures(self) -> dict[str, float]:
         """The ``geometry`` and the ``appearance`` of the scan, as the model cuts and scales it."""
+
+    @abstractmethod
+    def altered(self, change: Callable[[np.ndarray], np.ndarray]) -> "PreparedScan":
+        """A copy, whose float32 planes ``[N, C, H, W]`` from 0 to 1 are changed or resized."""
 
     @property
     def origins(self) -> list[tiles.Origin]:

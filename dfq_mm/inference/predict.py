@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -116,7 +116,8 @@ def _identity(predictor: Predictor) -> str:
     )
     overruled = ["largest"] if protocol.largest_component and predictor.model.cleaned else []
     weights = [model.identity for model in predictor.models]
-    return digest([weights, predictor.flips, repr(cleans), *overruled], 16)
+    curves = [predictor.calibration.curves] if predictor.calibration else []
+    return digest([weights, predictor.flips, repr(cleans), *overruled, *curves], 16)
 
 
 def _predict_each(
@@ -158,7 +159,7 @@ def _predict_each(
         reader_notes.extend(scan.notes)
         labels, mask, entry = predictor.labels, result.mask, folder.enter(scan)
         channels = search.channels.get(scan.path, ())
-        row: dict[str, Any] = {"confidence": result.confidence, "flags": result.flags}
+        row = {name: getattr(result, name) for name in ("confidence", "confidences", "flags")}
         if mask is None:
             folder.ledger.note_result(entry, str(result.label))
             by_class = dict(zip(predictor.outputs, result.probabilities.tolist(), strict=True))
@@ -187,7 +188,8 @@ def _predict_each(
     def save_record() -> None:
         errors = [{"input": str(path.absolute()), "error": text} for path, text in failed.items()]
         finished = len(done) + len(failed) == len(search.scans) + len(search.problems)
-        folder.ledger.save(about | {"failed": errors, "finished": finished}, done)
+        site = page_builder.site and asdict(page_builder.site)
+        folder.ledger.save(about | {"failed": errors, "finished": finished, "site": site}, done)
 
     with ExitStack() as at_end:
         # Also where a table cannot be replaced, as while a spreadsheet has it open.
@@ -221,6 +223,7 @@ def _predict_each(
         [*notes, *predictor.model.notes],
         folder.root,
         tuple(Path(entry.input) for entry in page_builder.drawn),
+        page_builder.site,
     )
 
 
@@ -259,6 +262,7 @@ def _about(predictor: Predictor, settings: Mapping[str, object]) -> dict[str, An
     model, labels, protocol = predictor.model, predictor.labels, predictor.protocol
     record = {"format_version": FORMAT_VERSION, "dfq_mm": __version__, "task": model.task}
     record |= {**settings, "classes": list(labels.classes), "labels": labels.to_dict()}
+    record["calibrated"] = bool(predictor.calibration)
     if model.task == "classification":
         thresholds = {"thresholds": predictor.thresholds} if labels.multi_label else {}
         return record | {"table": CLASS_TABLE} | thresholds

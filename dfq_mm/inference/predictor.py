@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from dfq_mm.data.preprocessing import resize_plane
 from dfq_mm.data.scans import Scan, read_case, scan_from_array
 from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference import models
-from dfq_mm.inference.confidence import ExpectedDice
+from dfq_mm.inference.calibration import WHOLE_CASE, mean_calibration
+from dfq_mm.inference.confidence import ExpectedDice, sampled_probabilities
 from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.flags import cleaning_flags, scan_flags
 from dfq_mm.inference.logits import mean_logits, output_probabilities
@@ -40,12 +42,15 @@ class Result:
     Attributes:
         mask: for segmentation, uint8 indices into ``labels.classes``, of the scan's shape.
         label: for classification, the likeliest class's name, or the findings joined by ``|``.
-        confidence: from 0 to 1, where higher is safer.
+        confidence: from 0 to 1, its expected Dice or the chance that it is right. Without the
+            predictor's ``calibration`` it only ranks results.
         flags: how the scan or its mask is unlike the training data.
         volumes: of each structure in millilitres, for a volume with a spacing.
         features: the network's summary of the scan.
         findings: with several labels a case, those whose probabilities reach their thresholds.
         uncertainty: for segmentation, uint8 from sure to undecided, over the scan on any grid.
+        confidences: of each structure that was found or that every training case has.
+        measures: of the scan, as flags compare them with training.
     """
 
     mask: np.ndarray | None
@@ -57,6 +62,13 @@ class Result:
     features: np.ndarray | None = field(default=None, repr=False)
     findings: tuple[str, ...] = ()
     uncertainty: np.ndarray | None = field(default=None, repr=False)
+    confidences: Mapping[str, float] = field(default_factory=dict)
+    measures: Mapping[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def by_part(self) -> Mapping[str, float]:
+        """``confidences``, or else that of the ``WHOLE_CASE``."""
+        return self.confidences or {WHOLE_CASE: self.confidence}
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -105,6 +117,8 @@ class Predictor:
         self.protocol = replace(model.protocol, **{k: v for k, v in asked.items() if v is not None})
         overruled = largest_component is not None or self.protocol.largest_component
         self.cleaned = () if overruled else model.cleaned
+        #: None if confidence only ranks the results.
+        self.calibration = mean_calibration([each.reference.calibration for each in self.models])
 
     @classmethod
     def load(
@@ -149,27 +163,32 @@ class Predictor:
         for group in self._groups(scans):
             prepared = [self._prepared(scan) for scan in group]
             usable = [inputs for inputs in prepared if not isinstance(inputs, InputError)]
-            streams = [
-                model.slices([inputs[place] for inputs in usable], self.batch_size, self.flips)
-                for place, model in enumerate(self.models)
-            ]
+            results = self.of_prepared(usable, probabilities=probabilities)
             reviewed = [inputs[0] for inputs in usable if self.review]
             statistics = iter(self.model.statistics(reviewed))
             for scan, inputs in zip(group, prepared, strict=True):
                 if isinstance(inputs, InputError):
                     yield scan, inputs
-                    continue
-                logits = [
-                    islice(stream, _slice_count(model, scan))
-                    for model, stream in zip(self.models, streams, strict=True)
-                ]
-                result = (
-                    self._mask(scan, logits, probabilities)
-                    if self.segments
-                    else self._label(logits)
-                )
-                yield scan, self._reviewed(scan, result, next(statistics, None))
-                del result  # Its maps would otherwise stay while the next ones are made.
+                else:
+                    yield scan, self._reviewed(scan, next(results), next(statistics, None))
+
+    def of_prepared(
+        self, prepared: Sequence[Sequence[PreparedScan]], *, probabilities: bool = False
+    ) -> Iterator[Result | None]:
+        """Of scans as each of the models has prepared them, without comparing them with training.
+
+        None stands for a result that is not finite.
+        """
+        streams = [
+            model.slices([inputs[place] for inputs in prepared], self.batch_size, self.flips)
+            for place, model in enumerate(self.models)
+        ]
+        for scan in (inputs[0].scan for inputs in prepared):
+            logits = [
+                islice(stream, _slice_count(model, scan))
+                for model, stream in zip(self.models, streams, strict=True)
+            ]
+            yield self._mask(scan, logits, probabilities) if self.segments else self._label(logits)
 
     def of_cases(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Scan, Result]]:
         """As ``each``, for a data set's cases, of which none may fail."""
@@ -209,14 +228,21 @@ class Predictor:
         calibrated = np.log(np.stack(means, axis=1).clip(1e-300)) / temperatures
         probabilities = output_probabilities(calibrated, False).mean(axis=1)
         label = self.labels.classes[probabilities.argmax()]
-        return Result(None, label, lambda: probabilities, float(probabilities.max()))
+        result = Result(None, label, lambda: probabilities)
+        return self._with_confidence(result, {WHOLE_CASE: float(probabilities.max())})
 
     def _findings(self, probabilities: np.ndarray) -> Result:
         """A case is as confident as the finding that is nearest its threshold."""
         thresholds = list(self.thresholds.values())
         present = tuple(compress(self.thresholds, probabilities >= thresholds))
         least = float(confidences(probabilities, thresholds).min())
-        return Result(None, findings_text(present), lambda: probabilities, least, findings=present)
+        result = Result(None, findings_text(present), lambda: probabilities, findings=present)
+        return self._with_confidence(result, {WHOLE_CASE: least})
+
+    def _with_confidence(self, result: Result, raw: Mapping[str, float]) -> Result:
+        each = self.calibration(raw) if self.calibration else raw
+        by_structure = {} if WHOLE_CASE in each else each
+        return replace(result, confidence=fmean(each.values()), confidences=by_structure)
 
     def _mask(
         self, scan: Scan, by_model: Sequence[Iterable[np.ndarray]], keep_maps: bool
@@ -225,7 +251,7 @@ class Predictor:
         builder = MaskBuilder(MaskRules(self.protocol, structures, self.cleaned), scan, slicing)
         shape, regions = builder.slice_shape, self.model.regions
         maps = np.empty((len(self.outputs) if keep_maps else 0, *scan.shape), np.float32)
-        expected = ExpectedDice(structures, regions, self.model.reference)
+        expected = ExpectedDice(structures, self.model.reference)
         unsure = []
         aligned = (
             _recut(logits, scan, model.slicing(scan), slicing)
@@ -242,8 +268,10 @@ class Predictor:
                 for volume, plane in zip(maps, planes, strict=True):
                     slicing.apply(volume)[index if scan.is_volume else ...] = plane
             if self.review:
-                expected.add(logits, classes)
-                unsure.append(uncertainty_of(logits, regions, in_volume=scan.is_volume))
+                # The mean of logits is as sharp as one model's, for which the calibration holds.
+                sharp = logits if len(views) == 1 else np.mean(resized, axis=0)
+                expected.add(sampled := sampled_probabilities(sharp, regions), classes)
+                unsure.append(uncertainty_of(sampled, in_volume=scan.is_volume))
         if not builder.is_whole:
             return None
         uncleaned, mask = builder.masks()
@@ -255,9 +283,9 @@ class Predictor:
         if not self.review:
             return Result(mask, None, all_maps)
         removed = tuple(cleaning_flags(uncleaned, mask, structures))
-        confidence = expected.of(slicing.apply(mask))
         uncertainty = slicing.undo(np.stack(unsure)) if scan.is_volume else unsure[0]
-        return Result(mask, None, all_maps, confidence, removed, uncertainty=uncertainty)
+        result = Result(mask, None, all_maps, flags=removed, uncertainty=uncertainty)
+        return self._with_confidence(result, expected.of(slicing.apply(mask)))
 
     def _reviewed(
         self, scan: Scan, result: Result | None, statistics: ScanStatistics | None
@@ -273,7 +301,7 @@ class Predictor:
         measures = {} if mask is None else structure_measures(mask, names, scan.spacing)
         flags = (*scan_flags(self.model, scan, statistics, measures), *result.flags)
         volumes = {n: measures[f"volume:{n}"] for n in names if f"volume:{n}" in measures}
-        return replace(result, flags=flags, volumes=volumes, features=statistics.features)
+        return replace(result, flags=flags, volumes=volumes, **vars(statistics))
 
 
 def _resized(logits: np.ndarray, shape: Sequence[int]) -> np.ndarray:

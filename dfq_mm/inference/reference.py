@@ -3,22 +3,28 @@
 A reference holds ranges and means over cases: no image, and no name of a case or a patient.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
+from pydantic import TypeAdapter, ValidationError
 from scipy import ndimage
 
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.hounsfield import is_hounsfield
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.storage.records import check_version
+from dfq_mm.inference.calibration import Calibration
 from dfq_mm.metrics.findings import DEFAULT_THRESHOLD
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A part of a structure counts as a piece from this share of it.
 _PIECE = 0.05
+# The measures whose mean over a site is compared.
+_OF_APPEARANCE = ("brightness", "contrast", "balance:")
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class Reference:
         ranges: the least and the greatest of each measure over the source cases.
         feature_mean, feature_deviation: of each feature, over the source cases.
         feature_distance: the furthest that a source case lies from the others.
+        site_ranges: of each measure of appearance, the least and the greatest mean of a source
+            site, and the deviation of cases within a site.
+        site_distance: the furthest that a source site's mean features lie from the whole mean.
+        calibration: of confidence.
         temperature: by which a classifier's logits are divided.
         thresholds: by finding, the probability from which it is called present.
     """
@@ -41,15 +51,23 @@ class Reference:
     feature_distance: float = 0.0
     temperature: float = 1.0
     thresholds: Mapping[str, float] = field(default_factory=dict)
+    site_ranges: Mapping[str, tuple[float, float, float]] = field(default_factory=dict)
+    site_distance: float = 0.0
+    calibration: Calibration | None = None
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any], source: object) -> "Reference":
         check_version(record, source, FORMAT_VERSION)
-        return cls(**{key: value for key, value in record.items() if key != "format_version"})
+        try:
+            return TypeAdapter(cls).validate_python(record)
+        except ValidationError as error:
+            place = ".".join(map(str, (first := error.errors()[0])["loc"]))
+            raise InputError(
+                f"{source} has a damaged record of its training data. In {place}: {first['msg']}."
+            ) from None
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {key: value for key, value in asdict(self).items() if value or key != "thresholds"}
-        return {"format_version": FORMAT_VERSION, **fields}
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     def thresholds_of(self, findings: Sequence[str]) -> dict[str, float]:
         """In the order of ``findings``."""
@@ -67,7 +85,12 @@ class Reference:
             for end in (0, 1)
         ]
         kinds = sorted({*self.kinds, *new.kinds}) if self.kinds else []
-        return replace(self, kinds=kinds, ranges=ranges_of(ends))
+        site_ranges = {
+            name: (min(low, other[0]), max(high, other[1]), deviation)
+            for name, (low, high, deviation) in self.site_ranges.items()
+            for other in [new.site_ranges.get(name, (low, high))]
+        }
+        return replace(self, kinds=kinds, ranges=ranges_of(ends), site_ranges=site_ranges)
 
     def always_has(self, structure: str) -> bool:
         return self.ranges.get(f"pieces:{structure}", [0])[0] > 0
@@ -85,11 +108,30 @@ class Reference:
         """The root mean square of the features' z-scores."""
         return float(np.sqrt(np.mean(self.standardised(features) ** 2)))
 
+    def distance_of_site(self, features: np.ndarray, chance: float = 1.0) -> float:
+        """The ``distance`` of the mean of ``[cases, D]``, without what ``chance`` times its
+        variance would add."""
+        variance = self.standardised(features).var(axis=0, ddof=1).mean() / len(features)
+        return math.sqrt(max(self.distance(features.mean(axis=0)) ** 2 - chance * variance, 0))
+
 
 def ranges_of(cases: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
     items = (item for case in cases for item in case.items())
     values = map_reduce(items, lambda item: item[0], lambda item: item[1])
     return {name: [float(min(of_cases)), float(max(of_cases))] for name, of_cases in values.items()}
+
+
+def site_ranges_of(
+    sites: Sequence[Sequence[Mapping[str, float]]],
+) -> dict[str, tuple[float, float, float]]:
+    """``Reference.site_ranges``, from the measures of each site's cases."""
+    ranges = {}
+    for name in ranges_of([case for cases in sites for case in cases]):
+        if name.startswith(_OF_APPEARANCE):
+            values = filter(None, ([case[name] for case in s if name in case] for s in sites))
+            means, variances = np.transpose([(np.mean(own), np.var(own)) for own in values])
+            ranges[name] = float(means.min()), float(means.max()), math.sqrt(variances.mean())
+    return ranges
 
 
 def feature_summary(features: np.ndarray) -> dict[str, Any]:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dfq_mm.data.names import examples
 from dfq_mm.display import Block, Displayed
 from dfq_mm.metrics.few_cases import LEVEL
 from dfq_mm.metrics.results import SCORE_TITLES, SUMMARY, TASK_SCORES
+
+if TYPE_CHECKING:
+    from dfq_mm.inference.site_verdict import SiteVerdict
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Prediction:
     #: With several labels a case, those that ``label`` joins.
     findings: tuple[str, ...] = ()
     seg_nrrd: Path | None = None
+    #: Of each structure that was found or that every training case has.
+    confidences: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Predictions(Displayed):
         notes: what was passed over, and what the readers had to decide.
         out: the folder of the results.
         audit: the folder's scans that are drawn for an audit, in the order in which to label them.
+        site: the mean score to expect of these scans, and how they differ from training.
     """
 
     done: tuple[Prediction, ...]
@@ -57,6 +63,7 @@ class Predictions(Displayed):
     notes: Sequence[str] = ()
     out: Path | None = None
     audit: tuple[Path, ...] = ()
+    site: "SiteVerdict | None" = None
 
     def __repr__(self) -> str:
         return f"<Predictions: {len(self.done)} done, {len(self.failed)} failed, in {self.out}>"
@@ -73,6 +80,8 @@ class Predictions(Displayed):
         if self.review:
             flagged = sum(bool(row.flags) for row in self.done)
             yield f"Flagged {flagged} of {done} as unlike the training data: {self.review}"
+        if self.site:
+            yield from self.site.sentences()
         if self.audit:
             yield (
                 "To measure the model here, label the cases that review.csv numbers under audit, "

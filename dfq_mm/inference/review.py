@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.scans import Scan
 from dfq_mm.inference.audit_sample import draw_sample
 from dfq_mm.inference.decisions import DECISIONS, VERDICT_OF_WORD, Decision, read_decisions
-from dfq_mm.inference.flags import unchecked
+from dfq_mm.inference.flags import is_of_another_kind, unchecked
 from dfq_mm.inference.ledger import Entry
 from dfq_mm.inference.migrations import earlier_views
 from dfq_mm.inference.outputs import OutputFolder
@@ -24,20 +24,17 @@ from dfq_mm.inference.page.document import read_views, share_of_page, write_page
 from dfq_mm.inference.page.views import View, with_scan
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.running_table import INPUT, REVIEW_PAGE, REVIEW_TABLE, Row, write_rows
+from dfq_mm.inference.site_verdict import Assessed, SiteVerdict, site_verdict
 
 WORTH_LABELLING = 3
 
 
 @dataclass(frozen=True, eq=False)
-class _Case:
+class _Case(Assessed):
     """``input`` is its cell in the table."""
 
     input: str
     output: str
-    confidence: float
-    flags: Sequence[str]
-    volumes: Mapping[str, float]
-    features: np.ndarray | None = field(repr=False)
 
 
 def worth_labelling(
@@ -65,12 +62,17 @@ class Review:
         self.predictor, self._count = predictor, cases
         self.unchecked = unchecked(predictor.model.reference, predictor.model.task)
         self._structures = predictor.labels.structures if predictor.segments else {}
+        # A lone structure's confidence is the case's.
+        has_several = predictor.calibration and len(self._structures) > 1
+        self._with_own_confidence = list(self._structures) if has_several else []
         self._output = "mask" if predictor.segments else "class"
         self._cases: list[_Case] = []
         self._confidences: list[float] = []
         self._views: dict[str, View] = {}
         #: Once the review is written: the folder's cases for an audit, with their places.
         self.drawn: dict[Entry, int] = {}
+        #: And what this batch says of the site, if any scan was predicted.
+        self.site: SiteVerdict | None = None
 
     def add(self, scan: Scan, result: Result, entry: Entry) -> None:
         view = View(input=entry.listed_as, name=printable(entry.name), prediction=entry.prediction)
@@ -83,12 +85,12 @@ class Review:
         size = share_of_page(self._count, place)
         view = with_scan(view, scan, result.mask, result.uncertainty, size)
         self._views[view.input], entry.confidence = view, result.confidence
-        known = result.confidence, result.flags, result.volumes, result.features
-        self._cases.append(_Case(view.input, printable(entry.mask or result.label), *known))
+        output = printable(entry.mask or result.label)
+        self._cases.append(_Case(**vars(Assessed.of(result)), input=view.input, output=output))
 
     def _to_label(self, cases: Sequence[_Case]) -> list[_Case]:
         # A scan of another kind teaches the model nothing.
-        usable = [c for c in cases if not any(flag.startswith("it is ") for flag in c.flags)]
+        usable = [c for c in cases if not is_of_another_kind(c.flags)]
         reference, features = self.predictor.model.reference, None
         if usable and usable[0].features is not None:
             features = np.array([case.features for case in usable])
@@ -98,6 +100,7 @@ class Review:
     def write(self, folder: OutputFolder, failed: Mapping[Path, str]) -> Path:
         """Add this batch to the folder's review, and return the page."""
         self.drawn = draw_sample(folder.ledger, self.predictor.models)
+        self.site = site_verdict(self.predictor, self._cases) if self._cases else None
         self._write_page(folder, self._write_table(folder), failed)
         return folder.root / REVIEW_PAGE
 
@@ -107,23 +110,27 @@ class Review:
         candidates = [case for case in self._cases if not (has_others and case.input in places)]
         to_label = self._to_label(sorted(candidates, key=lambda case: case.confidence))
         header = [INPUT, "confidence", "flags", output, "label_first", "audit"]
-        volumes = [f"{name}_ml" for name in self._structures]
+        header += [] if self.predictor.calibration else ["rank"]
+        numbers = [f"{name}_confidence" for name in self._with_own_confidence]
+        numbers += [f"{name}_ml" for name in self._structures]
         new = [
             Row(
                 {INPUT: case.input, "confidence": round(case.confidence, 6), output: case.output}
                 | {"flags": "; ".join(case.flags)}
                 | {"label_first": to_label.index(case) + 1 if case in to_label else ""}
                 | {f"{name}_ml": round(ml, 3) for name, ml in case.volumes.items()}
+                | {f"{name}_confidence": round(own, 6) for name, own in case.confidences.items()}
             )
             for case in self._cases
         ]
-        rows = folder.with_earlier_rows(REVIEW_TABLE, header + volumes, new)
-        for row in rows:
-            row.cells["audit"] = places.get(row.cells[INPUT], "")
+        rows = folder.with_earlier_rows(REVIEW_TABLE, header + numbers, new)
         rows.sort(key=lambda row: math.inf if (n := row.number("confidence")) is None else n)
-        header += [n for n in volumes if any(row.cells.get(n, "") != "" for row in rows)]
+        for rank, row in enumerate(rows, start=1):
+            row.cells["audit"] = places.get(row.cells[INPUT], "")
+            row.cells["rank"] = "" if row.number("confidence") is None else rank
+        header += [n for n in numbers if any(row.cells.get(n, "") != "" for row in rows)]
         with folder.rewriting(REVIEW_TABLE) as path:
-            write_rows(path, header, rows, ["confidence", *volumes])
+            write_rows(path, header, rows, ["confidence", *numbers])
         return rows
 
     def _write_page(
@@ -166,6 +173,7 @@ class Review:
             "output": entry.label or row.cells[self._output],
             "flags": list(filter(None, row.cells["flags"].split("; "))),
             "volumes": {n: ml for n in self._structures if (ml := row.number(f"{n}_ml"))},
+            "confidences": {n: row.number(f"{n}_confidence") for n in self._with_own_confidence},
             "decided": decided,
         }
 
@@ -179,6 +187,8 @@ class Review:
             ],
             "classes": [] if predictor.segments else predictor.outputs,
             "multi_label": predictor.labels.multi_label,
+            "calibrated": bool(predictor.calibration),
+            "site": self.site and {"scans": self.site.scans, "said": [*self.site.sentences()]},
             "channels": list(predictor.model.channel_names),
             "table": DECISIONS,
             "verdict_of_word": VERDICT_OF_WORD,

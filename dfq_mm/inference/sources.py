@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from more_itertools import map_reduce
 from scipy import optimize, special
 
 from dfq_mm.data.cases import Case, finding_counts
@@ -15,6 +16,7 @@ from dfq_mm.inference.models import Model
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.trained import TrainedModel
+from dfq_mm.inference.trials import calibrated_on
 from dfq_mm.metrics.cleaning import among, connected_pieces
 from dfq_mm.metrics.findings import choose_threshold
 
@@ -64,22 +66,26 @@ def widened_reference(first: TrainedModel, tuned: TrainedModel, cases: Sequence[
     the weights moved for, and the distance that counts as unusual grows by that drift.
     """
     reference = first.reference
-    furthest = reference.feature_distance
+    furthest, moved = reference.feature_distance, []
     for case in tuned.sample_of(cases, _CASES) if furthest else ():
         patches = tuned.prepare(read_case(case)).typical_patches()
         before, after = (model.pooled_features(patches).mean(axis=0) for model in (first, tuned))
         drift = reference.distance(after - before + reference.feature_mean)
         drifted = math.hypot(reference.feature_distance, drift)
         furthest = max(furthest, drifted, reference.distance(after))
-    return replace(reference.widened_by(describe_sources(tuned, cases)), feature_distance=furthest)
+        moved.append(after)
+    of_site = reference.distance(np.mean(moved, axis=0)) if moved else 0.0
+    return replace(
+        reference.widened_by(_described(tuned, cases)),
+        feature_distance=furthest,
+        site_distance=max(reference.site_distance, of_site),
+    )
 
 
-def describe_sources(
-    model: TrainedModel, train: Sequence[Case], val: Sequence[Case] = ()
-) -> Reference:
-    """Of a sample of the training cases. ``val`` calibrates a classifier."""
-    kinds, cases, features = set(), [], []
-    for case in model.sample_of(train, _CASES):
+def _described(model: TrainedModel, train: Sequence[Case]) -> Reference:
+    """The ranges and means of a sample of these cases."""
+    kinds, cases, features, sample = set(), [], [], model.sample_of(train, _CASES)
+    for case in sample:
         scan = read_case(case)
         (statistics,) = model.statistics([model.prepare(scan)])
         measures = statistics.measures
@@ -91,11 +97,28 @@ def describe_sources(
         sizes = ("volume:", "share:")
         cases.append({n: v for n, v in measures.items() if v or not n.startswith(sizes)})
         features.append(statistics.features)
-    summary = measuring.feature_summary(np.array(features))
-    reference = Reference(sorted(kinds), measuring.ranges_of(cases), **summary)
-    if model.task == "segmentation":
-        return reference
-    calibrating = spread_over_sites(val, _CALIBRATION_CASES)
+    sites = map_reduce(range(len(sample)), lambda place: sample[place].site).values()
+    reference = Reference(
+        sorted(kinds),
+        measuring.ranges_of(cases),
+        **measuring.feature_summary(by_case := np.array(features)),
+        site_ranges=measuring.site_ranges_of([[cases[n] for n in site] for site in sites]),
+    )
+    measured = [site for site in sites if len(site) > 1 and reference.feature_distance]
+    furthest = max((reference.distance_of_site(by_case[site]) for site in measured), default=0.0)
+    return replace(reference, site_distance=furthest)
+
+
+def describe_sources(
+    model: TrainedModel, train: Sequence[Case], val: Sequence[Case] = ()
+) -> Reference:
+    """Of a sample of the training cases. ``val`` calibrates confidence and a classifier's outputs;
+    without it, the model keeps what calibration of confidence it has."""
+    reference, calibrating = _described(model, train), spread_over_sites(val, _CALIBRATION_CASES)
     if model.labels.multi_label:
-        return replace(reference, thresholds=_thresholds(model, train, calibrating))
-    return replace(reference, temperature=_temperature(model, calibrating))
+        reference = replace(reference, thresholds=_thresholds(model, train, calibrating))
+    elif model.task == "classification":
+        reference = replace(reference, temperature=_temperature(model, calibrating))
+    if not val:
+        return replace(reference, calibration=model.reference.calibration)
+    return replace(reference, calibration=calibrated_on(replace(model, reference=reference), val))

@@ -1,7 +1,8 @@
 """A 2D network behind our own preprocessing, whichever runtime computes its logits."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -36,6 +37,12 @@ class TiledScan(PreparedScan):
         sliced = self._preprocessing.slicing(self.scan).scan(self.scan)
         looks = appearance(self._planes, lambda sample: sample / np.iinfo(sample.dtype).max)
         return geometry(sliced.shape, sliced.spacing) | looks
+
+    def altered(self, change: Callable[[np.ndarray], np.ndarray]) -> "TiledScan":
+        new, white = copy.copy(self), np.float32(np.iinfo(self._planes.dtype).max)
+        planes = np.rint(change(self._planes / white).clip(0, 1) * white)
+        new._planes, new.grid = planes.astype(self._planes.dtype), (len(planes), *planes.shape[2:])
+        return new
 
 
 class TiledModel(Model):

@@ -70,7 +70,7 @@ def score_groups(
             outline, true_outline = (side.of(members) for side in sides)
             outward = grid.nearest(outline, true_outline)
             pooled = np.concatenate([outward, grid.nearest(true_outline, outline)])
-            dice = 2 * confusion[np.ix_(members, members)].sum() / (predicted_size + true_size)
+            dice = _dice(confusion, members)
             values = [dice, outward.mean(), pooled.mean(), np.percentile(pooled, 95)]
         else:
             values = [0, np.nan, np.nan, np.nan] if predicted_size or true_size else [1, 0, 0, 0]
@@ -78,6 +78,20 @@ def score_groups(
         names, lesions = (*SCORES, IN_TRUTH, IN_PREDICTION), runs.count_lesions(members)
         scored.append(dict(zip(names, map(float, values), strict=True)) | lesions)
     return scored
+
+
+def dice_of_groups(
+    prediction: np.ndarray, truth: np.ndarray, groups: Iterable[Sequence[int]]
+) -> list[float]:
+    """The Dice alone, of uint8 class indices. It is NaN for a group that is in neither array."""
+    predicted = np.where(truth == IGNORE, np.uint8(IGNORE), prediction)
+    confusion = Runs(predicted.ravel(), truth.ravel(), [1]).confusion()
+    return [_dice(confusion, sorted(set(group))) for group in groups]
+
+
+def _dice(confusion: np.ndarray, members: Sequence[int]) -> float:
+    sizes = confusion[members, :].sum() + confusion[:, members].sum()
+    return float(2 * confusion[np.ix_(members, members)].sum() / sizes) if sizes else np.nan
 
 
 def check_shapes(prediction: np.ndarray, truth: np.ndarray) -> None:

@@ -96,8 +96,9 @@ def _load(folder: Path, files: Sequence[Path], device_name: str | None) -> Train
     record = TrainingRecord.read(files[0].parent, weights)
     is_recorded = record and record.weights == weights and "brightness" in record.reference.ranges
     lacks_record = (
-        "This model has no record of its training data for these weights, so some flags cannot be "
-        f"raised. `dfq-mm nnunet record {files[0].parent}` makes one."
+        "This model has no record of its training data for these weights, so its confidence is not "
+        "calibrated and some flags cannot be raised. "
+        f"`dfq-mm nnunet record {files[0].parent}` makes one."
     )
     return TrainedFolder(
         path=folder,

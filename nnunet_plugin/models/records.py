@@ -23,12 +23,12 @@ class TrainingRecord:
 
     @classmethod
     def read(cls, fold: Path, weights: str) -> "TrainingRecord | None":
-        """Without the features if those are of other ``weights``."""
+        """Without the features and the calibration if those are of other ``weights``."""
         if not (stored := read_record(fold / RECORD)):
             return None
         reference = Reference.from_dict(stored.get("reference", {}), fold / RECORD)
         if stored.get("weights") != weights:
-            reference = replace(reference, feature_mean=(), feature_distance=0.0)
+            reference = replace(reference, feature_mean=(), feature_distance=0.0, calibration=None)
         marks, orientations = stored.get("marks", ()), stored.get("orientations", ())
         return cls(reference, stored.get("weights", ""), marks, orientations)
 

@@ -1,6 +1,7 @@
 """A scan through nnU-Net's own preprocessing, and its logits back on the scan's grid."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -94,10 +95,26 @@ class PreprocessedScan(PreparedScan):
 
     def measures(self) -> dict[str, float]:
         def scaled(sample: np.ndarray) -> np.ndarray:
-            # The mean and deviation of a z-score say nothing, so its percentiles become 0 and 1.
-            low, high = np.percentile(sample, [0.5, 99.5], axis=(0, 2, 3), keepdims=True)
-            return ((sample - low) / np.maximum(high - low, 1e-6)).clip(0, 1)
+            black, span = _grey_range(sample)
+            return ((sample - black) / span).clip(0, 1)
 
         acquired = slicing_of(self.scan).scan(self.scan)
         looks = appearance(self.data.swapaxes(0, 1), scaled)
         return geometry(acquired.shape, acquired.spacing) | looks
+
+    def altered(self, change: Callable[[np.ndarray], np.ndarray]) -> "PreprocessedScan":
+        new, planes = copy.copy(self), self.data.swapaxes(0, 1)
+        black, span = _grey_range(planes)
+        changed = change(((planes - black) / span).clip(0, 1)).clip(0, 1) * span + black
+        new.data = np.ascontiguousarray(changed.swapaxes(0, 1), np.float32)
+        new.grid = new.data.shape[1:]
+        return new
+
+
+def _grey_range(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By channel of ``[N, C, H, W]``, what counts as black, and the span from there to white.
+
+    The mean and deviation of a z-score say nothing, so these come from its percentiles.
+    """
+    low, high = np.percentile(planes, [0.5, 99.5], axis=(0, 2, 3), keepdims=True)
+    return low.astype(np.float32), np.maximum(high - low, 1e-6).astype(np.float32)

@@ -196,15 +196,18 @@ class TrainedFolder(SlidingWindowModel, TrainedModel):
 
     def record_training_data(self, root: str | Path | None = None) -> Path:
         """Measure the raw data set at ``root``, or where it was, for the first fold's record."""
-        if (sources := self.find_sources(root or next(iter(self.source_roots()), None))) is None:
+        first, checkpoint = next(iter(self.checkpoints.items()))
+        # On its own, the first fold has cases that it never learnt from, to calibrate on.
+        fold = replace(self, networks=self.networks[:1], checkpoints={first: checkpoint})
+        if (sources := fold.find_sources(root or next(iter(self.source_roots()), None))) is None:
             raise InputError(
                 f"the raw data set {self.predictor.plans_manager.dataset_name} was not found. Name "
                 f"it, as in `dfq-mm nnunet record {self.path} --data-root DIR`."
             )
         cases = sources.split.train + sources.split.val
-        model = self.oriented_like(case.image for case in self.sample_of(cases))
-        reference, weights = describe_sources(model, cases), self.network.state_dict()
-        marks, first = sorted({*self.marks, *_marks_of(sources)}), next(iter(self.checkpoints))
+        model = fold.oriented_like(case.image for case in self.sample_of(cases))
+        reference = describe_sources(model, cases, sources.split.val)
+        weights, marks = self.network.state_dict(), sorted({*self.marks, *_marks_of(sources)})
         TrainingRecord(reference, weights_digest(weights), marks, model.orientations).write([first])
         return first / RECORD
 

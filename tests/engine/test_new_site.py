@@ -97,6 +97,17 @@ def test_the_checkpoint_knows_its_sources_and_names_no_patient(root, capsys):
     assert "can be predicted on, but not trained on" in capsys.readouterr().out
 
 
+def test_the_expected_dice_follows_the_true_one_to_a_site_where_the_model_fails(root, tmp_path):
+    model, verdicts = load_trained(root / "run/best.pth"), []
+    for name, sign in (("like", 1), ("dark", -1)):
+        site = write_site(tmp_path / name, 12, sign=sign)
+        verdicts.append(predict(model, site / "images", site / "out").site)
+        assert verdicts[-1].expected == pytest.approx(dice_of(model, site).mean(), abs=0.3)
+    like, dark = verdicts
+    assert dark.range[0] < dark.expected < dark.range[1] < like.expected
+    assert like.differences == () != dark.differences
+
+
 def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
     before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
     scans = list(map(read_case, load_cases(root / "noisy").cases))
@@ -258,7 +269,7 @@ def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
     hot, cool = (
         predict(own, split.test[0].image, tmp_path / "out").done[0] for own in (model, cooled)
     )
-    assert cool.confidence == max(cool.probabilities.values()) < 0.65 < 0.99 < hot.confidence
+    assert max(cool.confidence, *cool.probabilities.values()) < 0.65 < 0.99 < hot.confidence
     assert read_own_csv(tmp_path / "out/review.csv")[0]["class"] == cool.label
 
     assert cooled.reference.temperature > 2

@@ -79,7 +79,7 @@ def test_each_tile_is_predicted_rightly_and_run_once(tmp_path, monkeypatch, shap
         ({"preprocessing": {"size": 8, "channels": 1}}, "for a network that takes"),
         ({"preprocessing": {"size": "wide"}}, "damaged.*size"),
         ({"reference": {"feature_distance": 1}}, "other features"),
-        ({"reference": {"temperature": "warm"}}, r"damaged \(reference"),
+        ({"reference": {"temperature": "warm"}}, "damaged record.*temperature"),
         ({"host": "os"}, "a loader that this installation lacks"),
     ],
 )

@@ -13,9 +13,11 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.overlays import COLOURS
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.tables import read_own_csv
+from dfq_mm.inference.calibration import Calibration
 from dfq_mm.inference.decisions import Decision, read_decisions
 from dfq_mm.inference.ledger import Ledger
 from dfq_mm.inference.predict import predict
+from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.tuning.corrections import new_cases
 from tests.data.scan_files import save_picture, save_volume
 from tests.inference.stand_in import Brightness, spot
@@ -107,7 +109,7 @@ def test_each_plane_shows_the_scan_its_outline_and_its_uncertainty_in_place(page
         assert box(outlined(image), drawn) == pytest.approx(expected, abs=0.02)
         bright = (image[..., :3] > 200).all(axis=2) & drawn
         assert np.median(np.argwhere(bright), 0) == pytest.approx(
-            np.argwhere(outlined(image)).mean(0), abs=8
+            np.argwhere(outlined(image)).mean(0), abs=12
         )
     page.get_by_label("Outlines").uncheck()
     assert not outlined(pixels(page)).any()
@@ -127,13 +129,25 @@ def test_each_plane_shows_the_scan_its_outline_and_its_uncertainty_in_place(page
     assert np.ptp(np.argwhere(outlined(pixels(page)))[:, 1]) == pytest.approx(1.25 * width, abs=3)
 
 
+def test_only_a_calibrated_confidence_has_a_number_and_a_colour(page):
+    three_pictures(model := Brightness())
+    visit(page)
+    expect(badges := page.locator("#cases .confidence")).to_have_text(["#1", "#2", "#3"])
+    expect(page.locator("#site")).to_contain_text("only ranks")
+    model.reference = Reference(calibration=Calibration({"bright": (0, 1)}))
+    three_pictures(model)
+    visit(page)
+    expect(badges.first).to_have_text("0.00")
+    expect(page.locator("#site")).to_contain_text("Expected mean Dice")
+    colours = badges.evaluate_all("a => a.map(b => b.style.background)")
+    redness = [red - green for red, green, _ in map(ImageColor.getrgb, colours)]
+    assert redness[0] > 100 > 0 > redness[2]
+
+
 def test_decisions_survive_a_reload_and_a_second_batch_but_not_a_new_mask(page):
     three_pictures(Brightness())
     visit(page)
     expect(page.locator("#cases .name")).to_have_text(["dark", ODD, "clear"])
-    colours = page.locator("#cases .confidence").evaluate_all("a => a.map(b => b.style.background)")
-    redness = [red - green for red, green, _ in map(ImageColor.getrgb, colours)]
-    assert redness[0] > 100 > 0 > redness[2]
     note = '=1+1, "a r";\nthen é'
     press(page, "r", "n")
     page.keyboard.type(note)

@@ -11,6 +11,7 @@ from PIL import Image
 from scipy import special
 
 from dfq_mm.data.scans import scan_from_array
+from dfq_mm.inference.confidence import sampled_probabilities
 from dfq_mm.inference.page import document
 from dfq_mm.inference.page.views import JPEG, View, shrunk, with_scan
 from dfq_mm.inference.predict import predict
@@ -36,7 +37,9 @@ def test_uncertainty_rises_as_the_likeliest_class_falls_to_a_half():
         (np.log([1 - chances, chances]), False),
         (special.logit([chances]), True),
     ):
-        assert uncertainty_of(logits, regions, in_volume=False).tolist() == [[0, 255, 0, 72]]
+        assert uncertainty_of(sampled_probabilities(logits, regions), in_volume=False).tolist() == [
+            [0, 255, 0, 72]
+        ]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -13,7 +13,8 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, LabelScheme
 from dfq_mm.data.scans import read_mask, read_scan, scan_from_array
 from dfq_mm.data.storage.tables import read_own_csv
-from dfq_mm.inference.confidence import ExpectedDice
+from dfq_mm.inference.calibration import WHOLE_CASE
+from dfq_mm.inference.confidence import ExpectedDice, sampled_probabilities
 from dfq_mm.inference.flags import flags, unchecked
 from dfq_mm.inference.predict import predict
 from dfq_mm.inference.predictor import Predictor
@@ -36,16 +37,17 @@ def test_confidence_is_the_mean_dice_against_truths_drawn_from_the_probabilities
     cup = disc * rng.uniform(size=disc.shape)
     logits = special.logit([disc, cup]) if regions else np.log([1 - disc, disc - cup, cup])
     mask = (disc > 0.5).astype(np.uint8) + (cup > 0.5)
-    expected = ExpectedDice(FUNDUS.structures, regions, Reference())
-    expected.add(logits, mask)
+    expected = ExpectedDice(FUNDUS.structures, Reference())
+    expected.add(sampled_probabilities(logits, regions), mask)
     draws = rng.uniform(size=(20, 100, 100))
     dice = [
         2 * (found & truth).sum() / (found.sum() + truth.sum())
         for found, chance in ((mask > 0, disc), (mask > 1, cup))
         for truth in draws < chance
     ]
-    assert expected.of(mask) == pytest.approx(np.mean(dice), abs=0.005)
-    assert expected.of(0 * mask) == 0
+    found = [expected.of(mask)[name] for name in ("disc", "cup")]
+    assert found == pytest.approx(np.reshape(dice, (2, -1)).mean(axis=1), abs=0.005)
+    assert expected.of(0 * mask) == {WHOLE_CASE: 0}
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,9 @@ def test_missing_a_structure_lowers_confidence_if_every_case_has_it(pieces, foun
     reference = Reference(ranges={"pieces:lesion": pieces, "pieces:other": pieces})
     mask = np.zeros((512, 512), np.uint8)
     mask[301:303, 7:9] = found
-    confidence = ExpectedDice({"lesion": [1], "other": [2]}, False, reference)
-    confidence.add(30.0 * (mask == np.arange(3)[:, None, None]), mask)
-    assert confidence.of(mask) == pytest.approx(expected, abs=1e-3)
+    confidence = ExpectedDice({"lesion": [1], "other": [2]}, reference)
+    confidence.add(1.0 * (mask == np.arange(3)[:, None, None]), mask)
+    assert np.mean([*confidence.of(mask).values()]) == pytest.approx(expected, abs=1e-3)
 
 
 REFERENCE = Reference(

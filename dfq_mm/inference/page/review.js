@@ -29,10 +29,15 @@ function say(text) {
   Object.assign($("message"), { textContent: text, hidden: false });
 }
 
-// Red up to 0.5, amber at 0.75, green from 0.95, and darker as it falls.
-function confidenceBadge({ confidence }, words = "") {
+// Red up to 0.5, amber at 0.75, green from 0.95, and darker as it falls. A rank has no colour.
+function confidenceBadge({ confidence, number }, inFull = false) {
+  const badge = element("span", { className: "confidence" });
+  if (!review.calibrated) {
+    badge.append(inFull ? `Rank ${number + 1} of ${cases.length}, from the least confident` : `#${number + 1}`);
+    return badge;
+  }
   const level = clamp((confidence - 0.5) / 0.45, 0, 1);
-  const badge = element("span", { className: "confidence" }, words + confidence.toFixed(2));
+  badge.append((inFull ? "Confidence " : "") + confidence.toFixed(2));
   badge.style.background = `hsl(${130 * level ** 1.8} ${90 - 35 * level}% ${64 + 10 * level}%)`;
   return badge;
 }
@@ -156,7 +161,7 @@ async function select(item) {
   location.replace(`#${item.prediction ?? ""}`);
   $("name").textContent = item.name;
   $("tags").replaceChildren(...tags(item, false));
-  $("confidence").replaceChildren(confidenceBadge(item, "Confidence "));
+  $("confidence").replaceChildren(confidenceBadge(item, true));
   $("flags").replaceChildren(...item.flags.map(flag => element("li", {}, `${flag}.`)));
   Object.assign($("advice"), { textContent: advice(item), hidden: !advice(item) });
   probabilities = {};
@@ -185,7 +190,8 @@ function showView(view, volume) {
   $("legend").replaceChildren(...found.map(({ name, colour, members }) => element(
     "button", { title: "Go to it", onclick: () => viewer.goTo(members) },
     element("i", { style: `background: ${colour}` }),
-    name + (current.volumes[name] ? ` ${current.volumes[name].toFixed(1)} ml` : ""))));
+    name + (current.volumes[name] ? ` ${current.volumes[name].toFixed(1)} ml` : ""),
+    ...(current.confidences[name] ? [" ", confidenceBadge({ confidence: current.confidences[name] })] : []))));
   const grid = shape => shape.filter(side => side > 1).reverse().join(" × ");
   const isReduced = `${view.shape}` !== `${view.scan_shape}`;
   $("details").textContent = `${current.input} → ${current.output}` +

@@ -1,0 +1,85 @@
+"""Predicting held-out source cases under shifts, to learn what a model's confidence is worth."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from more_itertools import constrained_batches
+
+from dfq_mm.data.cases import Case
+from dfq_mm.data.labels import IGNORE, LabelScheme
+from dfq_mm.data.scans import read_case
+from dfq_mm.inference.calibration import WHOLE_CASE, Calibration, Trial, fitted_calibration
+from dfq_mm.inference.patches import PreparedScan
+from dfq_mm.inference.predictor import Predictor, Result
+from dfq_mm.inference.shifts import SHIFTS
+from dfq_mm.inference.trained import TrainedModel
+from dfq_mm.metrics.surface import dice_of_groups
+
+# The shifted scans are as many as make this many pixels of input, within these numbers.
+_PIXELS, _LEAST_SHIFTED, _MOST_SHIFTED = 30_000_000, 2 * len(SHIFTS), 30 * len(SHIFTS)
+_SHIFTS_OF_A_CASE = 3, len(SHIFTS)
+
+
+class _View(NamedTuple):
+    case: int
+    is_shifted: bool
+    prepared: PreparedScan
+    truth: np.ndarray
+
+
+def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[_View]:
+    """A sample of the cases, each as it is and under a few shifts."""
+    first = model.prepare(read_case(val[0]))
+    pixels = len(first.origins) * math.prod(first.box)
+    least, most = _SHIFTS_OF_A_CASE
+    count = min(max(_PIXELS // pixels, _LEAST_SHIFTED), _MOST_SHIFTED, most * len(val))
+    cases, random = model.sample_of(val, count // least), np.random.default_rng(0)
+    # Each kind of shift comes at evenly spread strengths, and goes to the cases at random.
+    shifts = [
+        partial(SHIFTS[n % len(SHIFTS)], strength=(n + 0.5) / count, random=random)
+        for n in random.permutation(count).tolist()
+    ]
+    for number, case in enumerate(cases):
+        prepared = model.prepare(scan := read_case(case))
+        truth = model.truth(case, scan)
+        yield _View(number, False, prepared, truth)
+        for shift in shifts[number :: len(cases)]:
+            yield _View(number, True, prepared.altered(shift), truth)
+
+
+def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict[str, float]:
+    """Each Dice that is defined; or else 1 if the case as a whole is right, and 0 if not."""
+    if result.mask is not None:
+        each = dice_of_groups(result.mask, truth, labels.structures.values())
+        dice = {n: d for n, d in zip(labels.structures, each, strict=True) if not math.isnan(d)}
+        if result.confidences:
+            return dict.fromkeys(result.confidences, 0.0) | dice
+        return dice | {WHOLE_CASE: float(not dice)}
+    if labels.multi_label:
+        called = np.isin(labels.classes, result.findings)
+        return {WHOLE_CASE: float(((called == truth) | (truth == IGNORE)).all())}
+    return {WHOLE_CASE: float(result.label == labels.classes[truth])}
+
+
+def calibrated_on(model: TrainedModel, val: Sequence[Case]) -> Calibration | None:
+    """``val`` are cases that the model has not learnt from."""
+    predictor = Predictor(replace(model, reference=replace(model.reference, calibration=None)))
+    batches = constrained_batches(
+        _views(model, val),
+        predictor.batch_size,
+        get_len=lambda view: len(view.prepared.origins),
+        strict=False,
+    )
+    trials = []
+    for views in batches:
+        results = predictor.of_prepared([[view.prepared] for view in views])
+        for view, result in zip(views, results, strict=True):
+            if result is None:
+                return None
+            true = _true_scores(result, view.truth, model.labels)
+            trials.append(Trial(view.case, view.is_shifted, result.by_part, true))
+    return fitted_calibration(trials, list(model.labels.structures) if predictor.segments else [])
