@@ -4,7 +4,7 @@ import gc
 import io
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -65,7 +65,9 @@ def step_costs(
             trainer.initialize()
             step = partial(trainer.train_step, next(trainer.get_dataloaders()[0]))
             # As in each trainer's own run_training.
-            with nullcontext() if name == STOCK_TRAINER else keeping_freed_memory(trainer.device):
+            with keeping_freed_memory(trainer.device, name != STOCK_TRAINER) as after_step:
+                step()
+                after_step()
                 milliseconds = median_milliseconds(step, max(steps, 1))
             costs.append(StepCost(name, milliseconds, peak_tensor_bytes(step, trainer.optimizer)))
         del trainer, step

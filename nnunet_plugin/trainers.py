@@ -1,5 +1,6 @@
 """The trainers that ``nnUNetv2_train -tr`` takes. None of them changes the planned network."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -37,6 +38,7 @@ class nnUNetTrainerDG(BlockTrainer):
     _saved: dict[str, Any] | None = None
     _recipe: Recipe | None = None
     _anatomy: Anatomy | None = None
+    _keep_memory: Callable[[], None] | None = None
     tasks: MixedTasks | None = None
 
     def _mistakes(self) -> AbstractContextManager:
@@ -164,7 +166,7 @@ class nnUNetTrainerDG(BlockTrainer):
             self.print_to_log_file(f"WARNING: {self.shipped_name} does not read {unused}.")
 
     def run_training(self) -> None:
-        with keeping_freed_memory(self.device):
+        with keeping_freed_memory(self.device) as self._keep_memory:
             super().run_training()
 
     def mixed_precision(self) -> AbstractContextManager:
@@ -197,6 +199,8 @@ class nnUNetTrainerDG(BlockTrainer):
         scaler.update()
         with self.mixed_precision():
             self.methods.after_step(self.net.iteration + 1)
+        if self._keep_memory:
+            self._keep_memory()
 
         added = dict(zip(terms, values.tolist(), strict=True))
         task = added.pop("task")

@@ -7,8 +7,11 @@ kernel map and clear every page again, which can take a third of its time.
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -18,6 +21,8 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc adjusts its thresholds only until one is set. These are the highest that it would reach.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
 _USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
+# Gaps between the kept blocks can raise the peak by half. There must be room for this many peaks.
+_PEAKS = 2
 
 
 def _may_tune_malloc() -> bool:
@@ -26,21 +31,48 @@ def _may_tune_malloc() -> bool:
     return platform.libc_ver()[0] == "glibc" and not is_tuned
 
 
-@contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """A context in which the process keeps what it frees, and which gives it all back at its end.
+def _stated_bytes(path: Path, field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", path.read_text())[0])
 
-    It does nothing for a GPU, without glibc, or where the user has tuned ``malloc``.
-    """
-    if device.type != "cpu" or not _may_tune_malloc():
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    for setting in _KEEPING.items():
-        libc.mallopt(*setting)
+
+def _group_limits(root: Path) -> Iterator[int]:
+    """The limits that a container or a cluster's job sets, in either version of control groups."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for folder in (inner := Path(group.lstrip("/")), *inner.parents):
+            with suppress(OSError, ValueError):
+                yield int((root / "sys/fs/cgroup" / controller / folder / name).read_text())
+
+
+def has_room(root: Path = Path("/")) -> bool:
+    """Whether this process, going by its peak so far, can afford to keep what it frees."""
     try:
-        yield
-    finally:
-        for setting in _USUAL.items():
-            libc.mallopt(*setting)
-        libc.malloc_trim(0)
+        available = min(
+            [_stated_bytes(root / "proc/meminfo", "MemAvailable"), *_group_limits(root)]
+        )
+        return _PEAKS * _stated_bytes(root / "proc/self/status", "VmHWM") <= available
+    except (OSError, IndexError):
+        return False
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device, wanted: bool = True) -> Iterator[Callable[[], None]]:
+    """A context for a run, with a function to call after each step. Its end gives all memory back.
+
+    The first step shows how much the run needs. If there is room, the process keeps what it frees
+    from then on. It never does for a GPU, without glibc, or where the user has tuned ``malloc``.
+    """
+    with ExitStack() as undo:
+
+        @cache
+        def after_step() -> None:
+            if wanted and device.type == "cpu" and _may_tune_malloc() and has_room():
+                libc = ctypes.CDLL(None)
+                undo.callback(libc.malloc_trim, 0)
+                for setting in _USUAL.items():
+                    undo.callback(libc.mallopt, *setting)
+                for setting in _KEEPING.items():
+                    libc.mallopt(*setting)
+
+        yield after_step

@@ -1,13 +1,12 @@
 """The settings of the fast path, and what they change in a model and its optimiser."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
-from dfq_mm.core.memory import keeping_freed_memory
 from dfq_mm.data.errors import InputError
 from dfq_mm.engine.host.tasks import Task
 from dfq_mm.engine.loop.class_weights import class_weights_on_device
@@ -28,7 +27,7 @@ class FastSettings:
         bf16: autocast. ``None`` is on for a CPU that has it natively, and in a captured step.
         compile_blocks: ``torch.compile`` each repeated block.
         check: compare a captured or compiled step with the eager one before trusting it.
-        keep_memory: on a CPU, keep the memory that a step frees for the next one.
+        keep_memory: on a CPU, keep the memory that a step frees for the next one, if there is room.
     """
 
     cache: bool = True
@@ -86,9 +85,7 @@ def sped_up(task: Task, optim_wrapper: Any, fast: FastSettings) -> Iterator[Comp
     optimizer = optim_wrapper.optimizer
     _align_optimizer(optimizer, fast.fused_optimizer and can_fuse(optimizer))
     blocks = CompiledBlocks(task.blocks() if fast.compile_blocks else [])
-    device = next(task.model.parameters()).device
     with (
-        keeping_freed_memory(device) if fast.keep_memory else nullcontext(),
         task.fast_modules(fused_attention=fast.fused_attention),
         class_weights_on_device(task.model),
         blocks.installed(),

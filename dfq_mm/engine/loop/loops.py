@@ -17,6 +17,7 @@ from dfq_mm.core import Batch
 from dfq_mm.core.augment import build_augmentations
 from dfq_mm.core.contract.combined import Methods, Spec, as_list
 from dfq_mm.core.contract.watchdog import Watchdog
+from dfq_mm.core.memory import keeping_freed_memory
 from dfq_mm.core.precision import bf16_on_cpu
 from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.engine.datasets.mirroring import augmentations_in, dataset_planes
@@ -203,7 +204,12 @@ class SiteTrainLoop(BaseLoop):
         self._attach_methods()
         self._watchdog.resumed = self._iter > 0
         runner.call_hook("before_train")
-        with sped_up(self.task, runner.optim_wrapper, self.fast) as self.blocks, self.net.undo:
+        device = next(runner.model.parameters()).device
+        with (
+            keeping_freed_memory(device, self.fast.keep_memory) as after_step,
+            sped_up(self.task, runner.optim_wrapper, self.fast) as self.blocks,
+            self.net.undo,
+        ):
             self.feed, self.step = self.new_feed(self._iter), self._build_step()
             if self._iter > 0:
                 # A checkpoint is written before its iteration's end of epoch and validation.
@@ -216,6 +222,7 @@ class SiteTrainLoop(BaseLoop):
                 if not runner.model.training or self._iter % self._epoch_length == 0:
                     runner.model.train()
                 self.run_iter(next(self.feed))
+                after_step()
                 self._close_iteration()
         runner.call_hook("after_train")
         return runner.model
