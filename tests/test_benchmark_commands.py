@@ -52,14 +52,14 @@ def test_a_row_that_fails_shows_why_and_fails_the_command(monkeypatch, capsys):
 def test_the_contenders_masks_are_compared(tmp_path, monkeypatch):
     def writing(classes):
         file = tmp_path / f"{classes}.nii.gz"
-        nibabel.save(nibabel.Nifti1Image(np.array([[classes]], np.uint8), np.eye(4)), file)
+        nibabel.save(nibabel.Nifti1Image(np.tile(np.uint8(classes), (2, 2, 1)), np.eye(4)), file)
         program = f"import os, shutil; os.mkdir('out'); shutil.copy({str(file)!r}, 'out')"
         return lambda made: ["-c", program]
 
     monkeypatch.setitem(rows.ROWS, "row", writing([0, 1, 1, 2]))
     monkeypatch.setitem(rows.PEERS, "row", writing([0, 0, 1, 1]))
     peer = timing.time_row("row", Inputs(tmp_path, QUICK, THIS_CHECKOUT), None)["peer"]
-    assert (peer["differing_voxels"], peer["dice"]) == (2, pytest.approx(2 / 5))
+    assert (peer["differing_voxels"], peer["dice"]) == (8, pytest.approx(2 / 5))
 
 
 @pytest.mark.parametrize("name", [name for name in rows.ROWS if not name.startswith("api")])

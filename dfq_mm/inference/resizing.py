@@ -61,7 +61,7 @@ def _rivals(logits: np.ndarray, protocol: Protocol, regions: bool) -> tuple[np.n
     if regions:
         is_on = logits > protocol.threshold_logit
         rivals = _over_corners(np.logical_or, is_on)
-        return rivals, (rivals > _over_corners(np.logical_and, is_on)).any(axis=0)
+        return rivals, (rivals > _over_corners(np.logical_and, is_on)).max(axis=0)
     # A class cannot win where it is never as close to the lead as another one always is.
     gaps = logits - logits.max(axis=0)
     to_reach = _over_corners(np.minimum, gaps).max(axis=0)

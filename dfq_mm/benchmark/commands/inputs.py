@@ -115,7 +115,7 @@ class Inputs:
 
     def liver_nnunet(self) -> Path:
         """One fold in 3D, as stock nnU-Net opens it."""
-        options = ("--trainer", "nnUNetTrainerDeepAll", "--configuration", "3d_fullres")
+        options = ["--trainer", "nnUNetTrainerDeepAll", "--configuration", "3d_fullres"]
         options += ("--target-site", LAST_SITE, "--work-dir", "run")
         arguments = command("nnunet", "run", self.livers(), *options)
         folder = self._output("nnunet", [*arguments, "--max-iters", self.sizes.steps])
@@ -147,7 +147,7 @@ class Inputs:
                 _save_body(path / f"Site{seed % SITES + 1}", seed + 1, shape)
 
         classes = ["background", *(f"organ{n}" for n in range(1, ORGANS + 1))]
-        options = (f"data.labels.classes=[{','.join(classes)}]", "data.labels.label_map=None")
+        options = [f"data.labels.classes=[{','.join(classes)}]", "data.labels.label_map=None"]
         options += (f"model.decode_head.num_classes={len(classes)}", "train_cfg.val_interval=1000")
         config = ("deepall_mit-b0_prostate-128", "--cfg-options", *options)
         return self._trained(self._made("bodies", make), LAST_SITE, *config) / "best.pth"

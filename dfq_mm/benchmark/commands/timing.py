@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 
 from dfq_mm.benchmark.commands.children import THIS_CHECKOUT, ProgramFailed, run_python
 from dfq_mm.benchmark.commands.inputs import Inputs
 from dfq_mm.benchmark.commands.rows import OUT, PEERS, ROWS
+from dfq_mm.data.scans import read_scan
 
 OURS, BESIDE, PEER = "ours", "beside", "peer"
 
@@ -19,7 +19,7 @@ def _agreement(first: Path, second: Path) -> dict[str, float]:
     """Of two folders' volumes: the voxels that differ, and the Dice over all foreground classes."""
     differing = common = total = 0
     for pair in zip(*(sorted(at.glob("*.nii.gz")) for at in (first, second)), strict=True):
-        one, other = (np.asarray(nibabel.Nifti1Image.load(path).dataobj) for path in pair)
+        one, other = (read_scan(path).array for path in pair)
         differing += int(np.count_nonzero(one != other))
         common += int(np.count_nonzero((one == other) & (one > 0)))
         total += int(np.count_nonzero(one) + np.count_nonzero(other))
