@@ -1,12 +1,12 @@
 """From what a network expects of its own result to the score that such results really have."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce
 from numpy.typing import ArrayLike
 from pydantic import Field
 from scipy import special
@@ -102,17 +102,17 @@ def mean_calibration(each: Sequence[Calibration | None]) -> Calibration | None:
     return replace(known[0], curves=curves)
 
 
-def _fitted_curve(pairs: Sequence[tuple[float, float]], prior: Curve) -> Curve:
-    """A logistic regression of true scores on raw confidences."""
+def _fitted_curve(points: Sequence[tuple[float, float, float]], prior: Curve) -> Curve:
+    """A logistic regression. A point is a raw confidence, its true score and a weight."""
     from scipy import optimize  # It is slow to import, and only training needs it.
 
-    raw, true = np.reshape(pairs, (-1, 2)).T
+    raw, true, weights = np.reshape(points, (-1, 3)).T
     terms = np.stack([np.ones_like(raw), _logit(raw)])
 
     def cost_and_gradient(curve: np.ndarray) -> tuple[float, np.ndarray]:
         logits, away = curve @ terms, curve - prior
-        cost = np.sum(np.logaddexp(0, logits) - true * logits) + _PRIOR_WEIGHT / 2 * away @ away
-        return cost, terms @ (special.expit(logits) - true) + _PRIOR_WEIGHT * away
+        cost = weights @ (np.logaddexp(0, logits) - true * logits) + _PRIOR_WEIGHT / 2 * away @ away
+        return cost, terms * weights @ (special.expit(logits) - true) + _PRIOR_WEIGHT * away
 
     bounds = [(None, None), (_LEAST_SLOPE, None)]
     intercept, slope = optimize.minimize(cost_and_gradient, prior, jac=True, bounds=bounds).x
@@ -120,31 +120,37 @@ def _fitted_curve(pairs: Sequence[tuple[float, float]], prior: Curve) -> Curve:
 
 
 def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Calibration | None:
-    """None if the trials are of too few cases, or too few of them found anything."""
-    points = [(name, (raw, t.true[name])) for t in trials for name, raw in t.raw.items() if raw]
-    pairs = map_reduce(points, lambda point: point[0], lambda point: point[1])
-    scored = [pair for name in structures or [WHOLE_CASE] for pair in pairs.get(name, ())]
-    cases = len({trial.case for trial in trials})
-    if cases < _LEAST_CASES or len(scored) < _LEAST_TRIALS:
+    """None if the trials are of too few cases, or too few of them found anything.
+
+    The unshifted trials weigh as much as the shifted ones, since many a new site is like a source.
+    """
+    is_shifted = np.array([trial.is_shifted for trial in trials], int)
+    weights = len(trials) / 2 / np.bincount(is_shifted)[is_shifted]
+    points: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    for trial, weight in zip(trials, weights, strict=True):
+        for name in (name for name, raw in trial.raw.items() if raw):
+            points[name].append((trial.raw[name], trial.true[name], weight))
+    scored = [point for name in structures or [WHOLE_CASE] for point in points[name]]
+    cases, case_of = np.unique([trial.case for trial in trials], return_inverse=True)
+    if len(cases) < _LEAST_CASES or len(scored) < _LEAST_TRIALS:
         return None
     # A structure that was seldom found leans on the others.
     shared = _fitted_curve(scored, _IDENTITY) if structures else _IDENTITY
-    curves = {name: _fitted_curve(pairs.get(name, []), shared) for name in structures}
-    fitted = Calibration(curves | {WHOLE_CASE: _fitted_curve(pairs.get(WHOLE_CASE, []), _IDENTITY)})
+    curves = {name: _fitted_curve(points[name], shared) for name in structures}
+    fitted = Calibration(curves | {WHOLE_CASE: _fitted_curve(points[WHOLE_CASE], _IDENTITY)})
     confidences = np.array([fmean(fitted(trial.raw).values()) for trial in trials])
     errors = confidences - [fmean(trial.true.values()) for trial in trials]
+    spread = weights @ (confidences * (1 - confidences))
     # A case's trials go wrong together, so it is cases that count.
-    by_case = np.bincount(np.unique([t.case for t in trials], return_inverse=True)[1], errors)
-    spread = np.sum(confidences * (1 - confidences))
-    error = np.sqrt(cases * by_case.var(ddof=1)) / spread
-    unshifted = confidences[[not trial.is_shifted for trial in trials]]
+    error = np.sqrt(len(cases) * np.bincount(case_of, weights * errors).var(ddof=1)) / spread
+    unshifted = confidences[is_shifted == 0]
     unfound = {name: [name in t.true for t in trials if name not in t.raw] for name in structures}
     return replace(
         fitted,
         missed={name: (sum(there) + 0.5) / (len(there) + 1) for name, there in unfound.items()},
-        cases=cases,
-        error=float(max(error, _CASE_DEVIATION / np.sqrt(cases))),
-        dispersion=float(np.sum(errors**2) / spread),
+        cases=len(cases),
+        error=float(max(error, _CASE_DEVIATION / np.sqrt(len(cases)))),
+        dispersion=float(weights @ errors**2 / spread),
         usual=float(unshifted.mean()),
         deviation=float(unshifted.std(ddof=1)),
     )

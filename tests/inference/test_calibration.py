@@ -42,16 +42,21 @@ def test_a_classifiers_curve_is_a_logistic_regression():
     raw = rng.uniform(0.5, 0.98, 500)
     right = rng.random(500) < special.expit(0.7 * special.logit(raw) - 0.5)
     trials = [
-        Trial(n, n > 99, {WHOLE_CASE: raw[n]}, {WHOLE_CASE: right[n]}) for n in range(len(raw))
+        Trial(n, n >= 250, {WHOLE_CASE: raw[n]}, {WHOLE_CASE: right[n]}) for n in range(len(raw))
     ]
     calibration, logits = fitted_calibration(trials, []), special.logit(raw)[:, None]
     expected = LogisticRegression(C=1e6).fit(logits, right).predict_proba(logits)[:, 1]
     found = [calibration({WHOLE_CASE: value})[WHOLE_CASE] for value in raw]
     np.testing.assert_allclose(found, expected, atol=0.002)
-    assert calibration.usual == pytest.approx(expected[:100].mean(), abs=0.002)
+    assert calibration.usual == pytest.approx(expected[:250].mean(), abs=0.002)
     # Those of independent draws of right and wrong.
     assert calibration.dispersion == pytest.approx(1, abs=0.05)
     assert calibration.error == pytest.approx(np.sum(expected * (1 - expected)) ** -0.5, rel=0.05)
+
+
+def test_a_few_unshifted_cases_weigh_as_much_as_all_their_shifts():
+    trials = [Trial(n % 4, n > 3, {"a": 0.9}, {"a": 0.6 if n > 3 else 0.8}) for n in range(40)]
+    assert fitted_calibration(trials, ["a"])({"a": 0.9})["a"] == pytest.approx(0.7, abs=0.002)
 
 
 def test_each_structure_has_its_own_curve_and_one_never_found_takes_the_others():
