@@ -62,7 +62,7 @@ def predict(
         device: such as ``"cpu"`` or ``"cuda:1"``; by default a GPU if there is one.
         progress: called with the number of inputs dealt with, and the number in all.
         others: further models to average with.
-        adapt: adapt to these scans first.
+        adapt: adapt to these scans first, unless that fails its checks.
         dicom_seg: also write each mask of a DICOM series as a DICOM SEG.
         seg_nrrd: also write each mask as a segmentation of 3D Slicer.
         review: also write ``review.csv`` and ``review.html``.
@@ -87,25 +87,27 @@ def predict(
             "This checkpoint classifies, so there are no masks to draw or clean. "
             "Leave out --overlays, --dicom-seg, --seg-nrrd, --largest-component and --fill-holes."
         )
+    adaptations = []
     if adapt:
         from dfq_mm.inference.tuning.adaptation import adapted  # It needs torch.
 
         sample = partial(_sample, search)
-        models = [adapted(model, sample, len(search.scans)) for model in models]
-        predictor = Predictor(*models, **options)
+        adaptations = [adapted(model, sample, len(search.scans)) for model in models]
+        predictor = Predictor(*(adaptation.model for adaptation in adaptations), **options)
     identity = _identity(predictor)
     settings = {
         "checkpoint": None if isinstance(checkpoint, Model) else printable(checkpoint),
         "with": [printable(other) for other in others if not isinstance(other, Model)],
         "model": identity,
         "flips": flips,
-        "adapt": "consistency" if adapt else None,
+        "adapt": "consistency" if any(each.is_adapted for each in adaptations) else None,
     }
     check_writable(Path(out))
     with locked_folder(out, "--out"):
         folder = OutputFolder(Path(out), search, identity)
         extras = {"probabilities": probabilities, **of_masks}
-        return _predict_each(predictor, search, folder, settings, progress, **extras)
+        predictions = _predict_each(predictor, search, folder, settings, progress, **extras)
+    return replace(predictions, adaptation=tuple(each.outcome for each in adaptations))
 
 
 def _identity(predictor: Predictor) -> str:

@@ -51,6 +51,7 @@ class Predictions(Displayed):
         out: the folder of the results.
         audit: the folder's scans that are drawn for an audit, in the order in which to label them.
         site: the mean score to expect of these scans, and how they differ from training.
+        adaptation: for each model that was to adapt, whether it did, and why.
     """
 
     done: tuple[Prediction, ...]
@@ -64,6 +65,7 @@ class Predictions(Displayed):
     out: Path | None = None
     audit: tuple[Path, ...] = ()
     site: "SiteVerdict | None" = None
+    adaptation: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Predictions: {len(self.done)} done, {len(self.failed)} failed, in {self.out}>"
@@ -71,6 +73,7 @@ class Predictions(Displayed):
     def blocks(self) -> Iterator[Block]:
         if self.skipped:
             yield f"Passed over as masks: {examples(self.skipped, 1)}."
+        yield from self.adaptation
         done = len(self.done)
         yield f"Predicted {done} of {done + len(self.failed)} inputs: {self.table or self.out}"
         if self.shelf:

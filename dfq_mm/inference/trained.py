@@ -7,7 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,6 +103,10 @@ class TrainedModel(Model):
         """A batch, changed at random in ways that leave its masks true."""
 
     @abstractmethod
+    def training_logits(self, network: Any, patches: Tensor) -> Tensor:
+        """Of one of the networks, in fp32 and with their gradient."""
+
+    @abstractmethod
     def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
         """The host's loss for one of the networks. ``targets`` are class indices or ``IGNORE``."""
 
@@ -146,6 +150,10 @@ class TrainedModel(Model):
     @property
     def identity(self) -> str:
         return weights_digest(*(network.state_dict() for network in self.networks))
+
+    def uncalibrated(self) -> "TrainedModel":
+        """A copy whose confidences are raw."""
+        return replace(self, reference=replace(self.reference, calibration=None))
 
     def delicate_parameters(self, network: Any) -> list[nn.Parameter]:
         """Those that tuning moves only slowly, such as a pretrained ViT's."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict
 
 def calibrated_on(model: TrainedModel, val: Sequence[Case]) -> Calibration | None:
     """``val`` are cases that the model has not learnt from."""
-    predictor = Predictor(replace(model, reference=replace(model.reference, calibration=None)))
+    predictor = Predictor(model.uncalibrated())
     batches = constrained_batches(
         _views(model, val),
         predictor.batch_size,

@@ -87,12 +87,15 @@ class TrainedFolder(SlidingWindowModel, TrainedModel):
         bounds = patches.amin(spatial, keepdim=True), patches.amax(spatial, keepdim=True)
         return Stack((Flip(axes=mirrored), *_AUGMENTATIONS)).within(*bounds, patches, masks, None)
 
-    def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
+    def training_logits(self, network: Any, patches: Tensor) -> Tensor:
         # nnU-Net plans its batches for half precision. bf16 needs no loss scaling.
         on_gpu = patches.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         halved = on_gpu or bf16_on_cpu(patches.device)
         with torch.autocast(patches.device.type, torch.bfloat16) if halved else nullcontext():
-            logits = network(patches).float()
+            return network(patches).float()
+
+    def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
+        logits = self.training_logits(network, patches)
         batch_dice = self.predictor.configuration_manager.batch_dice
         dice = {"batch_dice": batch_dice, "do_bg": self.regions, "smooth": 1e-5, "ddp": False}
         if not self.regions:

@@ -154,9 +154,17 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
             stack = build_augmentations(self.augmentations or ["BigAug"])
         return stack(patches, masks)
 
+    def _training_precision(self) -> torch.autocast:
+        return torch.autocast("cpu", enabled=bool(self.meta.get(BF16)) and bf16_on_cpu(self.device))
+
+    def training_logits(self, network: Any, patches: Tensor) -> Tensor:
+        task = Task.of(network)
+        with self._training_precision():
+            return task.logits(task.normalize(patches)).float()
+
     def loss(self, network: Any, patches: Tensor, targets: Tensor) -> Tensor:
         task = Task.of(network)
-        with torch.autocast("cpu", enabled=bool(self.meta.get(BF16)) and bf16_on_cpu(self.device)):
+        with self._training_precision():
             losses = network.loss(task.normalize(patches), task.samples(targets))
         return task.total_loss(losses)["loss"]
 

@@ -1,9 +1,13 @@
 """Adapting a model to a new site's scans, without labels. Its files are never changed."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
+from more_itertools import map_reduce
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
@@ -11,63 +15,139 @@ from dfq_mm.data.scans import Scan
 from dfq_mm.inference.models import Model
 from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.predictor import Predictor, Result
-from dfq_mm.inference.trained import TrainedModel, as_trained, draw_among
+from dfq_mm.inference.trained import Draw, TrainedModel, as_trained, draw_among
 from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.inference.tuning.steadiness import steadiness
 from dfq_mm.metrics.findings import matching_threshold
+from dfq_mm.metrics.surface import dice_of_groups
 
-STEPS, _RATE = 60, 1e-4
-_MOST_SCANS = 256
+STEPS, _RATE = 50, 1e-4
+# The share of the scans that are learnt from, and of the change in the weights that is undone.
+_SURER_SHARE, _UNDONE = 0.75, 0.5
+_MOST_PICTURES, _MOST_VOLUMES = 256, 12
+# The most of a mask that is kept, to compare it with the adapted model's.
+_KEPT_PIXELS = 1 << 20
+# Results that agree less than this with the first ones have drifted, and may be anything.
+_LEAST_AGREEMENT = 0.8
+_LEAST_STEADYING = 0.0
 
 
-def _answer(predictor: Predictor, result: Result) -> np.ndarray:
+class Adaptation(NamedTuple):
+    """The ``model`` to predict with, whether it ``is_adapted``, and in words what was found."""
+
+    model: TrainedModel
+    is_adapted: bool
+    outcome: str
+
+
+class _Answer(NamedTuple):
+    """A scan's raw confidences, its class or a sample of its mask, and a classifier's outputs."""
+
+    raw: Mapping[str, float]
+    result: np.ndarray
+    probabilities: np.ndarray | None
+
+    @property
+    def kind(self) -> str:
+        """Its class, or for a mask whether it is empty."""
+        return str(self.result.any() if self.result.ndim else self.result)
+
+    @classmethod
+    def of(cls, result: Result) -> "_Answer":
+        if (mask := result.mask) is None:
+            return cls(result.by_part, np.array(result.label), result.probabilities)
+        step = math.ceil(math.sqrt(mask.size / _KEPT_PIXELS))
+        return cls(result.by_part, mask[..., ::step, ::step].copy(), None)
+
+
+def _results(model: TrainedModel, scans: Iterable[Scan]) -> Iterator[tuple[Scan, Result]]:
+    """With raw confidences, of the scans that suit the model."""
+    for scan, result in Predictor(model.uncalibrated()).each(scans):
+        if not isinstance(result, InputError):
+            yield scan, result
+
+
+def _target(model: Model, result: Result) -> np.ndarray:
     """A result as a target. A finding is unknown where its threshold and 0.5 disagree on it."""
     if result.mask is not None:
         return result.mask
-    if not predictor.labels.multi_label:
-        return np.array(predictor.labels.classes.index(str(result.label)))
-    called = result.probabilities >= list(predictor.thresholds.values())
+    if not model.labels.multi_label:
+        return np.array(model.labels.classes.index(str(result.label)))
+    called = np.isin(model.labels.classes, result.findings)
     return np.where(called == (result.probabilities >= 0.5), called, IGNORE)
 
 
-def _probabilities(model: Model, scans: Iterable[Scan]) -> np.ndarray:
-    """``[findings, scans]``, of the scans that suit the model."""
-    results = (result for _, result in Predictor(model, review=False).each(scans))
-    return np.transpose([r.probabilities for r in results if not isinstance(r, InputError)])
+def _of_the_surer(
+    model: Model, answers: Sequence[_Answer], samples: Sequence[Sequence[Sample]]
+) -> Draw:
+    """Each predicted class keeps its more confident scans, or the commonest would take over."""
+    order = sorted(range(len(answers)), key=lambda scan: -fmean(answers[scan].raw.values()))
+    pools = [
+        [patch for scan in scans[: math.ceil(_SURER_SHARE * len(scans))] for patch in samples[scan]]
+        for scans in map_reduce(order, lambda scan: answers[scan].kind).values()
+    ]
+    # Drawn equally, rare combinations of findings would become common.
+    return draw_among([[p for pool in pools for p in pool]] if model.labels.multi_label else pools)
 
 
-def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: int) -> TrainedModel:
-    """A copy of ``model`` for a site. ``sample`` reads so many of its ``available`` scans.
-
-    It learns to repeat on warped and altered views what it predicts for the more confident half
-    of the scans themselves. That shifts the probabilities of findings, so each threshold then
-    moves to call as many scans as before.
-    """
-    model = as_trained(model, "adapt")
-    count = min(available, _MOST_SCANS, model.most_cases)
-    new = _with_new_weights(model, sample(count), count)
-    if not model.labels.multi_label:
+def _recentred(new: TrainedModel, before: Sequence[_Answer], after: list[_Answer]) -> TrainedModel:
+    """With a calibration that takes its greater sureness for no gain."""
+    if not (calibration := new.reference.calibration):
         return new
-    before, after = (_probabilities(one, sample(count)) for one in (model, new))
-    old = model.reference.thresholds_of(model.labels.classes)
-    moved = dict(zip(old, map(matching_threshold, old.values(), before, after), strict=True))
+    moved = calibration.after_sharpening(*([a.raw for a in side] for side in (before, after)))
+    return replace(new, reference=replace(new.reference, calibration=moved))
+
+
+def _calling_as_often(
+    new: TrainedModel, before: Sequence[_Answer], scans: Iterable[Scan]
+) -> TrainedModel:
+    """Adapting shifts the findings' probabilities, so each threshold moves with them."""
+    old = new.reference.thresholds_of(new.labels.classes)
+    first = np.transpose([answer.probabilities for answer in before])  # type: ignore[arg-type]
+    second = np.transpose([result.probabilities for _, result in _results(new, scans)])
+    moved = dict(zip(old, map(matching_threshold, old.values(), first, second), strict=True))
     return replace(new, reference=replace(new.reference, thresholds=moved))
 
 
-def _with_new_weights(model: TrainedModel, scans: Iterable[Scan], count: int) -> TrainedModel:
-    by_class: dict[str | None, list[tuple[float, list[Sample]]]] = {}
-    predictor, random = Predictor(model), np.random.RandomState(0)
-    for scan, result in predictor.each(scans):
-        if not isinstance(result, InputError):
-            answer = _answer(predictor, result)
-            samples = model.prepare(scan).samples(answer, model.patches_per_scan(count), random)
-            by_class.setdefault(result.label, []).append((result.confidence, samples))
-    if not by_class:
+def _agreement(model: Model, before: Sequence[_Answer], after: Sequence[_Answer]) -> float:
+    """The share of classes that stayed, or the mean Dice between the two models' masks."""
+    pairs = [(old.result, new.result) for old, new in zip(before, after, strict=True)]
+    if model.task == "classification":
+        return fmean(old == new for old, new in pairs)
+    each = np.array([dice_of_groups(*pair, model.labels.structures.values()) for pair in pairs])
+    return 1.0 if np.isnan(each).all() else float(np.nanmean(each))
+
+
+def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: int) -> Adaptation:
+    """For a site, of whose ``available`` scans ``sample`` reads so many.
+
+    It learns to repeat its surer results on warped and altered views. The first model stays unless
+    the new one is steadier between views, and has not drifted.
+    """
+    model, random = as_trained(model, "adapt"), np.random.RandomState(0)
+    most = _MOST_VOLUMES if any(scan.is_volume for scan in sample(1)) else _MOST_PICTURES
+    count, before, samples = min(available, most, model.most_cases), [], []
+    for scan, result in _results(model, sample(count)):
+        before.append(_Answer.of(result))
+        patches = model.patches_per_scan(count)
+        samples.append(model.prepare(scan).samples(_target(model, result), patches, random))
+    if not before:
         raise InputError("None of the scans suits this model, so it cannot adapt to them.")
-    # Each predicted class keeps its more confident half, or the commonest would take over.
-    pools = []
-    for of_class in by_class.values():
-        surest = sorted(of_class, key=lambda scan: -scan[0])[: (len(of_class) + 1) // 2]
-        pools.append([patch for _, samples in surest for patch in samples])
-    if model.labels.multi_label:  # Drawn equally, rare combinations would become common.
-        pools = [[patch for pool in pools for patch in pool]]
-    return tuned(model, [draw_among(pools)], STEPS, _RATE)
+
+    def first_model(why: str) -> Adaptation:
+        return Adaptation(model, False, f"Not adapted, since {why}. The results are as without it.")
+
+    new = tuned(model, [_of_the_surer(model, before, samples)], STEPS, _RATE, undone=_UNDONE)
+    any_patch = draw_among([[patch for patches in samples for patch in patches]])
+    old, now = (steadiness(one, any_patch) for one in (model, new))
+    views = f"the agreement between two views of a scan went from {old:.1%} to {now:.1%}"
+    if not now > old + _LEAST_STEADYING:
+        return first_model(f"it did not help: {views}")
+    if model.labels.multi_label:
+        new = _calling_as_often(new, before, sample(count))
+    after = [_Answer.of(result) for _, result in _results(new, sample(count))]
+    agreement = _agreement(model, before, after) if len(after) == len(before) else 0.0
+    agrees = f"its results agree with the first model's to {agreement:.0%}"
+    if agreement < _LEAST_AGREEMENT:
+        return first_model(f"the model drifted: {agrees}")
+    return Adaptation(_recentred(new, before, after), True, f"Adapted: {views}, and {agrees}.")
