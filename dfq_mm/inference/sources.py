@@ -1,18 +1,19 @@
 """Measuring a model's source cases, for the reference that its checkpoint carries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import constrained_batches, map_reduce
 from scipy import optimize, special
 
 from dfq_mm.data.cases import Case, finding_counts
-from dfq_mm.data.scans import read_case
+from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
-from dfq_mm.inference.models import Model
+from dfq_mm.inference.defaults import BATCH_SIZE
+from dfq_mm.inference.models import Model, ScanStatistics
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.trained import TrainedModel
@@ -82,12 +83,22 @@ def widened_reference(first: TrainedModel, tuned: TrainedModel, cases: Sequence[
     )
 
 
+def _with_statistics(
+    model: Model, cases: Sequence[Case]
+) -> Iterator[tuple[Case, Scan, ScanStatistics]]:
+    """Pictures share a pass of the network."""
+    prepared = ((case, model.prepare(read_case(case))) for case in cases)
+    for batch in constrained_batches(
+        prepared, BATCH_SIZE, get_len=lambda pair: len(pair[1].origins), strict=False
+    ):
+        of_batch, scans = zip(*batch, strict=True)
+        yield from zip(of_batch, (one.scan for one in scans), model.statistics(scans), strict=True)
+
+
 def _described(model: TrainedModel, train: Sequence[Case]) -> Reference:
     """The ranges and means of a sample of these cases."""
     kinds, cases, features, sample = set(), [], [], model.sample_of(train, _CASES)
-    for case in sample:
-        scan = read_case(case)
-        (statistics,) = model.statistics([model.prepare(scan)])
+    for case, scan, statistics in _with_statistics(model, sample):
         measures = statistics.measures
         if model.task == "segmentation":
             mask = model.truth(case, scan)

@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import json
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -115,7 +116,7 @@ def test_a_tuned_and_an_adapted_model_still_tell_findings_apart(run, chests, tmp
 
 
 def test_an_adapted_model_calls_each_finding_as_often(run, chests, tmp_path, monkeypatch):
-    def shifted(model, *_):
+    def shifted(model, *_, **__):
         (network,) = networks = copy.deepcopy(model.networks)
         network.head.fc.bias.data -= 8
         return dataclasses.replace(model, networks=networks)
@@ -126,6 +127,7 @@ def test_an_adapted_model_calls_each_finding_as_often(run, chests, tmp_path, mon
         return Counter(name for row in done for name in row.findings)
 
     monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.tuned", shifted)
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.steadiness", Mock(side_effect=[0, 1]))
     assert calls(adapt=True) == calls() != {}
 
 

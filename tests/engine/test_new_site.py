@@ -1,5 +1,6 @@
 """A trained model at a site that it has not seen: flags, adaptation, fine-tuning and export."""
 
+import copy
 import json
 import re
 import shutil
@@ -108,14 +109,35 @@ def test_the_expected_dice_follows_the_true_one_to_a_site_where_the_model_fails(
     assert like.differences == () != dark.differences
 
 
-def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root):
+def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root, tmp_path):
     before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
-    scans = list(map(read_case, load_cases(root / "noisy").cases))
-    changed = adapted(model, lambda count: scans, len(scans))
-    assert changed.identity != model.identity
-    assert dice_of(changed, root / "noisy").mean() > dice_of(model, root / "noisy").mean() - 0.03
+    site = write_site(tmp_path / "noisier", 16, noise=0.15)
+    scans = list(map(read_case, load_cases(site).cases))
+    changed, is_adapted, outcome = adapted(model, lambda count: scans, len(scans))
+    assert is_adapted, outcome
+    assert dice_of(changed, site).mean() > dice_of(model, site).mean()
+    # It has no labels by which to know that.
+    old, new = (np.mean([Predictor(one)(s).confidence for s in scans]) for one in (model, changed))
+    assert new == pytest.approx(old, abs=0.02)
     assert_same_weights(model.network.state_dict(), weights(root / "run/best.pth"))
     assert (root / "run/best.pth").read_bytes() == before
+
+
+@pytest.mark.parametrize(("bias", "why"), [(0, "did not help"), (100, "drifted")])
+def test_an_adaptation_that_fails_its_checks_is_not_used(root, tmp_path, monkeypatch, bias, why):
+    def finding_all(model, *_, **__):
+        (network,) = networks = copy.deepcopy(model.networks)
+        network.decode_head.conv_seg.bias.data[1] += bias
+        return replace(model, networks=networks)
+
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.tuned", finding_all)
+    plain, asked = (
+        predict(root / "run/best.pth", root / "noisy/images", tmp_path / str(on), adapt=on)
+        for on in (False, True)
+    )
+    assert why in asked.adaptation[0]
+    assert [r.mask.read_bytes() for r in plain.done] == [r.mask.read_bytes() for r in asked.done]
+    assert json.loads((tmp_path / "True/predictions.json").read_text())["adapt"] is None
 
 
 @pytest.mark.parametrize("sources", [None, "none"])

@@ -15,6 +15,7 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from PIL import Image
 
+from dfq_mm import score
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_scan
@@ -115,14 +116,25 @@ def test_a_stock_3d_model_is_reviewed_adapted_fine_tuned_and_exported(
     assert any("dfq-mm nnunet record" in note for note in unrecorded.notes)
 
     assert dfq_mm("nnunet", "record", folder, "--data-root", usual) == 2
+    assert unrecorded.site.expected is None
+    # nnU-Net leaves a prediction of each case that the fold never learnt from.
+    (held_out := folder / "fold_0/validation").mkdir()
+    for name in json.loads(next(folders.preprocessed.glob("*/splits_final.json")).read_text())[0][
+        "val"
+    ]:
+        shutil.copy(folders.raw / tiny.DATASET / f"labelsTr/{name}.nii.gz", held_out)
     assert dfq_mm("nnunet", "record", folder) == 0
     recorded = predict(folder, usual / "images", out)
+    assert recorded.site.expected == pytest.approx(
+        score(out, usual).summary["mean"]["dice"], abs=0.15
+    )
     assert (list(recorded.unchecked), list(recorded.notes)) == ([], [])
     assert sum(bool(row.flags) for row in recorded.done) <= 1
     for row in predict(folder, noisy / "images", out).done:
         assert all(word in " ".join(row.flags) for word in ("contrast", "features")), row.flags
 
     monkeypatch.setattr(adaptation, "STEPS", 3)
+    monkeypatch.setattr(adaptation, "_LEAST_STEADYING", -1)
     files, scan = list(every_byte(folder)), next((usual / "images").iterdir())
     plain, adapted = (
         read_scan(predict(folder, scan, tmp_path / str(by), adapt=by).done[0].mask).array
