@@ -13,7 +13,7 @@ from scipy import special
 
 #: In place of a structure's name: a class, a case's findings, or a mask that is empty.
 WHOLE_CASE = ""
-_LEAST_CASES, _LEAST_TRIALS = 2, 8
+LEAST_CASES, _LEAST_TRIALS = 2, 8
 # Keeps the logits of 0 and 1 finite.
 _MARGIN = 5e-4
 # Calibration keeps the order of cases.
@@ -55,7 +55,7 @@ class Calibration:
 
     Attributes:
         curves: by structure, and for the ``WHOLE_CASE``.
-        missed: by structure, how often it is there when it is not found.
+        missed: by structure, how often it is there when a mask has only others.
         cases: the number of validation cases.
         error: the standard error that so few of them leave in the curves' height, in logits.
         dispersion: the variance of a case's score around its confidence c, over c(1 - c).
@@ -119,6 +119,12 @@ def _fitted_curve(points: Sequence[tuple[float, float, float]], prior: Curve) ->
     return float(intercept), float(slope)
 
 
+def _missed(structure: str, trials: Sequence[Trial], weights: np.ndarray) -> float:
+    unfound = np.array([not trial.raw.keys() & {structure, WHOLE_CASE} for trial in trials])
+    there = np.array([structure in trial.true for trial in trials])
+    return float(weights @ (unfound & there) / (weights @ unfound + 1))
+
+
 def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Calibration | None:
     """None if the trials are of too few cases, or too few of them found anything.
 
@@ -132,22 +138,24 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
             points[name].append((trial.raw[name], trial.true[name], weight))
     scored = [point for name in structures or [WHOLE_CASE] for point in points[name]]
     cases, case_of = np.unique([trial.case for trial in trials], return_inverse=True)
-    if len(cases) < _LEAST_CASES or len(scored) < _LEAST_TRIALS:
+    if len(cases) < LEAST_CASES or len(scored) < _LEAST_TRIALS:
         return None
     # A structure that was seldom found leans on the others.
     shared = _fitted_curve(scored, _IDENTITY) if structures else _IDENTITY
     curves = {name: _fitted_curve(points[name], shared) for name in structures}
-    fitted = Calibration(curves | {WHOLE_CASE: _fitted_curve(points[WHOLE_CASE], _IDENTITY)})
+    # With no healthy case to try, every empty mask was wrong, which says nothing of healthy scans.
+    can_tell = not structures or any(true for _, true, _ in points[WHOLE_CASE])
+    whole = points[WHOLE_CASE] if can_tell else []
+    fitted = Calibration(curves | {WHOLE_CASE: _fitted_curve(whole, _IDENTITY)})
     confidences = np.array([fmean(fitted(trial.raw).values()) for trial in trials])
     errors = confidences - [fmean(trial.true.values()) for trial in trials]
     spread = weights @ (confidences * (1 - confidences))
     # A case's trials go wrong together, so it is cases that count.
     error = np.sqrt(len(cases) * np.bincount(case_of, weights * errors).var(ddof=1)) / spread
     unshifted = confidences[is_shifted == 0]
-    unfound = {name: [name in t.true for t in trials if name not in t.raw] for name in structures}
     return replace(
         fitted,
-        missed={name: (sum(there) + 0.5) / (len(there) + 1) for name, there in unfound.items()},
+        missed={name: _missed(name, trials, weights) for name in structures},
         cases=len(cases),
         error=float(max(error, _CASE_DEVIATION / np.sqrt(len(cases)))),
         dispersion=float(weights @ errors**2 / spread),

@@ -25,8 +25,8 @@ _UNEXPLAINED = 0.15
 # How much a model loses depends on the kind of shift, so its drop from source validation is
 # uncertain by this share.
 _OF_THE_DROP = 0.4
-# A mean confidence is lower than usual from this much, and this many standard errors.
-_LEAST_DROP, _STANDARD_ERRORS = 0.02, 2.0
+# A mean confidence is lower than usual from this much.
+_LEAST_DROP = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class SiteVerdict:
     Attributes:
         score: ``dice`` or ``accuracy``.
         expected, range: the mean score from 0 to 1, and where it should lie nine times in ten.
-            None without a calibration, or for scans of another kind than the model's.
+            Where there is none, ``why_none`` says so.
         structures: each one's expected mean Dice.
         differences: how the site differs from the training data. None if that cannot be told.
     """
@@ -63,6 +63,7 @@ class SiteVerdict:
     range: tuple[float, float] | None
     structures: Mapping[str, float]
     differences: tuple[str, ...] | None
+    why_none: str | None = None
 
     def sentences(self) -> Iterator[str]:
         if self.differences:
@@ -72,7 +73,7 @@ class SiteVerdict:
         elif self.scans < LEAST_SCANS:
             yield f"It takes {LEAST_SCANS} scans to tell whether a site as a whole differs."
         if self.expected is None or self.range is None:
-            yield "No score can be expected here, and confidence only ranks the cases."
+            yield f"No score can be expected, since {self.why_none}."
             return
         (low, high), title = self.range, "Dice" if self.score == "dice" else self.score
         lowest = sorted(self.structures.items(), key=lambda item: item[1])[:5]
@@ -89,11 +90,13 @@ def _structure_means(results: Sequence[Assessed], calibration: Calibration) -> d
     """As ``score`` takes means: a structure that is missed counts as 0, and an absent one not."""
     items = (item for result in results for item in result.confidences.items())
     by_structure = map_reduce(items, lambda item: item[0], lambda item: item[1])
-    never_found = {name: 0.0 for name, missed in calibration.missed.items() if missed >= 0.5}
-    return (never_found if by_structure else {}) | {
-        name: sum(found) / (len(found) + calibration.missed.get(name, 0) * unfound)
+    masks = sum(bool(result.confidences) for result in results)
+    wrongly_empty = sum(1 - result.confidence for result in results if not result.confidences)
+    never_found = {name: 0.0 for name, missed in calibration.missed.items() if missed > 0.5}
+    return (never_found if masks else {}) | {
+        name: sum(found) / (len(found) + missed + wrongly_empty * len(found) / masks)
         for name, found in by_structure.items()
-        for unfound in [len(results) - len(found)]
+        for missed in [calibration.missed.get(name, 0) * (masks - len(found))]
     }
 
 
@@ -108,10 +111,18 @@ def _range(mean: float, scans: int, calibration: Calibration) -> tuple[float, fl
     return min(low, mean), max(high, mean)
 
 
+def _uncertain_by(deviation: float, count: int) -> float:
+    """How far a mean lies to one side of the truth one time in twenty, by Student's t."""
+    return float(special.stdtrit(max(count - 1, 1), 0.95)) * deviation / math.sqrt(count)
+
+
 def _less_sure(results: Sequence[Assessed], calibration: Calibration) -> list[str]:
     here = np.array([result.confidence for result in results])
-    error = math.sqrt(here.var(ddof=1) / len(here) + calibration.deviation**2 / calibration.cases)
-    if calibration.usual - here.mean() < max(_LEAST_DROP, _STANDARD_ERRORS * error):
+    chance = math.hypot(
+        _uncertain_by(here.std(ddof=1), len(here)),
+        _uncertain_by(calibration.deviation, calibration.cases),
+    )
+    if calibration.usual - here.mean() < max(_LEAST_DROP, chance):
         return []
     return [
         f"the model's mean confidence is {100 * here.mean():.0f}, against "
@@ -135,12 +146,14 @@ def site_verdict(predictor: Predictor, results: Sequence[Assessed]) -> SiteVerdi
     verdict = SiteVerdict(
         len(results), score, None, None, {}, (*differences,) if can_tell else None
     )
-    if calibration is None or 2 * len(suited) <= len(results):
-        return verdict
+    if calibration is None:
+        return replace(verdict, why_none="this model's confidence only ranks the cases")
+    if 2 * len(suited) <= len(results):
+        return replace(verdict, why_none="the scans are of another kind than the model knows")
     if predictor.segments:
         structures = _structure_means(results, calibration)
         if not structures:
-            return verdict
+            return replace(verdict, why_none="every mask is empty")
         mean = fmean(structures.values())
         scans = sum(bool(result.confidences) for result in results)
     else:

@@ -11,7 +11,13 @@ from more_itertools import constrained_batches
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import read_case
-from dfq_mm.inference.calibration import WHOLE_CASE, Calibration, Trial, fitted_calibration
+from dfq_mm.inference.calibration import (
+    LEAST_CASES,
+    WHOLE_CASE,
+    Calibration,
+    Trial,
+    fitted_calibration,
+)
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.shifts import SHIFTS
@@ -66,6 +72,8 @@ def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict
 
 def calibrated_on(model: TrainedModel, val: Sequence[Case]) -> Calibration | None:
     """``val`` are cases that the model has not learnt from."""
+    if len(val) < LEAST_CASES:
+        return None
     predictor = Predictor(model.uncalibrated())
     batches = constrained_batches(
         _views(model, val),

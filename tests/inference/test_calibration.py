@@ -129,10 +129,13 @@ def test_the_range_holds_the_mean_of_simulated_sites_nine_times_in_ten():
 
 
 def test_the_expected_dice_counts_missed_structures_and_not_healthy_scans():
-    results = [assessed({"bright": 0.8})] * 4 + [assessed({})] * 10
-    for missed, expected in ((0.0, 0.8), (0.1, 0.64)):
-        model = with_reference(calibration=replace(CALIBRATION, missed={"bright": missed}))
-        assert site_verdict(Predictor(model), results).expected == pytest.approx(expected)
+    model = with_reference(calibration=replace(CALIBRATION, missed={"b": 0.25, "absent": 0.5}))
+    # Ten empty masks, each of which is right 99 times in 100.
+    lesions = [assessed({"a": 0.8})] * 4 + [assessed({})] * 10
+    assert site_verdict(Predictor(model), lesions).expected == pytest.approx(3.2 / 4.1)
+    organs = [assessed({"a": 0.8})] * 4 + [assessed({"a": 0.8, "b": 0.6})]
+    assert site_verdict(Predictor(model), organs).structures == pytest.approx({"a": 0.8, "b": 0.3})
+    assert "empty" in site_verdict(Predictor(model), lesions[4:]).why_none
     flag = flags(Reference(["a CT volume"]), "a grey picture", {}, None)
     photographs = site_verdict(Predictor(model), [assessed({"bright": 0.9}, flags=flag)] * 6)
     assert (photographs.expected, photographs.differences) == (

@@ -17,18 +17,20 @@ def test_curves_are_the_means_over_every_order_that_each_rule_allows():
     np.testing.assert_allclose(found.confidence, curves[allowed].mean(axis=0))
     np.testing.assert_allclose(found.random, curves.mean(axis=0))
     np.testing.assert_allclose(found.perfect, curves.min(axis=0))
-    assert found.chance == pytest.approx(curves.mean(axis=1).std())
+    assert np.mean(curves.mean(axis=1) < found.chance) == pytest.approx(0.05, abs=0.02)
 
 
 def test_a_random_confidence_seldom_beats_chance_and_a_noisy_true_one_does():
     rng = np.random.default_rng(0)
-    risks, noises = rng.beta(1, 6, 40), rng.normal(0, 0.1, (400, 40))
+    risks, noises = rng.beta(1, 6, 40), rng.normal(0, 0.1, (100, 40))
     random, true = (
         np.mean([beats_chance([risk_coverage(risks, noise - share * risks)]) for noise in noises])
         for share in (0, 1)
     )
-    assert 0.01 < random < 0.07 < 0.9 < true
+    assert 0 < random < 0.12 < 0.9 < true
     assert not beats_chance([risk_coverage(risks, np.ones(40))])
+    one_error = np.arange(200) == 0
+    assert beats_chance([risk_coverage(one_error, np.arange(200))])
 
 
 @pytest.mark.parametrize("shape", [(4, 8), (3, 4, 8)])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from dfq_mm.inference.models import Model
 from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.trained import Draw, TrainedModel, as_trained, draw_among
-from dfq_mm.inference.tuning.loop import tuned
+from dfq_mm.inference.tuning.loop import DivergedError, tuned
 from dfq_mm.inference.tuning.steadiness import steadiness
 from dfq_mm.metrics.findings import matching_threshold
+from dfq_mm.metrics.statistics import defined_mean
 from dfq_mm.metrics.surface import dice_of_groups
 
 STEPS, _RATE = 50, 1e-4
@@ -30,6 +32,8 @@ _KEPT_PIXELS = 1 << 20
 # Results that agree less than this with the first ones have drifted, and may be anything.
 _LEAST_AGREEMENT = 0.8
 _LEAST_STEADYING = 0.0
+# Of fewer scans, a class may lose one or two by chance.
+_SCANS_OF_A_CLASS = 5
 
 
 class Adaptation(NamedTuple):
@@ -46,11 +50,6 @@ class _Answer(NamedTuple):
     raw: Mapping[str, float]
     result: np.ndarray
     probabilities: np.ndarray | None
-
-    @property
-    def kind(self) -> str:
-        """Its class, or for a mask whether it is empty."""
-        return str(self.result.any() if self.result.ndim else self.result)
 
     @classmethod
     def of(cls, result: Result) -> "_Answer":
@@ -81,13 +80,18 @@ def _of_the_surer(
     model: Model, answers: Sequence[_Answer], samples: Sequence[Sequence[Sample]]
 ) -> Draw:
     """Each predicted class keeps its more confident scans, or the commonest would take over."""
-    order = sorted(range(len(answers)), key=lambda scan: -fmean(answers[scan].raw.values()))
+    confidences = [fmean(answer.raw.values()) for answer in answers]
+    order = sorted(range(len(answers)), key=lambda scan: -confidences[scan])
+    # Masks are of two kinds, empty or not. One that training rules out is never learnt from.
+    possible = [scan for scan in order if confidences[scan]] or order
+    kinds = [a.result.any() if a.result.ndim else str(a.result) for a in answers]
     pools = [
         [patch for scan in scans[: math.ceil(_SURER_SHARE * len(scans))] for patch in samples[scan]]
-        for scans in map_reduce(order, lambda scan: answers[scan].kind).values()
+        for scans in map_reduce(possible, kinds.__getitem__).values()
     ]
-    # Drawn equally, rare combinations of findings would become common.
-    return draw_among([[p for pool in pools for p in pool]] if model.labels.multi_label else pools)
+    # Drawn equally, a few empty masks or rare combinations of findings would become common.
+    picks_one = model.task == "classification" and not model.labels.multi_label
+    return draw_among(pools if picks_one else [[patch for pool in pools for patch in pool]])
 
 
 def _recentred(new: TrainedModel, before: Sequence[_Answer], after: list[_Answer]) -> TrainedModel:
@@ -110,12 +114,15 @@ def _calling_as_often(
 
 
 def _agreement(model: Model, before: Sequence[_Answer], after: Sequence[_Answer]) -> float:
-    """The share of classes that stayed, or the mean Dice between the two models' masks."""
+    """Of the class or structure that changed most: its share of scans that stayed, or its mean Dice
+    between the two models' masks."""
     pairs = [(old.result, new.result) for old, new in zip(before, after, strict=True)]
     if model.task == "classification":
-        return fmean(old == new for old, new in pairs)
+        stayed = map_reduce(pairs, lambda pair: str(pair[0]), lambda pair: pair[0] == pair[1])
+        common = [of_class for of_class in stayed.values() if len(of_class) >= _SCANS_OF_A_CLASS]
+        return min(map(fmean, [*common, [old == new for old, new in pairs]]))
     each = np.array([dice_of_groups(*pair, model.labels.structures.values()) for pair in pairs])
-    return 1.0 if np.isnan(each).all() else float(np.nanmean(each))
+    return float(np.nanmin([*defined_mean(each, 0), 1.0]))
 
 
 def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: int) -> Adaptation:
@@ -125,7 +132,9 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
     the new one is steadier between views, and has not drifted.
     """
     model, random = as_trained(model, "adapt"), np.random.RandomState(0)
-    most = _MOST_VOLUMES if any(scan.is_volume for scan in sample(1)) else _MOST_PICTURES
+    most = (
+        _MOST_VOLUMES if any(s.is_volume for s in islice(sample(available), 1)) else _MOST_PICTURES
+    )
     count, before, samples = min(available, most, model.most_cases), [], []
     for scan, result in _results(model, sample(count)):
         before.append(_Answer.of(result))
@@ -137,7 +146,10 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
     def first_model(why: str) -> Adaptation:
         return Adaptation(model, False, f"Not adapted, since {why}. The results are as without it.")
 
-    new = tuned(model, [_of_the_surer(model, before, samples)], STEPS, _RATE, undone=_UNDONE)
+    try:
+        new = tuned(model, [_of_the_surer(model, before, samples)], STEPS, _RATE, undone=_UNDONE)
+    except DivergedError as error:
+        return first_model(str(error).rstrip("."))
     any_patch = draw_among([[patch for patches in samples for patch in patches]])
     old, now = (steadiness(one, any_patch) for one in (model, new))
     views = f"the agreement between two views of a scan went from {old:.1%} to {now:.1%}"

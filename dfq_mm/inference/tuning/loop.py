@@ -18,6 +18,10 @@ _WARM_UP = 0.1
 _DELICATE_SHARE = 0.05
 
 
+class DivergedError(InputError):
+    """The loss is no longer finite."""
+
+
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """A context with torch's random numbers fixed, after which they go on as before."""
@@ -77,7 +81,9 @@ def tuned(
             patches, masks = model.augment(patches, targets if targets.dim() > 2 else None)
             loss = model.loss(network, patches, targets if masks is None else masks)
             if not loss.isfinite():
-                raise InputError(f"the loss is {loss.item()} at step {step + 1}: tuning diverged.")
+                raise DivergedError(
+                    f"the loss is {loss.item()} at step {step + 1}: tuning diverged."
+                )
             decay = (1 + math.cos(math.pi * step / steps)) / 2
             multiplier = min((step + 1) / (_WARM_UP * steps), decay)
             for group in optimizer.param_groups:

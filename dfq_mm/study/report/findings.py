@@ -62,7 +62,8 @@ def _confidence_at_chance(comparison: Comparison) -> list[str]:
     at_chance = (
         (method, site)
         for (method, site), curves in by_site.items()
-        if any(curve.chance for curve in curves) and not beats_chance(curves)
+        if any(curve.random.mean() - curve.perfect.mean() > 1e-9 for curve in curves)
+        and not beats_chance(curves)
     )
     return [
         f"The confidence of {method} ranks the cases of {', '.join(sites)} no better than chance "
