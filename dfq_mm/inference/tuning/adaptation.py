@@ -31,7 +31,6 @@ _MOST_PICTURES, _MOST_VOLUMES = 256, 12
 _KEPT_PIXELS = 1 << 20
 # Results that agree less than this with the first ones have drifted, and may be anything.
 _LEAST_AGREEMENT = 0.8
-_LEAST_STEADYING = 0.0
 # Of fewer scans, a class may lose one or two by chance.
 _SCANS_OF_A_CLASS = 5
 
@@ -153,7 +152,7 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
     any_patch = draw_among([[patch for patches in samples for patch in patches]])
     old, now = (steadiness(one, any_patch) for one in (model, new))
     views = f"the agreement between two views of a scan went from {old:.1%} to {now:.1%}"
-    if not now > old + _LEAST_STEADYING:
+    if not now > old:
         return first_model(f"it did not help: {views}")
     if model.labels.multi_label:
         new = _calling_as_often(new, before, sample(count))
