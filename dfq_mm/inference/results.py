@@ -83,13 +83,13 @@ class Predictions(Displayed):
         if self.review:
             flagged = sum(bool(row.flags) for row in self.done)
             yield f"Flagged {flagged} of {done} as unlike the training data: {self.review}"
-        if self.site:
-            yield from self.site.sentences()
         if self.audit:
             yield (
                 "To measure the model here, label the cases that review.csv numbers under audit, "
                 f"and run `dfq-mm audit` on {self.out}"
             )
+        if self.site:
+            yield from self.site.sentences()
 
 
 @dataclass(frozen=True)

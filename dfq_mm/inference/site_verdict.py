@@ -69,7 +69,7 @@ class SiteVerdict:
         if self.differences:
             yield f"This site differs from the training data: {'; '.join(self.differences)}."
         elif self.differences is not None:
-            yield "As a whole, this site is not unlike the training sites."
+            yield "As a whole, this site does not stand out from the training data."
         elif self.scans < LEAST_SCANS:
             yield f"It takes {LEAST_SCANS} scans to tell whether a site as a whole differs."
         if self.expected is None or self.range is None:

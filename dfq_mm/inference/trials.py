@@ -1,7 +1,7 @@
 """Predicting held-out source cases under shifts, to learn what a model's confidence is worth."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import read_case
 from dfq_mm.inference.calibration import (
-    LEAST_CASES,
     WHOLE_CASE,
     Calibration,
     Trial,
@@ -70,10 +69,8 @@ def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict
     return {WHOLE_CASE: float(result.label == labels.classes[truth])}
 
 
-def calibrated_on(model: TrainedModel, val: Sequence[Case]) -> Calibration | None:
-    """``val`` are cases that the model has not learnt from."""
-    if len(val) < LEAST_CASES:
-        return None
+def held_out_trials(model: TrainedModel, val: Sequence[Case]) -> Iterator[Trial]:
+    """``val`` are one or more cases that the model has not learnt from."""
     predictor = Predictor(model.uncalibrated())
     batches = constrained_batches(
         _views(model, val),
@@ -81,12 +78,14 @@ def calibrated_on(model: TrainedModel, val: Sequence[Case]) -> Calibration | Non
         get_len=lambda view: len(view.prepared.origins),
         strict=False,
     )
-    trials = []
     for views in batches:
         results = predictor.of_prepared([[view.prepared] for view in views])
         for view, result in zip(views, results, strict=True):
-            if result is None:
-                return None
-            true = _true_scores(result, view.truth, model.labels)
-            trials.append(Trial(view.case, view.is_shifted, result.by_part, true))
-    return fitted_calibration(trials, list(model.labels.structures) if predictor.segments else [])
+            if result is not None:
+                true = _true_scores(result, view.truth, model.labels)
+                yield Trial(view.case, view.is_shifted, result.by_part, true)
+
+
+def calibrated_by(model: TrainedModel, trials: Iterable[Trial]) -> Calibration | None:
+    structures = model.labels.structures if model.task == "segmentation" else ()
+    return fitted_calibration(list(trials), list(structures))
