@@ -35,21 +35,30 @@ def _stated_bytes(path: Path, field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", path.read_text())[0])
 
 
-def _group_limits(root: Path) -> Iterator[int]:
-    """The limits that a container or a cluster's job sets, in either version of control groups."""
+def _held_by_group(folder: Path) -> int:
+    """By all its processes, such as a study's other runs. Cached files can be dropped."""
+    with suppress(OSError, IndexError):
+        stated = (folder / "memory.stat").read_text()
+        return int(re.findall(r"^(?:anon|total_rss) (\d+)", stated, re.MULTILINE)[0])
+    return 0
+
+
+def _free_in_groups(root: Path) -> Iterator[int]:
+    """Within the limits of a container or a cluster's job, in either version of control groups."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controller, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controller else "memory.max"
-        for folder in (inner := Path(group.lstrip("/")), *inner.parents):
+        for level in (inner := Path(group.lstrip("/")), *inner.parents):
+            folder = root / "sys/fs/cgroup" / controller / level
             with suppress(OSError, ValueError):
-                yield int((root / "sys/fs/cgroup" / controller / folder / name).read_text())
+                yield int((folder / name).read_text()) - _held_by_group(folder)
 
 
 def has_room(root: Path = Path("/")) -> bool:
     """Whether this process, going by its peak so far, can afford to keep what it frees."""
     try:
         available = min(
-            [_stated_bytes(root / "proc/meminfo", "MemAvailable"), *_group_limits(root)]
+            [_stated_bytes(root / "proc/meminfo", "MemAvailable"), *_free_in_groups(root)]
         )
         return _PEAKS * _stated_bytes(root / "proc/self/status", "VmHWM") <= available
     except (OSError, IndexError):

@@ -40,6 +40,8 @@ def test_freed_memory_is_kept_within_the_context_alone_and_the_users_tuning_wins
         (11, "0::/", {}, False),
         (500, "0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 8 << 30}, False),
         (500, "0::/", {"memory.max": 16 << 30}, True),
+        (500, "0::/", {"memory.max": 16 << 30, "memory.stat": f"anon {8 << 30}"}, False),
+        (500, "0::/", {"memory.max": 16 << 30, "memory.stat": f"anon 9\nfile {8 << 30}"}, True),
         (500, "3:cpu:/job\n4:memory:/job", {"memory/job/memory.limit_in_bytes": 8 << 30}, False),
     ],
 )
