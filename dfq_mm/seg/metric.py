@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from mmengine.logging import print_log
 from mmseg.registry import METRICS
+from more_itertools import always_iterable
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.errors import check_choice
@@ -93,8 +94,10 @@ class CaseMetric(BaseCaseMetric):
             protocol, largest_component=largest, fill_holes=fill_holes, absent=absent
         )
         self.structures = structures
-        self.remove_strays = [remove_strays] if isinstance(remove_strays, str) else remove_strays
-        self.try_strays = [] if self.protocol.largest_component else list(try_strays)
+        self.remove_strays: list[str] = list(always_iterable(remove_strays))
+        self.try_strays: list[str] = (
+            [] if self.protocol.largest_component else list(always_iterable(try_strays))
+        )
         self.distance_unit: str | None = None
         self._unfinished: dict[Case, MaskBuilder] = {}
         self._latest: Scan | None = None
