@@ -3,6 +3,7 @@
 import io
 import pkgutil
 import platform
+import re
 import shutil
 import sys
 from functools import cache
@@ -28,7 +29,7 @@ from tests.processes import dfq_mm, stand_in_programs
 from tests.runs import tiny_config
 
 V100 = "Tesla V100-SXM2-32GB, 580.65.06, 7.0"
-INSTALL = "pip install torch torchvision --index-url https://download.pytorch.org/whl/"
+INSTALL = " torchvision --index-url https://download.pytorch.org/whl/"
 
 
 @pytest.fixture
@@ -90,6 +91,15 @@ def test_a_cpu_build_beside_a_gpu_is_told_once_with_its_remedy(driver, capsys, l
     said = capsys.readouterr().err
     assert said.count(f"warning: this machine has a {line.partition(',')[0]}") == 1
     assert INSTALL + build in said
+
+
+def test_the_remedy_keeps_the_bound_that_nnunet_needs(driver, monkeypatch):
+    driver(V100)
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8")
+    (bound,) = re.findall(r'"torch<.*"', project)
+    assert f"pip install {bound}{INSTALL}" in networks.why_no_cuda()
+    monkeypatch.setitem(sys.modules, "nnunetv2", None)
+    assert f"pip install torch{INSTALL}" in networks.why_no_cuda()
 
 
 def test_plan_and_study_tell_that_they_take_the_cpu(driver, capsys, tiny_sites, tmp_path):

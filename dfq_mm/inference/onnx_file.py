@@ -137,7 +137,7 @@ def _providers(device: str | None, available: Collection[str]) -> list[Any]:
 
 
 def _report_cpu(device: str | None, available: Collection[str]) -> None:
-    """A session is on the CPU: refuse it if a GPU was named, and warn if the driver lists one."""
+    """The file runs on the CPU: refuse if a GPU was named, and warn if the driver lists one."""
     if _CUDA in available:
         remedy = "It needs the CUDA and cuDNN that it was built for, and a driver that runs them:"
     else:
