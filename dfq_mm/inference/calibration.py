@@ -13,7 +13,7 @@ from scipy import special
 
 #: In place of a structure's name: a class, a case's findings, or a mask that is empty.
 WHOLE_CASE = ""
-LEAST_CASES, _LEAST_TRIALS = 2, 8
+_LEAST_CASES, _LEAST_TRIALS = 2, 8
 # Keeps the logits of 0 and 1 finite.
 _MARGIN = 5e-4
 # Calibration keeps the order of cases.
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
     found, and ``true`` also what was missed.
     """
 
-    case: int
+    case: str
     is_shifted: bool
     raw: Mapping[str, float]
     true: Mapping[str, float]
@@ -131,6 +131,8 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
     The unshifted trials weigh as much as the shifted ones, since many a new site is like a source.
     """
     is_shifted = np.array([trial.is_shifted for trial in trials], int)
+    if np.count_nonzero(is_shifted == 0) < _LEAST_CASES:
+        return None
     weights = len(trials) / 2 / np.bincount(is_shifted)[is_shifted]
     points: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     for trial, weight in zip(trials, weights, strict=True):
@@ -138,7 +140,7 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
             points[name].append((trial.raw[name], trial.true[name], weight))
     scored = [point for name in structures or [WHOLE_CASE] for point in points[name]]
     cases, case_of = np.unique([trial.case for trial in trials], return_inverse=True)
-    if len(cases) < LEAST_CASES or len(scored) < _LEAST_TRIALS:
+    if len(cases) < _LEAST_CASES or len(scored) < _LEAST_TRIALS:
         return None
     # A structure that was seldom found leans on the others.
     shared = _fitted_curve(scored, _IDENTITY) if structures else _IDENTITY

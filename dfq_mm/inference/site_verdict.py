@@ -126,7 +126,7 @@ def _less_sure(results: Sequence[Assessed], calibration: Calibration) -> list[st
         return []
     return [
         f"the model's mean confidence is {100 * here.mean():.0f}, against "
-        f"{100 * calibration.usual:.0f} on source validation"
+        f"{100 * calibration.usual:.0f} on validation"
     ]
 
 

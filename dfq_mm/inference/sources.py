@@ -17,7 +17,7 @@ from dfq_mm.inference.models import Model, ScanStatistics
 from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.trained import TrainedModel
-from dfq_mm.inference.trials import calibrated_on
+from dfq_mm.inference.trials import calibrated_by, held_out_trials
 from dfq_mm.metrics.cleaning import among, connected_pieces
 from dfq_mm.metrics.findings import choose_threshold
 
@@ -91,8 +91,8 @@ def _with_statistics(
     for batch in constrained_batches(
         prepared, BATCH_SIZE, get_len=lambda pair: len(pair[1].origins), strict=False
     ):
-        of_batch, scans = zip(*batch, strict=True)
-        yield from zip(of_batch, (one.scan for one in scans), model.statistics(scans), strict=True)
+        each = model.statistics([scan for _, scan in batch])
+        yield from ((case, one.scan, found) for (case, one), found in zip(batch, each, strict=True))
 
 
 def _described(model: TrainedModel, train: Sequence[Case]) -> Reference:
@@ -132,4 +132,5 @@ def describe_sources(
         reference = replace(reference, temperature=_temperature(model, calibrating))
     if not val:
         return replace(reference, calibration=model.reference.calibration)
-    return replace(reference, calibration=calibrated_on(replace(model, reference=reference), val))
+    trials = held_out_trials(replace(model, reference=reference), val)
+    return replace(reference, calibration=calibrated_by(model, trials))

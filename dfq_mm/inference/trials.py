@@ -29,7 +29,7 @@ _SHIFTS_OF_A_CASE = 3, len(SHIFTS)
 
 
 class _View(NamedTuple):
-    case: int
+    case: str
     is_shifted: bool
     prepared: PreparedScan
     truth: np.ndarray
@@ -49,10 +49,10 @@ def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[_View]:
     ]
     for number, case in enumerate(cases):
         prepared = model.prepare(scan := read_case(case))
-        truth = model.truth(case, scan)
-        yield _View(number, False, prepared, truth)
+        name, truth = f"{case.site}/{case.name}", model.truth(case, scan)
+        yield _View(name, False, prepared, truth)
         for shift in shifts[number :: len(cases)]:
-            yield _View(number, True, prepared.altered(shift), truth)
+            yield _View(name, True, prepared.altered(shift), truth)
 
 
 def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict[str, float]:

@@ -153,6 +153,10 @@ def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
         assert_names_nothing_local(tmp_path / name, root)
     tuned = load_trained(tmp_path / "best.pth")
     assert dice_of(tuned, root / "data/A").mean() > 0.7
+    assert tuned.reference.calibration not in (
+        None,
+        load_trained(root / "run/best.pth").reference.calibration,
+    )
     assert (
         dfq_mm(
             "finetune", root / "run/best.pth", "--data-root", root / "dark", "--work-dir", tmp_path

@@ -15,6 +15,7 @@ from dfq_mm.data.splits import held_out_parts
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
+from dfq_mm.inference.calibration import Trial
 from dfq_mm.inference.defaults import FINETUNE_FOLDS, FINETUNE_STEPS
 from dfq_mm.inference.models import BEST, Model, load_model
 from dfq_mm.inference.predictor import Predictor
@@ -22,6 +23,7 @@ from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.results import FineTuned
 from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_reference
 from dfq_mm.inference.trained import TrainedModel, as_trained
+from dfq_mm.inference.trials import calibrated_by, held_out_trials
 from dfq_mm.inference.tuning.corrections import cases_to_score, new_cases
 from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.change import measured_change
@@ -158,10 +160,14 @@ def finetune(
         # Another run may have finished there meanwhile.
         _check_unused(work_dir)
         before, after, parts = _scores(model, unseen), [], held_out_parts(cases, folds)
+        # The first model's calibration does not hold for new weights.
+        calibrates_on_folds, trials = not (split and split.val), list[Trial]()
         for number, held_out in enumerate(parts, start=1):
             log(f"Fold {number} of {len(parts)}")
             if scored := [case for case in held_out if case in unseen]:
-                after += _scores(trained([case for case in cases if case not in held_out]), scored)
+                of_fold = trained([case for case in cases if case not in held_out])
+                after += _scores(of_fold, scored)
+                trials += held_out_trials(of_fold, scored) if calibrates_on_folds else ()
         means = [_means(model, rows) for rows in (before, after)]
         task = scored_task(model.task, model.labels)
         change = measured_change(before, after, task)
@@ -169,7 +175,10 @@ def finetune(
         if not is_worse:
             log("Training on all the new cases")
             final = trained(cases)
-            final = replace(final, reference=_reference(model, final, cases))
+            reference = _reference(model, final, cases)
+            if calibrates_on_folds:
+                reference = replace(reference, calibration=calibrated_by(final, trials))
+            final = replace(final, reference=reference)
         validation = model.sample_of(split.val, model.most_cases // 10) if split else ()
         numbers = {case: number for number, case in enumerate(cases, start=1)}
         summary = {
