@@ -93,13 +93,11 @@ def test_a_cpu_build_beside_a_gpu_is_told_once_with_its_remedy(driver, capsys, l
     assert INSTALL + build in said
 
 
-def test_the_remedy_keeps_the_bound_that_nnunet_needs(driver, monkeypatch):
+def test_the_remedy_keeps_the_bound_that_nnunet_needs(driver):
     driver(V100)
     project = (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8")
     (bound,) = re.findall(r'"torch<.*"', project)
     assert f"pip install {bound}{INSTALL}" in networks.why_no_cuda()
-    monkeypatch.setitem(sys.modules, "nnunetv2", None)
-    assert f"pip install torch{INSTALL}" in networks.why_no_cuda()
 
 
 def test_plan_and_study_tell_that_they_take_the_cpu(driver, capsys, tiny_sites, tmp_path):

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from dfq_mm.data.gpus import assigned_gpus, listed_gpu
 from dfq_mm.display import warn
 
 _TO_USE_CPU = "To choose the CPU, set CUDA_VISIBLE_DEVICES=-1."
-# As the extra `nnunet` holds it. pip forgets an extra's bounds once it is installed.
-_TORCH_FOR_NNUNET = '"torch<2.16"'
+# It suits every extra. pip forgets an extra's bounds once that is installed.
+_TORCH = '"torch<2.16"'
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -73,10 +72,9 @@ def _remedy() -> str:
     built_for = torch.version.cuda
     if built_for and int(float(built_for)) <= gpu.newest_cuda and not torch.cuda.is_available():
         return f"\nThe driver is new enough for CUDA {built_for}. Try restarting the machine."
-    wanted = _TORCH_FOR_NNUNET if find_spec("nnunetv2") else "torch"
     return (
         f"\nInstall the torch for a {gpu}:\n  pip uninstall -y torch torchvision\n  pip install "
-        f"{wanted} torchvision --index-url https://download.pytorch.org/whl/{gpu.torch_build}"
+        f"{_TORCH} torchvision --index-url https://download.pytorch.org/whl/{gpu.torch_build}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Predicting held-out source cases under shifts, to learn what a model's confidence is worth."""
+"""Predicting held-out cases under shifts, to learn what a model's confidence is worth."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +11,7 @@ from more_itertools import constrained_batches
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import read_case
-from dfq_mm.inference.calibration import (
-    WHOLE_CASE,
-    Calibration,
-    Trial,
-    fitted_calibration,
-)
+from dfq_mm.inference.calibration import WHOLE_CASE, Calibration, Trial, fitted_calibration
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.shifts import SHIFTS

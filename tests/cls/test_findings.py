@@ -5,7 +5,6 @@ import csv
 import dataclasses
 import json
 from collections import Counter
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -127,7 +126,7 @@ def test_an_adapted_model_calls_each_finding_as_often(run, chests, tmp_path, mon
         return Counter(name for row in done for name in row.findings)
 
     monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.tuned", shifted)
-    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.steadiness", Mock(side_effect=[0, 1]))
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.LEAST_STEADYING", -1)
     assert calls(adapt=True) == calls() != {}
 
 

@@ -123,7 +123,7 @@ def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root, t
     assert (root / "run/best.pth").read_bytes() == before
 
 
-@pytest.mark.parametrize(("bias", "why"), [(0, "did not help"), (100, "drifted")])
+@pytest.mark.parametrize(("bias", "why"), [(0, "hardly helps"), (100, "drifted")])
 def test_an_adaptation_that_fails_its_checks_is_not_used(root, tmp_path, monkeypatch, bias, why):
     def finding_all(model, *_, **__):
         (network,) = networks = copy.deepcopy(model.networks)

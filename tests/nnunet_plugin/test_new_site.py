@@ -134,9 +134,7 @@ def test_a_stock_3d_model_is_reviewed_adapted_fine_tuned_and_exported(
         assert all(word in " ".join(row.flags) for word in ("contrast", "features")), row.flags
 
     monkeypatch.setattr(adaptation, "STEPS", 3)
-    # Three steps need not make it steadier.
-    gains, steadiness = iter([0, 1]), adaptation.steadiness
-    monkeypatch.setattr(adaptation, "steadiness", lambda *model: steadiness(*model) + next(gains))
+    monkeypatch.setattr(adaptation, "LEAST_STEADYING", -1)
     files, scan = list(every_byte(folder)), next((usual / "images").iterdir())
     plain, adapted = (
         read_scan(predict(folder, scan, tmp_path / str(by), adapt=by).done[0].mask).array

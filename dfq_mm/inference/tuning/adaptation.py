@@ -30,7 +30,9 @@ _MOST_PICTURES, _MOST_VOLUMES = 256, 12
 # The most of a mask that is kept, to compare it with the adapted model's.
 _KEPT_PIXELS = 1 << 20
 # Results that agree less than this with the first ones have drifted, and may be anything.
-_LEAST_AGREEMENT = 0.8
+LEAST_AGREEMENT = 0.8
+# A model that gains less in steadiness had nothing to learn, and is as likely to lose as to gain.
+LEAST_STEADYING = 0.003
 # Of fewer scans, a class may lose one or two by chance.
 _SCANS_OF_A_CLASS = 5
 
@@ -152,13 +154,13 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
     any_patch = draw_among([[patch for patches in samples for patch in patches]])
     old, now = (steadiness(one, any_patch) for one in (model, new))
     views = f"the agreement between two views of a scan went from {old:.1%} to {now:.1%}"
-    if not now > old:
-        return first_model(f"it did not help: {views}")
+    if not now > old + LEAST_STEADYING:
+        return first_model(f"it hardly helps: {views}")
     if model.labels.multi_label:
         new = _calling_as_often(new, before, sample(count))
     after = [_Answer.of(result) for _, result in _results(new, sample(count))]
     agreement = _agreement(model, before, after) if len(after) == len(before) else 0.0
     agrees = f"its results agree with the first model's to {agreement:.0%}"
-    if agreement < _LEAST_AGREEMENT:
+    if agreement < LEAST_AGREEMENT:
         return first_model(f"the model drifted: {agrees}")
     return Adaptation(_recentred(new, before, after), True, f"Adapted: {views}, and {agrees}.")
