@@ -109,7 +109,10 @@ def test_the_expected_dice_follows_the_true_one_to_a_site_where_the_model_fails(
     assert like.differences == () != dark.differences
 
 
-def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(root, tmp_path):
+def test_adapting_learns_the_sites_noise_and_leaves_the_checkpoint_alone(
+    root, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dfq_mm.inference.tuning.adaptation.LEAST_STEADYING", -1)
     before, model = (root / "run/best.pth").read_bytes(), load_trained(root / "run/best.pth")
     site = write_site(tmp_path / "noisier", 16, noise=0.15)
     scans = list(map(read_case, load_cases(site).cases))
