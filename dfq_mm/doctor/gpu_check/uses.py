@@ -68,8 +68,8 @@ def _after_tuning(setting: Setting, name: str, model: Path, tuned: Predictions) 
 
 def adapt(setting: Setting, name: str, model: Path) -> Result:
     """The adapted model is used even where it would fall back, since that would try nothing."""
-    always = {"LEAST_STEADYING": -1, "LEAST_AGREEMENT": 0}
-    with mock.patch.multiple(adaptation, STEPS=setting.sizes.tuning_steps, **always):
+    steps = setting.sizes.tuning_steps
+    with mock.patch.multiple(adaptation, STEPS=steps, LEAST_STEADYING=-1, LEAST_AGREEMENT=0):
         adapted = _predicted(setting, name, model, "adapted", adapt=True)
     return _after_tuning(setting, name, model, adapted)
 
