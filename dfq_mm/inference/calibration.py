@@ -13,7 +13,7 @@ from scipy import special
 
 #: In place of a structure's name: a class, a case's findings, or a mask that is empty.
 WHOLE_CASE = ""
-_LEAST_CASES, _LEAST_TRIALS = 2, 8
+LEAST_CASES, _LEAST_TRIALS = 2, 8
 # Keeps the logits of 0 and 1 finite.
 _MARGIN = 5e-4
 # Calibration keeps the order of cases.
@@ -131,7 +131,7 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
     The unshifted trials weigh as much as the shifted ones, since many a new site is like a source.
     """
     is_shifted = np.array([trial.is_shifted for trial in trials], int)
-    if np.count_nonzero(is_shifted == 0) < _LEAST_CASES:
+    if np.count_nonzero(is_shifted == 0) < LEAST_CASES:
         return None
     weights = len(trials) / 2 / np.bincount(is_shifted)[is_shifted]
     points: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
@@ -139,8 +139,7 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
         for name in (name for name, raw in trial.raw.items() if raw):
             points[name].append((trial.raw[name], trial.true[name], weight))
     scored = [point for name in structures or [WHOLE_CASE] for point in points[name]]
-    cases, case_of = np.unique([trial.case for trial in trials], return_inverse=True)
-    if len(cases) < _LEAST_CASES or len(scored) < _LEAST_TRIALS:
+    if len(scored) < _LEAST_TRIALS:
         return None
     # A structure that was seldom found leans on the others.
     shared = _fitted_curve(scored, _IDENTITY) if structures else _IDENTITY
@@ -153,6 +152,7 @@ def fitted_calibration(trials: Sequence[Trial], structures: Sequence[str]) -> Ca
     errors = confidences - [fmean(trial.true.values()) for trial in trials]
     spread = weights @ (confidences * (1 - confidences))
     # A case's trials go wrong together, so it is cases that count.
+    cases, case_of = np.unique([trial.case for trial in trials], return_inverse=True)
     error = np.sqrt(len(cases) * np.bincount(case_of, weights * errors).var(ddof=1)) / spread
     unshifted = confidences[is_shifted == 0]
     return replace(

@@ -65,7 +65,7 @@ class ExportedSettings:
         record = json.loads(text)
         check_version(record, source, FORMAT_VERSION)
         labels = LabelScheme.from_dict(record["labels"])
-        reference = vars(Reference.from_dict(record["reference"], source))
+        reference = Reference.from_dict(record["reference"], source)
         return TypeAdapter(cls).validate_python(record | {"labels": labels, "reference": reference})
 
 

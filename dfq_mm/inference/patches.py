@@ -1,14 +1,18 @@
 """A preprocessed scan, from which a 2D or 3D network's patches are cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from dfq_mm.data import tiles
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
+from dfq_mm.inference.defaults import BATCH_SIZE
+
+Tag = TypeVar("Tag")
 
 # How many patches stand for a scan, by the number of a patch's axes.
 _TYPICAL_PATCHES = {2: 6, 3: 2}
@@ -75,6 +79,15 @@ class PreparedScan(ABC):
         on_structures = [at for at in origins if foreground_size(tiles.cut(mask, at, self.box))]
         chosen = list(dict.fromkeys(on_structures[: (count + 1) // 2] + origins))[:count]
         return [Sample(self.patch(origin), self.target(mask, origin)) for origin in chosen]
+
+
+def in_batches(
+    tagged: Iterable[tuple[PreparedScan, Tag]],
+) -> Iterator[Sequence[tuple[PreparedScan, Tag]]]:
+    """Runs of scans whose patches fit into one pass of the network. A larger scan is on its own."""
+    return constrained_batches(
+        tagged, BATCH_SIZE, get_len=lambda pair: len(pair[0].origins), strict=False
+    )
 
 
 def foreground_size(mask: np.ndarray) -> int:

@@ -222,7 +222,7 @@ class Predictor:
             return None
         if self.labels.multi_label:
             means = [output_probabilities(rows, True).mean(axis=0) for rows in logits]
-            return self._findings(np.mean(means, axis=0))
+            return self.findings_from(np.mean(means, axis=0))
         temperatures = np.array([model.reference.temperature for model in self.models])
         means = [output_probabilities(rows.T, False).mean(axis=1) for rows in logits]
         calibrated = np.log(np.stack(means, axis=1).clip(1e-300)) / temperatures
@@ -231,8 +231,8 @@ class Predictor:
         result = Result(None, label, lambda: probabilities)
         return self._with_confidence(result, {WHOLE_CASE: float(probabilities.max())})
 
-    def _findings(self, probabilities: np.ndarray) -> Result:
-        """A case is as confident as the finding that is nearest its threshold."""
+    def findings_from(self, probabilities: np.ndarray) -> Result:
+        """Those called. A case is as confident as the finding that is nearest its threshold."""
         thresholds = list(self.thresholds.values())
         present = tuple(compress(self.thresholds, probabilities >= thresholds))
         least = float(confidences(probabilities, thresholds).min())

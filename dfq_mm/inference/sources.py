@@ -5,33 +5,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from more_itertools import constrained_batches, map_reduce
+from more_itertools import map_reduce
 from scipy import optimize, special
 
 from dfq_mm.data.cases import Case, finding_counts
 from dfq_mm.data.scans import Scan, read_case
 from dfq_mm.data.splits import spread_over_sites
 from dfq_mm.inference import reference as measuring
-from dfq_mm.inference.defaults import BATCH_SIZE
+from dfq_mm.inference.calibration import LEAST_CASES
+from dfq_mm.inference.case_scores import case_scores
 from dfq_mm.inference.models import Model, ScanStatistics
-from dfq_mm.inference.predictor import Predictor
+from dfq_mm.inference.patches import in_batches
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.trained import TrainedModel
 from dfq_mm.inference.trials import calibrated_by, held_out_trials
 from dfq_mm.metrics.cleaning import among, connected_pieces
 from dfq_mm.metrics.findings import choose_threshold
+from dfq_mm.metrics.results import CaseScore
 
 _CASES, _CALIBRATION_CASES = 192, 1000
 
 
-def _temperature(model: Model, cases: Sequence[Case]) -> float:
+def _temperature(classes: Sequence[str], rows: Sequence[CaseScore]) -> float:
     """The one that makes the true classes likeliest. Few easy cases never sharpen a model."""
-    if not cases:
+    if not rows:
         return 1.0
-    results = Predictor(model, review=False).of_cases(cases)
-    probabilities = [result.probabilities for _, _, result in results]
-    logits = np.log(np.clip(probabilities, 1e-300, None)) * model.reference.temperature
-    truth = np.arange(len(cases)), np.array([model.labels.target(case) for case in cases])
+    probabilities = [[row.scores[f"p_{name}"] for name in classes] for row in rows]
+    logits = np.log(np.clip(probabilities, 1e-300, None))
+    truth = np.arange(len(rows)), np.array([classes.index(row.structure) for row in rows])
 
     def cross_entropy(temperature: float) -> float:
         return -special.log_softmax(logits / temperature, axis=1)[truth].mean()
@@ -39,15 +40,15 @@ def _temperature(model: Model, cases: Sequence[Case]) -> float:
     return float(optimize.minimize_scalar(cross_entropy, bounds=(1, 20), method="bounded").x)
 
 
-def _thresholds(model: Model, train: Sequence[Case], val: Sequence[Case]) -> dict[str, float]:
-    """Of each finding."""
-    names, results = model.labels.classes, Predictor(model, review=False).of_cases(val)
-    probabilities = np.reshape([result.probabilities for *_, result in results], (-1, len(names)))
-    targets = np.array([model.labels.target(case) for case in val], int).reshape(-1, len(names))
-    return {
-        name: choose_threshold(targets[:, k], probabilities[:, k], (has + 1) / (has + lacks + 2))
-        for k, (name, (has, lacks)) in enumerate(finding_counts(train, names).items())
-    }
+def _thresholds(
+    findings: Sequence[str], train: Sequence[Case], rows: Sequence[CaseScore]
+) -> dict[str, float]:
+    thresholds = {}
+    for name, (has, lacks) in finding_counts(train, findings).items():
+        scores = [row.scores for row in rows if row.structure == name]
+        truth, chances = (np.array([s[key] for s in scores]) for key in ("truth", "probability"))
+        thresholds[name] = choose_threshold(truth, chances, (has + 1) / (has + lacks + 2))
+    return thresholds
 
 
 def still_cleaned(model: TrainedModel, cases: Sequence[Case]) -> tuple[str, ...]:
@@ -87,12 +88,9 @@ def _with_statistics(
     model: Model, cases: Sequence[Case]
 ) -> Iterator[tuple[Case, Scan, ScanStatistics]]:
     """Pictures share a pass of the network."""
-    prepared = ((case, model.prepare(read_case(case))) for case in cases)
-    for batch in constrained_batches(
-        prepared, BATCH_SIZE, get_len=lambda pair: len(pair[1].origins), strict=False
-    ):
-        each = model.statistics([scan for _, scan in batch])
-        yield from ((case, one.scan, found) for (case, one), found in zip(batch, each, strict=True))
+    for batch in in_batches((model.prepare(read_case(case)), case) for case in cases):
+        each = model.statistics([prepared for prepared, _ in batch])
+        yield from ((case, one.scan, found) for (one, case), found in zip(batch, each, strict=True))
 
 
 def _described(model: TrainedModel, train: Sequence[Case]) -> Reference:
@@ -121,16 +119,24 @@ def _described(model: TrainedModel, train: Sequence[Case]) -> Reference:
 
 
 def describe_sources(
-    model: TrainedModel, train: Sequence[Case], val: Sequence[Case] = ()
+    model: TrainedModel,
+    train: Sequence[Case],
+    val: Sequence[Case] = (),
+    val_rows: Sequence[CaseScore] = (),
 ) -> Reference:
-    """Of a sample of the training cases. ``val`` calibrates confidence and a classifier's outputs;
-    without it, the model keeps what calibration of confidence it has."""
-    reference, calibrating = _described(model, train), spread_over_sites(val, _CALIBRATION_CASES)
-    if model.labels.multi_label:
-        reference = replace(reference, thresholds=_thresholds(model, train, calibrating))
-    elif model.task == "classification":
-        reference = replace(reference, temperature=_temperature(model, calibrating))
-    if not val:
-        return replace(reference, calibration=model.reference.calibration)
+    """Of a sample of the training cases. ``val`` calibrates confidence and a classifier's outputs.
+
+    ``val_rows`` are its scores before any temperature, which spare predicting it again.
+    """
+    model = replace(model, reference=_described(model, train))
+    reference, classes = model.reference, model.labels.classes
+    if model.task == "classification":
+        rows = val_rows or case_scores(model, spread_over_sites(val, _CALIBRATION_CASES))
+        if model.labels.multi_label:
+            reference = replace(reference, thresholds=_thresholds(classes, train, rows))
+        else:
+            reference = replace(reference, temperature=_temperature(classes, rows))
+    if len(val) < LEAST_CASES:
+        return reference
     trials = held_out_trials(replace(model, reference=reference), val)
     return replace(reference, calibration=calibrated_by(model, trials))

@@ -6,13 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from more_itertools import constrained_batches
 
 from dfq_mm.data.cases import Case
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.scans import read_case
 from dfq_mm.inference.calibration import WHOLE_CASE, Calibration, Trial, fitted_calibration
-from dfq_mm.inference.patches import PreparedScan
+from dfq_mm.inference.patches import PreparedScan, Tag, in_batches
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.shifts import SHIFTS
 from dfq_mm.inference.trained import TrainedModel
@@ -26,11 +25,10 @@ _SHIFTS_OF_A_CASE = 3, len(SHIFTS)
 class _View(NamedTuple):
     case: str
     is_shifted: bool
-    prepared: PreparedScan
     truth: np.ndarray
 
 
-def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[_View]:
+def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[tuple[PreparedScan, _View]]:
     """A sample of the cases, each as it is and under a few shifts."""
     first = model.prepare(read_case(val[0]))
     pixels = len(first.origins) * math.prod(first.box)
@@ -43,11 +41,11 @@ def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[_View]:
         for n in random.permutation(count).tolist()
     ]
     for number, case in enumerate(cases):
-        prepared = model.prepare(scan := read_case(case))
-        name, truth = f"{case.site}/{case.name}", model.truth(case, scan)
-        yield _View(name, False, prepared, truth)
+        prepared = first if case == val[0] else model.prepare(read_case(case))
+        name, truth = f"{case.site}/{case.name}", model.truth(case, prepared.scan)
+        yield prepared, _View(name, False, truth)
         for shift in shifts[number :: len(cases)]:
-            yield _View(name, True, prepared.altered(shift), truth)
+            yield prepared.altered(shift), _View(name, True, truth)
 
 
 def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict[str, float]:
@@ -64,21 +62,23 @@ def _true_scores(result: Result, truth: np.ndarray, labels: LabelScheme) -> dict
     return {WHOLE_CASE: float(result.label == labels.classes[truth])}
 
 
+def raw_results(
+    model: TrainedModel, tagged: Iterable[tuple[PreparedScan, Tag]]
+) -> Iterator[tuple[Tag, Result]]:
+    """Each scan's tag and its result, with raw confidences. One that is not finite is left out."""
+    predictor = Predictor(model.uncalibrated())
+    for batch in in_batches(tagged):
+        results = predictor.of_prepared([[prepared] for prepared, _ in batch])
+        for (_, tag), result in zip(batch, results, strict=True):
+            if result is not None:
+                yield tag, result
+
+
 def held_out_trials(model: TrainedModel, val: Sequence[Case]) -> Iterator[Trial]:
     """``val`` are one or more cases that the model has not learnt from."""
-    predictor = Predictor(model.uncalibrated())
-    batches = constrained_batches(
-        _views(model, val),
-        predictor.batch_size,
-        get_len=lambda view: len(view.prepared.origins),
-        strict=False,
-    )
-    for views in batches:
-        results = predictor.of_prepared([[view.prepared] for view in views])
-        for view, result in zip(views, results, strict=True):
-            if result is not None:
-                true = _true_scores(result, view.truth, model.labels)
-                yield Trial(view.case, view.is_shifted, result.by_part, true)
+    for view, result in raw_results(model, _views(model, val)):
+        true = _true_scores(result, view.truth, model.labels)
+        yield Trial(view.case, view.is_shifted, result.by_part, true)
 
 
 def calibrated_by(model: TrainedModel, trials: Iterable[Trial]) -> Calibration | None:

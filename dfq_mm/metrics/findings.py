@@ -51,7 +51,7 @@ def choose_threshold(targets: np.ndarray, probabilities: np.ndarray, prevalence:
     from sklearn.metrics import roc_curve
 
     known = np.isin(targets, (0, 1))
-    truth, odds = targets[known], _log_odds(probabilities[known])
+    truth, odds = targets[known].astype(int), _log_odds(probabilities[known])
     if np.bincount(truth, minlength=2).min() < _LEAST_CASES:
         return prevalence
     false_rates, true_rates, cuts = roc_curve(truth, odds, drop_intermediate=False)

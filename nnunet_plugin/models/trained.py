@@ -210,6 +210,8 @@ class TrainedFolder(SlidingWindowModel, TrainedModel):
         cases = sources.split.train + sources.split.val
         model = fold.oriented_like(case.image for case in self.sample_of(cases))
         reference = describe_sources(model, cases, sources.split.val)
+        if not sources.split.val:
+            reference = replace(reference, calibration=model.reference.calibration)
         weights, marks = self.network.state_dict(), sorted({*self.marks, *_marks_of(sources)})
         TrainingRecord(reference, weights_digest(weights), marks, model.orientations).write([first])
         return first / RECORD

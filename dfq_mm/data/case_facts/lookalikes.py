@@ -78,13 +78,14 @@ def hash_image(scan: Scan) -> ImageHashes:
 
 
 def _pixel_digest(array: np.ndarray) -> str:
-    if array.ndim == 3 and array.shape[2] == 3 and (array == array[..., :1]).all():
+    is_rgb = array.ndim == 3 and array.shape[2] == 3
+    if is_rgb and all(np.array_equal(array[..., 0], array[..., other]) for other in (1, 2)):
         array = array[..., 0]
     digest = hashlib.sha256(str(array.shape).encode())
     # In one type, because converters change it; in blocks, to spare a copy of a whole volume.
     flat = array.reshape(-1)
     for start in range(0, flat.size, 1 << 20):
-        digest.update(flat[start : start + (1 << 20)].astype(np.float32).tobytes())
+        digest.update(flat[start : start + (1 << 20)].astype(np.float32).data)
     return digest.hexdigest()[:24]
 
 

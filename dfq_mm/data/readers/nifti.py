@@ -4,13 +4,13 @@ ITK 5.4 is not used here: it reads a truncated file without complaint, turns NaN
 refuses the slightly sheared affines that converters write for a tilted gantry.
 """
 
-import gzip
 import math
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.readers.grids import Grid, StoredVolume, is_usable
@@ -48,7 +48,7 @@ def _load(path: Path, stack: ExitStack) -> tuple[Any, int]:
         file = stack.enter_context(name.open("rb"))
         # By content: browsers unpack downloads without renaming them. Bare voxels are any bytes.
         packed = split_suffix(name)[1] != ".img" and file.peek(2)[:2] == b"\x1f\x8b"
-        streams.append(gzip.GzipFile(fileobj=file) if packed else file)
+        streams.append(igzip.GzipFile(fileobj=file) if packed else file)
         capacity = name.stat().st_size * (_DEFLATE_MAX_RATIO if packed else 1)
     start = streams[0].read(348)
     streams[0].seek(0)

@@ -54,16 +54,6 @@ def resample(maps: Tensor, size: Sequence[int]) -> Tensor:
     return (columns @ grid).permute(0, 3, 1, 2)
 
 
-def max_pool(maps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """``F.max_pool2d``, whose CPU kernel is vectorised only for the channels-last layout."""
-    # An export passes a subclass, and gains nothing by the two copies.
-    is_predicting = type(maps) is Tensor and not maps.requires_grad
-    if is_predicting and maps.is_cpu and maps.dim() == 4 and maps.is_contiguous():
-        laid_out = maps.contiguous(memory_format=torch.channels_last)
-        return F.max_pool2d(laid_out, *args, **kwargs).contiguous()
-    return F.max_pool2d(maps, *args, **kwargs)
-
-
 class FastKernels(TorchFunctionMode):
     """A context in which a model's calls of torch go to the functions above.
 
@@ -77,8 +67,6 @@ class FastKernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
             return attention(*args, **kwargs)
-        if function is F.max_pool2d:
-            return max_pool(*args, **kwargs)
         is_smooth = function is F.interpolate and kwargs["antialias"] and kwargs["size"]
         if is_smooth and kwargs["mode"] == "bicubic" and not kwargs["align_corners"]:
             return resample(args[0], kwargs["size"])

@@ -274,4 +274,5 @@ class SiteTrainLoop(BaseLoop):
         self.val_interval = self._intervals[passed - 1]
         scheduled = within == 0 and count >= self.val_begin and count % self.val_interval == 0
         if self.runner.val_loop is not None and (last or (scheduled and not self.methods.chooser)):
-            self.runner.val_loop.run()
+            with self.task.predicting_in(bf16=self.step.bf16):
+                self.runner.val_loop.run()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +99,19 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
 
     def inputs(self, patches: np.ndarray) -> Tensor:
         inputs = Task.of(self.network).normalize(super().inputs(patches))
-        # mmpretrain 1.2's AlexNet and VGG flatten with view, which needs the usual layout.
-        layout = torch.channels_last if self.task == "segmentation" else torch.contiguous_format
-        return inputs.contiguous(memory_format=layout)
+        return inputs.contiguous(memory_format=self._layout)
+
+    @cached_property
+    def _layout(self) -> torch.memory_format:
+        """Channels last, which is faster, unless a classifier flattens with view, as VGG does."""
+        if self.task == "classification":
+            blank = torch.zeros(1, *self.input_shape, device=self.device)
+            try:
+                with torch.inference_mode():
+                    Task.of(self.network).logits(blank.to(memory_format=torch.channels_last))
+            except RuntimeError:
+                return torch.contiguous_format
+        return torch.channels_last
 
     def _mirrored_axes(self, flips: bool | None) -> tuple[int, ...]:
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()

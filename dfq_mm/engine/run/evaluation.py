@@ -71,14 +71,16 @@ def _decide_cleaning(
     return chosen, metric
 
 
-def _describe_training_data(checkpoint: Path, split: Split) -> Reference:
+def _describe_training_data(
+    checkpoint: Path, split: Split, source_rows: Sequence[CaseScore]
+) -> Reference:
     """Give a checkpoint the description of its training data that flags and thresholds need."""
     try:
         model = load_trained(checkpoint)
     except InputError as error:
         warn([f"`predict` will not take this checkpoint: {error}"])
         return Reference()
-    reference = describe_sources(model, split.train, split.val)
+    reference = describe_sources(model, split.train, split.val, source_rows)
     amend_checkpoint(checkpoint, {REFERENCE: reference.to_dict()})
     return reference
 
@@ -114,12 +116,12 @@ def score_run(
         target = _score_part(runner, "test", **cleaning) if split.test else None
     if not is_main_process():
         return FinishedRun(work_dir, checkpoint, None)
+    rows, source_rows = (metric.rows if metric else [] for metric in (target, source))
     # After training, the checkpoint must be complete before the summary marks the run finished.
     reference = Reference.from_dict(meta.get(REFERENCE, {}), checkpoint)
     if split.train:
-        reference = _describe_training_data(checkpoint, split)
+        reference = _describe_training_data(checkpoint, split, source_rows)
         run_facts = run_facts | {"settings": run_settings(checkpoint)}
-    rows, source_rows = (metric.rows if metric else [] for metric in (target, source))
     if settings.labels.multi_label:
         thresholds = reference.thresholds_of(settings.labels.classes)
         rows, source_rows = (_at_thresholds(part, thresholds) for part in (rows, source_rows))

@@ -12,9 +12,11 @@ COUNTS = ("begin", "end", "T_max", "step_size", "milestones")
 
 #: The settings in a config that ``set_length`` rewrites, other than lists.
 SCALED = (
-    *("train_cfg.max_iters", "train_cfg.val_interval"),
+    *("train_cfg.max_iters", "train_cfg.val_interval", "val_dataloader.dataset.max_cases"),
     *("default_hooks.checkpoint.interval", "default_hooks.logger.interval"),
 )
+# A validation sample shrinks no further than this.
+_LEAST_SAMPLE = 24
 
 
 def _scaled(count: Any, iterations: int, length: int) -> Any:
@@ -55,6 +57,9 @@ def set_length(cfg: Config, iterations: int) -> None:
     loop.update(max_iters=iterations, val_interval=interval)
     loop.pop("dynamic_intervals", None)
     _scale_schedulers(cfg, iterations, length, in_epochs)
+    watched = (cfg.get("val_dataloader") or {}).get("dataset", {})
+    if (sample := watched.get("max_cases")) and not in_epochs:
+        watched["max_cases"] = min(sample, max(_scaled(sample, iterations, length), _LEAST_SAMPLE))
     for hook in cfg.get("custom_hooks") or []:
         if "begin_iter" in hook and not in_epochs:
             hook["begin_iter"] = _scaled(hook["begin_iter"], iterations, length)

@@ -130,7 +130,7 @@ def _fit_to_any_length(settings: dict[str, Any]) -> None:
 def check_same_training(cfg: Config, path: Path) -> None:
     """Refuse to resume from a checkpoint with settings by which the run would train otherwise.
 
-    Its length may change, and when it validates.
+    Its length may change, and when and on how large a sample it validates.
     """
     checkpoint = read_checkpoint(path, "meta")
     meta = checkpoint["meta"]
@@ -153,6 +153,7 @@ def check_same_training(cfg: Config, path: Path) -> None:
     for side in both:
         side["custom_hooks"] = {k: v for k, v in side["custom_hooks"].items() if k in hooks}
         side["train_cfg"] = _without(side["train_cfg"], _VALIDATION_TIMES)
+        side["val_dataloader"] = _without(side.get("val_dataloader"), ("max_cases",))
     before.setdefault("selection", now.get("selection"))
     if (seed := (cfg.get("randomness") or {}).get("seed")) is not None:
         before["seed"], now["seed"] = meta.get("seed", seed), seed

@@ -8,15 +8,16 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import map_except, map_reduce
 
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import IGNORE
 from dfq_mm.data.scans import Scan
 from dfq_mm.inference.models import Model
-from dfq_mm.inference.patches import Sample
+from dfq_mm.inference.patches import PreparedScan, Sample
 from dfq_mm.inference.predictor import Predictor, Result
 from dfq_mm.inference.trained import Draw, TrainedModel, as_trained, draw_among
+from dfq_mm.inference.trials import raw_results
 from dfq_mm.inference.tuning.loop import DivergedError, tuned
 from dfq_mm.inference.tuning.steadiness import steadiness
 from dfq_mm.metrics.findings import matching_threshold
@@ -60,11 +61,10 @@ class _Answer(NamedTuple):
         return cls(result.by_part, mask[..., ::step, ::step].copy(), None)
 
 
-def _results(model: TrainedModel, scans: Iterable[Scan]) -> Iterator[tuple[Scan, Result]]:
+def _results(model: TrainedModel, scans: Iterable[Scan]) -> Iterator[tuple[PreparedScan, Result]]:
     """With raw confidences, of the scans that suit the model."""
-    for scan, result in Predictor(model.uncalibrated()).each(scans):
-        if not isinstance(result, InputError):
-            yield scan, result
+    suited = map_except(model.prepare, scans, InputError)
+    return raw_results(model, ((prepared, prepared) for prepared in suited))
 
 
 def _target(model: Model, result: Result) -> np.ndarray:
@@ -104,14 +104,17 @@ def _recentred(new: TrainedModel, before: Sequence[_Answer], after: list[_Answer
 
 
 def _calling_as_often(
-    new: TrainedModel, before: Sequence[_Answer], scans: Iterable[Scan]
-) -> TrainedModel:
-    """Adapting shifts the findings' probabilities, so each threshold moves with them."""
+    new: TrainedModel, before: Sequence[_Answer], after: Sequence[_Answer]
+) -> tuple[TrainedModel, list[_Answer]]:
+    """Adapting shifts the findings' probabilities, so each threshold moves with them.
+
+    Returns the model, and its answers ``after`` at those thresholds.
+    """
     old = new.reference.thresholds_of(new.labels.classes)
-    first = np.transpose([answer.probabilities for answer in before])  # type: ignore[arg-type]
-    second = np.transpose([result.probabilities for _, result in _results(new, scans)])
-    moved = dict(zip(old, map(matching_threshold, old.values(), first, second), strict=True))
-    return replace(new, reference=replace(new.reference, thresholds=moved))
+    first, second = (np.array([a.probabilities for a in side]) for side in (before, after))
+    moved = dict(zip(old, map(matching_threshold, old.values(), first.T, second.T), strict=True))
+    new = replace(new, reference=replace(new.reference, thresholds=moved))
+    return new, [*map(_Answer.of, map(Predictor(new.uncalibrated()).findings_from, second))]
 
 
 def _agreement(model: Model, before: Sequence[_Answer], after: Sequence[_Answer]) -> float:
@@ -137,10 +140,10 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
         _MOST_VOLUMES if any(s.is_volume for s in islice(sample(available), 1)) else _MOST_PICTURES
     )
     count, before, samples = min(available, most, model.most_cases), [], []
-    for scan, result in _results(model, sample(count)):
+    for prepared, result in _results(model, sample(count)):
         before.append(_Answer.of(result))
         patches = model.patches_per_scan(count)
-        samples.append(model.prepare(scan).samples(_target(model, result), patches, random))
+        samples.append(prepared.samples(_target(model, result), patches, random))
     if not before:
         raise InputError("None of the scans suits this model, so it cannot adapt to them.")
 
@@ -156,10 +159,12 @@ def adapted(model: Model, sample: Callable[[int], Iterable[Scan]], available: in
     views = f"the agreement between two views of a scan went from {old:.1%} to {now:.1%}"
     if not now > old + LEAST_STEADYING:
         return first_model(f"it hardly helps: {views}")
-    if model.labels.multi_label:
-        new = _calling_as_often(new, before, sample(count))
     after = [_Answer.of(result) for _, result in _results(new, sample(count))]
-    agreement = _agreement(model, before, after) if len(after) == len(before) else 0.0
+    if len(after) != len(before):
+        return first_model("the adapted model's outputs are not finite")
+    if model.labels.multi_label:
+        new, after = _calling_as_often(new, before, after)
+    agreement = _agreement(model, before, after)
     agrees = f"its results agree with the first model's to {agreement:.0%}"
     if agreement < LEAST_AGREEMENT:
         return first_model(f"the model drifted: {agrees}")

@@ -16,9 +16,9 @@ from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
 from dfq_mm.data.storage.tables import write_csv
 from dfq_mm.inference.calibration import Trial
+from dfq_mm.inference.case_scores import case_scores
 from dfq_mm.inference.defaults import FINETUNE_FOLDS, FINETUNE_STEPS
 from dfq_mm.inference.models import BEST, Model, load_model
-from dfq_mm.inference.predictor import Predictor
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.results import FineTuned
 from dfq_mm.inference.sources import describe_sources, still_cleaned, widened_reference
@@ -27,25 +27,10 @@ from dfq_mm.inference.trials import calibrated_by, held_out_trials
 from dfq_mm.inference.tuning.corrections import cases_to_score, new_cases
 from dfq_mm.inference.tuning.loop import tuned
 from dfq_mm.metrics.change import measured_change
-from dfq_mm.metrics.classification import scores_of_case
-from dfq_mm.metrics.protocols import score_structures
 from dfq_mm.metrics.results import SUMMARY, CaseScore, scored_task, summarize
 
 _RATE, _ANCHOR = 5e-4, 0.02
 CASE_NUMBERS = "finetune_cases.csv"
-
-
-def _scores(model: TrainedModel, cases: Sequence[Case]) -> list[CaseScore]:
-    rows, predictor = [], Predictor(model, review=False)
-    for case, scan, result in predictor.of_cases(cases):
-        scores: Mapping[str, Mapping[str, float]]
-        if result.mask is None:
-            scores = scores_of_case(case, model.labels, result.probabilities, predictor.thresholds)
-        else:
-            truth, structures = model.truth(case, scan), model.labels.structures
-            scores = score_structures(result.mask, truth, structures, model.protocol, scan.spacing)
-        rows += [CaseScore(case.site, case.name, *item, case.patient) for item in scores.items()]
-    return rows
 
 
 def _means(model: Model, rows: Sequence[CaseScore]) -> dict[str, Any] | None:
@@ -159,14 +144,14 @@ def finetune(
     with locked_folder(work_dir):
         # Another run may have finished there meanwhile.
         _check_unused(work_dir)
-        before, after, parts = _scores(model, unseen), [], held_out_parts(cases, folds)
+        before, after, parts = case_scores(model, unseen), [], held_out_parts(cases, folds)
         # The first model's calibration does not hold for new weights.
         calibrates_on_folds, trials = not (split and split.val), list[Trial]()
         for number, held_out in enumerate(parts, start=1):
             log(f"Fold {number} of {len(parts)}")
             if scored := [case for case in held_out if case in unseen]:
                 of_fold = trained([case for case in cases if case not in held_out])
-                after += _scores(of_fold, scored)
+                after += case_scores(of_fold, scored)
                 trials += held_out_trials(of_fold, scored) if calibrates_on_folds else ()
         means = [_means(model, rows) for rows in (before, after)]
         task = scored_task(model.task, model.labels)
@@ -193,8 +178,8 @@ def finetune(
             "after": means[1],
             "change": change,
             "kept_first_weights": is_worse,
-            "source_before": _means(model, _scores(model, validation)),
-            "source_after": _means(model, _scores(final, validation)),
+            "source_before": _means(model, case_scores(model, validation)),
+            "source_after": _means(model, case_scores(final, validation)),
         }
         saved = final.save(work_dir, table)
         _write_cases(work_dir / CASE_NUMBERS, numbers, parts)

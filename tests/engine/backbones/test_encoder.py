@@ -17,7 +17,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.planning.encoders import DINOV2, RESNET18
 from dfq_mm.engine import PretrainedEncoder
 from dfq_mm.engine.backbones.encoder import describe_encoder
-from dfq_mm.engine.backbones.kernels import FastKernels, attention, resample
+from dfq_mm.engine.backbones.kernels import attention, resample
 from dfq_mm.engine.backbones.pretrained import load_pretrained
 from dfq_mm.engine.backbones.sources import full_name
 from tests.engine.backbones.tiny_models import KINDS, publish
@@ -30,16 +30,6 @@ def test_resampling_is_torchs_antialiased_bicubic(height, width, new_height, new
     maps, size = torch.randn(2, 3, height, width), (new_height, new_width)
     expected = F.interpolate(maps, size, mode="bicubic", antialias=True)
     assert_close(resample(maps, size), expected, atol=1e-4, rtol=0)
-
-
-@given(SIDES, SIDES, st.sampled_from([torch.float32, torch.bfloat16]), st.booleans())
-def test_max_pooling_is_torchs_bit_for_bit_and_keeps_the_layout(height, width, dtype, ceil):
-    maps = torch.randn(2, 5, height, width, dtype=dtype)
-    pool = torch.nn.MaxPool2d(3, 2, 1, ceil_mode=ceil)
-    with FastKernels():
-        pooled = pool(maps)
-    assert torch.equal(pooled, pool(maps))
-    assert pooled.is_contiguous()
 
 
 @pytest.mark.parametrize("settings", [{}, {"scale": 0.1}, {"is_causal": True}])
