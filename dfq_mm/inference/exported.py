@@ -1,12 +1,12 @@
 """An exported ONNX file as a ``Model``, which predicts without torch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from more_itertools import chunked
+from more_itertools import sliced
 
 from dfq_mm.data.case_facts.seen import of_marked_patients
 from dfq_mm.data.cases import Case, CaseTable
@@ -14,7 +14,7 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.slicing import mirrorable
 from dfq_mm.data.storage.cache import content_digest
-from dfq_mm.inference.models import SLAB_BYTES, Model, host_loader
+from dfq_mm.inference.models import Model, host_loader
 from dfq_mm.inference.onnx_file import OnnxFile, reading_settings
 from dfq_mm.inference.tiled import TiledModel
 
@@ -42,37 +42,25 @@ class ExportedModel(Model):
     def seen_cases(self, table: CaseTable) -> Sequence[Case]:
         return of_marked_patients(table, self.file.settings.seen)
 
-    def _run_each(self, patches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The logits and the features of each patch."""
+    def _run(self, patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their logits and their features."""
         pixels = _CPU_PIXELS if self.on_cpu else 64 * _CPU_PIXELS
-        for batch in chunked(patches, max(pixels // math.prod(self.input_shape[1:]), 1)):
-            yield from zip(*self.file.run(np.stack(batch)), strict=True)
+        batches = sliced(patches, max(pixels // math.prod(self.input_shape[1:]), 1))
+        logits, features = zip(*map(self.file.run, batches), strict=True)
+        return np.concatenate(logits), np.concatenate(features)
 
     def pooled_features(self, patches: np.ndarray) -> np.ndarray:
-        return np.stack([features for _, features in self._run_each(list(patches))])
+        return self._run(patches)[1]
 
 
 class ExportedTiledModel(ExportedModel, TiledModel):
-    """Behind our own preprocessing.
-
-    The graph runs whole even for its features. The patches that give those are mostly tiles that
-    are predicted next, so their logits are kept until then.
-    """
+    """Behind our own preprocessing."""
 
     def __init__(self, file: OnnxFile) -> None:
         super().__init__(file)
         self.preprocessing = Preprocessing.from_dict(file.settings.preprocessing)
         if (shape := (self.preprocessing.channels, *self.preprocessing.size)) != self.input_shape:
             raise ValueError(f"patches of {shape} for a network that takes {self.input_shape}")
-        self._kept_logits: dict[bytes, np.ndarray] = {}
-
-    def pooled_features(self, patches: np.ndarray) -> np.ndarray:
-        self._kept_logits, pooled = {}, []
-        for patch, (logits, features) in zip(patches, self._run_each(list(patches)), strict=True):
-            pooled.append(features)
-            if len(pooled) * (patch.nbytes + logits.nbytes) <= SLAB_BYTES:
-                self._kept_logits[patch.tobytes()] = logits
-        return np.stack(pooled)
 
     def check_flips(self, flips: bool | None) -> None:
         are_included = bool(self.file.settings.flip_axes)
@@ -85,10 +73,10 @@ class ExportedTiledModel(ExportedModel, TiledModel):
                 f"another file with `dfq-mm export {option}`."
             )
 
-    def logits(self, images: np.ndarray, batch_size: int, flips: bool | None) -> np.ndarray:
-        kept = [self._kept_logits.get(image.tobytes()) for image in images]
-        new = self._run_each([i for i, logits in zip(images, kept, strict=True) if logits is None])
-        return np.stack([next(new)[0] if logits is None else logits for logits in kept])
+    def logits_and_features(
+        self, images: np.ndarray, batch_size: int, flips: bool | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self._run(images)
 
 
 def load_exported(path: Path, device: str | None = None) -> Model:

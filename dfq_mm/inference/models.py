@@ -112,17 +112,18 @@ class Model(ABC):
         return None
 
     def statistics(self, prepared: Sequence[PreparedScan]) -> list[ScanStatistics]:
-        """Of each scan. The features are means over a few of its patches."""
-        patches = [scan.typical_patches() for scan in prepared]
-        features = self.pooled_features(np.concatenate(patches)) if patches else None
-        ends = np.cumsum([len(of_scan) for of_scan in patches])
-        return [
-            ScanStatistics(
-                scan.measures(),
-                None if features is None else features[end - len(of_scan) : end].mean(axis=0),
-            )
-            for scan, of_scan, end in zip(prepared, patches, ends, strict=True)
-        ]
+        """Of each scan. The features are means over a few of its patches.
+
+        Those that predicting has left with the scan need no pass of their own.
+        """
+        unseen = [(s, at) for s in prepared for at in s.typical_origins if at not in s.features]
+        pooled = self.pooled_features(np.stack([s.patch(at) for s, at in unseen])) if unseen else ()
+        if pooled is None:
+            return [ScanStatistics(scan.measures(), None) for scan in prepared]
+        for (scan, origin), features in zip(unseen, pooled, strict=True):
+            scan.features[origin] = features
+        means = (np.mean([s.features[at] for at in s.typical_origins], axis=0) for s in prepared)
+        return list(map(ScanStatistics, (scan.measures() for scan in prepared), means))
 
 
 def _is_onnx_file(path: str | Path | Model) -> bool:

@@ -128,15 +128,16 @@ def load_all_weights(
 
 def channel_means(encoded: Any) -> torch.Tensor:
     """``[N, D]``: the mean of each channel of each feature map in an encoder's output."""
-    return torch.cat([stage.flatten(2).mean(2) for stage in feature_maps(encoded)], 1)
+    means = [stage.flatten(2).mean(2, dtype=torch.float32) for stage in feature_maps(encoded)]
+    return torch.cat(means, 1)
 
 
 def logits_and_features(
     forward: Callable[[torch.Tensor], torch.Tensor], encoder: torch.nn.Module, inputs: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The logits of ``forward``, and the ``channel_means`` of its ``encoder`` on the inputs.
 
-    Its first pass gives those, unless that is on a part of the inputs, as under a sliding window.
+    Its first pass gives those. There are none if it saw only parts, as under a sliding window.
     """
     passes: list[torch.Tensor] = []
 
@@ -146,7 +147,7 @@ def logits_and_features(
 
     with encoder.register_forward_hook(note):
         logits = forward(inputs)
-    return logits, passes[0] if passes else channel_means(encoder(inputs))
+    return logits, passes[0] if passes else None
 
 
 def weights_digest(*states: Mapping[str, torch.Tensor]) -> str:

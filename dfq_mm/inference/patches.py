@@ -32,6 +32,8 @@ class PreparedScan(ABC):
         self.scan, self.grid, self.patch_size = scan, tuple(grid), tuple(patch_size)
         #: A patch's extent on the grid. A 2D one is a slice thick.
         self.box = (1, *patch_size)[-3:]
+        #: By origin, the pooled features of the patches that the network has seen so far.
+        self.features: dict[tiles.Origin, np.ndarray] = {}
 
     @abstractmethod
     def patch(self, origin: tiles.Origin) -> np.ndarray:
@@ -58,15 +60,18 @@ class PreparedScan(ABC):
         """The part of a ``resampled`` mask under a patch. Beyond the grid it is ignored."""
         return tiles.cut(mask, origin, self.box, IGNORE).reshape(self.patch_size).copy()
 
-    def typical_patches(self) -> np.ndarray:
+    @property
+    def typical_origins(self) -> list[tiles.Origin]:
         """A few that are evenly spread: over a picture, or along the middle of a volume."""
         origins = self.origins
         if self.grid[0] > 1:
-            middle = np.subtract(self.grid, self.box)[1:] // 2
+            middle = (np.subtract(self.grid, self.box)[1:] // 2).tolist()
             origins = [(depth, *middle) for depth in dict.fromkeys(at[0] for at in origins)]
         count = min(len(origins), _TYPICAL_PATCHES[len(self.patch_size)])
-        chosen = (origins[(2 * n + 1) * len(origins) // (2 * count)] for n in range(count))
-        return np.stack([self.patch(origin) for origin in chosen])
+        return [origins[(2 * n + 1) * len(origins) // (2 * count)] for n in range(count)]
+
+    def typical_patches(self) -> np.ndarray:
+        return np.stack([self.patch(origin) for origin in self.typical_origins])
 
     def samples(self, truth: np.ndarray, count: int, random: np.random.RandomState) -> list[Sample]:
         """Up to ``count`` random patches. ``truth`` is the scan's mask, class or findings."""

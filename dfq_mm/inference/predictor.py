@@ -27,7 +27,7 @@ from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.flags import cleaning_flags, scan_flags
 from dfq_mm.inference.logits import mean_logits, output_probabilities
 from dfq_mm.inference.masks import MaskBuilder, MaskRules
-from dfq_mm.inference.models import Model, ScanStatistics, load_model
+from dfq_mm.inference.models import Model, load_model
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import structure_measures
 from dfq_mm.inference.uncertainty import uncertainty_of
@@ -164,13 +164,11 @@ class Predictor:
             prepared = [self._prepared(scan) for scan in group]
             usable = [inputs for inputs in prepared if not isinstance(inputs, InputError)]
             results = self.of_prepared(usable, probabilities=probabilities)
-            reviewed = [inputs[0] for inputs in usable if self.review]
-            statistics = iter(self.model.statistics(reviewed))
             for scan, inputs in zip(group, prepared, strict=True):
                 if isinstance(inputs, InputError):
                     yield scan, inputs
                 else:
-                    yield scan, self._reviewed(scan, next(results), next(statistics, None))
+                    yield scan, self._reviewed(inputs[0], next(results))
 
     def of_prepared(
         self, prepared: Sequence[Sequence[PreparedScan]], *, probabilities: bool = False
@@ -287,16 +285,16 @@ class Predictor:
         result = Result(mask, None, all_maps, flags=removed, uncertainty=uncertainty)
         return self._with_confidence(result, expected.of(slicing.apply(mask)))
 
-    def _reviewed(
-        self, scan: Scan, result: Result | None, statistics: ScanStatistics | None
-    ) -> Result | InputError:
+    def _reviewed(self, prepared: PreparedScan, result: Result | None) -> Result | InputError:
+        scan = prepared.scan
         if result is None:
             return InputError(
                 f"The network's output for {scan.path} is not finite. "
                 "Its training diverged: use an earlier checkpoint."
             )
-        if statistics is None:
+        if not self.review:
             return result
+        (statistics,) = self.model.statistics([prepared])
         mask, names = result.mask, self.labels.structures
         measures = {} if mask is None else structure_measures(mask, names, scan.spacing)
         flags = (*scan_flags(self.model, scan, statistics, measures), *result.flags)

@@ -13,6 +13,7 @@ from dfq_mm.data.discovery.channels import numbered_channels
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing, slicing_in_words
+from dfq_mm.inference.defaults import BATCH_SIZE
 from dfq_mm.inference.logits import mean_logits
 from dfq_mm.inference.models import Model, slab_size
 from dfq_mm.inference.patches import PreparedScan
@@ -42,17 +43,29 @@ class TiledScan(PreparedScan):
         new, white = copy.copy(self), np.float32(np.iinfo(self._planes.dtype).max)
         planes = np.rint(change(self._planes / white).clip(0, 1) * white)
         new._planes, new.grid = planes.astype(self._planes.dtype), (len(planes), *planes.shape[2:])
+        new.features = {}
         return new
 
 
 class TiledModel(Model):
-    """Cuts each slice into tiles, and blends their ``logits``."""
+    """Cuts each slice into tiles, and blends their logits."""
 
     preprocessing: Preprocessing
 
     @abstractmethod
-    def logits(self, images: np.ndarray, batch_size: int, flips: bool | None) -> np.ndarray:
-        """``[N, C, H, W]`` in 0..1 to ``[N, K, H, W]``, or to ``[N, K]`` for classification."""
+    def logits_and_features(
+        self, images: np.ndarray, batch_size: int, flips: bool | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """``logits``, and the ``pooled_features`` if they need no further pass."""
+
+    def logits(
+        self, images: np.ndarray, batch_size: int = BATCH_SIZE, flips: bool | None = None
+    ) -> np.ndarray:
+        """``[N, C, H, W]`` in 0..1 to ``[N, K, H, W]``, or to ``[N, K]`` for classification.
+
+        ``flips`` averages over mirror images; ``None`` does as the training config did.
+        """
+        return self.logits_and_features(images, batch_size, flips)[0]
 
     @property
     def channel_names(self) -> Sequence[str]:
@@ -68,14 +81,25 @@ class TiledModel(Model):
     def prepare(self, scan: Scan) -> TiledScan:
         return TiledScan(scan, self.preprocessing)
 
+    def _tile_logits(
+        self, prepared: Sequence[TiledScan], batch_size: int, flips: bool | None
+    ) -> Iterator[np.ndarray]:
+        """Of each tile in turn. Its features stay with its scan."""
+        for batch in chunked(((scan, at) for scan in prepared for at in scan.origins), batch_size):
+            images = np.stack([scan.patch(origin) for scan, origin in batch])
+            logits, pooled = self.logits_and_features(images, batch_size, flips)
+            if pooled is not None:
+                for (scan, origin), features in zip(batch, pooled, strict=True):
+                    scan.features[origin] = features
+            yield from logits
+
     def slices(
         self, prepared: Sequence[TiledScan], batch_size: int, flips: bool | None
     ) -> Iterator[np.ndarray]:
         size, segments = self.preprocessing.size, self.task == "segmentation"
         if segments:
             batch_size = slab_size(batch_size, size, len(self.labels.classes), on_cpu=self.on_cpu)
-        batches = chunked((scan.patch(at) for scan in prepared for at in scan.origins), batch_size)
-        logits = (row for b in batches for row in self.logits(np.stack(b), batch_size, flips))
+        logits = self._tile_logits(prepared, batch_size, flips)
         for depth, *plane in (scan.grid for scan in prepared):
             for _ in range(depth):
                 of_slice = islice(logits, len(tiles.origins(plane, size)))

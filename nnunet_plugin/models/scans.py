@@ -107,7 +107,7 @@ class PreprocessedScan(PreparedScan):
         black, span = _grey_range(planes)
         changed = change(((planes - black) / span).clip(0, 1)).clip(0, 1) * span + black
         new.data = np.ascontiguousarray(changed.swapaxes(0, 1), np.float32)
-        new.grid = new.data.shape[1:]
+        new.grid, new.features = new.data.shape[1:], {}
         return new
 
 

@@ -50,7 +50,7 @@ _EXPORTED_PLANS = (
 
 
 class _MeanOfFolds(nn.ModuleList):
-    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor | None]:
         first, *others = self
         logits, features = logits_and_features(first, cast(nn.Module, first.encoder), patches)
         return torch.stack([logits, *(network(patches) for network in others)]).mean(0), features

@@ -21,6 +21,9 @@ class Brightness(TiledModel):
     protocol: Protocol = field(default_factory=get_protocol)
     calls: list = field(default_factory=list)
 
+    def logits_and_features(self, images, batch_size, flips):
+        return self.logits(images, batch_size, flips), None
+
     def logits(self, images, batch_size, flips):
         self.calls.append((len(images), flips))
         score = 10 * (images[:, 0] - 0.5)

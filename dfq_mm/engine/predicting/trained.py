@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.model import revert_sync_batchnorm
-from more_itertools import always_iterable
+from more_itertools import always_iterable, sliced
 from torch import Tensor, nn
 
 from dfq_mm.core.augment import build_augmentations
@@ -47,7 +47,12 @@ from dfq_mm.engine.datasets.multi_site import FORMAT_VERSION, SplitSettings, wit
 from dfq_mm.engine.host.tasks import BF16, SCOPES, Task
 from dfq_mm.inference.model_card import Provenance, is_of_fine_tuning
 from dfq_mm.inference.models import BEST
-from dfq_mm.inference.networks import chosen_device, load_all_weights, logits_and_features
+from dfq_mm.inference.networks import (
+    channel_means,
+    chosen_device,
+    load_all_weights,
+    logits_and_features,
+)
 from dfq_mm.inference.patches import Sample
 from dfq_mm.inference.reference import Reference
 from dfq_mm.inference.tiled import TiledModel
@@ -79,7 +84,9 @@ class _FromPatches(nn.Module):
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         task = Task.of(self.network)
         with task.exporting(), task.averaging_flips(self.axes) if self.axes else nullcontext():
-            return logits_and_features(task.logits, self.network.backbone, task.normalize(patches))
+            encoder, inputs = self.network.backbone, task.normalize(patches)
+            logits, features = logits_and_features(task.logits, encoder, inputs)
+            return logits, channel_means(encoder(inputs)) if features is None else features
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -118,21 +125,22 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         return mirrorable(axes, self.preprocessing.slice_planes)
 
     @torch.inference_mode()
-    def logits(
-        self, images: np.ndarray, batch_size: int = 16, flips: bool | None = None
-    ) -> np.ndarray:
-        """``flips`` averages over mirror images; ``None`` does as the training config did."""
+    def logits_and_features(
+        self, images: np.ndarray, batch_size: int, flips: bool | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         task, bf16 = Task.of(self.network), bool(self.meta.get(BF16))
         if self.device.type == "cpu":
             batch_size = min(batch_size, max(_CPU_PIXELS // math.prod(images.shape[2:]), 1))
-        axes = self._mirrored_axes(flips)
+        axes, encoder = self._mirrored_axes(flips), self.network.backbone
         flipping = task.averaging_flips(axes) if axes else nullcontext()
         with task.fast_modules(fused_attention=True), task.predicting_in(bf16=bf16), flipping:
-            parts = [
-                task.logits(self.inputs(images[start : start + batch_size])).contiguous().cpu()
-                for start in range(0, len(images), batch_size)
-            ]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).numpy()
+            logits, features = [], []
+            for batch in sliced(images, batch_size):
+                scores, means = logits_and_features(task.logits, encoder, self.inputs(batch))
+                logits.append(scores.contiguous().cpu())
+                features += [] if means is None else [means.cpu().numpy()]
+        whole = logits[0] if len(logits) == 1 else torch.cat(logits)
+        return whole.numpy(), np.concatenate(features) if features else None
 
     def encoder_and_classifier(self) -> tuple[nn.Module, nn.Module]:
         return self.network.backbone, Task.of(self.network).classifier()
@@ -143,7 +151,7 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         return list(backbone.encoder.parameters()) if is_delicate else []
 
     def pooled_features(self, patches: np.ndarray) -> np.ndarray:
-        with Task.of(self.network).fast_modules(fused_attention=True):
+        with Task.of(self.network).fast_modules(fused_attention=True), self._training_precision():
             return super().pooled_features(patches)
 
     def draw_from(self, cases: Sequence[Case]) -> Draw:
