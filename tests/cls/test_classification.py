@@ -9,7 +9,9 @@ from torch import nn
 from dfq_mm.cli.main import main
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.engine.run.training import build_runner, train
+from dfq_mm.inference import sources
 from dfq_mm.metrics.results import read_results
 from tests.runs import tiny_config, without_validation
 
@@ -127,3 +129,13 @@ def test_a_model_that_cannot_run_channels_last_still_trains(tiny_sites, tmp_path
     runner.train()
     assert not runner.train_loop.fast.channels_last
     assert runner.iter == 1
+
+
+def test_the_runs_own_scores_give_the_temperature(tiny_sites, tmp_path, monkeypatch):
+    cfg = config(tiny_sites, tmp_path, "optim_wrapper.optimizer.lr=0.05", iterations=3)
+    with monkeypatch.context() as patch:
+        patch.delattr(sources, "case_scores")
+        model = load_trained(train(cfg).checkpoint)
+    split = model.split()
+    again = sources.describe_sources(model, split.train[:2], split.val)
+    assert 1.01 < model.reference.temperature == pytest.approx(again.temperature, rel=0.01)

@@ -34,6 +34,8 @@ def _left_right_flips(section: Any) -> Iterator[str]:
     """The names of the parts that swap left and right but not the classes, at any depth."""
     if isinstance(section, Mapping):
         name = type_name(section)
+        if section.get("prob") == 0:
+            return
         if name == "RandomFlip":
             directions = set(always_iterable(section.get("direction", "horizontal")))
             if directions != {"vertical"} and not section.get("swap_seg_labels"):
@@ -50,7 +52,8 @@ def _left_right_flips(section: Any) -> Iterator[str]:
 
 def mirrored_sides(cfg: Mapping[str, Any], classes: Sequence[str]) -> list[str]:
     """Warnings. They are no errors, since shape alone tells a left ventricle from a right one."""
-    if not (sided := list(filter(names_a_side, classes))):
+    planes = (cfg.get("data") or {}).get("preprocessing", {}).get("slice_planes") or ()
+    if not (sided := list(filter(names_a_side, classes))) or not mirrorable((-1,), planes):
         return []
     sections = [cfg.get(name) for name in ("train_dataloader", "train_cfg", "custom_hooks")]
     return [

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dfq_mm.engine.predicting.trained import load_trained
+from dfq_mm.engine.run.runner import build_runner
 from dfq_mm.engine.run.training import train
 from tests.runs import tiny_config
 
@@ -46,3 +47,12 @@ def test_what_was_trained_in_fp32_predicts_in_fp32(native, tiny_sites, tmp_path)
     options = ("train_cfg.fast.bf16=False",)
     run = train(tiny_config(tiny_sites("fundus"), tmp_path, *options, iterations=1))
     assert predicted(run.checkpoint)[1] == torch.float32
+
+
+def test_validation_has_the_precision_of_training(native, tiny_sites, tmp_path):
+    runner, seen = build_runner(tiny_config(tiny_sites("fundus"), tmp_path, iterations=1)), set()
+    runner.model.decode_head.conv_seg.register_forward_hook(
+        lambda *call: seen.add(call[2].dtype) if runner.iter else None
+    )
+    runner.train()
+    assert seen == {torch.bfloat16}

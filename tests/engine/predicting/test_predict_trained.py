@@ -13,7 +13,13 @@ from dfq_mm.data.synthetic import make_sites
 from dfq_mm.engine.predicting.trained import load_trained
 from dfq_mm.inference.export import export
 from dfq_mm.inference.predict import predict
+from dfq_mm.inference.predictor import Predictor
 from tests.exported import assert_same_results
+
+TINY_UNET = (
+    *("model.backbone.base_channels=4", "model.decode_head.in_channels=4"),
+    "model.decode_head.channels=4",
+)
 
 
 def train(tmp_path, config, kind, *options):
@@ -32,8 +38,7 @@ def train(tmp_path, config, kind, *options):
 
 
 def test_masks_of_volumes(tmp_path):
-    options = "model.backbone.base_channels=4", "model.decode_head.in_channels=4"
-    options += "model.decode_head.channels=4", "data.preprocessing.slices=3"
+    options = *TINY_UNET, "data.preprocessing.slices=3"
     checkpoint, cases, scores = train(tmp_path, "deepall_unet_liver", "ct", *options)
     result = predict(checkpoint, [case.image for case in cases], tmp_path / "out", batch_size=7)
     for case, row in zip(cases, result.done, strict=True):
@@ -53,9 +58,21 @@ def test_classes_of_tiles(tmp_path):
         assert float(row["p_stroma"]) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("config", "kind"), [("deepall_resnet18_histology", "histology"), ("deepall_unet_liver", "ct")]
+)
+def test_the_features_of_a_review_cost_no_pass_of_their_own(config, kind, tmp_path):
+    checkpoint, cases, _ = train(tmp_path, config, kind, *(TINY_UNET if kind == "ct" else ()))
+    model, scan, passed = load_trained(checkpoint), read_scan(cases[0].image), []
+    expected = model.pooled_features(model.prepare(scan).typical_patches()).mean(axis=0)
+    model.network.backbone.register_forward_pre_hook(lambda _, inputs: passed.extend(inputs[0]))
+    result = Predictor(model, flips=True, batch_size=3)(scan)
+    assert result.features == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert len(passed) == 2 * len(model.prepare(scan).origins)
+
+
 def test_a_model_that_slides_a_window_exports_with_the_same_results(tmp_path):
-    options = "model.backbone.base_channels=4", "model.decode_head.in_channels=4"
-    options += "model.decode_head.channels=4", "model.test_cfg.mode=slide"
+    options = *TINY_UNET, "model.test_cfg.mode=slide"
     options += "model.test_cfg.crop_size=[48,32]", "model.test_cfg.stride=[48,20]"
     checkpoint, cases, _ = train(tmp_path, "deepall_unet_liver", "ct", *options)
     export(checkpoint, exported := tmp_path / "model.onnx")

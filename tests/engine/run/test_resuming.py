@@ -79,6 +79,24 @@ def test_another_spelling_speed_or_length_is_no_change(resumed):
     assert train(cfg).summary["max_iters"] == 3
 
 
+def test_a_run_resumes_with_another_validation_sample(tiny_sites, tmp_path):
+    def run(sample, **settings):
+        options = f"val_dataloader.dataset.max_cases={sample}"
+        return train(begun(tiny_sites("fundus"), tmp_path, options, selection="last", **settings))
+
+    run(2)
+    assert run(1, resume=True, max_iters=3).summary["max_iters"] == 3
+
+
+@pytest.mark.parametrize(
+    ("planned", "steps", "sample"), [(400, 100, 100), (400, 2, 24), (400, 800, 400), (6, 2, 6)]
+)
+def test_the_validation_sample_shrinks_with_the_run(planned, steps, sample, tiny_sites, tmp_path):
+    options = f"val_dataloader.dataset.max_cases={planned}"
+    cfg = tiny_config(tiny_sites("fundus"), tmp_path, options, iterations=400, max_iters=steps)
+    assert cfg.val_dataloader.dataset.max_cases == sample
+
+
 def test_another_number_of_processes_is_refused(resumed, folder):
     checkpoint = read_checkpoint(folder / "iter_2.pth")
     checkpoint["meta"]["dfq_mm_processes"] = 4

@@ -211,6 +211,8 @@ RANDOM_FLIP = dict(type="RandomFlip", prob=0.5)
         (["left eye", "cup"], dict(augmentations=[dict(type="Flip", axes=[-2])]), None),
         (["left eye", "cup"], dict(pipeline=[RANDOM_FLIP | dict(direction="vertical")]), None),
         (["eye_L", "eye_R"], dict(pipeline=[RANDOM_FLIP | dict(swap_seg_labels=[(1, 2)])]), None),
+        (["eye_L", "eye_R"], dict(pipeline=[RANDOM_FLIP | dict(prob=0)]), None),
+        (["left eye", "cup"], dict(augmentations="Flip", planes=["sagittal"]), None),
         (["disc", "cup"], dict(pipeline=[RANDOM_FLIP], augmentations="Flip"), None),
     ],
 )
@@ -219,6 +221,7 @@ def test_mirroring_a_class_that_has_a_side_is_named(classes, change, named):
         train_dataloader=dict(dataset=dict(pipeline=change.get("pipeline"))),
         train_cfg=dict(augmentations=change.get("augmentations")),
         custom_hooks=change.get("hooks"),
+        data=dict(preprocessing=dict(slice_planes=change.get("planes"))),
     )
     warnings = mirrored_sides(cfg, ["background", *classes])
     assert [warning.split()[0] for warning in warnings] == [named] * bool(named)
