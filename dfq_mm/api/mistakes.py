@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, MissingExtraError
 from dfq_mm.data.processes import safe_path_for_children
 from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
 
@@ -39,13 +39,8 @@ def plain_errors(host: str | None = None) -> Iterator[None]:
         package = (error.name or "").partition(".")[0]
         if not (extra := (host or "mm") if package == "torch" else _EXTRA_OF_PACKAGE.get(package)):
             raise
-        could_be_nnunet = package == "torch" and host is None
-        raise InputError(
-            f"this command needs {error.name}. In the dfq-mm checkout, run: "
-            f"pip install '.[{extra}]'"
-            + "\nOr, for an nnU-Net model: pip install '.[nnunet]'"
-            * could_be_nnunet
-        ) from error
+        extras = ("mm", "nnunet") if package == "torch" and host is None else (extra,)
+        raise MissingExtraError(f"this command needs {error.name}", *extras) from error
     except Exception as error:
         if (full := lack_of_room(error)) is None:
             raise

@@ -11,6 +11,21 @@ class InputError(ValueError):
     """
 
 
+class MissingExtraError(InputError):
+    """``need`` is for a package that one of the ``extras`` installs."""
+
+    def __init__(self, need: str, *extras: str) -> None:
+        super().__init__(need, *extras)
+        self.need, self.extras = need, extras
+
+    def __str__(self) -> str:
+        commands = " or ".join(f"pip install '.[{extra}]'" for extra in self.extras)
+        return (
+            f"{self.need}. Install dfq-mm again with the extra {' or '.join(self.extras)}. "
+            f"In its checkout, run: {commands}"
+        )
+
+
 @contextmanager
 def as_input_error(prefix: str) -> Iterator[None]:
     """A context in which a ``ValueError``, such as ``dfq_mm.core``'s, is the user's mistake."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.cases import Case, CaseTable
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, MissingExtraError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing
@@ -178,5 +178,4 @@ def needing_extra(extra: str, source: object) -> Iterator[None]:
         yield
     except (KeyError, ModuleNotFoundError) as error:
         missing = getattr(error, "name", None) or "a loader that this installation lacks"
-        remedy = f"In the dfq-mm checkout, run: pip install '.[{extra}]'"
-        raise InputError(f"opening {source} needs {missing}. {remedy}") from error
+        raise MissingExtraError(f"opening {source} needs {missing}", extra) from error

@@ -5,12 +5,14 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import dfq_mm
 from dfq_mm.data.errors import InputError
 from dfq_mm.inference import models
+from dfq_mm.study.report.probes import open_model
 from tests.runs import python
 
 HOSTS_MODULE = re.compile(
@@ -44,6 +46,14 @@ def test_a_missing_host_or_a_stale_install_names_the_remedy(
     monkeypatch.setattr(metadata, "entry_points", lambda group: metadata.EntryPoints(points))
     with pytest.raises(InputError, match=rf"no best.pth.*{message}.*pip install '\.\[nnunet\]'"):
         models.load_model(tmp_path)
+
+
+def test_a_report_tells_a_missing_host_from_a_damaged_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(metadata, "entry_points", lambda group: metadata.EntryPoints([]))
+    (tmp_path / "best.pth").touch()
+    run = SimpleNamespace(folder=tmp_path, summary={"checkpoint": "best.pth"})
+    with pytest.raises(InputError, match=r"^its model needs the extra mm\.$"):
+        open_model(run)
 
 
 def test_without_torch_a_command_names_the_extra_of_the_models_host(tmp_path):

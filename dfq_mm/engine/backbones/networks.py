@@ -12,7 +12,7 @@ import torch
 from more_itertools import always_iterable, first
 from torch import Tensor, nn
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, MissingExtraError
 
 # What lets timm's transformers take any size. Each class knows at most one, and some ignore both.
 _ANY_SIZE = (
@@ -155,10 +155,7 @@ class TransformersNetwork(Network):
         try:
             import transformers
         except ModuleNotFoundError:
-            raise InputError(
-                "a model of transformers needs the hf extra. In the dfq-mm checkout, run: "
-                "pip install '.[hf]'"
-            ) from None
+            raise MissingExtraError("this encoder needs transformers", "hf") from None
         self.architecture = {
             key: value
             for key, value in architecture.items()

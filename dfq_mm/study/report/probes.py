@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dfq_mm.data.cases import Case, CaseTable
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.errors import InputError, MissingExtraError
 from dfq_mm.data.labels import IGNORE, LabelScheme
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.preprocessing import nearest
@@ -41,7 +41,7 @@ def reason_of(error: Exception, log: Callable[[str], None]) -> str:
     """For the end of a sentence on the page. Whatever may name a path or a case goes to ``log``."""
     known = isinstance(error, UnavailableError)
     if cause := error.__cause__ if known else error:
-        log(f"{type(cause).__name__}: {cause}")
+        log(str(cause) if isinstance(cause, InputError) else f"{type(cause).__name__}: {cause}")
     return str(error) if known else "its data or its model could not be used. The command says why."
 
 
@@ -58,6 +58,8 @@ def open_model(run: Run) -> Model:
         warnings.filterwarnings("ignore", module="mmseg")
         try:
             return load_model(path.parent if is_fold else path)
+        except MissingExtraError as error:
+            raise UnavailableError(f"its model needs the extra {error.extras[0]}.") from error
         except InputError as error:
             files = f"checkpoint {path.name}" + " or its plans.json" * is_fold
             raise UnavailableError(f"its {files} is refused or damaged.") from error

@@ -218,5 +218,5 @@ def test_an_architecture_cannot_name_a_kernel_to_download(tmp_path):
 def test_a_model_of_transformers_names_its_extra(tmp_path, monkeypatch):
     publish("hf vit", tmp_path)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match="hf extra"):
+    with pytest.raises(InputError, match="the extra hf"):
         describe_encoder(tmp_path)
