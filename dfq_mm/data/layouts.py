@@ -9,13 +9,14 @@ from pathlib import Path
 
 from more_itertools import map_reduce
 
-from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.cases import Case, CaseTable, split_of_word
 from dfq_mm.data.discovery.cases_csv import read_case_table
 from dfq_mm.data.discovery.channels import common_channels
 from dfq_mm.data.discovery.inputs import BESIDE_INPUT, find_scans
 from dfq_mm.data.discovery.listing import COMMON_SUFFIXES, UNUSED, Entry, list_scans
 from dfq_mm.data.discovery.nnunet_raw import REQUIRED, raw_description, read_raw_dataset
-from dfq_mm.data.discovery.pairing import pair_masks, without_image_affix
+from dfq_mm.data.discovery.pairing import Pairing, pair_masks, without_image_affix
+from dfq_mm.data.discovery.roles import guess_roles, names_masks
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
 from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
@@ -151,8 +152,29 @@ def _in_class_folders(annotated: list[Entry]) -> bool:
     return len({name for _, name in sizes}) > 1 and min(sizes.values()) > 1
 
 
+def _paired(entries: list[Entry]) -> Pairing:
+    """By the usual names, and at a site where those pair nothing, by looser ones."""
+    pairing, problems = pair_masks(entries), list[str]()
+    done = {image.folders[:1] for image in pairing.images if image.mask}
+    rest = [entry for entry in entries if entry.folders[:1] not in done and () not in done]
+    if guessed := guess_roles(rest, problems):
+        pairing = pair_masks([guessed.get(entry, entry) for entry in entries])
+    return replace(pairing, problems=[*pairing.problems, *problems])
+
+
+def _lone_site_notes(root: Path, used: list[Entry]) -> list[str]:
+    """In ``images/Leeds/``, a site's folder is where a patient's belongs."""
+    sizes = Counter(entry.inner[0] for entry in used if entry.inner)
+    if any(entry.folders for entry in used) or not 1 < len(sizes) < min(sizes.values()):
+        return []
+    return [
+        f"{printable(root.name)} is one site, and {examples([*sizes])} are its patients. If they "
+        "are sites, arrange them as SITE/images and SITE/masks, or list the cases in a cases.csv."
+    ]
+
+
 def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
-    pairing = pair_masks(entries)
+    pairing = _paired(entries)
     if _in_class_folders([image for image in pairing.images if image.mask]):
         return None
     if pairing.problems:
@@ -185,10 +207,16 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
         lambda entry: str(entry.path.relative_to(root)),
     )
     names = common_channels(root, channels)
+    notes += _lone_site_notes(root, used)
     return CaseTable(root, _layout_name(used), tuple(cases), tuple(notes), names)
 
 
 def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
+    # With no folder left to name a site, train/CLASS/NAME is one site.
+    if {len(e.folders) for e in entries} == {1} and "train" in {
+        split_of_word(e.path.parts[len(root.parts)]) for e in entries
+    }:
+        entries = [replace(e, folders=(printable(root.name), *e.folders)) for e in entries]
     inside = [entry for entry in entries if len(entry.folders) >= 2]
     if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
         return None
@@ -200,6 +228,11 @@ def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
         notes.append(
             f"Every class folder holds {examples(sorted(shared), 8)}. If the folders are cases and "
             "not classes, call each one's mask label, or put its organs in a folder masks."
+        )
+    if masks := sorted(filter(names_masks, {name for _, name in stems})):
+        notes.append(
+            f"Each of {examples(masks)} is taken as a class. If they hold masks, give each its "
+            "image's name, or list the pairs in a cases.csv."
         )
     sites = _by_site(root, inside)
     cases = [
@@ -262,6 +295,13 @@ def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> Input
     if entries:
         paths = [entry.path.relative_to(root) for entry in entries]
         contents = f"It holds {examples(paths)}, but no image with a mask or in a class folder."
+        if masks := [entry.path.relative_to(root) for entry in entries if entry.role == "mask"]:
+            contents = (
+                f"Its masks, such as {printable(masks[0])}, pair with no image. Give each its "
+                "image's name, or list the pairs in a cases.csv."
+            )
+        elif {(len(entry.folders), entry.role) for entry in entries} == {(1, None)}:
+            contents += " If its folders are classes, put them in one folder for their site."
     else:
         contents = "It holds no pictures or volumes (archives must be unzipped first)."
     contents = " ".join([contents, *_passed_over(root, unused)])

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -35,6 +36,13 @@ def pairs(root):
         ("A/x", "train/A/images/x.png", "train/A/masks/x.png"),
         ("A/x", "A/images/val/x.png", "A/masks/val/x.png"),
         ("GT/x", "GT/images/x.png", "GT/masks/x.png"),
+        ("A/x", "A/img_dir/train/x.jpg", "A/ann_dir/train/x.png"),
+        ("A/x", "A/JPEGImages/x.jpg", "A/SegmentationClass/x.png"),
+        ("A/x", "A/Training_Input/x.jpg", "A/Training_GroundTruth/x_segmentation.png"),
+        ("A/x", "A/raw/x.jpg", "A/masks/x.png"),
+        ("A/x", "A/images/x.jpg", "A/lesion masks/x.png"),
+        ("A/07", "A/07/T2.nii.gz", "A/07/prostate_mask.nii.gz"),
+        ("A/07", "A/07/3 t2_tse.nrrd", "A/07/Segmentation-label.nrrd"),
     ],
 )
 def test_an_image_is_paired_with_its_mask(tmp_path, case, image, mask):
@@ -209,3 +217,73 @@ def test_drives_vessels_are_its_masks_and_not_its_fields_of_view(tmp_path):
 def test_case_folders_that_pass_for_classes_are_pointed_out(tmp_path):
     touch(tmp_path, *(f"A/{case}/{name}.nii" for case in "12" for name in ("t2", "liver")))
     assert "folders are cases" in load_cases(tmp_path).notes[0]
+
+
+def test_loosely_named_folders_keep_their_splits_and_patients(tmp_path):
+    folders = ("train_images", "train_masks", "val_images", "val_masks", "test_images")
+    touch(tmp_path, *(f"A/{folder}/{folder[:2]}7/1.png" for folder in folders))
+    table = load_cases(tmp_path)
+    assert [(c.split, c.patient, c.mask.parts[-3]) for c in table.cases] == [
+        ("train", "tr7", "train_masks"),
+        ("val", "va7", "val_masks"),
+    ]
+    assert "test_images" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("B/images/1.png", "B/predicted_masks/1.png"),
+        ("B/images/1.png", "B/fov_masks/1.png"),
+        ("B/overlays/1.png", "B/lesion_masks/1.png"),
+        ("B/1/t2.nii", "B/1/auto_seg.nii"),
+    ],
+)
+def test_what_a_model_or_a_viewer_wrote_is_not_paired(tmp_path, files):
+    table = load_cases(touch(tmp_path, "A/images/1.png", "A/masks/1.png", *files))
+    assert [str(case) for case in table.cases if case.mask] == ["A/1"]
+
+
+def test_masks_that_fit_two_folders_are_refused(tmp_path):
+    with pytest.raises(InputError, match="those of ADC, T2"):
+        load_cases(touch(tmp_path, "A/T2/1.nii", "A/ADC/1.nii", "A/masks/1.nii"))
+
+
+def test_classes_with_like_names_stay_classes(tmp_path):
+    for number, names in enumerate([("band_cell", "seg_cell"), ("label_0", "label_1")]):
+        root = touch(tmp_path / str(number), *(f"A/{name}/1.png" for name in names))
+        assert (load_cases(root).class_names, load_cases(root).notes) == (names, ())
+
+
+def test_masks_that_pair_with_nothing_are_named_as_the_cause(tmp_path):
+    table = load_cases(touch(tmp_path / "a", "A/my_images/a.png", "A/my_masks/b.png"))
+    assert "my_masks is taken as a class" in table.notes[0]
+    with pytest.raises(InputError, match=r"b\.png, pair with no image"):
+        load_cases(touch(tmp_path / "b", "A/images/a.png", "A/masks/b.png"))
+
+
+def test_class_folders_directly_under_train_are_one_site(tmp_path):
+    table = load_cases(touch(tmp_path / "Leeds", "train/x/1.png", "train/y/2.png", "test/x/3.png"))
+    assert [(c.site, c.label, c.split) for c in table.cases] == [
+        ("Leeds", "x", "train"),
+        ("Leeds", "y", "train"),
+        ("Leeds", "x", "test"),
+    ]
+
+
+def test_sites_inside_the_images_folder_are_pointed_out(tmp_path):
+    touch(tmp_path, *(f"{r}/{s}/{n}.png" for r in ("images", "masks") for s in "AB" for n in "123"))
+    assert "A, B are its patients" in load_cases(tmp_path).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "note"),
+    [
+        ("mask,label", "m.png,benign", "its labels are not used"),
+        ("mask,MRN", "m.png,0412", "If MRN says whose case it is"),
+        ("Diagnosis,image_id", "benign,7", r"not used: image_id\.$"),
+    ],
+)
+def test_a_table_says_what_it_leaves_unused(tmp_path, header, row, note):
+    (tmp_path / "cases.csv").write_text(f"site,image,{header}\nA,1.png,{row}")
+    assert re.search(note, load_cases(tmp_path).notes[0])

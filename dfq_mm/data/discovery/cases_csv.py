@@ -29,9 +29,7 @@ _COLUMNS = {
     "split": ("split", "subset", "partition"),
 }
 _ENDINGS = ("", "s", "path", "file", "filename", "filepath", "name", "id")
-_SPELLINGS = {
-    c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()
-}
+SPELLINGS = {c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()}
 _FINDING = "finding "
 _EXAMPLE = (
     "A case table starts like this, with label in place of mask for classification:\n"
@@ -43,6 +41,7 @@ _CHANNEL = re.compile(
     r"|(.+?)[\W_]+(?:image|img|scan|channel)(?:[\W_]+(?:path|file))?",
     re.IGNORECASE,
 )
+_PATIENT = re.compile(r"\b(?:mrn|pid|(?:pat|pt|patient|person|lesion)[\W_]*(?:id|no|num|code))")
 # Pairs of start and length as on Kaggle, a polygon's corners, or COCO's counts.
 _RUN_LENGTHS = re.compile(
     r"[\[( ]*[0-9.]+(?:[][(),; ]+[0-9.]+)+[]) ]*|\{.*[\"']counts[\"']\s*:.*\}"
@@ -106,7 +105,7 @@ def _read_rows(
     A row has its first channel under "image", the others under "image NAME", and the cell of each
     finding's column under "finding NAME".
     """
-    sheet = read_sheet(path, _SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
+    sheet = read_sheet(path, SPELLINGS, ("site", "image"), _EXAMPLE, {"image": _CHANNEL})
     header, columns = sheet.header, sheet.columns
     channels = _channel_columns(sheet, path.parent)
     if sheet.lines and not 0 < len(channels) <= MAX_CHANNELS:
@@ -144,8 +143,14 @@ def _read_rows(
             problems.append(f'line {line} runs on into the next rows: look for an unclosed "')
     if unused := [cell for i, cell in enumerate(header) if cell and i not in columns.values()]:
         notes.append(f"Columns of {path.name} that are not used: {examples(unused, 8)}.")
-        if len(channels) == 1 and any(map(_CHANNEL.fullmatch, unused)):
+        spare_images = [h for h in unused if _CHANNEL.fullmatch(h) and squeeze(h)[-2:] != "id"]
+        if len(channels) == 1 and spare_images:
             notes[-1] += " For several channels, name each one's column, as in image_t2,image_adc."
+        if "patient" not in columns and (ids := [h for h in unused if _PATIENT.search(fold(h))]):
+            notes[-1] += (
+                f" If {ids[0]} says whose case it is, call it patient, so that no patient is "
+                "both trained on and scored."
+            )
     return rows, tuple(channels.values()) if len(channels) > 1 else ()
 
 
@@ -324,6 +329,11 @@ def read_case_table(path: Path) -> CaseTable:
             row["mask"] = row.pop("label")
 
     classifies = all(is_missing(row.get("mask", "")) for row in rows.values())
+    if not classifies and any(row.get("label") for row in rows.values()):
+        notes.append(
+            f"{path.name} has masks, so its labels are not used. To classify, remove the masks' "
+            "column."
+        )
     findings = _take_findings(rows, problems, notes) if classifies else {}
     problems += _column_problems(rows, path.parent, classifies and not findings)
     problems += spelling_problems(rows, ("site",) if findings else ("site", "label"))

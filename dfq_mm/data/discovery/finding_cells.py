@@ -16,7 +16,7 @@ from dfq_mm.data.names import examples, fold, spelling, squeeze
 Column = Mapping[int, str]
 
 #: The squeezed headings of a column of lists that is not called label, the preferred first.
-LIST_HEADINGS = ("findinglabels", "findinglabel", "findings", "finding")
+LIST_HEADINGS = ("findinglabels", "findinglabel", "findings", "finding", "diagnosis")
 _STATES: dict[str, bool | None] = {
     **dict.fromkeys(("1", "yes", "y", "true", "positive", "pos", "present"), True),
     **dict.fromkeys(("0", "no", "n", "false", "negative", "neg", "absent"), False),

@@ -1,0 +1,109 @@
+"""Telling images from masks at sites where the usual names pair nothing.
+
+Without this, ``train_images/`` beside ``train_masks/`` would pass for two classes.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from more_itertools import map_reduce
+
+from dfq_mm.data.cases import split_of_word
+from dfq_mm.data.discovery.listing import Entry
+from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.names import examples, fold
+
+# Not "seg" or "label", which classes are called too, as in seg_neutrophil and label_0.
+_MASKS = re.compile(
+    r"\b(?:masks?|segmentations?|annotations?|labels|ground ?truths?|ann dir|gt$|manual$)\b"
+)
+# Neither scans nor their true masks: a model's output, a field of view, or a picture to look at.
+_DERIVED = re.compile(
+    r"\b(?:pred|pseudo|auto|output|result|infer|fov|overlay|preview|thumb|outline|contour)"
+)
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> str:
+    """``isic training ground truth`` for ``ISIC2018_Training_GroundTruth``."""
+    return " ".join(re.findall(r"[^\W\d_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
+
+
+def names_masks(name: str) -> bool:
+    """Whether a folder of that name holds masks."""
+    return bool(_MASKS.search(_words(name))) and not _DERIVED.search(_words(name))
+
+
+def _with_role(entry: Entry, depth: int, role: str) -> Entry:
+    """The entry as if its folder at that depth were called images or masks."""
+    if entry.role:
+        return entry
+    splits = [*filter(None, map(split_of_word, _words(entry.folders[depth]).split()))]
+    return replace(
+        entry,
+        role=role,
+        folders=entry.folders[:depth],
+        inner=entry.folders[depth + 1 :],
+        split=splits[0] if len(splits) == 1 else entry.split,
+    )
+
+
+def _mask_depth(entry: Entry) -> int | None:
+    """How many folders lie above the entry's folder of masks, if it is in one."""
+    if entry.role:
+        return len(entry.folders) if entry.role == "mask" else None
+    return next((i for i, name in enumerate(entry.folders) if names_masks(name)), None)
+
+
+def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[Entry, Entry]]:
+    """The entries of each folder of masks, and of the one beside it with those masks' names."""
+    masks: dict[tuple[str, ...], dict[Entry, Entry]] = defaultdict(dict)
+    for entry in entries:
+        if (depth := _mask_depth(entry)) is not None:
+            masks[entry.folders[: depth + 1]][entry] = _with_role(entry, depth, "mask")
+    # By the folder above, then by their own. An images folder is not among an entry's folders.
+    images: dict[tuple[str, ...], dict[str, dict[Entry, Entry]]] = {
+        mask.folders: defaultdict(dict) for folder in masks.values() for mask in folder.values()
+    }
+    for entry in (entry for entry in entries if images and _mask_depth(entry) is None):
+        if entry.role and entry.folders in images:
+            images[entry.folders]["images"][entry] = entry
+        for depth, name in enumerate(() if entry.role else entry.folders):
+            if entry.folders[:depth] in images and not _DERIVED.search(_words(name)):
+                images[entry.folders[:depth]][name][entry] = _with_role(entry, depth, "image")
+    for folder in masks.values():
+        places = {mask.place(without_mask_affix(mask.stem)) for mask in folder.values()}
+        first = next(iter(folder.values()))
+        fitting = {
+            name: beside
+            for name, beside in images[first.folders].items()
+            if 2 * len(places & {e.place(without_image_affix(e.stem)) for e in beside.values()})
+            > len(places)
+        }
+        if len(fitting) > 1:
+            problems.append(
+                f"the masks in {first.path.parent} could be those of {examples([*fitting])}"
+            )
+        elif fitting:
+            yield from (folder | fitting.popitem()[1]).items()
+
+
+def _lone_masks(entries: list[Entry]) -> Iterator[tuple[Entry, Entry]]:
+    """``CASE/prostate_mask.nii`` as ``CASE/mask.nii``, if most of a site's folders have one."""
+    folders = map_reduce((e for e in entries if not e.role and e.folders), lambda e: e.path.parent)
+    for site in map_reduce(folders.values(), lambda files: files[0].folders[0]).values():
+        lone = []
+        for files in site:
+            masks = [e for e in files if without_mask_affix(e.stem) != e.stem]
+            if len(masks) == 1 < len(files) and masks[0].folders[1:]:
+                lone += [mask for mask in masks if not _DERIVED.search(_words(mask.stem))]
+        if 2 * len(lone) > len(site):
+            yield from ((mask, replace(mask, stem="mask")) for mask in lone)
+
+
+def guess_roles(entries: list[Entry], problems: list[str]) -> dict[Entry, Entry]:
+    """Some of ``entries``, each with what it would be under the usual names."""
+    return dict(_lone_masks(entries)) | dict(_folder_pairs(entries, problems))
