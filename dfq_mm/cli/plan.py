@@ -1,6 +1,7 @@
 """``dfq-mm plan``."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 
 from dfq_mm.api.training import train
@@ -23,12 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from dfq_mm.engine.datasets.multi_site import SplitSettings
     from dfq_mm.engine.run.configs import RunOptions, length_in_words, load_config, planned
 
     if args.out.suffix != ".py":
         raise InputError(f"--out {args.out} must end in .py, as a config does.")
-    if other := [option for option in args.cfg_options if not option.startswith("data.")]:
-        raise InputError(f"plan takes options under data. only. Put {other[0]} in the config.")
+    keys = [f"data.{key}" for key in ("labels", *(field.name for field in fields(SplitSettings)))]
+    for option in args.cfg_options:
+        if ".".join(option.partition("=")[0].split(".")[:2]) not in keys:
+            raise InputError(
+                f"plan takes only {', '.join(keys)}. Check the spelling of {option}, or put it in "
+                "the config afterwards."
+            )
     plan = planned(call(RunOptions, args))
     if args.out.exists() and args.out.read_bytes() != plan.text.encode():
         raise InputError(f"{args.out} holds another config. Remove it, or choose another --out.")

@@ -11,6 +11,7 @@ from pathlib import Path
 from more_itertools import duplicates_everseen, ilen, longest_common_prefix, map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
+from dfq_mm.data.discovery.cases_csv import SPELLINGS
 from dfq_mm.data.discovery.matching import Matches
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
@@ -22,6 +23,7 @@ from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.results import CaseScore
 from dfq_mm.metrics.scoring import FolderScores, expected_cases
 
+_COLUMNS = {"input": ("input", "image", "path", "file", *SPELLINGS["image"])}
 _EXAMPLE = "It starts like this:\n  input,p_Effusion,p_Mass\n  leeds/001.png,0.91,0.02"
 
 
@@ -35,7 +37,7 @@ def read_probabilities(path: Path) -> tuple[list[str], list[tuple[str, list[floa
     """The names in the columns ``p_NAME``, and each row's input with its probabilities."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give the --out folder of `dfq-mm predict`.")
-    sheet = read_sheet(path, {"input": ("input", "image", "path", "file")}, ["input"], _EXAMPLE)
+    sheet = read_sheet(path, _COLUMNS, ["input"], _EXAMPLE)
     places = {i: h[2:] for i, h in enumerate(sheet.header) if h.lower().startswith(("p_", "p "))}
     if not places:
         raise InputError(f"{path} has no column of probabilities. {_EXAMPLE}")
@@ -119,7 +121,10 @@ def score_probabilities(
     cases = expected_cases(table, sites, split, Matches(dict.fromkeys(row_of, path)), warnings)
     absent = [case for case in cases if case not in row_of]
     if len(absent) == len(cases):
-        raise InputError(f"{path} has no row for the cases to score.{bullets(warnings)}")
+        raise InputError(
+            f"{path} has no row for the cases to score. Each input must end as its image's path "
+            f"does, such as {table.cases[0].image.name}.{bullets(warnings)}"
+        )
     if absent:
         count = f"{len(absent)} of {len(cases)} cases have no prediction: {examples(absent, 10)}."
         if missing != "skip":

@@ -183,6 +183,11 @@ def expected_cases(
     else:
         grouped = find_patients(replace(table, cases=(*chain(*map(table.of_site, sites)),))).table
         cases = [case for case in grouped.cases if split in ("all", case.split)]
+        if sites and not cases:
+            raise InputError(
+                f"No case of {examples(sites)} is marked {split}. Leave out --split, or give "
+                "--split all."
+            )
     chosen = set(cases)
     if extra := [case for case in matches.files if case.site in sites and case not in chosen]:
         warnings.append(

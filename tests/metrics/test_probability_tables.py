@@ -23,7 +23,7 @@ def test_another_tools_table_is_scored(tmp_path):
 
 
 def test_columns_are_matched_to_classes_however_they_are_capitalised(tmp_path):
-    table = "Input,P_BENIGN,P Malignant\nA/0.png,0.9,0.1\nA/1.png,0.2,0.8\nA/2.png,0.2,0.8"
+    table = "File name,P_BENIGN,P Malignant\nA/0.png,0.9,0.1\nA/1.png,0.2,0.8\nA/2.png,0.2,0.8"
     summary = score(tmp_path, ["benign", "malignant", "cyst"], table)
     assert summary["mean"]["accuracy"] == pytest.approx(2 / 3)
     assert "counts as wrong: cyst" in summary["warnings"][-1]

@@ -37,6 +37,7 @@ def dice(scored):
         "B_{}.png",
         "B-{}.bmp",
         "B/{}_pred.png",
+        "B/{}_predicted_mask.png",
         "B/{}_segmentation.png",
         "B/{}/prediction.png",
         "B/{}.png.png",
@@ -229,3 +230,9 @@ def test_pixels_are_not_averaged_with_millimetres(tmp_path, out):
     scored = score_folder(out, data)
     assert (scored.distance_unit, [*dice(scored).values()]) == ("mm", [0.75, 0.75])
     np.testing.assert_array_equal([row.scores["hd95"] for row in scored.rows], [np.nan, 1])
+
+
+def test_a_split_that_no_case_has_is_named_as_the_cause(data, out):
+    out.mkdir()
+    with pytest.raises(InputError, match="No case of B is marked val"):
+        score_folder(out, data, sites=["B"], split="val")

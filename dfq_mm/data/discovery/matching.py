@@ -21,7 +21,9 @@ from dfq_mm.data.storage.formats import (
 )
 
 _PREDICTION_AFFIX = re.compile(
-    r"[-_. ](?:pred|prediction|predicted|output)$|^(?:pred|prediction)[-_. ]", re.IGNORECASE
+    r"[-_. ](?:pred|prediction|predicted|output)(?:[-_. ](?:mask|seg))?$"
+    r"|^(?:pred|prediction)[-_. ]",
+    re.IGNORECASE,
 )
 # Names that many cases' files share, so that only the folder above tells them apart.
 _ANONYMOUS = ("", "pred", "prediction", "results", "dicom", "dicomanon", "patientdicom", "inphase")

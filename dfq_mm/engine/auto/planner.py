@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.errors import InputError, first_line
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.names import examples
 from dfq_mm.data.planning.budget import named_budget
 from dfq_mm.data.planning.encoders import Encoder
 from dfq_mm.data.planning.fingerprint import fingerprint, source_table
@@ -72,6 +74,16 @@ class _Downloads:
         )
 
 
+def _without_target(table: CaseTable) -> str:
+    unused = [site for site in table.sites if {c.split for c in table.of_site(site)} == {"test"}]
+    if not unused:
+        return "Every site is trained on, so no unseen score exists."
+    return (
+        f"warning: Every case of {examples(unused)} is marked test, and is neither trained on nor "
+        f"scored, so no unseen score exists. For one, give --target-site {unused[0]}."
+    )
+
+
 def plan_config(
     data: Mapping[str, Any], budget: str, weights: str = "hub", encoder: str | Path | None = None
 ) -> Planned:
@@ -94,7 +106,10 @@ def plan_config(
         )
     split = settings.apply(table)
     sources = source_table(table, split)
-    labels = LabelScheme.from_dict(plain(data["labels"])) if "labels" in data else None
+    stated = plain(data.get("labels"))
+    if table.multi_label and isinstance(stated, dict):
+        stated = {"multi_label": True} | stated
+    labels = LabelScheme.from_dict(stated) if "labels" in data else None
     report = check_cases(sources, labels, min_max=False)
     report.raise_errors()
     downloads, notes = _Downloads(), []
@@ -103,7 +118,7 @@ def plan_config(
         weights = "hub" if plan.network.pretrained else "none"
         notes.append(downloads.warning(plan.network))
     if split.target_site is None:
-        notes.append("Every site is trained on, so no unseen score exists.")
+        notes.append(_without_target(table))
     root = os.path.abspath(os.path.expanduser(settings.data_root))
     settings = replace(settings, target_site=split.target_site, data_root=root)
     heading = f"Planned from {len(sources.cases)} cases of {', '.join(sources.sites)}:"

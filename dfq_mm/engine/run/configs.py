@@ -39,7 +39,8 @@ from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.training_settings import PLAN, SECTIONS
 
 # The settings in which an option changes what a plan has chosen.
-_SHAPING = (*SECTIONS, "data.preprocessing", "data.labels")
+_AFTER_PLANNING = (*SECTIONS, "data.preprocessing")
+_SHAPING = (*_AFTER_PLANNING, "data.labels")
 
 
 @dataclass(frozen=True)
@@ -297,7 +298,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
     if options.like is not None and not resumes:
         take_defaults(cfg, checkpoint_in(Path(options.like)))
     if plan:
-        changed = [option for option in options.cfg_options if option.startswith(_SHAPING)]
+        changed = [option for option in options.cfg_options if option.startswith(_AFTER_PLANNING)]
         overrides = [f"Your options come after the plan: {' '.join(changed)}"] if changed else []
         print(*map(printable, (*plan.lines, *overrides, length_in_words(cfg, plan))), sep="\n")
     return cfg

@@ -112,6 +112,27 @@ def test_the_planned_config_trains_as_auto_does_with_either_feed(tiny_sites, tmp
     assert config.read_text() == "# Edited."
 
 
+@pytest.mark.parametrize("option", ["data.preprocessing.size=64", "data.val_fracton=0.2"])
+def test_plan_refuses_an_option_that_it_would_drop(tiny_sites, tmp_path, capsys, option):
+    out = ["--out", tmp_path / "planned.py"]
+    assert dfq_mm("plan", tiny_sites("ct"), *out, *SCRATCH, "--cfg-options", option) == 2
+    assert option in capsys.readouterr().err
+
+
+def test_one_finding_is_planned_and_a_site_of_test_cases_is_named(tiny_sites, tmp_path, capsys):
+    rows = [
+        f"{c.site},{c.image},{int(c.label == 'stroma')},1,{'test' * (c.site == 'Site4')}"
+        for c in load_cases(tiny_sites("histology")).cases
+    ]
+    (tmp_path / "cases.csv").write_text("\n".join(["site,image,Mass,Effusion,split", *rows]))
+    options = RunOptions(tmp_path, pretrained="none", cfg_options=["data.labels.classes=[Mass]"])
+    labels = load_config("auto", options).data.labels
+    assert (list(labels["classes"]), labels["multi_label"]) == (["Mass"], True)
+    printed = capsys.readouterr().out
+    assert "give --target-site Site4" in printed
+    assert "after the plan" not in printed
+
+
 @pytest.mark.parametrize(("part", "target", "sites"), [("", "none", 4), ("Site2", None, 1)])
 def test_every_site_or_a_single_one_trains_with_no_unseen_score(
     tiny_sites, tmp_path, capsys, part, target, sites
