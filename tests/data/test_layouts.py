@@ -234,6 +234,7 @@ def test_loosely_named_folders_keep_their_splits_and_patients(tmp_path):
     "files",
     [
         ("B/images/1.png", "B/predicted_masks/1.png"),
+        ("B/images/1.png", "B/new_masks/1.png", "B/new_masks/predictions.json"),
         ("B/images/1.png", "B/fov_masks/1.png"),
         ("B/overlays/1.png", "B/lesion_masks/1.png"),
         ("B/1/t2.nii", "B/1/auto_seg.nii"),

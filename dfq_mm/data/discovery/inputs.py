@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -15,6 +16,7 @@ from dfq_mm.data.discovery.channels import channel_of, numbered_channels
 from dfq_mm.data.discovery.listing import IMAGE_FOLDER, MASK_FOLDER
 from dfq_mm.data.discovery.nnunet_raw import raw_description
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.discovery.roles import mask_folders
 from dfq_mm.data.names import examples, fold, natural_key, squeeze
 from dfq_mm.data.storage import formats
 from dfq_mm.data.storage.formats import SCAN_SUFFIXES, scan_stem
@@ -226,4 +228,7 @@ def _masks_among(scans: list[Path], folders: list[Path]) -> set[Path]:
     words = {folder: squeeze(stems[folder]) for folder in folders}
     if any(map(_IMAGE_FOLDER.fullmatch, words.values())):
         masks |= {folder for folder, word in words.items() if _MASK_FOLDER.fullmatch(word)}
+    # A folder that cannot be read is reported when the search enters it.
+    with suppress(OSError):
+        masks.update(mask_folders(folders))
     return masks

@@ -8,13 +8,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import split_of_word
-from dfq_mm.data.discovery.listing import Entry
+from dfq_mm.data.discovery.listing import Entry, list_files
+from dfq_mm.data.discovery.manifests import PREDICTIONS_RECORD
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.names import examples, fold
+from dfq_mm.data.storage.formats import scan_stem
 
 # Not "seg" or "label", which classes are called too, as in seg_neutrophil and label_0.
 _MASKS = re.compile(
@@ -35,6 +38,17 @@ def _words(name: str) -> str:
 def names_masks(name: str) -> bool:
     """Whether a folder of that name holds masks."""
     return bool(_MASKS.search(_words(name))) and not _DERIVED.search(_words(name))
+
+
+def mask_folders(folders: list[Path]) -> Iterator[Path]:
+    """Those that are named for masks, and whose files mostly have an image in one of the others."""
+    named = [folder for folder in folders if names_masks(folder.name)]
+    others = (file for f in folders if named and f not in named for file in list_files(f))
+    images = {fold(without_image_affix(scan_stem(file))) for file in others}
+    for folder in named:
+        masks = {fold(without_mask_affix(scan_stem(file))) for file in list_files(folder)}
+        if 2 * len(masks & images) > len(masks):
+            yield folder
 
 
 def _with_role(entry: Entry, depth: int, role: str) -> Entry:
@@ -58,6 +72,12 @@ def _mask_depth(entry: Entry) -> int | None:
     return next((i for i, name in enumerate(entry.folders) if names_masks(name)), None)
 
 
+def _was_predicted(mask: Entry) -> bool:
+    """Whether it lies in an output folder of ``dfq-mm predict``, whatever that is called."""
+    folders = mask.path.parents[: len(mask.inner) + 1]
+    return any((folder / PREDICTIONS_RECORD).exists() for folder in folders)
+
+
 def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[Entry, Entry]]:
     """The entries of each folder of masks, and of the one beside it with those masks' names."""
     masks: dict[tuple[str, ...], dict[Entry, Entry]] = defaultdict(dict)
@@ -75,6 +95,8 @@ def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[E
             if entry.folders[:depth] in images and not _DERIVED.search(_words(name)):
                 images[entry.folders[:depth]][name][entry] = _with_role(entry, depth, "image")
     for folder in masks.values():
+        if any(map(_was_predicted, folder.values())):
+            continue
         places = {mask.place(without_mask_affix(mask.stem)) for mask in folder.values()}
         first = next(iter(folder.values()))
         fitting = {
