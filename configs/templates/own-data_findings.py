@@ -1,6 +1,6 @@
-# Several labels a case, as chest radiographs have. Copy this file within configs/, fill in the
-# findings, and run:
-#     dfq-mm train configs/templates/my_config.py --data-root DIR --target-site NAME
+# Several labels a case, as chest radiographs have. Copy this file and its base into one folder,
+# fill in the findings, and run:
+#     dfq-mm train my_config.py --data-root DIR --target-site NAME
 _base_ = ["./own-data_classification.py"]
 
 # The table's columns of findings, or the names in its label column. Any others are left out.

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from dfq_mm.data.errors import InputError
+from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.errors import InputError, as_input_error
 from dfq_mm.data.processes import python_command
 from dfq_mm.data.splits import SPLIT_VERSION
 from dfq_mm.data.storage.cache import content_digest
@@ -17,12 +18,16 @@ from dfq_mm.data.storage.literals import config_source
 from dfq_mm.study.records import safe_name, settings_digest
 
 if TYPE_CHECKING:
+    from mmengine import Config
+
     from dfq_mm.engine.run.settings import RunSettings
 
 PROGRAM = python_command("dfq_mm")
 _AUTO, _NNUNET = "auto", "nnunet:"
 # Keys that are options of `dfq-mm nnunet run` itself. The others go to its --set.
 _NNUNET_FLAGS = ("planner", "labels", "modality", "protocol", "regions", "absent")
+# Stands in for the batch size of an `auto` run, which its job has yet to plan.
+_USUAL_BATCH = 12
 _WEIGHTS_KEYS = ("checkpoint", "checkpoint_path", "load_from", "pretrained")
 
 
@@ -94,16 +99,19 @@ class Recipe:
 
 
 def resolve_methods(
-    named: Sequence[str | Path | Variant], options: StudyOptions, task: str, sites: Sequence[str]
+    named: Sequence[str | Path | Variant],
+    options: StudyOptions,
+    table: CaseTable,
+    sites: Sequence[str],
 ) -> list[Recipe]:
     methods = [item if isinstance(item, Variant) else Variant(item) for item in named]
     _check(methods, options)
     return [
-        _nnunet_recipe(method, options, task)
+        _nnunet_recipe(method, options, table.task)
         if method.is_nnunet
-        else _auto_recipe(method, options)
+        else _auto_recipe(method, options, table)
         if method.config == _AUTO
-        else _config_recipe(method, options, sites)
+        else _config_recipe(method, options, table, sites)
         for method in methods
     ]
 
@@ -181,7 +189,7 @@ def _nnunet_arguments(overrides: Mapping[str, str]) -> list[str]:
     return [*arguments, "--set", *settings]
 
 
-def _auto_recipe(method: Variant, options: StudyOptions) -> Recipe:
+def _auto_recipe(method: Variant, options: StudyOptions, table: CaseTable) -> Recipe:
     """Each job plans for itself, from its own source sites."""
     flags = {
         "budget": options.budget or "quick",
@@ -195,6 +203,8 @@ def _auto_recipe(method: Variant, options: StudyOptions) -> Recipe:
         # Fails now, and not in every job, and leaves the weights in the cache for them.
         flags["encoder"] = describe_encoder(options.encoder, not options.pretrained).name
     overrides = [*options.cfg_options, *method.options]
+    if overrides:
+        _check_auto_overrides(method, overrides, table)
     command = [*PROGRAM, "train", _AUTO, f"--data-root={options.data_root}", "--resume"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     command += ["--amp"] if options.amp else []
@@ -204,7 +214,29 @@ def _auto_recipe(method: Variant, options: StudyOptions) -> Recipe:
     return Recipe(method.name, tuple(command), {**settings, "amp": options.amp}, like="same site")
 
 
-def _config_recipe(method: Variant, options: StudyOptions, sites: Sequence[str]) -> Recipe:
+def _check_auto_overrides(method: Variant, overrides: Sequence[str], table: CaseTable) -> None:
+    """As far as can be told before there is a plan."""
+    from mmengine import Config
+
+    from dfq_mm.engine.run.overrides import check_options_act, merge_options
+
+    cfg = Config({"train_cfg": {"type": "SiteTrainLoop"}})
+    check_options_act(cfg, overrides)
+    merge_options(cfg, [option for option in overrides if re.match(r"train_cfg\.\w+=", option)])
+    _check_loop(method, cfg, table.task, len(table.sites) - 1)
+
+
+def _check_loop(method: Variant, cfg: "Config", task: str, sources: int) -> None:
+    from dfq_mm.engine.loop.loop_settings import check_loop
+
+    batch_size = (cfg.get("train_dataloader") or {}).get("batch_size", _USUAL_BATCH)
+    with as_input_error(f"in the method {method.name}: "):
+        check_loop(cfg.get("train_cfg") or {}, task, sources, batch_size)
+
+
+def _config_recipe(
+    method: Variant, options: StudyOptions, table: CaseTable, sites: Sequence[str]
+) -> Recipe:
     from dfq_mm.engine.run.configs import RunOptions, load_config
     from dfq_mm.engine.run.settings import RunSettings
 
@@ -224,7 +256,9 @@ def _config_recipe(method: Variant, options: StudyOptions, sites: Sequence[str])
     cfg.method = method.name
     cfg.pop("work_dir", None)
     cfg.resume = False
-    _check_data_fit(method, RunSettings.read(cfg), sites, options.data_root)
+    run = RunSettings.read(cfg)
+    _check_data_fit(method, run, sites, options.data_root)
+    _check_loop(method, cfg, run.task, len(table.sites) - 1)
     # Jobs read a copy, so that editing a config does not reach runs that are still queued.
     text = config_source(cfg.to_dict())
     copy = options.out / "configs" / settings_digest(text) / f"{safe_name(method.name)}.py"

@@ -50,6 +50,8 @@ def run_study(
     selection: str | None = None,
     amp: bool = False,
     baseline: str | None = None,
+    budget: str | None = None,
+    encoder: str | Path | None = None,
     executor: Local | Slurm | None = None,
     watch: Watcher | None = None,
 ) -> list[RunStatus]:
@@ -59,7 +61,9 @@ def run_study(
     as the study goes on. A failed run raises nothing. ``write_report(out)`` makes the report.
     """
     training = (max_iters, pretrained, cfg_options, nnunet_options, selection, amp)
-    options = StudyOptions(Path(data_root), Path(out), seeds, target_sites, *training, baseline)
+    options = StudyOptions(
+        Path(data_root), Path(out), seeds, target_sites, *training, baseline, budget, encoder
+    )
     study = plan_study(methods, options)
     with exclusive(study.folder):
         return carry_out(study, executor or Local(), watch or (lambda statuses: None))
@@ -77,7 +81,7 @@ def plan_study(methods: Sequence[str | Path | Variant], options: StudyOptions) -
     chosen = {table.find_site(name) for name in options.target_sites or table.sites}
     sites = [site for site in table.sites if site in chosen]
     options = replace(options, data_root=data_root, out=out)
-    recipes = resolve_methods(methods, options, table.task, sites)
+    recipes = resolve_methods(methods, options, table, sites)
     if options.baseline is not None:
         check_choice("--baseline", options.baseline, [recipe.label for recipe in recipes])
     fingerprint = table.fingerprint()

@@ -157,6 +157,13 @@ def test_names_reach_the_job_as_text_and_stay_inside_the_folder(bench):
     assert f"--target-site={site}" in bench.started()[0]["argv"]
 
 
+def test_python_has_autos_budget_as_the_command_does(bench):
+    run_study(
+        ["auto"], data_root=bench.data, out=bench.out, target_sites=["Domain1"], budget="full"
+    )
+    assert "--budget=full" in bench.started()[0]["argv"]
+
+
 def test_dry_run_writes_nothing(bench, capsys):
     assert main(bench.arguments("--dry-run", "--seeds", "0", "1", sites=TWO_SITES)) == 0
     assert capsys.readouterr().out.count("--trainer=nnUNetTrainerETTA") == 4

@@ -116,6 +116,22 @@ def test_a_config_for_other_data_is_refused_before_any_job(trained, tmp_path, ca
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("config", "option", "words"),
+    [
+        ("deepall_unet_fundus-64", "train_cfg.methods=ETA", "there is no method ETA"),
+        ("deepall_unet_fundus-64", "train_cfg.method=ETTA", "Did you mean train_cfg.methods?"),
+        ("etta_unet_fundus-128", "train_cfg.methods=MLDG", "cannot be combined"),
+        ("auto", "train_cfg.augmentations=[Flipp]", "'Flipp' is no augmentation"),
+        ("auto", "methods=[ETTA]", "Did you mean train_cfg.methods?"),
+    ],
+)
+def test_a_mistake_in_the_loop_is_refused_before_any_job(trained, capsys, config, option, words):
+    where = ["--data-root", str(trained / "data"), "--out", str(trained / "other")]
+    assert main(["study", "--dry-run", "--variant", "mine", config, option, *where]) == 2
+    assert words in capsys.readouterr().err
+
+
 def test_contours_show_the_prediction_that_was_scored(trained):
     (run,) = collect_runs(trained / "study").runs
     table = load_cases(trained / "data")

@@ -100,14 +100,19 @@ class Methods(nn.ModuleDict):
             )
         return self[name].batches(sites, size) if name else None  # type: ignore[operator]
 
+    def check_task(self, task: str) -> None:
+        """Refuse a method that does not suit ``"segmentation"`` or ``"classification"``."""
+        for name, method in zip(self, self.each, strict=True):
+            if task not in method.tasks:
+                raise ValueError(f"{name} is for {method.tasks[0]}, and this is {task}")
+
     def attach(self, net: Net, optimizer: Any) -> None:
         """Join the methods to the network and to the optimiser, after both have been resumed."""
+        self.check_task(net.task)
         self._net, self._optimizer = net, optimizer
         # The network's own random numbers stay those of a run without methods.
         with torch.random.fork_rng(devices=[]):
             for name, method in zip(self, self.each, strict=True):
-                if net.task not in method.tasks:
-                    raise ValueError(f"{name} is for {method.tasks[0]}, and this is {net.task}")
                 try:
                     method.attach(net)
                 except ValueError as error:

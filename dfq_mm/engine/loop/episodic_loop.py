@@ -1,6 +1,7 @@
 """ETTA-SE as an mmengine training loop."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from mmengine.registry import LOOPS
@@ -8,6 +9,14 @@ from mmengine.registry import LOOPS
 from dfq_mm.core.contract.combined import as_list
 from dfq_mm.core.methods.etta import ETTA
 from dfq_mm.engine.loop.loops import SiteTrainLoop
+
+
+def with_etta(options: Mapping[str, Any]) -> dict[str, Any]:
+    """``EpisodicTrainLoop``'s arguments as ``SiteTrainLoop`` takes them."""
+    others = dict(options)
+    names = inspect.signature(ETTA).parameters.keys() & others.keys()
+    etta = {"type": ETTA, **{name: others.pop(name) for name in names}}
+    return others | {"methods": [*as_list(others.get("methods")), etta]}
 
 
 @LOOPS.register_module()
@@ -22,7 +31,4 @@ class EpisodicTrainLoop(SiteTrainLoop):
     def __init__(
         self, runner: Any, dataloader: Any, classifier: str | None = None, **options: Any
     ) -> None:
-        names = inspect.signature(ETTA).parameters.keys() & options.keys()
-        etta = {"type": ETTA, **{name: options.pop(name) for name in names}}
-        options["methods"] = [*as_list(options.get("methods")), etta]
-        super().__init__(runner, dataloader, classifier=classifier, **options)
+        super().__init__(runner, dataloader, classifier=classifier, **with_etta(options))

@@ -1,6 +1,5 @@
 """Finding a config, and applying the command line's options to it."""
 
-import argparse
 import difflib
 import os
 import tempfile
@@ -11,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine import Config, DictAction
+from mmengine import Config
 
 import dfq_mm
+from dfq_mm.core.contract.combined import as_list
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.names import printable
@@ -33,6 +33,7 @@ from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
 from dfq_mm.engine.host.tasks import PACKAGES, SCOPES
 from dfq_mm.engine.host.type_names import with_names
 from dfq_mm.engine.run.earlier_run import checkpoint_in, stored_plan, take_defaults
+from dfq_mm.engine.run.overrides import check_options_act, merge_options
 from dfq_mm.engine.run.run_folder import default_work_dir
 from dfq_mm.engine.run.run_length import SCALED, set_length
 from dfq_mm.engine.run.selection import SELECTIONS
@@ -116,22 +117,10 @@ def _read(path: Path) -> Config:
         ) from None
 
 
-def _merge(cfg: Config, options: Sequence[str]) -> None:
-    for option in options:
-        if "=" not in option:
-            raise InputError(f"--cfg-options takes KEY=VALUE, not {option!r}.")
-        parsed = argparse.Namespace(options=None)
-        try:
-            DictAction([], "options")(argparse.ArgumentParser(), parsed, [option])
-            cfg.merge_from_dict(parsed.options)
-        except (AssertionError, KeyError, TypeError) as error:
-            raise InputError(f"--cfg-options {option}: {error}") from None
-
-
 def _stated(options: RunOptions) -> Config:
     """What the options say of the data and of the run's folder, before there is a config."""
-    stated, keys = Config({"data": {}}), ("data.", "method=", "resume=", "work_dir=")
-    _merge(stated, [option for option in options.cfg_options if option.startswith(keys)])
+    stated, keys = Config({"data": {}}), ("data.", "data=", "method=", "resume=", "work_dir=")
+    merge_options(stated, [option for option in options.cfg_options if option.startswith(keys)])
     stated.data.update(_data_options(options))
     return stated
 
@@ -268,7 +257,10 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
             "model.backbone to a PretrainedEncoder instead."
         )
     cfg, options, plan = _auto_config(options) if config == AUTO else (_read(path), options, None)
-    _merge(cfg, options.cfg_options)
+    check_options_act(cfg, options.cfg_options)
+    merge_options(cfg, options.cfg_options)
+    if hooks := as_list(cfg.get("custom_hooks")):
+        cfg.custom_hooks = [{"type": hook} if isinstance(hook, str) else hook for hook in hooks]
     cfg.setdefault("method", path.stem)
     changes = _data_options(options)
     if changes and data_settings(cfg) is None:

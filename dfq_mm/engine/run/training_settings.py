@@ -147,7 +147,8 @@ def check_same_training(cfg: Config, path: Path) -> None:
         if fewer and all(phase in more for phase in fewer):
             now["param_scheduler"] = before["param_scheduler"]
     hooks = {*_HOOKS_THAT_TRAIN, *(before["custom_hooks"].keys() & now["custom_hooks"].keys())}
-    for name in {*before["custom_hooks"], *now["custom_hooks"]} - hooks:
+    ours = {hook["type"] for hook in _ADDED_BY_TRAIN}
+    for name in {*before["custom_hooks"], *now["custom_hooks"]} - hooks - ours:
         state = "lacked" if name in now["custom_hooks"] else "had"
         warn([f"The run {state} {name} so far. It is assumed not to affect training."])
     for side in both:

@@ -1,3 +1,7 @@
+import shutil
+from functools import reduce
+from operator import getitem
+
 import pytest
 import torch
 from mmengine import DefaultScope
@@ -11,6 +15,7 @@ from tests import outcomes
 from tests.runs import QUIET, TINY_MIT, python
 
 RIVALS = tuple(name.lower() for name in (*outcomes.RIVALS, *outcomes.HEADS))
+ETTA = dict(type="ETTA", alter=1)
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -104,6 +109,11 @@ def test_amp_on_a_cpu_says_that_it_is_left_out(capsys):
         (["--target-site", "Paris"], ["Paris", "Domain3"]),
         (["--max-iters", "0"], ["--max-iters"]),
         (["--cfg-options", "lr"], ["KEY=VALUE"]),
+        (["--cfg-options", "lr=0.1"], ["optim_wrapper.optimizer.lr?"]),
+        (["--cfg-options", "methods=[ETTA]"], ["train_cfg.methods?"]),
+        (["--cfg-options", "train_config.max_iters=9"], ["train_cfg.max_iters?"]),
+        (["--cfg-options", "train_cfg.methods=[dict(type=A B,c=1)]"], ["in quotes"]),
+        (["--cfg-options", "custom_hooks=[EmaHook]"], ["EmaHook"]),
         (["--cfg-options", "model.decode_head.rdwt_wieght=1"], ["model", "rdwt_wieght"]),
         (["--cfg-options", "model.decode_head.num_classes=5"], ["num_classes=5", "cup"]),
         (["--cfg-options", "data.val_fractoin=0.2"], ["val_fractoin"]),
@@ -121,6 +131,37 @@ def test_a_mistake_gets_status_2_and_its_cause(arguments, words, tiny_sites, tmp
     error = capsys.readouterr().err
     assert [word for word in words if word not in error] == []
     assert not list(tmp_path.glob("*.pth"))
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train_cfg.methods", '[DSU, dict(type="ETTA", alter=1)]', ["DSU", ETTA]),
+        ("train_cfg.methods", "[dict(type=ETTA,alter=1)]", [ETTA]),
+        ("train_cfg.methods", "[MixStyle,Epi-FCR]", ["MixStyle", "Epi-FCR"]),
+        ("train_cfg.fast", '{"bf16": false}', dict(bf16=False)),
+        ("optim_wrapper.optimizer", "dict(type=SGD,lr=1e-2)", dict(type="SGD", lr=0.01)),
+        ("data.labels.label_map", "{0: cup, 128: rim}", {0: "cup", 128: "rim"}),
+        ("custom_hooks", "[EMAHook]", [dict(type="EMAHook")]),
+        ("method", "{mine}", "{mine}"),
+    ],
+)
+def test_an_option_takes_a_value_as_a_config_writes_it(key, text, value):
+    cfg = load_config("dfq_mit-b0_fundus-128", RunOptions(cfg_options=[f"{key}={text}"]))
+    assert reduce(getitem, key.split("."), cfg.to_dict()) == value
+
+
+def test_an_option_for_a_variable_says_that_it_comes_too_late(capsys):
+    load_config("own-data_segmentation", RunOptions(cfg_options=["classes=[a,b]"]))
+    assert "Did you mean data.labels.classes?" in capsys.readouterr().err
+
+
+def test_the_templates_load_from_copies_anywhere(tmp_path):
+    names = [name for name in shipped_configs() if name.startswith("own-data")]
+    copies = [shutil.copy(shipped_configs()[name], tmp_path) for name in names]
+    assert len(copies) == 3
+    for name, copy in zip(names, copies, strict=True):
+        assert load_config(copy).to_dict() == load_config(name).to_dict()
 
 
 def test_a_mistyped_config_gets_suggestions(capsys):

@@ -72,6 +72,12 @@ def test_any_setting_that_changes_the_training_is_refused(resumed, change, named
         train(cfg)
 
 
+def test_another_selection_is_refused_with_no_word_of_its_hook(resumed, capsys):
+    with pytest.raises(InputError, match="selection: source → last"):
+        train(resumed(selection="last"))
+    assert "SelectionHook" not in capsys.readouterr().err
+
+
 def test_another_spelling_speed_or_length_is_no_change(resumed):
     cfg = resumed("train_cfg.fast.cache=False", "val_dataloader.batch_size=2", max_iters=3)
     cfg.train_cfg.update(augmentations=(dict(type="Flip"),), methods=dict(type="MixStyle"))
