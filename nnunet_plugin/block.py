@@ -32,6 +32,8 @@ _METHODS_OF_TRAINER = {
     "nnUNetTrainerRDWT": ["RDWT"],
     "nnUNetTrainerETTA_RDWT": ["ETTA", "RDWT"],
 }
+# A new length replaces the stored one, in whichever unit that is.
+_LENGTHS = ("max_iters", "num_epochs")
 _NameByCase = dict[str, str | StrictInt]
 
 
@@ -174,7 +176,9 @@ class Block(BaseModel):
 
 def with_settings(block: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """A copy of ``block`` after each ``KEY=VALUE`` or ``METHOD.KEY=VALUE``, checked."""
-    changed = copy.deepcopy(upgraded_block(block))
+    changed, assignments = copy.deepcopy(upgraded_block(block)), list(assignments)
+    if any(assignment.partition("=")[0].strip() in _LENGTHS for assignment in assignments):
+        changed = {key: value for key, value in changed.items() if key not in _LENGTHS}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         group, dot, name = key.strip().partition(".")

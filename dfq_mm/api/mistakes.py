@@ -1,12 +1,12 @@
 """Recognising the failures that a user can put right, whichever library met them."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dfq_mm.data.errors import InputError, MissingExtraError
 from dfq_mm.data.processes import safe_path_for_children
 from dfq_mm.data.storage.space import lack_of_room, logs_quiet_when_full
+from dfq_mm.inference.host_notices import without_host_notices
 
 _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("mmengine", "mmcv", "mmseg", "mmpretrain", "ftfy", "regex", "timm"), "mm"),
@@ -14,11 +14,6 @@ _EXTRA_OF_PACKAGE = {
     **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
     "transformers": "hf",
 }
-# The hosts' notices about their own internals, on which a user cannot act.
-_HOST_NOTICES = (
-    "`torch.jit|``build_loss``|pkg_resources is|For binary segmentation|IProgress not found|"
-    "Multi-processing start method"
-)
 
 
 @contextmanager
@@ -28,8 +23,7 @@ def plain_errors(host: str | None = None) -> Iterator[None]:
     Each host's extra brings torch. ``host`` is the one that the command is for, if that is known.
     """
     try:
-        with warnings.catch_warnings(), logs_quiet_when_full(), safe_path_for_children():
-            warnings.filterwarnings("ignore", _HOST_NOTICES)
+        with without_host_notices(), logs_quiet_when_full(), safe_path_for_children():
             yield
     except InputError:
         raise

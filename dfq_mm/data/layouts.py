@@ -18,7 +18,15 @@ from dfq_mm.data.discovery.nnunet_raw import REQUIRED, raw_description, read_raw
 from dfq_mm.data.discovery.pairing import Pairing, pair_masks, without_image_affix
 from dfq_mm.data.discovery.roles import guess_roles, names_masks
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import bullets, examples, fold, natural_key, printable, unique_names
+from dfq_mm.data.names import (
+    bullets,
+    examples,
+    fold,
+    natural_key,
+    printable,
+    spelling,
+    unique_names,
+)
 from dfq_mm.data.storage.formats import TABLE_SUFFIXES, children, is_volume_file, split_suffix
 from dfq_mm.data.storage.once import kept
 from dfq_mm.data.storage.tables import NoHeaderError
@@ -211,11 +219,21 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
     return CaseTable(root, _layout_name(used), tuple(cases), tuple(notes), names)
 
 
-def _classification_table(root: Path, entries: list[Entry]) -> CaseTable | None:
-    # With no folder left to name a site, train/CLASS/NAME is one site.
-    if {len(e.folders) for e in entries} == {1} and "train" in {
-        split_of_word(e.path.parts[len(root.parts)]) for e in entries
-    }:
+def _lacks_site_folders(root: Path, entries: list[Entry], classes: Sequence[str]) -> bool:
+    """Whether the first folders are classes, as in train/CLASS/NAME, or by their names."""
+    first, second = (
+        {spelling(name) for e in entries for name in e.folders[n : n + 1]} for n in (0, 1)
+    )
+    known = set(map(spelling, classes))
+    splits = {split_of_word(e.path.parts[len(root.parts)]) for e in entries}
+    in_splits = {len(e.folders) for e in entries} == {1} and "train" in splits
+    return in_splits or bool(first & known and not second & known)
+
+
+def _classification_table(
+    root: Path, entries: list[Entry], classes: Sequence[str]
+) -> CaseTable | None:
+    if _lacks_site_folders(root, entries, classes):
         entries = [replace(e, folders=(printable(root.name), *e.folders)) for e in entries]
     inside = [entry for entry in entries if len(entry.folders) >= 2]
     if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
@@ -310,19 +328,21 @@ def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> Input
     )
 
 
-def load_cases(data: str | Path) -> CaseTable:
+def load_cases(data: str | Path, classes: Sequence[str] = ()) -> CaseTable:
     """The cases of a data set, from its folder or its table. No pixels are read.
+
+    With a classifier's ``classes``, a folder that holds ``CLASS/NAME`` is one site.
 
     Raises:
         InputError: ``data`` is missing, is in no known layout, or is ambiguous.
     """
     path, tables = Path(os.path.abspath(os.path.expanduser(data))), kept("tables")
-    if path not in tables:
-        tables[path] = _find_cases(path)
-    return tables[path]
+    if (key := (path, *classes)) not in tables:
+        tables[key] = _find_cases(path, classes)
+    return tables[key]
 
 
-def _find_cases(path: Path) -> CaseTable:
+def _find_cases(path: Path, classes: Sequence[str]) -> CaseTable:
     if not path.exists():
         raise InputError(
             f"{path} does not exist. Give a folder in one of these layouts:\n{LAYOUTS}"
@@ -339,7 +359,7 @@ def _find_cases(path: Path) -> CaseTable:
     unused = [entry.path for entry in listed if entry.role == UNUSED]
     # `dfq-mm predict` ends a mask's name so when it writes among the images.
     entries = [e for e in listed if e.role != UNUSED and not e.stem.endswith(BESIDE_INPUT)]
-    table = _segmentation_table(path, entries) or _classification_table(path, entries)
+    table = _segmentation_table(path, entries) or _classification_table(path, entries, classes)
     if table is None:
         raise _unrecognised(path, entries, unused)
     notes = (*table.notes, *_empty_folders(path, entries), *_passed_over(path, unused))

@@ -132,7 +132,7 @@ def write_dicom_seg(
     """
     if classes.shape != like.shape or classes.min() < 0 or classes.max() >= len(names):
         raise ValueError(f"The mask must be {like.shape}, with indices of the classes {names}.")
-    if not (formats.is_dicom_folder(like.path) or formats.is_dicom_file(like.path)):
+    if not formats.is_dicom(like.path):
         raise InputError(
             f"{like.path} is not DICOM, and a SEG has to refer to a DICOM series. Give the series "
             "itself, or use the ordinary mask."

@@ -1,7 +1,7 @@
 """The truth for a folder's cases, and the scores of the model's own results against it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,9 +40,20 @@ def _cases_by_digest(ledger: Ledger, table: CaseTable) -> dict[str | None, Case]
     if found.keys() < set(at_path.values()):
         copies = (case for case in table.cases if os.path.realpath(case.image) not in at_path)
         found = {scan_digest(read_case(case)): case for case in copies} | found
-    if not found:
+    if found.keys().isdisjoint(at_path.values()):
         raise InputError(f"No scan in {table.root} has been predicted into {ledger.root}.")
     return found
+
+
+def _refuse_other_classes(table: CaseTable, classes: Sequence[str]) -> None:
+    """Labels that name the model's classes otherwise, or number them, would all count as wrong."""
+    labelled = as_spelt_in(classes, table.class_names)
+    unknown, unused = set(labelled) - set(classes), set(classes) - set(labelled)
+    if unknown and unused:
+        raise InputError(
+            f"{table.root} has the labels {examples(sorted(unknown))}, which the model does not "
+            f"know, and no case of {examples(sorted(unused))}. Name the classes as the model does."
+        )
 
 
 class Labels:
@@ -63,7 +74,7 @@ class Labels:
         self._decisions = {} if data_root else read_decisions(ledger, log)
         self._cases: dict[str | None, Case] = {}
         if data_root:
-            table = load_cases(data_root)
+            table = load_cases(data_root, self._scheme.classes)
             self._cases = _cases_by_digest(ledger, table)
             # nnU-Net's raw data sets number the classes in their own way.
             if tuple((table.stated_labels or {}).get("classes", ())) == self._scheme.classes:
@@ -71,6 +82,8 @@ class Labels:
             if self._scheme.multi_label:
                 findings = as_spelt_in(table.class_names, self._scheme.classes)
                 self._truth_scheme = replace(self._scheme, classes=findings)
+            elif not self.segments:
+                _refuse_other_classes(table, self._scheme.classes)
         elif self.segments:
             corrections = saved_corrections(ledger, self._decisions, log).items()
             self._cases = {key: entry.as_case(mask=mask) for key, (entry, mask) in corrections}

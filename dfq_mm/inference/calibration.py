@@ -82,14 +82,25 @@ class Calibration:
         self, before: Sequence[Mapping[str, float]], after: Sequence[Mapping[str, float]]
     ) -> "Calibration":
         """For a model that learnt from its own results, which makes it surer whether or not it is
-        more right. Its raw confidences ``after`` then count as much as those ``before``."""
+        more right. The mean confidence ``after`` is then the same as ``before``."""
         curves = dict(self.curves)
         for name, (intercept, slope) in self.curves.items():
             pairs = [(old.get(name), new.get(name)) for old, new in zip(before, after, strict=True)]
             if found := [pair for pair in pairs if all(pair)]:
-                first, second = _logit(np.array(found, float)).mean(axis=0)
-                curves[name] = float(intercept + slope * (first - second)), slope
+                first, second = intercept + slope * _logit(np.array(found, float)).T
+                curves[name] = intercept + _shift_to_same_mean(second, first), slope
         return replace(self, curves=curves)
+
+
+def _shift_to_same_mean(logits: np.ndarray, wanted: np.ndarray) -> float:
+    """What to add to ``logits``, so that their probabilities have the mean of those ``wanted``."""
+    from scipy import optimize  # It is slow to import, and prediction seldom needs it.
+
+    def excess(shift: float) -> float:
+        return float((special.expit(logits + shift) - special.expit(wanted)).mean())
+
+    reach = np.abs(wanted - logits).max() + 1
+    return float(optimize.brentq(excess, -reach, reach))
 
 
 def mean_calibration(each: Sequence[Calibration | None]) -> Calibration | None:

@@ -1,5 +1,6 @@
 """What the predictor needs of a model, and opening one through its host's entry point."""
 
+import os
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from dfq_mm.data.errors import InputError, MissingExtraError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.scans import Scan
 from dfq_mm.data.slicing import Slicing
+from dfq_mm.inference.host_notices import without_host_notices
 from dfq_mm.inference.patches import PreparedScan
 from dfq_mm.inference.reference import Reference
 from dfq_mm.metrics.protocols import Protocol
@@ -150,7 +152,8 @@ def load_model(path: str | Path | Model, device: str | None = None) -> Model:
     """
     if isinstance(path, Model):
         return path
-    path = Path(path, BEST) if Path(path, BEST).is_file() else Path(path)
+    path = Path(os.path.expanduser(path))
+    path = path / BEST if (path / BEST).is_file() else path
     if _is_onnx_file(path):
         return pkgutil.resolve_name(_ONNX_LOADER)(path, device)
     taken_as = f", which holds no {BEST}, as an nnU-Net folder" if path.is_dir() else ""
@@ -164,7 +167,7 @@ def host_loader(extra: str, source: object, name: str = "") -> Iterator[Callable
     from unittest import mock  # It is slow to import, and most ONNX files need no host.
 
     # nnunetv2 2.8.1 switches matplotlib to Agg as it is imported, which hides a notebook's plots.
-    with mock.patch("matplotlib.use"):
+    with mock.patch("matplotlib.use"), without_host_notices():
         with needing_extra(extra, source):
             point = metadata.entry_points(group=LOADERS)[extra]
             load = pkgutil.resolve_name(f"{point.module}:{name or point.attr}")

@@ -13,8 +13,9 @@ import numpy as np
 from dfq_mm import __version__
 from dfq_mm.data.discovery.inputs import FoundScans, find_scans
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import grouped_notes, printable
+from dfq_mm.data.names import examples, grouped_notes, printable
 from dfq_mm.data.scans import Scan, read_scan
+from dfq_mm.data.storage.formats import is_dicom
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import digest
 from dfq_mm.inference.audit_sample import keep_mask
@@ -142,6 +143,7 @@ def _predict_each(
     folder.ledger.save(about | {"failed": [], "finished": False}, ())
     done: dict[Entry, Prediction] = {}
     failed, reader_notes = dict(search.problems), list[tuple[Path, str]]()
+    not_dicom: list[Path] = []
 
     def report() -> None:
         if progress:
@@ -179,8 +181,10 @@ def _predict_each(
                 row["probability_map"] = folder.write_probabilities(entry, scan, maps)
             if overlays:
                 row["overlay"] = folder.write_overlay(entry, scan, mask, labels.structures)
-            if dicom_seg:
+            if dicom_seg and is_dicom(scan.path):
                 row["dicom_seg"] = folder.write_dicom_seg(entry, scan, mask, labels)
+            elif dicom_seg:
+                not_dicom.append(scan.path)
             if seg_nrrd:
                 row["seg_nrrd"] = folder.write_seg_nrrd(entry, scan, mask, labels)
         if review:
@@ -214,6 +218,8 @@ def _predict_each(
             if not review:
                 folder.shelve_outdated_review()
     notes = search.notes() + grouped_notes(reader_notes) + folder.notes()
+    if not_dicom:
+        notes.append(f"These are not DICOM, so they have a mask but no SEG: {examples(not_dicom)}.")
     return Predictions(
         tuple(done.values()),
         failed,

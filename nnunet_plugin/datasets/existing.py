@@ -1,5 +1,6 @@
 """Reading a raw data set that the user already has, and the table that names its sites."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from dfq_mm.data.discovery.missing_cells import missing_values
 from dfq_mm.data.discovery.nnunet_raw import REQUIRED
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples
+from dfq_mm.data.storage.formats import scan_stem
 from dfq_mm.data.storage.tables import read_sheet
 from nnunet_plugin.folders import read_json
 
@@ -27,6 +29,13 @@ def read_description(folder: Path) -> dict[str, Any]:
     return read_json(folder / "dataset.json")
 
 
+def _case_of(cell: str, known: set[str]) -> str:
+    """A table may name a case by its mask's or its image's file."""
+    stem = scan_stem(Path(cell.replace("\\", "/")))
+    names = (cell, stem, re.sub("_[0-9]{4}$", "", stem))
+    return next((name for name in names if name in known), cell)
+
+
 def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The sites and the patients, by case, from a CSV with the columns case, site[, patient]."""
     if not path.is_file():
@@ -40,7 +49,7 @@ def read_sites(path: Path, known: set[str]) -> tuple[dict[str, str], dict[str, s
         raise InputError(f"{path} cannot be used as it is:{bullets(problems)}")
     no_patient = {"", *missing_values(rows, "patient")}
     for line, row in rows.items():
-        case, site = row["case"], row["site"]
+        case, site = _case_of(row["case"], known), row["site"]
         if not case or not site:
             raise InputError(f"{path}, line {line}, lacks a case or a site. Fill it in.")
         if sites.setdefault(case, site) != site:

@@ -169,6 +169,21 @@ def test_finetuning_gains_on_patients_that_it_held_out(root, tmp_path, sources):
     )
 
 
+def test_weights_that_were_kept_have_not_learnt_from_the_new_cases(root, tmp_path, monkeypatch):
+    monkeypatch.setattr("dfq_mm.inference.tuning.finetune._RATE", 1.0)
+    site = write_site(tmp_path / "like", 4)
+    tuned = finetune(root / "run/best.pth", site, tmp_path / "tuned", steps=2, folds=2)
+    assert tuned.summary["kept_first_weights"]
+    assert len(predict(tuned.checkpoint, site / "images", tmp_path / "out").audit) == 4
+
+
+def test_a_predictor_loads_quietly_from_the_home_folder(root, monkeypatch, recwarn):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(root))
+    assert Predictor.load("~/run").model.path == root / "run/best.pth"
+    assert not [str(warning.message) for warning in recwarn if warning.category is UserWarning]
+
+
 def test_corrected_predictions_go_straight_in(root, tmp_path):
     out, checkpoint = tmp_path / "masks", root / "run/best.pth"
     predict(checkpoint, root / "dark/images", out)

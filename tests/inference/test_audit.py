@@ -273,3 +273,39 @@ def test_a_folder_that_cannot_be_audited_says_why():
     Path("out/predictions.json").write_text('{"dfq_mm": "0.1.0", "table": "predictions.csv"}')
     with pytest.raises(InputError, match="Predict into it again"):
         dfq_mm.audit("out")
+
+
+def in_class_folders(folder, renamed=None, inner=""):
+    """The scans of a classifier that is always right, sorted by class."""
+    add_scans(names(10))
+    for path in sorted(Path("site/images").iterdir())[:5]:
+        save_picture(path, np.array(Image.open(path)) // 4)
+    labels = LabelScheme(("dark", "bright"))
+    for row in predict(Brightness("classification", labels=labels), "site/images", "out").done:
+        (place := Path(folder, (renamed or {}).get(row.label, row.label), inner)).mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(row.input, place)
+
+
+@pytest.mark.parametrize("inner", ["", "slide7"])
+def test_one_sites_class_folders_need_no_folder_for_the_site(inner):
+    in_class_folders("sorted", {"dark": "Dark"}, inner)
+    found = dfq_mm.audit("out", data_root="sorted")
+    assert (len(found.sample), found.sample_mean) == (10, 1)
+
+
+def test_a_class_under_another_name_is_not_counted_as_wrong():
+    in_class_folders("sorted/Porto", {"dark": "dim"})
+    with pytest.raises(InputError, match=r"the labels dim, .* no case of dark"):
+        dfq_mm.audit("out", data_root="sorted")
+
+
+def test_a_data_set_of_other_scans_is_named_as_the_cause(drawn):
+    add_scans(names(2, 50), "other/images")
+    for name in names(2, 50):
+        save_picture(
+            Path(f"other/masks/{name}.png"), 255 * pixels(f"site/masks/{name}.png").astype(np.uint8)
+        )
+    with pytest.raises(InputError, match=r"No scan in .*other has been predicted"):
+        dfq_mm.audit("out", data_root="other")

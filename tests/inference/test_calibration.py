@@ -88,6 +88,15 @@ def test_a_model_that_only_became_surer_gains_no_confidence():
         assert moved(new) == pytest.approx(CALIBRATION(old), abs=0.002)
 
 
+def test_sharpening_that_spreads_the_confidences_keeps_their_mean():
+    before = [{"bright": raw} for raw in (0.55, 0.7, 0.9, 0.99)]
+    after = [{"bright": special.expit(3 * special.logit(old["bright"]))} for old in before]
+    moved = CALIBRATION.after_sharpening(before, after)
+    assert sum(moved(new)["bright"] for new in after) == pytest.approx(
+        sum(CALIBRATION(old)["bright"] for old in before)
+    )
+
+
 def test_the_quick_dice_is_the_scored_one():
     prediction, truth = np.random.default_rng(0).choice(np.uint8([0, 1, 2, IGNORE]), (2, 4, 9, 9))
     prediction[prediction == IGNORE] = 0

@@ -128,6 +128,18 @@ def test_the_review_lists_the_least_confident_first_and_names_stay_text():
     assert "intensities" in result.unchecked
 
 
+def test_a_scan_that_can_have_no_dicom_seg_is_still_predicted_and_reviewed():
+    save_series(Path("in/series"), np.stack([spot()] * 3).astype(np.int16), [2, 0, 1])
+    save_picture(Path("in/photo.png"), spot())
+    result = predict(Brightness(), "in", "out", dicom_seg=True)
+    assert {row.input.name: bool(row.dicom_seg) for row in result.done} == {
+        "photo.png": False,
+        "series": True,
+    }
+    assert len(read_own_csv("out/review.csv")) == 2
+    assert any("no SEG" in note and "photo.png" in note for note in result.notes)
+
+
 def test_a_dicom_seg_reads_back_as_the_mask_and_its_volume_is_listed():
     save_series(Path("in/series"), np.stack([spot()] * 3).astype(np.int16), [2, 0, 1])
     codes = {"bright": {"type": ["B1", "99SITE", "Bright spot"]}}

@@ -111,6 +111,12 @@ def test_a_wrong_setting_is_named(settings, message):
         with_settings({}, settings.split())
 
 
+def test_a_new_length_replaces_the_stored_one_in_either_unit():
+    assert with_settings({"max_iters": 60}, ["num_epochs=200"]) == {"num_epochs": 200}
+    assert with_settings({"num_epochs": 200}, ["max_iters=60"]) == {"max_iters": 60}
+    assert with_settings({"num_epochs": 200}, ["seed=1"]) == {"num_epochs": 200, "seed": 1}
+
+
 @pytest.mark.parametrize(
     "text",
     [

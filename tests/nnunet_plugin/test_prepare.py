@@ -14,6 +14,7 @@ from dfq_mm.data.layouts import load_cases
 from dfq_mm.data.scans import read_case, read_scan, write_mask
 from dfq_mm.data.synthetic import make_sites
 from dfq_mm.metrics.scoring import score_folder
+from nnunet_plugin.datasets.existing import read_sites
 from nnunet_plugin.datasets.raw_cases import identifiers
 from tests.data.scan_files import noise, save_series, save_volume
 
@@ -369,3 +370,10 @@ def test_the_channel_is_ct_only_if_every_site_is_in_hounsfield_units(
         sitk.WriteImage(sitk.ReadImage(path) + offset, path)
     assert prepare(data) == 0
     assert read(folders.raw / "Dataset001_data/dataset.json")["channel_names"] == {"0": name}
+
+
+def test_a_table_of_sites_may_name_the_cases_files(tmp_path):
+    cells = ["a_0001", "b.nii.gz", "c_0000.nii.gz", r"imagesTr\d.1_0000.png", "e_0001.nii.gz"]
+    (tmp_path / "sites.csv").write_text("\n".join(["case,site", *(f"{c},A" for c in cells)]))
+    cases = {"a", "a_0001", "b", "c", "d.1", "e_0001"}
+    assert read_sites(tmp_path / "sites.csv", cases)[0].keys() == cases - {"a"}

@@ -124,6 +124,10 @@ def is_dicom_folder(path: Path) -> bool:
     return path.is_dir() and any(is_dicom_file(f) for f in children(path)[1] if f.is_file())
 
 
+def is_dicom(path: Path) -> bool:
+    return is_dicom_folder(path) or is_dicom_file(path)
+
+
 def slice_files(folder: Path) -> list[Path]:
     """A folder's DICOM files or, when it has none, its pictures; in natural order."""
     files = sorted(children(folder)[1], key=natural_key)

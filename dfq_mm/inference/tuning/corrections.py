@@ -27,17 +27,22 @@ _LAYOUT = "predictions"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
 
 
-def new_cases(root: Path, log: Callable[[str], object] = lambda line: None) -> CaseTable:
-    """A data set, or of a folder of predictions the cases that were corrected or accepted."""
+def new_cases(
+    root: Path, log: Callable[[str], object] = lambda line: None, classes: Sequence[str] = ()
+) -> CaseTable:
+    """A data set, or of a folder of predictions the cases that were corrected or accepted.
+
+    ``classes`` are the model's, as ``load_cases`` takes them.
+    """
     if (root / RECORD).is_file():
         ledger = Ledger(root)
         if ledger.corrections or any(entry.mask for entry in ledger.entries.values()):
             return corrected_cases(ledger, log)
         if not decision_tables(root):
             with suppress(UnknownLayoutError):  # A classifier's results may lie in a data set.
-                return load_cases(root)
+                return load_cases(root, classes)
         return decided_classes(ledger, log)
-    return load_cases(root)
+    return load_cases(root, classes)
 
 
 def cases_to_score(

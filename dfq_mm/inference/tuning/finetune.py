@@ -122,7 +122,7 @@ def finetune(
         raise InputError("finetune takes 1 or more steps, and 0 or more folds.")
     _check_unused(work_dir)
     model = as_trained(load_model(checkpoint, device), "fine-tune")
-    table = new_cases(Path(data_root), log)
+    table = new_cases(Path(data_root), log, model.labels.classes)
     labels = model.labels_for(table.cases[0])
     if model.task == "classification" and table.multi_label and not labels.multi_label:
         raise InputError(
@@ -181,7 +181,7 @@ def finetune(
             "source_before": _means(model, case_scores(model, validation)),
             "source_after": _means(model, case_scores(final, validation)),
         }
-        saved = final.save(work_dir, table)
+        saved = final.save(work_dir, replace(table, cases=()) if is_worse else table)
         _write_cases(work_dir / CASE_NUMBERS, numbers, parts)
         write_record(work_dir / SUMMARY, summary)
     return FineTuned(saved, work_dir, summary)
