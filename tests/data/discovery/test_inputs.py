@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from dfq_mm.data.discovery.inputs import find_scans
 from tests.data.scan_files import dicom_slice, noise, save_dicom, save_series
-from tests.data.site_files import touch
 
 
 @pytest.fixture(autouse=True)
@@ -94,5 +93,5 @@ def test_missing_and_empty_inputs_are_reported():
 
 
 def test_a_loosely_named_folder_of_masks_is_no_input_beside_its_images(tmp_path):
-    touch(tmp_path, "img_dir/val/1.jpg", "ann_dir/val/1.png", "for_segmentation/2.jpg")
+    touch("img_dir/val/1.jpg", "ann_dir/val/1.png", "for_segmentation/2.jpg")
     assert sorted(path.name for path, _ in find_scans([tmp_path]).scans) == ["1.jpg", "2.jpg"]
