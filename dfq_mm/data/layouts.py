@@ -170,15 +170,17 @@ def _paired(entries: list[Entry]) -> Pairing:
     return replace(pairing, problems=[*pairing.problems, *problems])
 
 
-def _lone_site_notes(root: Path, used: list[Entry]) -> list[str]:
-    """In ``images/Leeds/``, a site's folder is where a patient's belongs."""
+def _doubtful_patient_notes(used: list[Entry]) -> list[str]:
+    """In ``images/Leeds/`` or ``images/benign/``, a site or a class is where a patient belongs."""
     sizes = Counter(entry.inner[0] for entry in used if entry.inner)
-    if any(entry.folders for entry in used) or not 1 < len(sizes) < min(sizes.values()):
+    numbered = any(re.search("[0-9]", name) for name in sizes)
+    if numbered and any(entry.folders for entry in used):
         return []
-    return [
-        f"{printable(root.name)} is one site, and {examples([*sizes])} are its patients. If they "
-        "are sites, arrange them as SITE/images and SITE/masks, or list the cases in a cases.csv."
-    ]
+    note = (
+        f"Each of the folders {examples([*sizes])} counts as one patient. If they are sites or "
+        "classes, arrange the files as SITE/images/NAME, or list them in a cases.csv."
+    )
+    return [note] if 1 < len(sizes) < min(sizes.values()) else []
 
 
 def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
@@ -215,7 +217,7 @@ def _segmentation_table(root: Path, entries: list[Entry]) -> CaseTable | None:
         lambda entry: str(entry.path.relative_to(root)),
     )
     names = common_channels(root, channels)
-    notes += _lone_site_notes(root, used)
+    notes += _doubtful_patient_notes(used)
     return CaseTable(root, _layout_name(used), tuple(cases), tuple(notes), names)
 
 

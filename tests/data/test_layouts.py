@@ -272,9 +272,11 @@ def test_class_folders_directly_under_train_are_one_site(tmp_path):
     ]
 
 
-def test_sites_inside_the_images_folder_are_pointed_out(tmp_path):
-    touch(tmp_path, *(f"{r}/{s}/{n}.png" for r in ("images", "masks") for s in "AB" for n in "123"))
-    assert "A, B are its patients" in load_cases(tmp_path).notes[0]
+@pytest.mark.parametrize("site", ["", "Leeds"])
+def test_sites_or_classes_inside_the_images_folder_are_pointed_out(tmp_path, site):
+    files = (f"{role}/{s}/{n}.png" for role in ("images", "masks") for s in "AB" for n in "123")
+    touch(tmp_path / site, *files)
+    assert "A, B counts as one patient" in load_cases(tmp_path).notes[0]
 
 
 @pytest.mark.parametrize(
