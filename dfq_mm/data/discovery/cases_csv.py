@@ -29,7 +29,9 @@ _COLUMNS = {
     "split": ("split", "subset", "partition"),
 }
 _ENDINGS = ("", "s", "path", "file", "filename", "filepath", "name", "id")
-SPELLINGS = {c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()}
+SPELLINGS: dict[str, list[str]] = {
+    c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()
+}
 _FINDING = "finding "
 _EXAMPLE = (
     "A case table starts like this, with label in place of mask for classification:\n"
