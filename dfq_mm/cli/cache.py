@@ -41,11 +41,11 @@ def run(args: argparse.Namespace) -> int:
         shown = {"folder": str(cache_root()), "bytes": total, "limit": limit, "freed": freed}
         print(json.dumps({**shown, "kinds": kinds}, indent=2))
         return 0
-    say(f"Cache: {cache_root()} (set by DFQ_MM_CACHE)")
+    say(f"Cache: {cache_root()} (DFQ_MM_CACHE moves it)")
     if args.clear:
         say(f"Freed: {size_text(freed)}")
     for kind, file_sizes in sizes.items():
         say(f"  {kind}: {len(file_sizes)}, {size_text(sum(file_sizes))}")
     say(f"Size: {size_text(total)}")
-    say(f"Limit: {'none' if limit is None else size_text(limit)} (set by {LIMIT_VARIABLE})")
+    say(f"Limit: {'none' if limit is None else size_text(limit)} ({LIMIT_VARIABLE} changes it)")
     return 0

@@ -243,6 +243,18 @@ def _set_amp(cfg: Config) -> None:
         cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
 
 
+def _warn_of_another_target(cfg: Config, path: Path, target_site: str | None) -> None:
+    """A planned config has measured its source sites, so none of them is quite unseen."""
+    planned_for = str((data_settings(cfg) or {}).get("target_site")).lower()
+    if cfg.get("method") == AUTO and str(target_site).lower() not in ("none", planned_for):
+        warn(
+            [
+                f"{path} was planned from its own source sites, and so may have measured this "
+                f"target site. Name {AUTO} in its place, which plans for each target anew."
+            ]
+        )
+
+
 def load_config(config: str | Path, options: RunOptions | None = None) -> Config:
     """The resolved config of a run. Loading a dump of the result gives the same config.
 
@@ -257,6 +269,8 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
             "model.backbone to a PretrainedEncoder instead."
         )
     cfg, options, plan = _auto_config(options) if config == AUTO else (_read(path), options, None)
+    if config != AUTO:
+        _warn_of_another_target(cfg, path, options.target_site)
     check_options_act(cfg, options.cfg_options)
     merge_options(cfg, options.cfg_options)
     if hooks := as_list(cfg.get("custom_hooks")):

@@ -156,6 +156,16 @@ def test_an_option_for_a_variable_says_that_it_comes_too_late(capsys):
     assert "Did you mean data.labels.classes?" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("target", "warns"), [("Domain1", True), ("domain4", False), ("none", False), (None, False)]
+)
+def test_a_planned_config_warns_of_another_target(tmp_path, capsys, target, warns):
+    base = str(shipped_configs()["deepall_unet_fundus-64"])
+    (tmp_path / "planned.py").write_text(f"_base_ = [{base!r}]\nmethod = 'auto'\n")
+    load_config(tmp_path / "planned.py", RunOptions(target_site=target))
+    assert ("may have measured" in capsys.readouterr().err) == warns
+
+
 def test_the_templates_load_from_copies_anywhere(tmp_path):
     names = [name for name in shipped_configs() if name.startswith("own-data")]
     copies = [shutil.copy(shipped_configs()[name], tmp_path) for name in names]
