@@ -28,7 +28,8 @@ def test_the_quickstart(tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
 
     pages = [cell.outputs[-1].data["text/html"] for cell in cells[1:]]
-    expected = ("Site3</td>", "Site4</td>", "Predicted 3 of 3", "Dice (%)", "Dice before", ".onnx")
+    expected = ("Site3</td>", "Site4</td>", "Predicted 3 of 3", "Dice (%)")
+    expected += ("Dice at this site", "Dice before", ".onnx")
     for page, text in zip(pages, expected, strict=True):
         assert text in page
     assert "data:image/png" in pages[0]

@@ -299,12 +299,29 @@ def test_the_card_takes_no_scores_of_other_weights(root, tmp_path):
         assert not load_trained(tmp_path / name).provenance().summary
 
 
-def test_an_overconfident_classifier_is_calibrated(tiny_sites, tmp_path):
-    options = RunOptions(
-        tiny_sites("histology"), "Site4", "none", 1, 0, tmp_path, cfg_options=QUIET
-    )
-    model = load_trained(train(load_config("auto", options)).checkpoint)
-    model = replace(model, reference=Reference())
+@pytest.fixture(scope="module")
+def classifier(tiny_sites, tmp_path_factory):
+    run = tmp_path_factory.mktemp("classifier")
+    options = RunOptions(tiny_sites("histology"), "Site4", "none", 1, 0, run, cfg_options=QUIET)
+    return train(load_config("auto", options)).checkpoint
+
+
+def test_a_classifier_is_tuned_on_one_sites_class_folders_in_any_spelling(
+    classifier, tiny_sites, tmp_path
+):
+    cases = [case for case in load_cases(tiny_sites("histology")).cases if case.site == "Site4"]
+    for case in cases:
+        (folder := tmp_path / "sorted" / case.label.upper()).mkdir(parents=True, exist_ok=True)
+        shutil.copy(case.image, folder)
+    options = dict(sources="none", steps=1, folds=0)
+    summary = finetune(classifier, tmp_path / "sorted", tmp_path / "tuned", **options).summary
+    scored = json.loads((classifier.parent / "summary.json").read_text())
+    assert len(summary["scored"]) == len(cases)
+    assert summary["before"]["accuracy"] == pytest.approx(scored["mean"]["accuracy"])
+
+
+def test_an_overconfident_classifier_is_calibrated(classifier, tmp_path):
+    model = replace(load_trained(classifier), reference=Reference())
     with torch.no_grad():
         # Sure of one class, which is right for half the cases.
         model.network.head.fc.weight.zero_()

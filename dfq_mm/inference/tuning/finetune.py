@@ -10,7 +10,7 @@ from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.checks import check_cases
 from dfq_mm.data.discovery.channels import check_channel_order
 from dfq_mm.data.errors import InputError
-from dfq_mm.data.names import printable
+from dfq_mm.data.names import as_spelt_in, printable
 from dfq_mm.data.splits import held_out_parts
 from dfq_mm.data.storage.locks import locked_folder
 from dfq_mm.data.storage.records import write_record
@@ -51,6 +51,13 @@ def _with_sources(
         problem = f"at {roots[0]} has changed" if roots else "was not found"
         log(f"The source data {problem}. --sources can name it.")
     return replace(model, sources=sources)
+
+
+def _spelt_as(classes: Sequence[str], table: CaseTable) -> CaseTable:
+    """With each case's class as the model spells it, such as ``stroma`` for ``Stroma``."""
+    spelt = dict(zip(table.class_names, as_spelt_in(classes, table.class_names), strict=True))
+    cases = (replace(case, label=spelt.get(case.label or "", case.label)) for case in table.cases)
+    return replace(table, cases=tuple(cases))
 
 
 def _unseen_cases(model: TrainedModel, table: CaseTable) -> list[Case]:
@@ -123,6 +130,8 @@ def finetune(
     _check_unused(work_dir)
     model = as_trained(load_model(checkpoint, device), "fine-tune")
     table = new_cases(Path(data_root), log, model.labels.classes)
+    if model.task == "classification" and not table.multi_label:
+        table = _spelt_as(model.labels.classes, table)
     labels = model.labels_for(table.cases[0])
     if model.task == "classification" and table.multi_label and not labels.multi_label:
         raise InputError(
