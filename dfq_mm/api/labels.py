@@ -16,6 +16,8 @@ def read_labels(
     if config:
         if labels is not None:
             raise InputError("--labels and --config both give the labels. Leave one out.")
+        if config == "auto":
+            raise InputError("auto guesses the labels, as this command does. Leave out --config.")
         from dfq_mm.engine.datasets.data_block import data_settings
         from dfq_mm.engine.run.configs import load_config
 

@@ -102,6 +102,8 @@ class Case:
     placeholder: str = field(default="", compare=False, repr=False)
     #: Where a case may have several labels. ``label`` is then only a caption.
     findings: Findings | None = None
+    #: Such as a hospital number. It groups cases as DICOM's ids do, and is never written out.
+    person_id: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.patient:

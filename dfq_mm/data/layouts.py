@@ -42,6 +42,7 @@ LAYOUTS = """\
   classification  SITE/CLASS/NAME.png"""
 
 _FEW_FOLDERS = 4
+_PATIENT_FOLDER = re.compile(r"(patient|participant|subject|sub|case)[\W_]?[0-9]+", re.IGNORECASE)
 _PROSTATE_MASK = re.compile(r"case[0-9]+_segmentation\.nii(\.gz)?", re.IGNORECASE)
 
 
@@ -239,6 +240,8 @@ def _classification_table(
         entries = [replace(e, folders=(printable(root.name), *e.folders)) for e in entries]
     inside = [entry for entry in entries if len(entry.folders) >= 2]
     if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
+        return None
+    if all(_PATIENT_FOLDER.fullmatch(entry.folders[1]) for entry in inside):
         return None
     outside = [entry for entry in entries if len(entry.folders) < 2]
     notes = _left_out(root, outside, "images that are in no class folder")

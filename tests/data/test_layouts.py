@@ -283,7 +283,7 @@ def test_sites_or_classes_inside_the_images_folder_are_pointed_out(tmp_path, sit
     ("header", "row", "note"),
     [
         ("mask,label", "m.png,benign", "its labels are not used"),
-        ("mask,MRN", "m.png,0412", "If MRN says whose case it is"),
+        ("mask,lesion_id", "m.png,0412", "If lesion_id says whose case it is"),
         ("Diagnosis,image_id", "benign,7", r"not used: image_id\.$"),
     ],
 )

@@ -330,3 +330,23 @@ def test_a_rare_structure_is_in_training_and_in_validation(tmp_path):
     for seed in range(5):
         split = split_cases(load_cases(tmp_path), None, seed=seed)
         assert (len(split.val), len({"4", "11"} & {case.name for case in split.val})) == (2, 1)
+
+
+@pytest.mark.parametrize("heading", ["MRN", "pid", "Patient No.", "participant_id", "NHS number"])
+def test_a_column_of_hospital_numbers_groups_cases_and_is_not_shown(heading, tmp_path):
+    numbers = {f"img{n:02}": str(48213 + 977 * (n % 6)) for n in range(24)}
+    numbers |= {"img24": "#N/A", "img25": "#N/A", "img26": "4.82E+11", "img27": "4.82E+11"}
+    rows = [f"A,{name}.png,x,{number}" for name, number in numbers.items()]
+    (tmp_path / "cases.csv").write_text("\n".join([f"site,image,label,{heading}", *rows]))
+    table = load_cases(tmp_path)
+    assert_together(table, lambda name: numbers[name] if name < "img24" else name)
+    patients = {case.patient for case in find_patients(table).table.cases}
+    assert len(patients) == 10
+    assert patients <= numbers.keys()
+
+
+def test_folders_of_patients_are_no_classes(tmp_path):
+    for seed, folder in enumerate(["A/patient1", "A/patient2", "B/Case_07"]):
+        save(tmp_path / folder / "1.png", photograph(seed))
+    with pytest.raises(InputError, match="no image with a mask or in a class folder"):
+        load_cases(tmp_path)

@@ -71,12 +71,9 @@ def copies_and_lookalikes(
     return [[(cases[i], cases[j]) for i, j in pairs] for pairs in both_kinds]
 
 
-def _dicom_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], keyword: str) -> Ids:
+def _real_ids(stated: Ids) -> Ids:
     """Of one site. An id that all its cases have is an anonymiser's."""
-    in_headers = {case: facts[case].dicom_ids.get(keyword, "") for case in cases}
-    ids = {
-        c: spelling(text) for c, text in in_headers.items() if not patient_ids.is_placeholder(text)
-    }
+    ids = {c: spelling(text) for c, text in stated.items() if not patient_ids.is_placeholder(text)}
     return ids if len(ids) == 1 or len(set(ids.values())) > 1 else {}
 
 
@@ -137,7 +134,11 @@ def _site_ids(cases: Sequence[Case], facts: Mapping[Case, Facts], stated: bool) 
     named = _ids_in_names([case for case in cases if case.patient == case.name])
     return {
         "patient": in_table | named,
-        **{key: _dicom_ids(cases, facts, key) for key in ("PatientID", "StudyInstanceUID")},
+        "person": _real_ids({case: case.person_id for case in cases}),
+        **{
+            key: _real_ids({case: facts[case].dicom_ids.get(key, "") for case in cases})
+            for key in ("PatientID", "StudyInstanceUID")
+        },
     }
 
 

@@ -32,6 +32,12 @@ _ENDINGS = ("", "s", "path", "file", "filename", "filepath", "name", "id")
 SPELLINGS: dict[str, list[str]] = {
     c: [word + end for word in words for end in _ENDINGS] for c, words in _COLUMNS.items()
 }
+_PERSON = ("patient", "subject", "participant", "person", "pat", "pt", "nhs", "medicalrecord")
+# Numbers that tell people apart, but that no result may show.
+SPELLINGS["person"] = [
+    *("mrn", "pid", "participant", "person", "participantid", "personid", "patid", "ptid"),
+    *(word + end for word in _PERSON for end in ("no", "nr", "num", "number", "code")),
+]
 _FINDING = "finding "
 _EXAMPLE = (
     "A case table starts like this, with label in place of mask for classification:\n"
@@ -44,6 +50,8 @@ _CHANNEL = re.compile(
     re.IGNORECASE,
 )
 _PATIENT = re.compile(r"\b(?:mrn|pid|(?:pat|pt|patient|person|lesion)[\W_]*(?:id|no|num|code))")
+# What a spreadsheet makes of a long number.
+_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
 # Pairs of start and length as on Kaggle, a polygon's corners, or COCO's counts.
 _RUN_LENGTHS = re.compile(
     r"[\[( ]*[0-9.]+(?:[][(),; ]+[0-9.]+)+[]) ]*|\{.*[\"']counts[\"']\s*:.*\}"
@@ -148,7 +156,8 @@ def _read_rows(
         spare_images = [h for h in unused if _CHANNEL.fullmatch(h) and squeeze(h)[-2:] != "id"]
         if len(channels) == 1 and spare_images:
             notes[-1] += " For several channels, name each one's column, as in image_t2,image_adc."
-        if "patient" not in columns and (ids := [h for h in unused if _PATIENT.search(fold(h))]):
+        ids = [heading for heading in unused if _PATIENT.search(fold(heading))]
+        if ids and columns.keys().isdisjoint(("patient", "person")):
             notes[-1] += (
                 f" If {ids[0]} says whose case it is, call it patient, so that no patient is "
                 "both trained on and scored."
@@ -192,7 +201,7 @@ def _row_problems(row: Row) -> Iterator[str]:
     if not is_missing(split) and not split_of_word(split):
         yield f"has the split {split!r}: write train, val or test, or leave it empty"
     for column in ("case", "patient"):
-        if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", row.get(column, "")):
+        if _ROUNDED.fullmatch(row.get(column, "")):
             yield (
                 f"has the {column} {row[column]}, a long number that a spreadsheet has rounded: "
                 "format the column as text and enter it again"
@@ -301,7 +310,8 @@ def _site_cases(
                 f"lines {first_line[name]} and {line} are both case {name!r} of {site}: delete "
                 "one, or give them different names in the column case"
             )
-        mask, patient = row.get("mask", ""), row.get("patient", "")
+        mask, patient, person = (row.get(column, "") for column in ("mask", "patient", "person"))
+        is_needed = (not patient or patient in no_patient) and not is_missing(person)
         cases.append(
             Case(
                 site,
@@ -314,6 +324,7 @@ def _site_cases(
                 tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
                 placeholder=patient if patient in no_patient else "",
                 findings=findings.get(line),
+                person_id=person if is_needed and not _ROUNDED.fullmatch(person) else "",
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))

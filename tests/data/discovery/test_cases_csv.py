@@ -130,10 +130,10 @@ def test_all_bad_rows_are_named_at_once(tmp_path):
 
 def test_names_come_from_the_paths_and_unused_columns_are_mentioned(tmp_path):
     table = read(
-        tmp_path, "site,image,label,MRN\nA,p1/t2.nii.gz,0,1\nA,p2/t2.nii.gz,1,2\nA,3.png,1"
+        tmp_path, "site,image,label,age\nA,p1/t2.nii.gz,0,1\nA,p2/t2.nii.gz,1,2\nA,3.png,1"
     )
     assert {case.name: case.label for case in table.cases} == {"p1_t2": "0", "p2_t2": "1", "3": "1"}
-    assert "MRN" in table.notes[0]
+    assert "age" in table.notes[0]
 
 
 def test_accents_find_a_file_copied_from_macos(tmp_path):
