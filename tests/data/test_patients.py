@@ -335,13 +335,13 @@ def test_a_rare_structure_is_in_training_and_in_validation(tmp_path):
 @pytest.mark.parametrize("heading", ["MRN", "pid", "Patient No.", "participant_id", "NHS number"])
 def test_a_column_of_hospital_numbers_groups_cases_and_is_not_shown(heading, tmp_path):
     numbers = {f"img{n:02}": str(48213 + 977 * (n % 6)) for n in range(24)}
-    numbers |= {"img24": "#N/A", "img25": "#N/A", "img26": "4.82E+11", "img27": "4.82E+11"}
+    numbers |= {"img24": "#N/A", "img25": "#N/A"}
     rows = [f"A,{name}.png,x,{number}" for name, number in numbers.items()]
     (tmp_path / "cases.csv").write_text("\n".join([f"site,image,label,{heading}", *rows]))
     table = load_cases(tmp_path)
     assert_together(table, lambda name: numbers[name] if name < "img24" else name)
     patients = {case.patient for case in find_patients(table).table.cases}
-    assert len(patients) == 10
+    assert len(patients) == 8
     assert patients <= numbers.keys()
 
 

@@ -50,8 +50,6 @@ _CHANNEL = re.compile(
     re.IGNORECASE,
 )
 _PATIENT = re.compile(r"\b(?:mrn|pid|(?:pat|pt|patient|person|lesion)[\W_]*(?:id|no|num|code))")
-# What a spreadsheet makes of a long number.
-_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
 # Pairs of start and length as on Kaggle, a polygon's corners, or COCO's counts.
 _RUN_LENGTHS = re.compile(
     r"[\[( ]*[0-9.]+(?:[][(),; ]+[0-9.]+)+[]) ]*|\{.*[\"']counts[\"']\s*:.*\}"
@@ -201,7 +199,7 @@ def _row_problems(row: Row) -> Iterator[str]:
     if not is_missing(split) and not split_of_word(split):
         yield f"has the split {split!r}: write train, val or test, or leave it empty"
     for column in ("case", "patient"):
-        if _ROUNDED.fullmatch(row.get(column, "")):
+        if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", row.get(column, "")):
             yield (
                 f"has the {column} {row[column]}, a long number that a spreadsheet has rounded: "
                 "format the column as text and enter it again"
@@ -324,7 +322,7 @@ def _site_cases(
                 tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
                 placeholder=patient if patient in no_patient else "",
                 findings=findings.get(line),
-                person_id=person if is_needed and not _ROUNDED.fullmatch(person) else "",
+                person_id=person if is_needed else "",
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))
