@@ -12,7 +12,7 @@ from dfq_mm.api.labels import read_labels
 from dfq_mm.data.cases import CaseTable
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
-from dfq_mm.data.layouts import load_cases
+from dfq_mm.data.layouts import UnknownLayoutError, load_cases
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
@@ -24,7 +24,7 @@ from dfq_mm.inference.ledger import RECORD
 from dfq_mm.inference.running_table import CLASS_TABLE
 from dfq_mm.metrics import results
 from dfq_mm.metrics.findings import MULTI_LABEL
-from dfq_mm.metrics.probability_tables import score_probabilities
+from dfq_mm.metrics.probability_tables import read_probabilities, score_probabilities
 from dfq_mm.metrics.protocols import get_protocol
 from dfq_mm.metrics.result_display import ResultDisplay
 from dfq_mm.metrics.scoring import FolderScores, score_folder
@@ -90,7 +90,7 @@ def score(
         out: a folder for cases.csv and summary.json (default: nothing is written)
         method: a name for these predictions in reports (default: their folder's)
     """
-    table, scheme = load_cases(data), read_labels(labels, config)
+    table, scheme = _cases_to_score(Path(data), Path(predictions)), read_labels(labels, config)
     folder = Path(out) if out else None
     rules = get_protocol(
         protocol, largest_component=largest_component, fill_holes=fill_holes, absent=absent
@@ -133,11 +133,25 @@ def score(
     return Scores(summary, scored.rows, folder)
 
 
+def _class_table(predictions: Path) -> Path:
+    return predictions / CLASS_TABLE if predictions.is_dir() else predictions
+
+
+def _cases_to_score(data: Path, predictions: Path) -> CaseTable:
+    """A classifier's classes tell one site's ``CLASS/NAME`` from a folder of sites."""
+    try:
+        return load_cases(data)
+    except UnknownLayoutError:
+        if not (path := _class_table(predictions)).is_file():
+            raise
+    return load_cases(data, read_probabilities(path)[0])
+
+
 def _score_classifier(
     predictions: Path, table: CaseTable, labels: LabelScheme | None, chosen: Mapping[str, Any]
 ) -> tuple[str, FolderScores]:
     """The task and the scores. ``predict`` records the findings' thresholds beside its table."""
-    path = predictions / CLASS_TABLE if predictions.is_dir() else predictions
+    path = _class_table(predictions)
     thresholds = load_object(path.with_name(RECORD)).get("thresholds")
     if thresholds is None and (table.multi_label or (labels and labels.multi_label)):
         thresholds = {}

@@ -22,6 +22,14 @@ def test_another_tools_table_is_scored(tmp_path):
     assert score(tmp_path, ["x", "y", "y"], table)["mean"]["accuracy"] == pytest.approx(2 / 3)
 
 
+def test_one_sites_class_folders_are_scored(tmp_path):
+    touch(tmp_path / "Porto", "benign/1.png", "benign/2.png", "malignant/3.png")
+    table = tmp_path / "other.csv"
+    table.write_text("input,p_benign,p_malignant\n1.png,1,0\n2.png,0,1\n3.png,0,1")
+    scored = dfq_mm.score(table, tmp_path / "Porto").summary["sites"]["Porto"]
+    assert scored["mean"]["accuracy"] == pytest.approx(2 / 3)
+
+
 def test_columns_are_matched_to_classes_however_they_are_capitalised(tmp_path):
     table = "File name,P_BENIGN,P Malignant\nA/0.png,0.9,0.1\nA/1.png,0.2,0.8\nA/2.png,0.2,0.8"
     summary = score(tmp_path, ["benign", "malignant", "cyst"], table)
