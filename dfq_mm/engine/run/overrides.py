@@ -40,6 +40,8 @@ def _value(text: str) -> Any:
     if _HOLDS_A_DICT.search(text):
         with suppress(SyntaxError, ValueError, TypeError):
             return read_literal(ast.parse(text.strip(), mode="eval").body, _as_mmengine_reads)
+        if "dict(" in text:
+            raise SyntaxError(text)
     return _as_mmengine_reads(text)
 
 
@@ -55,13 +57,16 @@ def merge_options(cfg: Config, options: Sequence[str]) -> None:
                 cfg.merge_from_dict({key: None})
                 value = {**value, "_delete_": True}
             cfg.merge_from_dict({key: value})
-        except RecursionError:  # mmengine 0.10, on a comma within a word's brackets.
+        # mmengine 0.10 recurses without end on a comma within a word's brackets.
+        except (RecursionError, SyntaxError):
             raise InputError(
                 f"--cfg-options {option}: cannot read the value. Write it as a config would, with "
                 """its text in quotes: 'KEY=["Epi-FCR", dict(type="MixStyle", prob=0.3)]'."""
             ) from None
         except (AssertionError, AttributeError, KeyError, TypeError) as error:
-            raise InputError(f"--cfg-options {option}: {error}") from None
+            is_an_item = key.rpartition(".")[2].isdecimal()
+            why = f"give the whole list, or one key, as in {key}.type" if is_an_item else error
+            raise InputError(f"--cfg-options {option}: {why}") from None
 
 
 def _dotted_keys(section: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -113,6 +113,8 @@ def test_amp_on_a_cpu_says_that_it_is_left_out(capsys):
         (["--cfg-options", "methods=[ETTA]"], ["train_cfg.methods?"]),
         (["--cfg-options", "train_config.max_iters=9"], ["train_cfg.max_iters?"]),
         (["--cfg-options", "train_cfg.methods=[dict(type=A B,c=1)]"], ["in quotes"]),
+        (["--cfg-options", "model.backbone.init_cfg=dict(checkpoint=/a.pth)"], ["in quotes"]),
+        (["--cfg-options", "visualizer.vis_backends.0=dict(type=A)"], ["the whole list"]),
         (["--cfg-options", "custom_hooks=[EmaHook]"], ["EmaHook"]),
         (["--cfg-options", "model.decode_head.rdwt_wieght=1"], ["model", "rdwt_wieght"]),
         (["--cfg-options", "model.decode_head.num_classes=5"], ["num_classes=5", "cup"]),
