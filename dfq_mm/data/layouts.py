@@ -233,6 +233,13 @@ def _lacks_site_folders(root: Path, entries: list[Entry], classes: Sequence[str]
     return in_splits or bool(first & known and not second & known)
 
 
+def _are_patient_folders(folders: set[tuple[str, ...]]) -> bool:
+    """Of (site, folder) pairs. A few that every site has, such as sub1 and sub2, are classes."""
+    sites, names = map(set, zip(*folders, strict=True))
+    like_classes = len(names) <= _FEW_FOLDERS and len(folders) == len(sites) * len(names)
+    return all(map(_PATIENT_FOLDER.fullmatch, names)) and not like_classes
+
+
 def _classification_table(
     root: Path, entries: list[Entry], classes: Sequence[str]
 ) -> CaseTable | None:
@@ -241,7 +248,7 @@ def _classification_table(
     inside = [entry for entry in entries if len(entry.folders) >= 2]
     if any(e.role or e.benchmark for e in entries) or len({e.folders[1] for e in inside}) < 2:
         return None
-    if all(_PATIENT_FOLDER.fullmatch(entry.folders[1]) for entry in inside):
+    if _are_patient_folders({entry.folders[:2] for entry in inside}):
         return None
     outside = [entry for entry in entries if len(entry.folders) < 2]
     notes = _left_out(root, outside, "images that are in no class folder")
@@ -334,7 +341,7 @@ def _unrecognised(root: Path, entries: list[Entry], unused: list[Path]) -> Input
 
 
 def load_cases(data: str | Path, classes: Sequence[str] = ()) -> CaseTable:
-    """The cases of a data set, from its folder or its table. No pixels are read.
+    """The cases of a data set, from its folder or its table.
 
     With a classifier's ``classes``, a folder that holds ``CLASS/NAME`` is one site.
 

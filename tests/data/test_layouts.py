@@ -2,9 +2,11 @@ import os
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from dfq_mm.data.discovery import listing
+from dfq_mm.data.discovery.inputs import find_scans
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
 from tests.data.site_files import picture_sites, save, square, table_of, touch
@@ -41,6 +43,7 @@ def pairs(root):
         ("A/x", "A/Training_Input/x.jpg", "A/Training_GroundTruth/x_segmentation.png"),
         ("A/x", "A/raw/x.jpg", "A/masks/x.png"),
         ("A/x", "A/images/x.jpg", "A/lesion masks/x.png"),
+        ("A/x", "A/train/x.jpg", "A/train_masks/x_mask.png"),
         ("A/07", "A/07/T2.nii.gz", "A/07/prostate_mask.nii.gz"),
         ("A/07", "A/07/3 t2_tse.nrrd", "A/07/Segmentation-label.nrrd"),
     ],
@@ -251,9 +254,33 @@ def test_masks_that_fit_two_folders_are_refused(tmp_path):
 
 
 def test_classes_with_like_names_stay_classes(tmp_path):
-    for number, names in enumerate([("band_cell", "seg_cell"), ("label_0", "label_1")]):
+    for number, names in enumerate((("band", "seg_x"), ("label_0", "label_1"), ("sub1", "sub2"))):
         root = touch(tmp_path / str(number), *(f"A/{name}/1.png" for name in names))
         assert (load_cases(root).class_names, load_cases(root).notes) == (names, ())
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("GT/benign", "GT/malignant", "KCH/benign", "KCH/malignant"),
+        ("A/blurred", "A/clean", "A/with_annotations"),
+        ("A/hyper_segmentation", "A/normal"),
+    ],
+)
+def test_a_site_or_a_class_with_a_name_like_masks_keeps_its_images(tmp_path, folders):
+    noise = np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8)
+    files = [save(tmp_path / folder / "1.png", noise) for folder in folders]
+    assert [case.image for case in load_cases(tmp_path).cases] == files
+    assert [path for path, _ in find_scans([tmp_path]).scans] == files
+
+
+def test_loosely_named_masks_may_be_jpegs(tmp_path):
+    rows, columns = np.indices((64, 64))
+    mask = np.uint8(255) * (np.hypot(rows - 30, columns - 33) < 21)
+    image = save(tmp_path / "A/photos/1.jpg", np.uint8(rows + 2 * columns))
+    mask = save(tmp_path / "A/lesion_masks/1.jpg", mask, quality=60)
+    assert [(case.image, case.mask) for case in load_cases(tmp_path).cases] == [(image, mask)]
+    assert find_scans([tmp_path]).masks == [mask.parent]
 
 
 def test_masks_that_pair_with_nothing_are_named_as_the_cause(tmp_path):

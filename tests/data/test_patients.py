@@ -345,6 +345,12 @@ def test_a_column_of_hospital_numbers_groups_cases_and_is_not_shown(heading, tmp
     assert patients <= numbers.keys()
 
 
+def test_a_hospital_number_joins_a_case_with_a_patient_to_one_without(tmp_path):
+    rows = [f"A,img{n}.png,x,{f'P{n}' * (n < 6)},{48213 + 977 * (n % 6)}" for n in range(12)]
+    (tmp_path / "cases.csv").write_text("\n".join(["site,image,label,patient,MRN", *rows]))
+    assert_together(load_cases(tmp_path), lambda name: int(name[3:]) % 6)
+
+
 def test_folders_of_patients_are_no_classes(tmp_path):
     for seed, folder in enumerate(["A/patient1", "A/patient2", "B/Case_07"]):
         save(tmp_path / folder / "1.png", photograph(seed))

@@ -309,7 +309,6 @@ def _site_cases(
                 "one, or give them different names in the column case"
             )
         mask, patient, person = (row.get(column, "") for column in ("mask", "patient", "person"))
-        is_needed = (not patient or patient in no_patient) and not is_missing(person)
         cases.append(
             Case(
                 site,
@@ -322,7 +321,7 @@ def _site_cases(
                 tuple(_locate(row[column], root) for column in _image_columns(row)[1:]),
                 placeholder=patient if patient in no_patient else "",
                 findings=findings.get(line),
-                person_id=person if is_needed else "",
+                person_id="" if is_missing(person) else person,
             )
         )
     return sorted(cases, key=lambda case: natural_key(case.name))

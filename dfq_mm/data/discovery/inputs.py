@@ -230,5 +230,5 @@ def _masks_among(scans: list[Path], folders: list[Path]) -> set[Path]:
         masks |= {folder for folder, word in words.items() if _MASK_FOLDER.fullmatch(word)}
     # A folder that cannot be read is reported when the search enters it.
     with suppress(OSError):
-        masks.update(mask_folders(folders))
+        masks |= {*mask_folders(folders, masks)}
     return masks

@@ -5,18 +5,21 @@ Without this, ``train_images/`` beside ``train_masks/`` would pass for two class
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import split_of_word
 from dfq_mm.data.discovery.listing import Entry, list_files
 from dfq_mm.data.discovery.manifests import PREDICTIONS_RECORD
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
+from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples, fold
+from dfq_mm.data.scans import read_scan
 from dfq_mm.data.storage.formats import scan_stem
 
 # Not "seg" or "label", which classes are called too, as in seg_neutrophil and label_0.
@@ -27,6 +30,7 @@ _MASKS = re.compile(
 _DERIVED = re.compile(
     r"\b(?:pred|pseudo|auto|output|result|infer|fov|overlay|preview|thumb|outline|contour)"
 )
+_MASK_VALUES, _SAMPLED_VALUES = 8, 100_000
 
 
 @lru_cache(maxsize=4096)
@@ -40,14 +44,32 @@ def names_masks(name: str) -> bool:
     return bool(_MASKS.search(_words(name))) and not _DERIVED.search(_words(name))
 
 
-def mask_folders(folders: list[Path]) -> Iterator[Path]:
-    """Those that are named for masks, and whose files mostly have an image in one of the others."""
+def _is_an_image(path: Path) -> bool:
+    """Whether it clearly is no mask. A few values fill most of a mask, even of a JPEG."""
+    try:
+        values = read_scan(path).array.ravel(order="K")
+    except InputError:
+        return False
+    counts = np.unique(values[:: values.size // _SAMPLED_VALUES + 1], return_counts=True)[1]
+    return bool(2 * np.sort(counts)[-_MASK_VALUES:].sum() < counts.sum())
+
+
+def _holds_images(files: Sequence[Path]) -> bool:
+    """A site may be called GT too, and a class with_annotations."""
+    return any(map(_is_an_image, {files[0], files[-1]}))
+
+
+def mask_folders(folders: list[Path], known: set[Path]) -> Iterator[Path]:
+    """Those named for masks, other than ``known``, whose files mostly have an image in another."""
     named = [folder for folder in folders if names_masks(folder.name)]
-    others = (file for f in folders if named and f not in named for file in list_files(f))
+    if not (doubtful := [folder for folder in named if folder not in known]):
+        return
+    others = (file for f in folders if f not in named for file in list_files(f))
     images = {fold(without_image_affix(scan_stem(file))) for file in others}
-    for folder in named:
-        masks = {fold(without_mask_affix(scan_stem(file))) for file in list_files(folder)}
-        if 2 * len(masks & images) > len(masks):
+    for folder in doubtful:
+        files = [*list_files(folder)]
+        masks = {fold(without_mask_affix(scan_stem(file))) for file in files}
+        if 2 * len(masks & images) > len(masks) and not _holds_images(files):
             yield folder
 
 
@@ -84,13 +106,13 @@ def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[E
     for entry in entries:
         if (depth := _mask_depth(entry)) is not None:
             masks[entry.folders[: depth + 1]][entry] = _with_role(entry, depth, "mask")
-    # By the folder above, then by their own. An images folder is not among an entry's folders.
+    # By the folder above, then by their own. An entry's folders lack images/ and train/.
     images: dict[tuple[str, ...], dict[str, dict[Entry, Entry]]] = {
         mask.folders: defaultdict(dict) for folder in masks.values() for mask in folder.values()
     }
     for entry in (entry for entry in entries if images and _mask_depth(entry) is None):
-        if entry.role and entry.folders in images:
-            images[entry.folders]["images"][entry] = entry
+        if (entry.role or entry.split) and entry.folders in images:
+            images[entry.folders]["images"][entry] = replace(entry, role="image")
         for depth, name in enumerate(() if entry.role else entry.folders):
             if entry.folders[:depth] in images and not _DERIVED.search(_words(name)):
                 images[entry.folders[:depth]][name][entry] = _with_role(entry, depth, "image")
@@ -105,11 +127,13 @@ def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[E
             if 2 * len(places & {e.place(without_image_affix(e.stem)) for e in beside.values()})
             > len(places)
         }
+        if not fitting or _holds_images([mask.path for mask in folder]):
+            continue
         if len(fitting) > 1:
             problems.append(
                 f"the masks in {first.path.parent} could be those of {examples([*fitting])}"
             )
-        elif fitting:
+        else:
             yield from (folder | fitting.popitem()[1]).items()
 
 
