@@ -59,8 +59,10 @@ def slices_at(
     """float32 ``[K, H, W]`` from ``[K, ...]``. Where a place is NaN, the logits are ``outside``."""
     depths, rows, columns = places
     for depth in depths:
-        values = logits
-        for axis, along_axis in ((1, [depth]), (3, columns), (2, rows)):
+        # index_select would copy all of the logits, unless they are contiguous.
+        first = int(np.nan_to_num(depth))
+        values = logits[:, first : first + 2]
+        for axis, along_axis in ((1, [depth - first]), (3, columns), (2, rows)):
             values = _along(values, axis, np.nan_to_num(along_axis))
         # nnU-Net keeps the precision that the logits had, and that decides between near equals.
         planes = values[:, 0].to(logits.dtype).float().numpy()

@@ -11,11 +11,13 @@ from nnunetv2.inference.export_prediction import (
 )
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from torch.profiler import ProfilerActivity, profile
 
 from dfq_mm.data.scans import scan_from_array
 from dfq_mm.data.slicing import Slicing
 from dfq_mm.inference.logits import output_probabilities
 from nnunet_plugin.models import bf16
+from nnunet_plugin.models.resampling import slices_at
 from nnunet_plugin.models.scans import PreprocessedScan
 from tests.nnunet_plugin import tiny
 
@@ -64,6 +66,15 @@ def test_slices_are_nnunets_probabilities_however_a_scan_is_turned_and_cropped(s
     )
     expected = np.stack([turn.undo(volume) for volume in stock])
     np.testing.assert_allclose(output_probabilities(ours, labels.has_regions), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)])
+def test_a_slice_of_turned_or_unpadded_logits_is_taken_without_copying_the_volume(axes):
+    logits = torch.zeros(2, 66, 64, 64)[:, 1:-1].permute(axes)
+    slices = slices_at(logits, [np.arange(63) + 0.5] * 3, np.zeros(2))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        next(slices)
+    assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < logits.nbytes / 8
 
 
 @pytest.mark.parametrize(("axes", "residual"), [(2, False), (3, False), (3, True)])
