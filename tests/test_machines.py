@@ -122,6 +122,15 @@ def test_only_a_driver_that_is_too_old_calls_for_another_torch(driver, monkeypat
                 networks.chosen_device(name)
 
 
+def test_a_gpu_number_that_may_not_exist_is_suspected_before_the_machine(driver, monkeypatch):
+    driver("NVIDIA A40, 580.65.06, 8.6")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert networks.why_no_cuda().endswith("Try restarting the machine.")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with pytest.raises(InputError, match="Check that `nvidia-smi -L` lists GPU 1"):
+        networks.chosen_device(None)
+
+
 @pytest.mark.parametrize(("capability", "works"), [((7, 0), False), ((8, 9), True)])
 def test_a_gpu_needs_kernels_in_the_build(driver, monkeypatch, capability, works):
     def launch(*_, **__):

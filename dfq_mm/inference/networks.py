@@ -71,7 +71,10 @@ def _remedy() -> str:
         return ""
     built_for = torch.version.cuda
     if built_for and int(float(built_for)) <= gpu.newest_cuda and not torch.cuda.is_available():
-        return f"\nThe driver is new enough for CUDA {built_for}. Try restarting the machine."
+        advice = "Try restarting the machine."
+        if gpus := assigned_gpus():
+            advice = f"Check that `nvidia-smi -L` lists GPU {gpus[0]}. If so, restart the machine."
+        return f"\nThe driver is new enough for CUDA {built_for}. {advice}"
     return (
         f"\nInstall the torch for a {gpu}:\n  pip uninstall -y torch torchvision\n  pip install "
         f"{_TORCH} torchvision --index-url https://download.pytorch.org/whl/{gpu.torch_build}"
