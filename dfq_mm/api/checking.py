@@ -16,12 +16,14 @@ from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases, unlabelled_cases
 from dfq_mm.data.storage.cache import cache_root
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.data.storage.records import digest
 from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.display import with_progress
 
 
 @api_function
+@reading_once()
 def check(
     data: str | Path,
     *,

@@ -16,6 +16,7 @@ from dfq_mm.data.layouts import UnknownLayoutError, load_cases
 from dfq_mm.data.storage.cache import content_digest
 from dfq_mm.data.storage.files import write_json
 from dfq_mm.data.storage.locks import locked_folder
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.data.storage.records import load_object
 from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.data.synthetic import is_synthetic
@@ -54,6 +55,7 @@ class Scores(Displayed):
 
 
 @api_function
+@reading_once()
 def score(
     predictions: str | Path,
     data: str | Path,

@@ -8,6 +8,7 @@ from dfq_mm.api.training import train
 from dfq_mm.cli.common import SETTINGS, add_options, call
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.storage.files import write_text
+from dfq_mm.data.storage.once import reading_once
 from dfq_mm.display import say
 
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cfg-options", **SETTINGS, help=f"the split or labels, such as {example}")
 
 
+@reading_once()
 def run(args: argparse.Namespace) -> int:
     from dfq_mm.engine.datasets.multi_site import SplitSettings
     from dfq_mm.engine.run.configs import RunOptions, length_in_words, load_config, planned

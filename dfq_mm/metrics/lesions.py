@@ -30,8 +30,9 @@ class Runs:
         self._starts = np.append(0, np.flatnonzero(changes) + 1)
         self._ends = np.append(self._starts[1:], len(true))
         self._classes = predicted[self._starts], true[self._starts]
+        # For each side, the runs in the order of their classes, and where each class begins.
         self._by_class = [
-            np.split(np.argsort(side, kind="stable"), np.bincount(side, minlength=256).cumsum())
+            (np.argsort(side, kind="stable"), np.append(0, np.bincount(side, None, 256).cumsum()))
             for side in self._classes
         ]
         # Each later row that a pixel can touch: its offset, and how far to the side it reaches.
@@ -58,7 +59,8 @@ class Runs:
 
     def _pieces(self, side: int, members: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The size of each piece on one side, and whether the other side overlaps it."""
-        runs = np.sort(np.concatenate([self._by_class[side][kind] for kind in members]))
+        order, begins = self._by_class[side]
+        runs = np.sort(np.concatenate([order[begins[kind] : begins[kind + 1]] for kind in members]))
         if not len(runs):
             return np.zeros(0), np.zeros(0, bool)
         starts, ends = self._starts[runs], self._ends[runs]

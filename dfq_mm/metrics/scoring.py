@@ -266,7 +266,7 @@ def score_folder(
 
     # The manifest's labels are those of the data that a raw nnU-Net data set was written from.
     known_labels = labels or (None if table.stated_labels else matches.manifest.labels)
-    labels = known_labels or guess_labels(table)
+    labels = known_labels or guess_labels(table, progress=progress)
     readings, units, problems, notes = {}, {}, [], []
     for case in progress([c for c in cases if missing == "empty" or c in matches.files]):
         try:

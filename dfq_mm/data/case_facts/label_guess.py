@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dfq_mm.data.case_facts.facts import Facts, read_facts
+from dfq_mm.data.case_facts.facts import Facts, Progress, read_facts
 from dfq_mm.data.cases import Case, CaseTable, finding_counts
 from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
@@ -146,14 +146,16 @@ def guess_classes(table: CaseTable) -> LabelScheme:
     return LabelScheme(table.class_names)
 
 
-def guess_labels(table: CaseTable, facts: Mapping[Case, Facts] | None = None) -> LabelScheme:
+def guess_labels(
+    table: CaseTable, facts: Mapping[Case, Facts] | None = None, progress: Progress = iter
+) -> LabelScheme:
     """The scheme that the data set states, or else a class for each name or value."""
     if table.task == "classification":
         return guess_classes(table)
     if table.stated_labels:
         return LabelScheme.from_dict(table.stated_labels)
     if facts is None:
-        facts = read_facts(table.root, table.cases)
+        facts = read_facts(table.root, table.cases, progress=progress)
     masks = {case: surveyed for case, surveyed in facts.items() if surveyed.values}
     if named := [surveyed.segments for surveyed in masks.values() if surveyed.segment_names]:
         return _labels_from_names(named)

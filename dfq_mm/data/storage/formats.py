@@ -43,7 +43,8 @@ _HEADER_BYTES = 1 << 20
 
 def split_suffix(path: str | Path) -> tuple[str, str]:
     """Return the stem and the lower-case suffix, taking ``.nii.gz`` as one suffix."""
-    path = Path(path)
+    # Discovery asks this many times a file, and copying a Path parses it again.
+    path = path if isinstance(path, Path) else Path(path)
     if packed := _PACKED.fullmatch(path.name):
         return packed[1], packed[2].lower()
     return path.stem, path.suffix.lower()
@@ -142,7 +143,7 @@ def _beside(path: Path, suffixes: Sequence[str]) -> Path | None:
 
 def source_files(path: str | Path) -> list[Path]:
     """Every file behind an image or a mask: a folder's files, or a header and its voxels."""
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)
     if path.is_dir():
         volumes = sorted(filter(is_volume_file, children(path)[1]), key=natural_key)
         return slice_files(path) or [part for file in volumes for part in source_files(file)]
