@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dfq_mm.data.case_facts import facts
 from dfq_mm.data.case_facts.label_guess import guess_labels
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import FUNDUS, IGNORE, LabelScheme
@@ -171,3 +172,27 @@ def test_labels_that_are_guessed_from_the_sources_do_not_swallow_the_targets_tum
     assert decode(labels, square()) == square().tolist()
     with pytest.raises(InputError, match="holds the value 2"):
         decode(labels, square(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "usual", "rare"),
+    [
+        (".png", square(1), square(1, 4)),
+        (".png", square(128, None, 255), square(128, 0, 255)),
+        (".png", square(0, None, 255), square(0, None, 255)),
+        (".nii.gz", np.stack([square(2)] * 3), np.stack([square(2, 1)] * 3)),
+    ],
+)
+def test_labels_are_guessed_from_the_masks_alone(suffix, usual, rare, tmp_path, monkeypatch):
+    for name, mask in {"A/{}/1": usual, "A/{}/2": usual, "B/{}/1": rare}.items():
+        save(tmp_path / f"{name.format('images')}{suffix}", noise(name, mask.shape))
+        save(tmp_path / f"{name.format('masks')}{suffix}", mask)
+    table = load_cases(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.delattr(facts, "read_case")
+        guessed = guess_labels(table)
+    assert guessed == guess_labels(table, facts.read_facts(table.root, table.cases))
+    # Once the cases have been read, nothing is read again.
+    monkeypatch.delattr(facts, "read_case")
+    monkeypatch.setattr(facts, "_facts_of_mask", None)
+    assert guess_labels(table) == guessed

@@ -18,6 +18,7 @@ from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import printable
 from dfq_mm.data.readers.damage import reading
 from dfq_mm.data.readers.mask_values import distinct_values
+from dfq_mm.data.readers.masks import read_without_image
 from dfq_mm.data.readers.segments import Annotation, Segments
 from dfq_mm.data.readers.turned_masks import placement_key
 from dfq_mm.data.scans import Scan, read_annotation, read_case, read_scan
@@ -140,7 +141,6 @@ def _mask_facts(mask: Annotation) -> dict[str, Any]:
         "segment_names": {str(value): [*names] for value, names in mask.segments.names.items()},
         "segments_stored": mask.segments.stored,
         "palette": {str(value): colour for value, colour in mask.palette.items()},
-        "positions": value_positions(stored),
     }
 
 
@@ -170,7 +170,8 @@ def _facts_of_case(case: Case, mask: Path | None) -> dict[str, Any]:
         return facts | {"notes": _notes(case, scan, None)}
     try:
         drawn = read_annotation(mask, scan, case.further_masks)
-        return facts | _mask_facts(drawn) | {"notes": _notes(case, scan, drawn)}
+        facts |= _mask_facts(drawn) | {"positions": value_positions(drawn.values)}
+        return facts | {"notes": _notes(case, scan, drawn)}
     except InputError as error:
         errors = [*facts.get("errors", ()), f"{error}{_channel_hint(case, mask)}"]
         raise _UnreadableError(facts | {"errors": errors}) from error
@@ -198,3 +199,22 @@ def read_facts(
         with FileMemo("surveys", root) as memo:
             known |= {case: _remembered_facts(memo, case, masks) for case in progress(unread)}
     return {case: known[case] for case in cases}
+
+
+def _facts_of_mask(mask: Path) -> dict[str, Any] | None:
+    with suppress(InputError):
+        if drawn := read_without_image(mask):
+            return _mask_facts(drawn) | {"shape": list(drawn.values.squeeze().shape)}
+    return None
+
+
+def read_mask_facts(root: Path, cases: Sequence[Case], progress: Progress) -> dict[Case, Facts]:
+    """At least the facts of each mask's values. An image is opened only where its mask needs it."""
+    found = dict(kept("facts with masks"))
+    with FileMemo("surveys", root) as memo:
+        for case in progress([case for case in cases if case not in found]):
+            alone, mask = None, None if case.further_masks else case.mask
+            if mask and not memo.has_read([*case.images, mask], [_FACTS_VERSION, True]):
+                alone = memo.get([mask], partial(_facts_of_mask, mask), [_FACTS_VERSION, "alone"])
+            found[case] = Facts(**alone) if alone else _remembered_facts(memo, case, True)
+    return {case: found[case] for case in cases}

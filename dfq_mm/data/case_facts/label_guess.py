@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dfq_mm.data.case_facts.facts import Facts, Progress, read_facts
+from dfq_mm.data.case_facts.facts import Facts, Progress, read_mask_facts
 from dfq_mm.data.cases import Case, CaseTable, finding_counts
 from dfq_mm.data.consensus import nearly_all
 from dfq_mm.data.errors import InputError
@@ -155,7 +155,7 @@ def guess_labels(
     if table.stated_labels:
         return LabelScheme.from_dict(table.stated_labels)
     if facts is None:
-        facts = read_facts(table.root, table.cases, progress=progress)
+        facts = read_mask_facts(table.root, table.cases, progress)
     masks = {case: surveyed for case, surveyed in facts.items() if surveyed.values}
     if named := [surveyed.segments for surveyed in masks.values() if surveyed.segment_names]:
         return _labels_from_names(named)

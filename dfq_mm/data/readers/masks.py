@@ -47,6 +47,17 @@ def read_annotation(path: str | Path, like: Scan, further: Sequence[Path] = ()) 
     return mask
 
 
+def read_without_image(path: Path) -> Annotation | None:
+    """A picture's or a NIfTI file's labels, on the file's own grid. None for any other mask."""
+    with reading(path):
+        if formats.is_picture(path):
+            picture = read_picture_mask(path)
+            return _as_labels(picture.mask, path, lossy=picture.lossy)
+        if formats.split_suffix(path)[1] in formats.NIFTI_SUFFIXES and path.is_file():
+            return _volume_labels(read_volume(path, mask=True), path)
+    return None
+
+
 def _with_lesion(mask: Annotation, addition: Annotation, path: Path, file: Path) -> Annotation:
     drawn, added = mask.values != 0, addition.values != 0
     shared = drawn & added
@@ -228,15 +239,18 @@ def _read_dicom(path: Path, like: Scan) -> Annotation | None:
     return mask and replace(mask, values=_canonical(mask.values, like))
 
 
-def _read_volume(path: Path, like: Scan) -> Annotation:
-    volume = read_volume(path, mask=True)
+def _volume_labels(volume: StoredVolume, path: Path) -> Annotation:
     if volume.segments:
         array = _whole_numbers(finite_array(volume.array, path), path, volume.step)
-        mask = Annotation(*_slicer_segments(array, volume, path))
-    elif volume.array.ndim == 4:
+        return Annotation(*_slicer_segments(array, volume, path))
+    if volume.array.ndim == 4:
         raise InputError(f"{path} has several values a voxel. Save it as one label map.")
-    else:
-        mask = _as_labels(Annotation(volume.array), path, step=volume.step)
+    return _as_labels(Annotation(volume.array), path, step=volume.step)
+
+
+def _read_volume(path: Path, like: Scan) -> Annotation:
+    volume = read_volume(path, mask=True)
+    mask = _volume_labels(volume, path)
 
     def on_image(array: np.ndarray) -> np.ndarray:
         values = _on_image_grid(array, volume.grid, like, cropped=bool(volume.segments))

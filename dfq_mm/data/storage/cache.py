@@ -77,6 +77,10 @@ class FileMemo:
             entry = self._entries[key] = self._fresh[key] = [stamp, compute()]
         return entry[1]
 
+    def has_read(self, paths: Sequence[Path], settings: object = None) -> bool:
+        """Whether it has a value for these files and settings, even if they have changed since."""
+        return digest([paths, settings], 24) in self._entries
+
     def __enter__(self) -> "FileMemo":
         return self
 
