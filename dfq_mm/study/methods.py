@@ -237,15 +237,15 @@ def _check_loop(method: Variant, cfg: "Config", task: str, sources: int) -> None
 def _config_recipe(
     method: Variant, options: StudyOptions, table: CaseTable, sites: Sequence[str]
 ) -> Recipe:
-    from dfq_mm.engine.run.configs import RunOptions, load_config
+    from dfq_mm.engine.run.configs import EACH_RUN, RunOptions, load_config, warn_of_other_targets
     from dfq_mm.engine.run.settings import RunSettings
 
     # Each job sets the data, site and seed, so what the config says of them must not count.
     cfg = load_config(
         method.config,
         RunOptions(
-            data_root="set by each run",
-            target_site="set by each run",
+            data_root=EACH_RUN,
+            target_site=EACH_RUN,
             seed=0,
             pretrained=_weights(options.pretrained),
             max_iters=options.max_iters,
@@ -253,6 +253,8 @@ def _config_recipe(
             selection=options.selection,
         ),
     )
+    if cfg.method == _AUTO:
+        warn_of_other_targets(load_config(method.config), method.config, sites)
     cfg.method = method.name
     cfg.pop("work_dir", None)
     cfg.resume = False

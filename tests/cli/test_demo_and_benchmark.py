@@ -24,7 +24,9 @@ def test_the_demo_ends_in_scores_contours_a_review_and_a_report(tmp_path, monkey
     )
     monkeypatch.setattr("dfq_mm.study.report.figures.model_figures._PIXELS_A_CLASS_AND_CASE", 1)
     assert main(["demo", "--max-iters", "2"]) == 0
-    printed = capsys.readouterr().out.partition("\nDeepAll\n")[2]
+    shown = capsys.readouterr()
+    assert "was planned from" not in shown.err
+    printed = shown.out.partition("\nDeepAll\n")[2]
     folder = tmp_path / "demo" / "fundus"
     summaries = [json.loads(path.read_text()) for path in folder.rglob("summary.json")]
     assert {summary["method"] for summary in summaries} == {"DeepAll", "auto"}

@@ -16,7 +16,7 @@ import dfq_mm
 from dfq_mm.core.contract.combined import as_list
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.layouts import load_cases
-from dfq_mm.data.names import printable
+from dfq_mm.data.names import examples, printable
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.files import write_text
 from dfq_mm.data.storage.records import digest, folder_name
@@ -39,6 +39,8 @@ from dfq_mm.engine.run.run_length import SCALED, set_length
 from dfq_mm.engine.run.selection import SELECTIONS
 from dfq_mm.engine.run.training_settings import PLAN, SECTIONS
 
+#: In a study's config, in place of the data's folder and the target site.
+EACH_RUN = "set by each run"
 # The settings in which an option changes what a plan has chosen.
 _AFTER_PLANNING = (*SECTIONS, "data.preprocessing")
 _SHAPING = (*_AFTER_PLANNING, "data.labels")
@@ -243,14 +245,15 @@ def _set_amp(cfg: Config) -> None:
         cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
 
 
-def _warn_of_another_target(cfg: Config, path: Path, target_site: str | None) -> None:
+def warn_of_other_targets(cfg: Config, path: str | Path, targets: Sequence[str | None]) -> None:
     """A planned config has measured its source sites, so none of them is quite unseen."""
     planned_for = str((data_settings(cfg) or {}).get("target_site")).lower()
-    if cfg.get("method") == AUTO and str(target_site).lower() not in ("none", planned_for):
+    others = [site for site in targets if str(site).lower() not in ("none", planned_for, EACH_RUN)]
+    if cfg.get("method") == AUTO and planned_for != EACH_RUN and others:
         warn(
             [
-                f"{path} was planned from its own source sites, and so may have measured this "
-                f"target site. Name {AUTO} in its place, which plans for each target anew."
+                f"{path} was planned from its own source sites, and so may have measured "
+                f"{examples(others)}. Name {AUTO} in its place, which plans for each target anew."
             ]
         )
 
@@ -270,7 +273,7 @@ def load_config(config: str | Path, options: RunOptions | None = None) -> Config
         )
     cfg, options, plan = _auto_config(options) if config == AUTO else (_read(path), options, None)
     if config != AUTO:
-        _warn_of_another_target(cfg, path, options.target_site)
+        warn_of_other_targets(cfg, path, [options.target_site])
     check_options_act(cfg, options.cfg_options)
     merge_options(cfg, options.cfg_options)
     if hooks := as_list(cfg.get("custom_hooks")):
