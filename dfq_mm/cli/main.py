@@ -1,7 +1,6 @@
 """The entry point. Each command is a module with ``add_arguments(parser)`` and ``run(args)``."""
 
 import argparse
-import atexit
 import gc
 import importlib
 import io
@@ -53,9 +52,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _collect_garbage_rarely() -> None:
-    """Python would search the hosts' million objects many times as they load, and again at exit."""
+    """Python would search the hosts' million objects many times as they load."""
+    # Not gc.freeze, after which Triton's bindings report their objects as leaked at exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)  # Young garbage goes as soon as before.
-    atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

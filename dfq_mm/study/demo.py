@@ -46,6 +46,7 @@ DEMOS = {
         200,
         (
             "data.preprocessing.size=64",
+            "data.labels.site_label_maps={}",
             "data.test_fraction=0",
             "model.backbone.base_channels=8",
             "model.decode_head.in_channels=8",
