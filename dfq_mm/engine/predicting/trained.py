@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -97,28 +96,18 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         meta: what the checkpoint holds beside the weights.
         flip_axes: those that its run averaged over.
         augmentations: those of its training loop.
+        layout: in which its network takes images.
     """
 
     preprocessing: Preprocessing
     meta: Mapping[str, Any]
     flip_axes: tuple[int, ...]
     augmentations: Sequence[Any]
+    layout: torch.memory_format
 
     def inputs(self, patches: np.ndarray) -> Tensor:
         inputs = Task.of(self.network).normalize(super().inputs(patches))
-        return inputs.contiguous(memory_format=self._layout)
-
-    @cached_property
-    def _layout(self) -> torch.memory_format:
-        """Channels last, which is faster, unless a classifier flattens with view, as VGG does."""
-        if self.task == "classification":
-            blank = torch.zeros(1, *self.input_shape, device=self.device)
-            try:
-                with torch.inference_mode():
-                    Task.of(self.network).logits(blank.to(memory_format=torch.channels_last))
-            except RuntimeError:
-                return torch.contiguous_format
-        return torch.channels_last
+        return inputs.contiguous(memory_format=self.layout)
 
     def _mirrored_axes(self, flips: bool | None) -> tuple[int, ...]:
         axes = self.flip_axes if flips is None else (self.flip_axes or (-1,)) if flips else ()
@@ -267,6 +256,18 @@ class TrainedCheckpoint(TiledModel, TrainedModel):
         return work_dir / BEST
 
 
+@torch.no_grad()
+def _layout_for(network: Any, input_shape: Sequence[int]) -> torch.memory_format:
+    """Channels last, which is faster, unless a classifier flattens with view, as VGG does."""
+    if (task := Task.of(network)).name == "classification":
+        blank = next(network.parameters()).new_zeros(1, *input_shape)
+        try:
+            task.logits(blank.to(memory_format=torch.channels_last))
+        except RuntimeError:
+            return torch.contiguous_format
+    return torch.channels_last
+
+
 def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedCheckpoint:
     """Load a checkpoint that was trained on a multi-site dataset. Nothing is downloaded.
 
@@ -305,14 +306,17 @@ def load_trained(checkpoint: str | Path, device: str | None = None) -> TrainedCh
     preprocessing = Preprocessing.from_dict(block["preprocessing"])
     planes = preprocessing.slice_planes
     hooks = [h for h in settings.get("custom_hooks") or [] if h["type"] == "FlipAveragingHook"]
+    network = network.to(chosen_device(device)).eval()
+    input_shape = (preprocessing.channels, *preprocessing.size)
     return TrainedCheckpoint(
         path=Path(checkpoint).absolute(),
-        networks=[network.to(chosen_device(device)).eval()],
+        networks=[network],
         task=block["task"],
         labels=labels,
         protocol=get_protocol(metric.get("protocol", "strict"), **cleaning),
         regions=Task.of(network).sigmoid,
-        input_shape=(preprocessing.channels, *preprocessing.size),
+        input_shape=input_shape,
+        layout=_layout_for(network, input_shape),
         reference=Reference.from_dict(meta.get(REFERENCE, {}), checkpoint),
         cleaned=tuple(name for name in labels.structures if name in cleaned),
         preprocessing=preprocessing,
