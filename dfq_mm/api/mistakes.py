@@ -31,9 +31,12 @@ def plain_errors(host: str | None = None) -> Iterator[None]:
         raise InputError(f"{error}. Choose another path.") from error
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if not (extra := (host or "mm") if package == "torch" else _EXTRA_OF_PACKAGE.get(package)):
+        if package == "torch":
+            extras = [host] if host else ["mm", "nnunet"]
+        elif package in _EXTRA_OF_PACKAGE:
+            extras = [_EXTRA_OF_PACKAGE[package]]
+        else:
             raise
-        extras = ("mm", "nnunet") if package == "torch" and host is None else (extra,)
         raise MissingExtraError(f"this command needs {error.name}", *extras) from error
     except Exception as error:
         if (full := lack_of_room(error)) is None:

@@ -10,6 +10,7 @@ from dfq_mm import __version__
 from dfq_mm.api.arguments import api_function
 from dfq_mm.api.labels import read_labels
 from dfq_mm.data.cases import CaseTable
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases
@@ -21,7 +22,6 @@ from dfq_mm.data.storage.records import load_object
 from dfq_mm.data.storage.shelf import Shelf
 from dfq_mm.data.synthetic import is_synthetic
 from dfq_mm.display import Block, Displayed, warn, with_progress
-from dfq_mm.inference.ledger import RECORD
 from dfq_mm.inference.running_table import CLASS_TABLE
 from dfq_mm.metrics import results
 from dfq_mm.metrics.findings import MULTI_LABEL

@@ -10,12 +10,13 @@ from more_itertools import first
 from rich.table import Table
 from rich.text import Text
 
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import bullets, examples, printable
 from dfq_mm.display import Block, Displayed
 from dfq_mm.inference.audit_labels import Labels
 from dfq_mm.inference.audit_sample import ROUND, in_random_order, sample_size
-from dfq_mm.inference.ledger import RECORD, Entry, Ledger
+from dfq_mm.inference.ledger import Entry, Ledger
 from dfq_mm.metrics.few_cases import LEVEL, site_mean
 from dfq_mm.metrics.results import SCORE_TITLES
 from dfq_mm.metrics.statistics import defined_mean

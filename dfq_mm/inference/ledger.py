@@ -18,6 +18,7 @@ import numpy as np
 from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import printable
 from dfq_mm.data.scans import Scan, read_scan
@@ -28,7 +29,7 @@ from dfq_mm.data.storage.records import read_record
 from dfq_mm.data.storage.shelf import PREVIOUS, Shelf
 from dfq_mm.inference.migrations import upgraded_record
 
-RECORD, JOURNAL = "predictions.json", ".written.jsonl"
+JOURNAL = ".written.jsonl"
 #: Holds each mask as it was predicted.
 ORIGINALS = ".audit"
 #: The site of a folder's scans as cases.

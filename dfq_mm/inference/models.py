@@ -118,14 +118,17 @@ class Model(ABC):
 
         Those that predicting has left with the scan need no pass of their own.
         """
-        unseen = [(s, at) for s in prepared for at in s.typical_origins if at not in s.features]
+        typical = [(scan, scan.typical_origins) for scan in prepared]
+        unseen = [(s, at) for s, origins in typical for at in origins if at not in s.features]
         pooled = self.pooled_features(np.stack([s.patch(at) for s, at in unseen])) if unseen else ()
         if pooled is None:
             return [ScanStatistics(scan.measures(), None) for scan in prepared]
         for (scan, origin), features in zip(unseen, pooled, strict=True):
             scan.features[origin] = features
-        means = (np.mean([s.features[at] for at in s.typical_origins], axis=0) for s in prepared)
-        return list(map(ScanStatistics, (scan.measures() for scan in prepared), means))
+        return [
+            ScanStatistics(scan.measures(), np.mean([scan.features[at] for at in origins], axis=0))
+            for scan, origins in typical
+        ]
 
 
 def _is_onnx_file(path: str | Path | Model) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from dfq_mm.data.discovery.inputs import BESIDE_INPUT, FoundScans, Names
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.names import examples, fold
@@ -29,7 +30,7 @@ from dfq_mm.data.storage.files import atomic_path
 from dfq_mm.data.storage.formats import source_files, split_suffix
 from dfq_mm.data.storage.shelf import PREVIOUS
 from dfq_mm.inference.earlier_scans import EarlierScans
-from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, scan_digest
+from dfq_mm.inference.ledger import JOURNAL, Entry, Ledger, scan_digest
 from dfq_mm.inference.running_table import (
     CLASS_TABLE,
     INPUT,

@@ -42,7 +42,7 @@ def _views(model: TrainedModel, val: Sequence[Case]) -> Iterator[tuple[PreparedS
     ]
     for number, case in enumerate(cases):
         prepared = first if case == val[0] else model.prepare(read_case(case))
-        name, truth = f"{case.site}/{case.name}", model.truth(case, prepared.scan)
+        name, truth = str(case), model.truth(case, prepared.scan)
         yield prepared, _View(name, False, truth)
         for shift in shifts[number :: len(cases)]:
             yield prepared.altered(shift), _View(name, True, truth)

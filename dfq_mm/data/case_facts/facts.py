@@ -177,11 +177,17 @@ def _facts_of_case(case: Case, mask: Path | None) -> dict[str, Any]:
         raise _UnreadableError(facts | {"errors": errors}) from error
 
 
+def _memo_key(case: Case, masks: bool) -> tuple[list[Path], list[object]]:
+    """The files and the settings under which a case's facts are remembered."""
+    drawn = [case.mask, *case.further_masks] if masks and case.mask else []
+    return [*case.images, *drawn], [_FACTS_VERSION, masks]
+
+
 def _remembered_facts(memo: FileMemo, case: Case, masks: bool) -> Facts:
     mask = case.mask if masks else None
-    paths = [*case.images, mask, *case.further_masks] if mask else [*case.images]
+    paths, settings = _memo_key(case, masks)
     try:
-        read, settings = partial(_facts_of_case, case, mask), [_FACTS_VERSION, masks]
+        read = partial(_facts_of_case, case, mask)
         facts = memo.get(paths, read, settings)
         if mask and facts["turned_in_place"]:
             facts = memo.get(paths, read, [settings, placement_key(mask, case.image)])
@@ -214,7 +220,7 @@ def read_mask_facts(root: Path, cases: Sequence[Case], progress: Progress) -> di
     with FileMemo("surveys", root) as memo:
         for case in progress([case for case in cases if case not in found]):
             alone, mask = None, None if case.further_masks else case.mask
-            if mask and not memo.has_read([*case.images, mask], [_FACTS_VERSION, True]):
+            if mask and not memo.has_read(*_memo_key(case, masks=True)):
                 alone = memo.get([mask], partial(_facts_of_mask, mask), [_FACTS_VERSION, "alone"])
             found[case] = Facts(**alone) if alone else _remembered_facts(memo, case, True)
     return {case: found[case] for case in cases}

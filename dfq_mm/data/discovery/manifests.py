@@ -17,7 +17,7 @@ from dfq_mm.data.storage.records import check_version, load_object
 from dfq_mm.data.storage.shelf import PREVIOUS
 
 #: The list that ``dfq-mm predict`` leaves.
-PREDICTIONS_RECORD = "predictions.json"
+RECORD = "predictions.json"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _of_predict(record: Any, folder: Path, table: CaseTable) -> Manifest:
 
 def read_manifest(folder: Path, files: list[Path], table: CaseTable) -> Manifest:
     """What ``predictions.json``, or nnU-Net's copy of ``dataset.json``, says about ``files``."""
-    path = folder / PREDICTIONS_RECORD
+    path = folder / RECORD
     try:
         # Other tools use these file names too.
         if "dfq_mm" in (record := load_object(path)):

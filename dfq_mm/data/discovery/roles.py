@@ -15,7 +15,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.cases import split_of_word
 from dfq_mm.data.discovery.listing import Entry, list_files
-from dfq_mm.data.discovery.manifests import PREDICTIONS_RECORD
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.discovery.pairing import without_image_affix, without_mask_affix
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.names import examples, fold
@@ -97,7 +97,7 @@ def _mask_depth(entry: Entry) -> int | None:
 def _was_predicted(mask: Entry) -> bool:
     """Whether it lies in an output folder of ``dfq-mm predict``, whatever that is called."""
     folders = mask.path.parents[: len(mask.inner) + 1]
-    return any((folder / PREDICTIONS_RECORD).exists() for folder in folders)
+    return any((folder / RECORD).exists() for folder in folders)
 
 
 def _folder_pairs(entries: list[Entry], problems: list[str]) -> Iterator[tuple[Entry, Entry]]:

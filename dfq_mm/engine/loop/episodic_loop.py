@@ -11,11 +11,15 @@ from dfq_mm.core.methods.etta import ETTA
 from dfq_mm.engine.loop.loops import SiteTrainLoop
 
 
+def take_etta_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove ``ETTA``'s arguments from ``EpisodicTrainLoop``'s, and return them."""
+    return {name: options.pop(name) for name in inspect.signature(ETTA).parameters.keys() & options}
+
+
 def with_etta(options: Mapping[str, Any]) -> dict[str, Any]:
     """``EpisodicTrainLoop``'s arguments as ``SiteTrainLoop`` takes them."""
     others = dict(options)
-    names = inspect.signature(ETTA).parameters.keys() & others.keys()
-    etta = {"type": ETTA, **{name: others.pop(name) for name in names}}
+    etta = {"type": ETTA, **take_etta_settings(others)}
     return others | {"methods": [*as_list(others.get("methods")), etta]}
 
 

@@ -1,6 +1,5 @@
 """The settings that decide how a run trains, in a form in which two runs can be compared."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -10,7 +9,6 @@ from mmengine import Config
 
 from dfq_mm.core.contract.combined import as_list
 from dfq_mm.core.contract.method_settings import as_recorded, settings_by_method
-from dfq_mm.core.methods.etta import ETTA
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.preprocessing import Preprocessing
 from dfq_mm.data.storage.resuming import check_same_settings
@@ -28,6 +26,7 @@ from dfq_mm.engine.checkpoints.saved_config import (
 )
 from dfq_mm.engine.datasets.data_block import site_datasets
 from dfq_mm.engine.datasets.multi_site import SplitSettings, plain
+from dfq_mm.engine.loop.episodic_loop import take_etta_settings
 from dfq_mm.engine.run.run_length import COUNTS
 from dfq_mm.metrics.run_records import setting_digests
 
@@ -73,8 +72,7 @@ def write_out_methods(settings: Config | dict[str, Any], checkpoint: Mapping[str
     loop = settings.get("train_cfg") or {}
     methods = as_list(loop.get("methods"))
     if loop.get("type") == _EPISODIC:
-        names = (inspect.signature(ETTA).parameters.keys() - {"classifier"}) & loop.keys()
-        methods.append({"type": "ETTA", **{name: loop.pop(name) for name in names}})
+        methods.append({"type": "ETTA", **take_etta_settings(loop)})
         loop["type"] = "SiteTrainLoop"
     if methods:
         loop["methods"] = [as_recorded(method, defaults) for method in methods]

@@ -9,6 +9,7 @@ from more_itertools import map_reduce
 
 from dfq_mm.data.cases import Case, CaseTable
 from dfq_mm.data.discovery.inputs import Names
+from dfq_mm.data.discovery.manifests import RECORD
 from dfq_mm.data.errors import InputError
 from dfq_mm.data.labels import LabelScheme
 from dfq_mm.data.layouts import UnknownLayoutError, load_cases
@@ -21,7 +22,7 @@ from dfq_mm.inference.decisions import (
     findings_of,
     read_decisions,
 )
-from dfq_mm.inference.ledger import JOURNAL, RECORD, Entry, Ledger, prediction_id
+from dfq_mm.inference.ledger import JOURNAL, Entry, Ledger, prediction_id
 
 _LAYOUT = "predictions"
 _FIND_AGAIN = "Put the scan back, or predict on it into this folder from where it is now."
